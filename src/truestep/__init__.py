@@ -1,0 +1,1 @@
+"""truestep: fast inference that gives the same bits every time."""

@@ -1,0 +1,80 @@
+"""One step's work, as every back end receives it, and its result."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from truestep.scores import Floats, Ints, Scores
+
+ROPE_AXES = 3
+NO_ADAPTER = -1
+SAMPLE = -1  # a readout's target when the token is to be drawn
+
+# A run of consecutive rows from one sequence.
+SEGMENT = np.dtype(
+    [
+        ("row", np.int32),  # its first row in the batch
+        ("rows", np.int32),
+        ("position", np.int32),  # how many of the sequence's tokens come before it
+        ("write_from", np.int32),  # earlier positions are cached already, maybe in shared blocks
+        ("table", np.int32),  # where its blocks start in Batch.blocks
+    ]
+)
+
+# What to read from the distribution that one row predicts.
+READOUT = np.dtype(
+    [
+        ("key", np.uint64),  # of the random numbers; from the seed, the choice and the position
+        ("target", np.int32),  # the token to score, or SAMPLE
+        ("score_temperature", np.float32),
+        ("top_logprobs", np.int32),
+        ("temperature", np.float32),  # 0 is greedy
+        ("top_k", np.int32),  # 0 is off
+        ("top_p", np.float32),
+        ("min_p", np.float32),
+        ("adjustments_begin", np.int32),
+        ("adjustments_end", np.int32),
+    ],
+    align=True,
+)
+
+# Before sampling, a token's logit is divided by `penalty` if positive, else multiplied, and `offset` is
+# added. An offset of -inf bans the token.
+ADJUSTMENT = np.dtype([("token", np.int32), ("penalty", np.float32), ("offset", np.float32)])
+
+Records = NDArray[np.void]
+
+
+def _none(dtype: np.dtype[np.generic] | type, dimensions: int = 1) -> NDArray:  # type: ignore[type-arg]
+    return np.zeros((0,) * dimensions, dtype)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batch:
+    """Rows from many sequences, packed without padding."""
+
+    token_ids: Ints  # [rows]
+    rope_positions: Ints  # [rows, ROPE_AXES]; apart from cache positions, which images make differ
+    adapter_slots: Ints  # [rows]
+    segments: Records  # SEGMENT
+    blocks: Ints  # the segments' block tables, end to end
+    readout_rows: Ints  # the rows whose output is needed, in order
+    readouts: Records = field(default_factory=lambda: _none(READOUT))  # one for each readout row
+    adjustments: Records = field(default_factory=lambda: _none(ADJUSTMENT))
+    candidates: Ints = field(default_factory=lambda: _none(np.int32, 2))  # [readouts, most candidates]
+    # Rows whose input is given, in order, in place of their token's embedding.
+    embedded_rows: Ints = field(default_factory=lambda: _none(np.int32))
+    embeddings: Floats = field(default_factory=lambda: _none(np.float32, 2))
+    # (source, destination) blocks to copy before the step.
+    block_copies: list[tuple[int, int]] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepResult:
+    """One row for each readout row."""
+
+    scores: Scores  # token_ids holds the sampled tokens, and the targets
+    finite: NDArray[np.bool_]  # False where the logits held a NaN or Inf; the scores are then void
+    hidden: Floats | None = None  # from a program without a head
+    anomalies: dict[int, str] = field(default_factory=dict)  # when debugging: segment -> first bad op

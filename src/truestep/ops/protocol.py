@@ -1,0 +1,132 @@
+"""What a model may ask of a back end. Models see opaque handles, never a back end's tensors."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Literal, NewType, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from truestep.batch import Batch, StepResult
+from truestep.scores import Floats, Ints
+
+Rows = NewType("Rows", object)  # float32 activations: one row for each token, or for each readout
+Matrix = NewType("Matrix", object)  # [outputs, inputs] weights
+Vector = NewType("Vector", object)
+
+Activation = Literal["silu", "gelu_tanh", "gelu", "relu"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention:
+    """One attention layer, and so the cache that it needs."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    layer: int | None  # its place in the cache; None is bidirectional within a segment, with no cache
+    window: int | None = None  # a token sees this many positions, its own included
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Rope:
+    """Pair i of a head turns by `position[axes[i]] * frequencies[i]`, computed in float32."""
+
+    frequencies: Floats
+    axes: Ints
+    magnitude: float = 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class LowRank:
+    """An adapter's change to one matrix: `x @ down.T @ up.T` is added to the matrix's output."""
+
+    down: Floats  # [rank, inputs]
+    up: Floats  # [outputs, rank], already scaled
+
+
+class Ops(Protocol):
+    """Each op returns new rows and leaves its arguments as they were."""
+
+    def scope(self, name: str) -> AbstractContextManager[None]:
+        """Label the ops inside, for reports of NaN and Inf."""
+
+    def embed(self, table: Matrix) -> Rows:
+        """Each token's row of the table, unless the batch gives that row's embedding."""
+
+    def inputs(self, width: int) -> Rows:
+        """The batch's embeddings, for a program that starts after the embedding table."""
+
+    def readout_rows(self, x: Rows) -> Rows:
+        """Only the rows whose output is needed."""
+
+    def split(self, x: Rows, widths: Sequence[int]) -> Sequence[Rows]:
+        """Consecutive groups of columns."""
+
+    def linear(self, x: Rows, weight: Matrix, bias: Vector | None = None, add: Rows | None = None) -> Rows:
+        """`x @ weight.T + bias + add`, plus the change that each row's adapter makes to this matrix."""
+
+    def rms_norm(self, x: Rows, weight: Vector, eps: float) -> Rows:
+        """Normalise each group of `len(weight)` columns."""
+
+    def activate(self, x: Rows, function: Activation, times: Rows | None = None) -> Rows:
+        """`function(x) * times`."""
+
+    def rope_angles(self, rope: Rope) -> Rows:
+        """Each row's cosines, then its sines."""
+
+    def rope(self, x: Rows, angles: Rows, head_dim: int) -> Rows:
+        """Turn pairs (i, i + pairs) of each head. Columns beyond the pairs pass through."""
+
+    def attention(self, q: Rows, k: Rows, v: Rows, spec: Attention) -> Rows:
+        """Write k and v to the cache, then attend to what the cache holds, rounded as it is there."""
+
+
+Forward = Callable[[Ops], Rows]
+
+
+@dataclass(frozen=True)
+class CacheSpec:
+    """The layers that keep keys and values, and how they are stored."""
+
+    layers: Sequence[Attention]
+    block_size: int
+    dtype: np.dtype[np.floating[Any]]
+
+
+class Cache(Protocol):
+    """Paged keys and values. Memory is committed as blocks are first written."""
+
+    def copy_block(self, source: int, destination: int) -> None: ...
+
+
+class Program(Protocol):
+    def run(self, batch: Batch) -> StepResult:
+        """Compute one step. The runner has made the batch's block copies already."""
+
+
+class Backend(Protocol):
+    @property
+    def description(self) -> str:
+        """For the start-up line, such as `native (avx2, 8 threads)`."""
+
+    def matrix(
+        self, name: str, shape: tuple[int, int], dtype: np.dtype[Any], rows: Iterable[NDArray[Any]]
+    ) -> Matrix:
+        """Copy in weights that arrive as consecutive groups of rows. Adapters find them by name."""
+
+    def vector(self, values: Floats) -> Vector: ...
+
+    def block_bytes(self, spec: CacheSpec) -> int: ...
+
+    def cache(self, spec: CacheSpec, blocks: int) -> Cache: ...
+
+    def compile(self, forward: Forward, head: Matrix | None, cache: Cache | None) -> Program:
+        """With a head, the program reads out the logits of forward's rows; without, it returns them."""
+
+    def set_adapter(self, slot: int, changes: Mapping[str, LowRank]) -> None:
+        """Replace a slot's adapter, keyed by matrix name; an empty one frees it. Never during a step."""
+
+    def close(self) -> None: ...
