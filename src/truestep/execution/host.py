@@ -1,0 +1,104 @@
+"""The cores and memory that this process may really use, which in a container is not what the host has."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+_ROOT = Path("/")
+_ASSUMED_MEMORY = 4 << 30
+
+
+def usable_cpus(root: Path = _ROOT) -> int:
+    """How many compute threads can run flat out: one for each physical core, within any CPU quota."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    cpus = affinity(0) if affinity else range(os.cpu_count() or 1)
+    # Hyperthreads share their core's vector units, so a second thread there adds only waiting.
+    siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    cores = {_read(root / siblings.format(cpu)) or str(cpu) for cpu in cpus}
+    quotas = [quota for group in _cgroups(root, "cpu") if (quota := _cpu_quota(group)) is not None]
+    return max(1, min([len(cores), *quotas]))
+
+
+def available_memory(root: Path = _ROOT) -> int:
+    """Bytes that this process can still take without swapping or being killed. Page cache counts as free."""
+    headrooms = [room for group in _cgroups(root, "memory") if (room := _headroom(group)) is not None]
+    return max(0, min([_host_memory(root), *headrooms]))
+
+
+def _cpu_quota(group: Path) -> int | None:
+    """Whole CPUs, rounded down: a thread too many gets all of them throttled in mid-step."""
+    quota, _, period = _read(group / "cpu.max").partition(" ")
+    if not quota:
+        quota, period = _read(group / "cpu.cfs_quota_us"), _read(group / "cpu.cfs_period_us")
+    # No quota is "max" in v2 and -1 in v1.
+    return int(quota) // int(period) if quota.isdecimal() and period.isdecimal() and int(period) else None
+
+
+def _host_memory(root: Path) -> int:
+    kib = _table(root / "proc/meminfo")
+    if "MemAvailable" in kib:
+        return kib["MemAvailable"] * 1024
+    if "MemFree" in kib:
+        return (kib["MemFree"] + kib.get("Active(file)", 0) + kib.get("Inactive(file)", 0)) * 1024
+    try:
+        # macOS tells only the total.
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+    except (AttributeError, OSError, ValueError):
+        return _ASSUMED_MEMORY
+
+
+def _headroom(group: Path) -> int | None:
+    stat = _table(group / "memory.stat")
+    # Beyond memory.high a process lives, but crawls.
+    limits = _numbers(group, "memory.max", "memory.high", "memory.limit_in_bytes")
+    if "hierarchical_memory_limit" in stat:  # v1 also tells the limits of ancestors that we cannot see
+        limits.append(stat["hierarchical_memory_limit"])
+    if not limits:
+        return None
+    used = sum(_numbers(group, "memory.current", "memory.usage_in_bytes"))
+    # Not "cache" or "file": those include shared memory, which cannot be dropped. In v1, only the
+    # total_ counts include child groups, as the usage does.
+    cache = sum(stat.get(f"total_{name}", stat.get(name, 0)) for name in ("active_file", "inactive_file"))
+    return min(limits) - max(0, used - cache)
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """The folders of this process's cgroup and of its ancestors, in v1 and v2. Some may not exist."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and controller not in controllers.split(","):
+            continue
+        for top, folder in _mounts(root, controller if controllers else None):
+            # A container mounts its own group as the top, yet may be told its path on the host.
+            group = PurePosixPath(path)
+            inside = group.is_relative_to(top) and ".." not in group.parts
+            below = group.relative_to(top) if inside else PurePosixPath()
+            yield from (root / folder.lstrip("/") / level for level in (below, *below.parents))
+
+
+def _mounts(root: Path, controller: str | None) -> list[tuple[str, str]]:
+    """The top group and the folder of each mount of a v1 controller, or of v2 for None."""
+    mounts = []
+    for line in _read(root / "proc/self/mountinfo").splitlines():
+        mount, _, filesystem = line.partition(" - ")
+        kind, options = filesystem.partition(" ")[0], filesystem.rpartition(" ")[2].split(",")
+        if (kind == "cgroup" and controller in options) or (kind == "cgroup2" and controller is None):
+            top, folder = mount.split(" ")[3:5]
+            mounts.append((top, folder))
+    return mounts or [("/", f"/sys/fs/cgroup/{controller or ''}")]
+
+
+def _numbers(folder: Path, *names: str) -> list[int]:
+    return [int(text) for name in names if (text := _read(folder / name)).isdecimal()]
+
+
+def _table(path: Path) -> dict[str, int]:
+    rows = (line.split() for line in _read(path).splitlines())
+    return {row[0].rstrip(":"): int(row[1]) for row in rows if len(row) > 1 and row[1].isdecimal()}
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""
