@@ -1,0 +1,152 @@
+"""A model's files: its configuration, where its tensors are, and what version they are."""
+
+import copy
+import hashlib
+import json
+import logging
+import threading
+from concurrent.futures import Future
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from truestep.checkpoints.files import Source
+from truestep.checkpoints.tensors import StoredTensor, TensorFile
+from truestep.errors import CheckpointError
+
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+SMALL_FILES = (
+    *(CONFIG, GENERATION_CONFIG, INDEX),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("tokenizer.model", "vocab.json", "vocab.txt", "merges.txt"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+)
+HASHING_THREADS = 4
+
+
+class Checkpoint:
+    """A hub model's weights are downloaded on first use, so that its config can be refused before that."""
+
+    def __init__(self, source: Source) -> None:
+        self.name = source.name
+        self.folder = source.folder
+        self._source = source
+        self._settings = source.read_json(CONFIG)
+        self._hashes: list[Future[str]] = []
+        if scheme := self._settings.get("quantization_config"):
+            method = scheme.get("quant_method", "unnamed") if isinstance(scheme, dict) else scheme
+            raise CheckpointError(
+                f"{self.name} has a quantization_config ({method}), which is not supported: "
+                "use weights in bfloat16, float16 or float32"
+            )
+        self.config = _parse_config(self._settings, self.name)
+        self.eos_token_ids = self._read_eos_token_ids()
+        if not source.on_hub:
+            _ = self.tensors  # reading the headers is cheap, and finds a broken folder now
+
+    @classmethod
+    def open(cls, model: str, revision: str | None = None, root: Path | None = None) -> Self:
+        """A folder or a hub name. With `root`, a folder below it (or relative to it), links resolved."""
+        source = Source.open(model, CONFIG, revision, root)
+        source.gather(SMALL_FILES)
+        return cls(source)
+
+    @cached_property
+    def tensors(self) -> dict[str, StoredTensor]:
+        tensors: dict[str, StoredTensor] = {}
+        for shard in self._shards:
+            for name, tensor in shard.tensors.items():
+                if tensors.setdefault(name, tensor) is not tensor:
+                    raise CheckpointError(f"{name} is in both {tensors[name].file.name} and {shard.name}")
+        return tensors
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors.values())
+
+    @cached_property
+    def version(self) -> str:
+        """A hash of the config and of every byte of the weights: the same from the hub and from a copy."""
+        self.start_hashing()
+        provenance = ("transformers_version", "_name_or_path")
+        settings = {key: value for key, value in self._settings.items() if key not in provenance}
+        content = json.dumps([settings, [future.result() for future in self._hashes]], sort_keys=True)
+        return hashlib.sha256(content.encode()).hexdigest()[:16]
+
+    def start_hashing(self) -> None:
+        """Work out the version in the background, so that it overlaps with loading the weights."""
+        turns = threading.Semaphore(HASHING_THREADS)
+
+        def hash_shard(shard: TensorFile, future: Future[str]) -> None:
+            with turns:
+                try:
+                    future.set_result(self._source.known_sha256(shard.path) or shard.sha256())
+                except Exception as error:
+                    future.set_exception(error)
+
+        for shard in self._shards[len(self._hashes) :]:
+            self._hashes.append(Future())
+            # Daemons, so that a load that fails can exit without waiting for them.
+            threading.Thread(target=hash_shard, args=(shard, self._hashes[-1]), daemon=True).start()
+
+    @cached_property
+    def _shards(self) -> list[TensorFile]:
+        # Like transformers, prefer a single file to an index beside it.
+        if (self.folder / WEIGHTS).exists() or not (self.folder / INDEX).exists():
+            path = self._source.find(WEIGHTS)
+            if path is None:
+                raise CheckpointError(
+                    f"{self.name} has no {WEIGHTS} or {INDEX}. Pickled weights such as pytorch_model.bin "
+                    "can run code, so they are not loaded: save the model again with transformers"
+                )
+            return [TensorFile(path, WEIGHTS)]
+        homes = self._source.read_json(INDEX).get("weight_map")
+        if not isinstance(homes, dict) or not all(isinstance(file, str) for file in homes.values()):
+            raise CheckpointError(f"{INDEX} of {self.name} has no weight_map from tensors to files")
+        shards: dict[str, TensorFile] = {}
+        for tensor, file in homes.items():
+            if file not in shards:
+                path = self._source.find(file)
+                if path is None:
+                    raise CheckpointError(f"{self.name} has no {file}, where {INDEX} puts {tensor}")
+                shards[file] = TensorFile(path, file)
+            if tensor not in shards[file].tensors:
+                raise CheckpointError(f"{tensor} is missing from {file}, where {INDEX} puts it")
+        return [shards[file] for file in sorted(shards)]
+
+    def _read_eos_token_ids(self) -> frozenset[int]:
+        generation = self._source.read_json(GENERATION_CONFIG)
+        found: set[int] = set()
+        for file, value in (
+            (CONFIG, getattr(self.config, "eos_token_id", None)),
+            (GENERATION_CONFIG, generation.get("eos_token_id")),
+        ):
+            ids = [] if value is None else value if isinstance(value, list) else [value]
+            if not all(type(token) is int for token in ids):
+                raise CheckpointError(f"eos_token_id in {file} must be an id or a list of ids, not {value!r}")
+            found.update(token for token in ids if token >= 0)
+        return frozenset(found)
+
+
+def _parse_config(settings: dict[str, Any], name: str) -> Any:
+    """The transformers config, which fills in defaults and renames old fields. No remote code is run."""
+    logging.getLogger("transformers").addFilter(_is_not_about_torch)
+    from transformers import CONFIG_MAPPING
+
+    model_type = settings.get("model_type")
+    if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
+        raise CheckpointError(
+            f"{name} has an unsupported architecture: {settings.get('architectures')} "
+            f"(model_type {model_type!r})"
+        )
+    try:
+        return CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(settings))  # it edits its input
+    except Exception as error:  # its validators raise many types
+        raise CheckpointError(f"{CONFIG} of {name} is not valid: {error}") from error
+
+
+def _is_not_about_torch(record: logging.LogRecord) -> bool:
+    return "PyTorch was not found" not in str(record.msg)

@@ -1,0 +1,117 @@
+"""Moving a checkpoint's tensors into a back end, as a model asks for them."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from truestep.checkpoints.checkpoint import Checkpoint
+from truestep.checkpoints.tensors import StoredTensor
+from truestep.errors import CheckpointError
+from truestep.ops.protocol import Backend, Matrix, Vector
+
+
+@dataclass(frozen=True, kw_only=True)
+class Site:
+    """Where one of the checkpoint's modules went, for adapters."""
+
+    matrix: str
+    outputs: range  # the module's part of the matrix
+    matrix_outputs: int
+    inputs: int
+    stored: StoredTensor
+    is_embedding: bool = False
+
+
+class Weights:
+    """Checks each tensor against the shape that the model expects, and that none is left over.
+
+    `progress` is called with counts of bytes, which add up to the checkpoint's `weight_bytes`.
+    """
+
+    def __init__(
+        self, checkpoint: Checkpoint, backend: Backend, progress: Callable[[int], None] | None = None
+    ) -> None:
+        self.sites: dict[str, Site] = {}
+        self._checkpoint = checkpoint
+        self._backend = backend
+        self._progress = progress or (lambda count: None)
+        self._unused = dict(checkpoint.tensors)
+        checkpoint.start_hashing()
+
+    def matrix(self, modules: Mapping[str, int], inputs: int) -> Matrix:
+        """The weights of these modules, each with the given number of outputs, stacked into one matrix."""
+        first, *others = modules
+        name = "+".join([first, *(module.rpartition(".")[2] for module in others)])
+        total, start = sum(modules.values()), 0
+        parts = []
+        for module, outputs in modules.items():
+            parts.append(self._take(f"{module}.weight", outputs, inputs))
+            self.sites[module] = Site(
+                matrix=name,
+                outputs=range(start, start + outputs),
+                matrix_outputs=total,
+                inputs=inputs,
+                stored=parts[-1],
+            )
+            start += outputs
+        dtypes = {part.dtype for part in parts}
+        dtype = dtypes.pop() if len(dtypes) == 1 else np.dtype(np.float32)
+        return self._backend.matrix(name, (total, inputs), dtype, self._stream(parts, dtype))
+
+    def vector(self, tensors: Mapping[str, int]) -> Vector:
+        """These tensors, each of the given length, end to end."""
+        parts = [self._take(name, length) for name, length in tensors.items()]
+        return self._backend.vector(np.concatenate(list(self._stream(parts, np.dtype(np.float32)))))
+
+    def table_and_head(
+        self, table: str, head: str, vocab_size: int, width: int, tied: bool
+    ) -> tuple[Matrix, Matrix]:
+        """The embedding table and the output matrix: one handle twice, if they are tied."""
+        stored_table, stored_head = (self._unused.get(f"{module}.weight") for module in (table, head))
+        if tied and stored_table and stored_head:
+            # Like transformers, believe the tensors over the config when the two differ.
+            tied = stored_table.equals(stored_head)
+            if tied:
+                self._skip(stored_head.name)
+        if tied:
+            kept = head if stored_head and not stored_table else table
+            matrices = (self.matrix({kept: vocab_size}, width),) * 2
+            self.sites[table] = self.sites[head] = self.sites[kept]
+        else:
+            matrices = self.matrix({table: vocab_size}, width), self.matrix({head: vocab_size}, width)
+        self.sites[table] = replace(self.sites[table], is_embedding=True)
+        return matrices
+
+    def finish(self) -> None:
+        """Refuse a checkpoint that holds more than the model used: it is some other model."""
+        for name in [name for name in self._unused if name.endswith("rotary_emb.inv_freq")]:
+            self._skip(name)  # old checkpoints saved this buffer, which follows from the config
+        if self._unused:
+            names = [str(tensor) for tensor in self._unused.values()]
+            more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+            raise CheckpointError(
+                f"{self._checkpoint.name} has tensors that its config has no use for: "
+                f"{', '.join(names[:5])}{more}"
+            )
+
+    def _take(self, name: str, *shape: int) -> StoredTensor:
+        tensors = self._checkpoint.tensors
+        if name not in tensors:
+            files = sorted({tensor.file.name for tensor in tensors.values()})
+            where = files[0] if len(files) == 1 else f"all {len(files)} shards"
+            raise CheckpointError(f"{name} is missing from {where} of {self._checkpoint.name}")
+        tensors[name].require_shape(*shape)
+        self._unused.pop(name, None)
+        return tensors[name]
+
+    def _skip(self, name: str) -> None:
+        self._progress(self._unused.pop(name).nbytes)
+
+    def _stream(self, parts: Sequence[StoredTensor], dtype: np.dtype[Any]) -> Iterator[NDArray[Any]]:
+        for part in parts:
+            for rows in part.row_groups():
+                self._progress(rows.nbytes)
+                yield rows.astype(dtype, copy=False)

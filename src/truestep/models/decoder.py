@@ -1,0 +1,56 @@
+"""A stack of layers between an embedding table and a head."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from truestep.models.blocks import GatedMlp, RmsNorm, SelfAttention
+from truestep.ops.protocol import Attention, Matrix, Ops, Rope, Rows
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layer:
+    attention_norm: RmsNorm
+    attention: SelfAttention
+    mlp_norm: RmsNorm
+    mlp: GatedMlp
+
+    def __call__(self, ops: Ops, x: Rows, angles: Rows, last: bool) -> Rows:
+        attended = self.attention(ops, self.attention_norm(ops, x), angles)
+        if last:
+            # Every row's keys and values are cached now, and nothing later looks across rows.
+            x, attended = ops.readout_rows(x), ops.readout_rows(attended)
+        x = self.attention.output(ops, attended, add=x)
+        return self.mlp(ops, self.mlp_norm(ops, x), add=x)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decoder:
+    vocab_size: int
+    hidden_size: int
+    max_positions: int
+    table: Matrix
+    rope: Rope
+    layers: Sequence[Layer]
+    norm: RmsNorm
+    head: Matrix
+
+    @property
+    def cache_layers(self) -> list[Attention]:
+        return [layer.attention.spec for layer in self.layers]
+
+    def forward(self, ops: Ops, layers: range | None = None) -> Rows:
+        """The readout rows, ready for the head; or every row, if `layers` stops before the end."""
+        count = len(self.layers)
+        layers = range(count) if layers is None else layers
+        if not 0 <= layers.start < layers.stop <= count or layers.step != 1:
+            raise ValueError(f"{layers} is not a run of this model's {count} layers")
+        with ops.scope("the embedding"):
+            x = ops.embed(self.table) if layers.start == 0 else ops.inputs(self.hidden_size)
+            angles = ops.rope_angles(self.rope)
+        for index in layers:
+            with ops.scope(f"layer {index}"):
+                x = self.layers[index](ops, x, angles, last=index == count - 1)
+        if layers.stop < count:
+            return x
+        with ops.scope("the final norm"):
+            return self.norm(ops, x)

@@ -1,0 +1,120 @@
+"""Rope frequencies, with the same bits on every machine.
+
+The `pow` and `log` of libm and numpy vary by processor, so these come from `decimal`. The rest is IEEE
+arithmetic in float32, rounded where transformers rounds: far into a long context, one bit of a frequency
+is a visible angle.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from decimal import Context, Decimal
+from typing import Any
+
+import numpy as np
+
+from truestep.errors import CheckpointError
+from truestep.ops.protocol import Rope
+from truestep.scores import Floats
+
+Parameters = Mapping[str, Any]
+
+_EXACT = Context(prec=40)
+_ONE = np.float32(1)
+
+
+def make_rope(parameters: Parameters, width: int, max_positions: int) -> Rope:
+    """From the `rope_parameters` of a config, for heads whose first `width` columns turn."""
+    kind = parameters.get("rope_type", "default")
+    if kind not in SCALINGS:
+        raise CheckpointError(f"rope_type {kind!r} is not supported; supported: {', '.join(SCALINGS)}")
+    for name in ("mrope_section", "interleaved", "rope_interleaved"):
+        if parameters.get(name):
+            raise CheckpointError(f"the rope parameter {name} is not supported")
+    if width % 2:
+        raise CheckpointError(f"rope turns pairs, so head_dim must be even, not {width}")
+    if kind == "yarn" and parameters.get("factor") is None:
+        original = _positive(parameters, "original_max_position_embeddings")
+        parameters = {**parameters, "factor": max_positions / original}
+    base = Decimal(float(np.float32(_positive(parameters, "rope_theta"))))
+    exponents = np.arange(0, width, 2, dtype=np.float32) / np.float32(width)
+    periods = np.array([float(_EXACT.power(base, Decimal(e))) for e in exponents.tolist()], np.float32)
+    return Rope(
+        frequencies=SCALINGS[kind](periods, parameters),
+        axes=np.zeros(width // 2, np.int32),
+        magnitude=_yarn_magnitude(parameters) if kind == "yarn" else 1.0,
+    )
+
+
+def _unscaled(periods: Floats, parameters: Parameters) -> Floats:
+    return _ONE / periods
+
+
+def _linear(periods: Floats, parameters: Parameters) -> Floats:
+    return _ONE / periods / np.float32(_positive(parameters, "factor"))
+
+
+def _llama3(periods: Floats, parameters: Parameters) -> Floats:
+    """Slow the long waves by the factor, keep the short ones, and blend those between."""
+    factor = np.float32(_positive(parameters, "factor"))
+    low, high = _positive(parameters, "low_freq_factor"), _positive(parameters, "high_freq_factor")
+    original = _positive(parameters, "original_max_position_embeddings")
+    frequencies = _ONE / periods
+    # PyTorch divides a number by a tensor by multiplying it with the reciprocal.
+    wavelengths = _ONE / frequencies * np.float32(math.tau)
+    kept = (_ONE / wavelengths * np.float32(original) - np.float32(low)) / np.float32(high - low or 1)
+    blended = (_ONE - kept) * frequencies / factor + kept * frequencies
+    bands = [wavelengths > original / low, wavelengths < original / high]
+    return np.select(bands, [frequencies / factor, frequencies], blended)
+
+
+def _yarn(periods: Floats, parameters: Parameters) -> Floats:
+    """Like llama3, but the blend is linear in the pair's index."""
+    width = 2 * len(periods)
+    original = _positive(parameters, "original_max_position_embeddings")
+    log_base = _log(_positive(parameters, "rope_theta", above=1))
+
+    def pair_that_turns(times: float) -> float:
+        return width * _log(original / (times * math.tau)) / (2 * log_base)
+
+    low = pair_that_turns(_positive(parameters, "beta_fast", default=32))
+    high = pair_that_turns(_positive(parameters, "beta_slow", default=1))
+    if parameters.get("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, width - 1)
+    ramp = (np.arange(len(periods), dtype=np.float32) - np.float32(low)) / np.float32(high - low or 0.001)
+    kept = _ONE - ramp.clip(0, 1)
+    slowed = _ONE / (np.float32(_positive(parameters, "factor")) * periods)
+    return np.asarray(slowed * (_ONE - kept) + _ONE / periods * kept, np.float32)
+
+
+def _yarn_magnitude(parameters: Parameters) -> float:
+    def growth(rate: float) -> float:
+        return 0.1 * rate * _log(max(_positive(parameters, "factor"), 1)) + 1
+
+    if parameters.get("attention_factor") is not None:
+        return _positive(parameters, "attention_factor")
+    if parameters.get("mscale") and parameters.get("mscale_all_dim"):
+        return growth(_positive(parameters, "mscale")) / growth(_positive(parameters, "mscale_all_dim"))
+    return growth(1)
+
+
+SCALINGS: dict[str, Callable[[Floats, Parameters], Floats]] = {
+    "default": _unscaled,
+    "linear": _linear,
+    "dynamic": _unscaled,  # it differs only beyond max_position_embeddings, which no request may pass
+    "llama3": _llama3,
+    "yarn": _yarn,
+}
+
+
+def _log(x: float) -> float:
+    return float(_EXACT.ln(Decimal(x)))
+
+
+def _positive(parameters: Parameters, name: str, default: float | None = None, above: float = 0) -> float:
+    value = parameters.get(name) or default
+    if not isinstance(value, int | float) or not above < value < math.inf:
+        raise CheckpointError(
+            f"the rope parameter {name} must be a number above {above}, not {parameters.get(name)!r}"
+        )
+    return float(value)

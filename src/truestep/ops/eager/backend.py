@@ -1,0 +1,92 @@
+"""The PyTorch back end: slower than the native one, and plain enough to check it against."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, cast
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from truestep.batch import Batch, StepResult
+from truestep.ops.eager.attention import EagerCache
+from truestep.ops.eager.ops import EagerOps, EagerRows, unwrap
+from truestep.ops.eager.readout import read_out
+from truestep.ops.eager.weights import Adapters, EagerMatrix, adapter_tensors
+from truestep.ops.protocol import Cache, CacheSpec, Forward, LowRank, Matrix, Program, Rows, Vector
+from truestep.scores import Floats, Scores
+
+TILE_LOGITS = 1 << 22  # held at a time: 16 MB
+
+
+class EagerBackend:
+    def __init__(self, threads: int, debug_anomalies: bool = False) -> None:
+        torch.set_num_threads(threads)
+        self._threads = threads
+        self._debug = debug_anomalies
+        self._adapters: Adapters = {}
+
+    @property
+    def description(self) -> str:
+        return f"eager (PyTorch, {self._threads} thread{'s' * (self._threads != 1)})"
+
+    def matrix(
+        self, name: str, shape: tuple[int, int], dtype: np.dtype[Any], rows: Iterable[NDArray[Any]]
+    ) -> Matrix:
+        return Matrix(EagerMatrix.collect(name, shape, np.dtype(dtype), rows))
+
+    def vector(self, values: Floats) -> Vector:
+        return Vector(torch.tensor(values, dtype=torch.float32))
+
+    def block_bytes(self, spec: CacheSpec) -> int:
+        width = sum(2 * layer.kv_heads * layer.head_dim for layer in spec.layers)
+        return spec.block_size * width * spec.dtype.itemsize
+
+    def cache(self, spec: CacheSpec, blocks: int) -> Cache:
+        return EagerCache(spec, blocks)
+
+    def compile(self, forward: Forward, head: Matrix | None, cache: Cache | None) -> Program:
+        return EagerProgram(forward, head, cast(EagerCache | None, cache), self._adapters, self._debug)
+
+    def set_adapter(self, slot: int, changes: Mapping[str, LowRank]) -> None:
+        if changes:
+            self._adapters[slot] = adapter_tensors(changes)
+        else:
+            self._adapters.pop(slot, None)
+
+    def close(self) -> None:
+        self._adapters.clear()
+
+
+@dataclass(frozen=True)
+class EagerProgram:
+    forward: Forward
+    head: Matrix | None
+    cache: EagerCache | None
+    adapters: Adapters
+    debug: bool
+
+    def run(self, batch: Batch) -> StepResult:
+        ops = EagerOps(batch, self.cache, self.adapters, self.debug)
+        x = unwrap(self.forward(ops))
+        if self.head is not None:
+            return self._read_out(ops, x, self.head, batch)
+        hidden = x.values.contiguous().numpy()
+        finite = np.asarray(np.isfinite(hidden).all(axis=1))
+        return StepResult(scores=Scores.zeros(0), finite=finite, hidden=hidden, anomalies=ops.anomalies)
+
+    def _read_out(self, ops: EagerOps, x: EagerRows, head: Matrix, batch: Batch) -> StepResult:
+        count = len(batch.readouts)
+        widest = int(batch.readouts["top_logprobs"].max(initial=0))
+        scores = Scores.zeros(count, widest, batch.candidates.shape[1])
+        finite = np.zeros(count, np.bool_)
+        step = max(1, TILE_LOGITS // len(cast(EagerMatrix, head).values))
+        for start in range(0, count, step):
+            tile = EagerRows(x.values[start : start + step], x.rows[start : start + step])
+            with ops.scope("the head"):
+                logits = unwrap(ops.linear(Rows(tile), head)).values.numpy()
+            for index, row in enumerate(logits, start):
+                finite[index] = np.isfinite(row).all()
+                if finite[index]:
+                    read_out(row, batch, index, scores)
+        return StepResult(scores=scores, finite=finite, anomalies=ops.anomalies)

@@ -1,0 +1,128 @@
+"""The ops of one step, each computed at once, in float32."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import cast
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from truestep.batch import Batch
+from truestep.ops.eager.attention import EagerCache, bidirectional_attention, causal_attention
+from truestep.ops.eager.weights import Adapters, EagerMatrix
+from truestep.ops.protocol import Activation, Attention, Matrix, Rope, Rows, Vector
+from truestep.scores import Ints
+
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu": functional.relu,
+}
+
+
+@dataclass(frozen=True, eq=False)
+class EagerRows:
+    values: Tensor
+    rows: Ints  # which rows of the batch these are, for their adapters and segments
+
+
+def unwrap(x: Rows) -> EagerRows:
+    return cast(EagerRows, x)
+
+
+class EagerOps:
+    def __init__(self, batch: Batch, cache: EagerCache | None, adapters: Adapters, debug: bool) -> None:
+        self.anomalies: dict[int, str] = {}
+        self._batch = batch
+        self._cache = cache
+        self._adapters = adapters
+        self._debug = debug
+        self._every_row = np.arange(len(batch.token_ids), dtype=np.int32)
+        self._scope = ""
+
+    @contextmanager
+    def scope(self, name: str) -> Iterator[None]:
+        outer, self._scope = self._scope, name
+        try:
+            yield
+        finally:
+            self._scope = outer
+
+    def embed(self, table: Matrix) -> Rows:
+        batch = self._batch
+        tokens = batch.token_ids.copy()
+        tokens[batch.embedded_rows] = 0  # such a row's token need not be in the table
+        x = cast(EagerMatrix, table).values[torch.from_numpy(tokens)].float()
+        if len(batch.embedded_rows):
+            x[torch.tensor(batch.embedded_rows)] = torch.tensor(batch.embeddings)
+        return self._result("embed", x, self._every_row)
+
+    def inputs(self, width: int) -> Rows:
+        x = torch.tensor(self._batch.embeddings).reshape(len(self._every_row), width)
+        return self._result("inputs", x, self._every_row)
+
+    def readout_rows(self, x: Rows) -> Rows:
+        rows = self._batch.readout_rows
+        return Rows(EagerRows(unwrap(x).values[torch.tensor(rows)], rows))
+
+    def split(self, x: Rows, widths: Sequence[int]) -> Sequence[Rows]:
+        parts = torch.split(unwrap(x).values, list(widths), dim=1)
+        return [Rows(EagerRows(part, unwrap(x).rows)) for part in parts]
+
+    def linear(self, x: Rows, weight: Matrix, bias: Vector | None = None, add: Rows | None = None) -> Rows:
+        rows = unwrap(x).rows
+        slots = self._batch.adapter_slots[rows]
+        y = cast(EagerMatrix, weight).multiply(unwrap(x).values, slots, self._adapters)
+        if bias is not None:
+            y += cast(Tensor, bias)
+        if add is not None:
+            y += unwrap(add).values
+        return self._result("linear", y, rows)
+
+    def rms_norm(self, x: Rows, weight: Vector, eps: float) -> Rows:
+        gain = cast(Tensor, weight)
+        groups = unwrap(x).values.unflatten(1, (-1, len(gain)))
+        y = groups * torch.rsqrt(groups.square().mean(-1, keepdim=True) + eps) * gain
+        return self._result("rms_norm", y.flatten(1), unwrap(x).rows)
+
+    def activate(self, x: Rows, function: Activation, times: Rows | None = None) -> Rows:
+        y = ACTIVATIONS[function](unwrap(x).values)
+        return self._result("activate", y if times is None else y * unwrap(times).values, unwrap(x).rows)
+
+    def rope_angles(self, rope: Rope) -> Rows:
+        positions = self._batch.rope_positions[:, rope.axes].astype(np.float32)
+        angles = torch.from_numpy(positions * rope.frequencies)
+        y = torch.cat([angles.cos(), angles.sin()], dim=1) * rope.magnitude
+        return self._result("rope_angles", y, self._every_row)
+
+    def rope(self, x: Rows, angles: Rows, head_dim: int) -> Rows:
+        cos, sin = unwrap(angles).values[:, None].chunk(2, dim=-1)
+        pairs = cos.shape[-1]
+        heads = unwrap(x).values.unflatten(1, (-1, head_dim))
+        first, second, rest = heads.tensor_split([pairs, 2 * pairs], dim=-1)
+        y = torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
+        return self._result("rope", y.flatten(1), unwrap(x).rows)
+
+    def attention(self, q: Rows, k: Rows, v: Rows, spec: Attention) -> Rows:
+        queries, keys, values = (unwrap(x).values.unflatten(1, (-1, spec.head_dim)) for x in (q, k, v))
+        kv = torch.stack([keys, values], dim=1)
+        if spec.layer is None:
+            y = bidirectional_attention(queries, kv, spec, self._batch)
+        elif self._cache is None:
+            raise ValueError("this program needs a cache")
+        else:
+            y = causal_attention(queries, kv, spec, self._batch, self._cache)
+        return self._result("attention", y.flatten(1), self._every_row)
+
+    def _result(self, op: str, values: Tensor, rows: Ints) -> Rows:
+        if self._debug:
+            bad_rows = rows[~values.isfinite().all(dim=1).numpy()]
+            segments = np.searchsorted(self._batch.segments["row"], bad_rows, side="right") - 1
+            for segment in segments.tolist():
+                self.anomalies.setdefault(segment, f"{op} in {self._scope}" if self._scope else op)
+        return Rows(EagerRows(values, rows))
