@@ -1,0 +1,37 @@
+"""The `truestep` command."""
+
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from truestep.cli.flags import repeat_mapping_flags
+from truestep.cli.serve import serve
+from truestep.config import EngineConfig
+from truestep.errors import TruestepError
+
+# Plain help, because the boxed kind cuts long flags short on an 80-column terminal.
+app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+app.command()(serve)
+
+
+@app.callback()
+def _describe() -> None:
+    """Fast inference for language models that gives the same bits every time."""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status. A mistake is one line, not a traceback."""
+    arguments = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    try:
+        status = app(repeat_mapping_flags(EngineConfig, arguments), "truestep", standalone_mode=False)
+    except typer.TyperException as error:
+        return _fail(error.format_message(), 2)
+    except TruestepError as error:
+        return _fail(str(error), 1)
+    return int(status or 0)
+
+
+def _fail(message: str, status: int) -> int:
+    print("error:", " ".join(message.split()), file=sys.stderr)
+    return status

@@ -1,0 +1,38 @@
+"""The ASGI application: the routes, inside the middleware."""
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+
+from truestep.config import parse_size
+from truestep.engine.core import EngineCore
+from truestep.server.errors import explain
+from truestep.server.middleware import Envelope, FollowClient, RequireKey
+from truestep.server.routes import chat, completions, scoring, sglang, status, token_generate, tokens, updates
+from truestep.server.settings import ServerSettings
+
+
+def create_app(engine: EngineCore, settings: ServerSettings) -> FastAPI:
+    guards = [] if settings.api_key is None else [Middleware(RequireKey, settings.api_key)]
+    app = FastAPI(
+        title="truestep",
+        openapi_url=None,  # FastAPI's own /docs page loads scripts from other hosts
+        middleware=[
+            Middleware(Envelope),
+            *guards,
+            Middleware(FollowClient, parse_size(settings.max_body_size)),
+        ],
+        # FastAPI answers these two itself, in its own format, unless told otherwise.
+        exception_handlers={HTTPException: _refuse, RequestValidationError: _refuse},
+    )
+    _ = engine.tokenizer.fingerprint  # hashed now, not on the event loop
+    app.state.engine = engine
+    app.state.settings = settings
+    for family in (completions, chat, scoring, token_generate, sglang, tokens, status, updates):
+        app.include_router(family.router)
+    return app
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    return explain(error).response()

@@ -1,0 +1,196 @@
+"""What completions and chat share: their common fields, and the frame around their choices."""
+
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import AsyncIterable, AsyncIterator, Iterator, Sequence
+from typing import ClassVar
+
+from fastapi import Response
+
+from truestep.errors import InvalidRequestError
+from truestep.request import Completion, Delta, Request
+from truestep.scores import Scores
+from truestep.server.bodies import Body, idle_values
+from truestep.server.context import RequestContext
+from truestep.server.fields import SamplingFields, TargetFields
+from truestep.server.logprobs import speller
+from truestep.server.replies import EventStream, Json, JsonReply, Lazy
+
+
+class StreamOptions(Body):
+    harmless = frozenset({"include_obfuscation"})
+
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class GenerationFields(SamplingFields, TargetFields):
+    harmless = frozenset(
+        {"user", "metadata", "store", "service_tier", "safety_identifier", "request_id"}
+        | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
+    )
+    unsupported = idle_values(
+        best_of=(1,),
+        response_format=({"type": "text"},),
+        structured_outputs=({},),
+        use_beam_search=(False,),
+        length_penalty=(1,),
+        include_stop_str_in_output=(False,),
+        spaces_between_special_tokens=(False,),
+        bad_words=([],),
+    )
+
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    prompt_logprobs: int | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    truncate_prompt_tokens: int | None = None
+
+    def truncate(self, context: RequestContext, ids: list[int], max_tokens: int | None) -> list[int]:
+        """The prompt's last `truncate_prompt_tokens` ids; -1 keeps as many as leave room for the reply."""
+        keep = self.truncate_prompt_tokens
+        if keep is None:
+            return ids
+        if keep == -1:
+            keep = max(1, context.engine.max_model_len - (1 if max_tokens is None else max_tokens))
+        if keep < 1:
+            raise InvalidRequestError(
+                "truncate_prompt_tokens must be -1 or at least 1", "truncate_prompt_tokens"
+            )
+        return ids[-keep:]
+
+
+def usage(prompt_tokens: int, completion_tokens: int, cached_tokens: int) -> Json:
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": cached_tokens},
+    }
+
+
+def total_usage(completions: Sequence[Completion]) -> Json:
+    return usage(
+        sum(len(completion.prompt_token_ids) for completion in completions),
+        sum(len(choice.token_ids) for completion in completions for choice in completion.choices),
+        sum(completion.cached_tokens for completion in completions),
+    )
+
+
+async def in_opening_order(deltas: AsyncIterable[Delta], n: int) -> AsyncIterator[Delta]:
+    """Hold a choice back until all before it have opened: the OpenAI client appends them as they come."""
+    opened = 0
+    held: defaultdict[int, list[Delta]] = defaultdict(list)
+    async for delta in deltas:
+        index = delta.prompt_index * n + delta.index
+        if index < opened:
+            yield delta
+            continue
+        held[index].append(delta)
+        while opened in held:
+            for ready in held.pop(opened):
+                yield ready
+            opened += 1
+
+
+def _as_deltas(completions: Sequence[Completion]) -> Iterator[Delta]:
+    """Each finished choice as one delta, so that a dialect spells streamed and whole choices alike."""
+    for prompt_index, completion in enumerate(completions):
+        for index, choice in enumerate(completion.choices):
+            yield Delta(
+                prompt_index=prompt_index,
+                index=index,
+                text=choice.text,
+                token_ids=choice.token_ids,
+                scores=choice.scores,
+                prompt_scores=completion.prompt_scores,
+                finish_reason=choice.finish_reason,
+                stop_reason=choice.stop_reason,
+                cached_tokens=completion.cached_tokens,
+                weights_version=completion.weights_version,
+            )
+
+
+class Generation(ABC):
+    """Runs one call and writes its reply, whole or streamed. A dialect adds what its choices hold."""
+
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, context: RequestContext, body: GenerationFields, requests: Sequence[Request]) -> None:
+        self.context = context
+        self.options = body
+        self.requests = requests
+        self.spell = speller(context.tokenizer, body.return_tokens_as_token_ids)
+        self._head = {
+            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "object": self.chunk_object if body.stream else self.whole_object,
+            "created": int(time.time()),
+            "model": body.model or context.model_name,
+        }
+
+    @abstractmethod
+    def content(self, delta: Delta, opening: bool) -> Json:
+        """The dialect's own fields of a choice. `opening` marks the choice's first delta."""
+
+    def prompt_fields(self, prompt_scores: Scores | None) -> Json:
+        """The dialect's own top-level fields, for a whole reply or a first chunk."""
+        return {}
+
+    async def reply(self) -> Response:
+        call = self.context.submit(self.requests)
+        if self.options.stream:
+            return EventStream(self._chunks(call))
+        completions = await call.completions()
+        return JsonReply(
+            {
+                **self._head,
+                "weights_version": completions[0].weights_version,
+                "choices": Lazy(self._choice(delta, opening=True) for delta in _as_deltas(completions)),
+                "usage": total_usage(completions),
+                **self.prompt_fields(completions[0].prompt_scores),
+            }
+        )
+
+    def _choice(self, delta: Delta, opening: bool) -> Json:
+        choice = {
+            "index": delta.prompt_index * self.options.n + delta.index,
+            **self.content(delta, opening),
+            "finish_reason": delta.finish_reason,
+            "stop_reason": delta.stop_reason,
+        }
+        if self.options.return_token_ids:
+            choice["token_ids"] = delta.token_ids
+            if opening:
+                choice["prompt_token_ids"] = self.requests[delta.prompt_index].prompt_ids
+        return choice
+
+    async def _chunks(self, deltas: AsyncIterable[Delta]) -> AsyncIterator[Json]:
+        options = self.options.stream_options
+        prompt_tokens = sum(len(request.prompt_ids) for request in self.requests)
+        completion_tokens = opened = 0
+        # A prompt counts once, so its hits are those of the choice that computed the most of it.
+        cached: dict[int, int] = {}
+        async for delta in in_opening_order(deltas, self.options.n):
+            completion_tokens += len(delta.token_ids)
+            opening = delta.prompt_index * self.options.n + delta.index == opened
+            self._head["weights_version"] = delta.weights_version
+            chunk: Json = {**self._head, "choices": [self._choice(delta, opening)]}
+            if opening:
+                hits = delta.cached_tokens
+                cached[delta.prompt_index] = min(hits, cached.get(delta.prompt_index, hits))
+                if not opened:
+                    chunk |= self.prompt_fields(delta.prompt_scores)
+                opened += 1
+            if options.continuous_usage_stats:
+                chunk["usage"] = usage(prompt_tokens, completion_tokens, sum(cached.values()))
+            elif options.include_usage:
+                chunk["usage"] = None
+            yield chunk
+        if options.include_usage:
+            totals = usage(prompt_tokens, completion_tokens, sum(cached.values()))
+            yield {**self._head, "choices": [], "usage": totals}

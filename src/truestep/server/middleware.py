@@ -1,0 +1,98 @@
+"""What happens to every request, as plain ASGI: Starlette's `BaseHTTPMiddleware` hides disconnects."""
+
+import asyncio
+import hashlib
+import hmac
+import re
+import uuid
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from truestep.server.errors import explain
+
+OPEN_PATHS = frozenset({"/health"})
+
+
+class Envelope:
+    """Gives each reply an `x-request-id`, and turns whatever was raised into an error reply."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self.app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        given = Headers(scope=scope).get("x-request-id", "")
+        request_id = given if re.fullmatch(r"[!-~]{1,128}", given) else uuid.uuid4().hex
+        started = False
+
+        async def send_with_id(message: Message) -> None:
+            nonlocal started
+            if not started:
+                started = True
+                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+            await send(message)
+
+        try:
+            await self.app(scope, receive, send_with_id)
+        except Exception as error:
+            if started:
+                raise  # breaks the connection, so that half a reply cannot pass for a whole one
+            await explain(error).response()(scope, receive, send_with_id)
+
+
+class RequireKey:
+    """Refuses a request without the key, before its body is read."""
+
+    def __init__(self, app: ASGIApp, key: str) -> None:
+        self.app = app
+        # Digests have one length, so the comparison's time does not give away the key's.
+        self.digest = hashlib.sha256(key.encode()).digest()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"] not in OPEN_PATHS:
+            scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
+            digest = hashlib.sha256(key.strip().encode("latin-1")).digest()
+            if not hmac.compare_digest(digest, self.digest) or scheme.lower() != "bearer":
+                message = "send the server's API key as `Authorization: Bearer KEY`"
+                raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
+        await self.app(scope, receive, send)
+
+
+class FollowClient:
+    """Reads the body, up to a limit, then runs the route for as long as the client stays."""
+
+    def __init__(self, app: ASGIApp, max_bytes: int) -> None:
+        self.app = app
+        self.max_bytes = max_bytes
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._check_size(int(Headers(scope=scope).get("content-length", 0)))
+        inbox: asyncio.Queue[Message] = asyncio.Queue()
+        size, more = 0, True
+        while more:
+            message = await receive()
+            if message["type"] == "http.disconnect":
+                return
+            size += len(message.get("body", b""))
+            self._check_size(size)
+            inbox.put_nowait(message)
+            more = message.get("more_body", False)
+
+        route = asyncio.ensure_future(self.app(scope, inbox.get, send))
+        # After the body, the only message left is the disconnect.
+        hang_up = asyncio.ensure_future(receive())
+        try:
+            await asyncio.wait((route, hang_up), return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            hang_up.cancel()
+            route.cancel()
+        await asyncio.wait((route,))
+        if not route.cancelled():
+            route.result()
+
+    def _check_size(self, size: int) -> None:
+        if size > self.max_bytes:
+            raise HTTPException(
+                413, f"the body is over the limit of {self.max_bytes} bytes (--max-body-size)"
+            )

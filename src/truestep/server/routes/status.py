@@ -1,0 +1,59 @@
+"""What is being served, and how it is doing."""
+
+import time
+
+from fastapi import APIRouter, Response
+from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from truestep.server.context import Context, RequestContext
+from truestep.server.replies import Json, JsonReply
+
+router = APIRouter()
+
+_STARTED = int(time.time())
+
+
+@router.get("/health")
+async def health(context: Context) -> Response:
+    """200 while the engine runs, 503 once it has stopped."""
+    alive = context.engine.alive
+    report = {
+        "ok": alive,
+        "model": context.model_name,
+        "weights_version": context.engine.weights_version,
+        "tokenizer_size": context.tokenizer.size,
+        "tokenizer_sha256": context.tokenizer.fingerprint,
+    }
+    return JSONResponse(report, 200 if alive else 503)
+
+
+@router.get("/metrics")
+async def metrics(context: Context) -> Response:
+    """The engine's metrics, for Prometheus."""
+    return Response(generate_latest(context.engine.registry), media_type=CONTENT_TYPE_LATEST)
+
+
+@router.get("/v1/models")
+async def list_models(context: Context) -> Response:
+    """The served model, then its adapters."""
+    cards = [_card(context, adapter) for adapter in (None, *context.engine.adapter_names)]
+    return JsonReply({"object": "list", "data": cards})
+
+
+@router.get("/v1/models/{model:path}")
+async def get_model(model: str, context: Context) -> Response:
+    """One entry of `/v1/models`."""
+    return JsonReply(_card(context, context.adapter(model)))
+
+
+def _card(context: RequestContext, adapter: str | None) -> Json:
+    return {
+        "id": adapter or context.model_name,
+        "object": "model",
+        "created": _STARTED,
+        "owned_by": "truestep",
+        "parent": context.model_name if adapter else None,
+        "max_model_len": context.engine.max_model_len,
+        "weights_version": context.engine.weights_version,
+    }
