@@ -25,7 +25,7 @@ class EagerCache:
 
     def copy_block(self, source: int, destination: int) -> None:
         for store in self.layers.values():
-            blocks = store.unflatten(0, (-1, self.block_size))
+            blocks = torch.unflatten(store, 0, (-1, self.block_size))
             blocks[destination] = blocks[source]
 
     def slots(self, batch: Batch, table: int, start: int, stop: int) -> Tensor:
@@ -74,7 +74,7 @@ def bidirectional_attention(q: Tensor, kv: Tensor, spec: Attention, batch: Batch
 
 
 def _attend(q: Tensor, kv: Tensor, spec: Attention, masked: Tensor | None = None) -> Tensor:
-    groups = q.unflatten(1, (spec.kv_heads, -1))
+    groups = torch.unflatten(q, 1, (spec.kv_heads, -1))
     scores = torch.einsum("qhgd,khd->hgqk", groups, kv[:, 0]) * spec.scale
     if masked is not None:
         scores.masked_fill_(masked, -torch.inf)

@@ -86,7 +86,7 @@ class EagerOps:
 
     def rms_norm(self, x: Rows, weight: Vector, eps: float) -> Rows:
         gain = cast(Tensor, weight)
-        groups = unwrap(x).values.unflatten(1, (-1, len(gain)))
+        groups = torch.unflatten(unwrap(x).values, 1, (-1, len(gain)))
         y = groups * torch.rsqrt(groups.square().mean(-1, keepdim=True) + eps) * gain
         return self._result("rms_norm", y.flatten(1), unwrap(x).rows)
 
@@ -103,13 +103,13 @@ class EagerOps:
     def rope(self, x: Rows, angles: Rows, head_dim: int) -> Rows:
         cos, sin = unwrap(angles).values[:, None].chunk(2, dim=-1)
         pairs = cos.shape[-1]
-        heads = unwrap(x).values.unflatten(1, (-1, head_dim))
+        heads = torch.unflatten(unwrap(x).values, 1, (-1, head_dim))
         first, second, rest = heads.tensor_split([pairs, 2 * pairs], dim=-1)
         y = torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
         return self._result("rope", y.flatten(1), unwrap(x).rows)
 
     def attention(self, q: Rows, k: Rows, v: Rows, spec: Attention) -> Rows:
-        queries, keys, values = (unwrap(x).values.unflatten(1, (-1, spec.head_dim)) for x in (q, k, v))
+        queries, keys, values = (torch.unflatten(unwrap(x).values, 1, (-1, spec.head_dim)) for x in (q, k, v))
         kv = torch.stack([keys, values], dim=1)
         if spec.layer is None:
             y = bidirectional_attention(queries, kv, spec, self._batch)

@@ -50,7 +50,7 @@ class EagerMatrix:
 
     def multiply(self, x: Tensor, slots: Ints, adapters: Adapters) -> Tensor:
         """`x @ self.T`, as changed by the adapter in each row's slot."""
-        tiles = self.values.split(max(1, TILE_WEIGHTS // self.values.shape[1]))
+        tiles = torch.split(self.values, max(1, TILE_WEIGHTS // self.values.shape[1]))
         y = torch.cat([x @ tile.float().T for tile in tiles], dim=1)
         for slot in set(slots.tolist()) & adapters.keys():
             if self.name in adapters[slot]:

@@ -1,0 +1,133 @@
+"""PEFT LoRA adapters, as low-rank changes to the model's matrices."""
+
+import hashlib
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from truestep.checkpoints.files import Source
+from truestep.checkpoints.lora_config import LoraConfig
+from truestep.checkpoints.tensors import StoredTensor, TensorFile
+from truestep.checkpoints.weights import Site
+from truestep.errors import CheckpointError
+from truestep.ops.protocol import LowRank
+
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
+TENSOR_NAME = re.compile(r"base_model\.model\.(?P<module>.+?)\.(?:(?P<half>lora_[AB])\.|base_layer\.)?weight")
+
+
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    changes: dict[str, LowRank]  # by matrix name
+    digest: str  # equal for adapters that make the same changes
+
+
+def load_adapter(path: str, sites: Mapping[str, Site], max_rank: int, root: Path | None = None) -> Adapter:
+    """From a folder or, without `root`, a hub name. Every tensor is applied, or the adapter is refused."""
+    source = Source.open(path, CONFIG, root=root)
+    fields = source.read_json(CONFIG)
+    try:
+        config = LoraConfig(fields)
+        halves = _pair_up(_open_weights(source).tensors.values(), sites)
+        _check_targets(config, halves, sites)
+        parts: dict[str, list[tuple[Site, LowRank]]] = defaultdict(list)
+        for module, site in sites.items():
+            if module in halves:
+                parts[site.matrix].append(
+                    (site, _read_change(module, halves[module], site, config, max_rank))
+                )
+    except CheckpointError as error:
+        raise CheckpointError(f"cannot load the adapter {path}: {error}") from error
+    changes = {matrix: _fuse(parts[matrix]) for matrix in sorted(parts)}
+    return Adapter(changes, _digest(changes))
+
+
+def _open_weights(source: Source) -> TensorFile:
+    path = source.find(WEIGHTS)
+    if path is None:
+        raise CheckpointError(
+            f"it has no {WEIGHTS}. Pickled weights such as adapter_model.bin can run code, so they are "
+            "not loaded: save the adapter again with PEFT"
+        )
+    return TensorFile(path, WEIGHTS)
+
+
+def _pair_up(
+    tensors: Iterable[StoredTensor], sites: Mapping[str, Site]
+) -> dict[str, dict[str, StoredTensor]]:
+    """Each module's lora_A and lora_B."""
+    halves: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
+    for tensor in tensors:
+        if "lora_embedding" in tensor.name:
+            raise CheckpointError(f"{tensor.name}: LoRA on the embedding table is not supported")
+        name = TENSOR_NAME.fullmatch(tensor.name)
+        if not name or name["module"] not in sites:
+            raise CheckpointError(f"{tensor.name} is not a LoRA matrix for any linear layer of this model")
+        if name["half"]:
+            halves[name["module"]][name["half"]] = tensor
+        # PEFT saves a copy of the head beside an adapter that targets it, and loads it over the base's.
+        elif not tensor.equals(sites[name["module"]].stored):
+            raise CheckpointError(f"{tensor.name} replaces the base model's weights, which is not supported")
+    if not halves:
+        raise CheckpointError(f"{WEIGHTS} holds no LoRA matrices")
+    return halves
+
+
+def _check_targets(config: LoraConfig, halves: Mapping[str, object], sites: Mapping[str, Site]) -> None:
+    """PEFT builds an adapter from its config, so the tensors must be exactly those that it describes."""
+    choosers = "target_modules, exclude_modules and layers_to_transform"
+    tables = {site.matrix for site in sites.values() if site.is_embedding}
+    for module, site in sites.items():
+        targeted = not site.is_embedding and config.targets(module)
+        if module in halves and not targeted:
+            raise CheckpointError(f"it has tensors for {module}, which {choosers} leave out")
+        if targeted and module not in halves:
+            raise CheckpointError(f"it has no tensors for {module}, which {choosers} select")
+        if targeted and config.ties_head and site.matrix in tables:
+            raise CheckpointError("ensure_weight_tying puts LoRA on the embedding table: not supported")
+
+
+def _read_change(
+    module: str, halves: Mapping[str, StoredTensor], site: Site, config: LoraConfig, max_rank: int
+) -> LowRank:
+    rank = config.rank(module)
+    if rank > max_rank:
+        raise CheckpointError(f"{module} has rank {rank}, but --max-lora-rank is {max_rank}")
+    matrices = []
+    for half, shape, scale in (
+        ("lora_A", (rank, site.inputs), 1),
+        ("lora_B", (len(site.outputs), rank), config.scale(module)),
+    ):
+        if half not in halves:
+            raise CheckpointError(f"{module}.{half}.weight is missing from {WEIGHTS}")
+        halves[half].require_shape(*shape)
+        with np.errstate(over="ignore", invalid="ignore"):
+            matrices.append(halves[half].read() * np.float32(scale))
+        if not np.isfinite(matrices[-1]).all():
+            raise CheckpointError(f"{halves[half]} holds NaN or Inf")
+    return LowRank(*matrices)
+
+
+def _fuse(parts: Sequence[tuple[Site, LowRank]]) -> LowRank:
+    """One change for a fused matrix: each module's ranks reach only its own outputs."""
+    down = np.concatenate([change.down for _, change in parts])
+    up = np.zeros((parts[0][0].matrix_outputs, len(down)), np.float32)
+    rank = 0
+    for site, change in parts:
+        up[site.outputs.start : site.outputs.stop, rank : rank + len(change.down)] = change.up
+        rank += len(change.down)
+    return LowRank(down, up)
+
+
+def _digest(changes: Mapping[str, LowRank]) -> str:
+    digest = hashlib.sha256()
+    for matrix, change in changes.items():
+        digest.update(f"{matrix} {change.down.shape} {change.up.shape}".encode())
+        digest.update(change.down.data)
+        digest.update(change.up.data)
+    return digest.hexdigest()

@@ -1,0 +1,31 @@
+"""Ways to spoil saved files, and to load them."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from truestep.checkpoints.checkpoint import Checkpoint
+from truestep.checkpoints.weights import Weights
+from truestep.models import load_model
+from truestep.ops.eager.backend import EagerBackend
+
+
+def edit_json(path: Path, **fields: Any) -> None:
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+
+
+def edit_tensors(path: Path, changes: dict[str, torch.Tensor | None]) -> None:
+    """None removes a tensor."""
+    tensors = load_file(path) | changes
+    save_file({name: tensor.clone() for name, tensor in tensors.items() if tensor is not None}, path)
+
+
+def load(folder: Path, progress: Callable[[int], None] | None = None) -> Weights:
+    checkpoint = Checkpoint.open(str(folder))
+    weights = Weights(checkpoint, EagerBackend(threads=1), progress)
+    load_model(checkpoint.config, weights)
+    return weights

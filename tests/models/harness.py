@@ -1,0 +1,74 @@
+"""Runs a model on a back end with batches built by hand: no scheduler, no engine."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from truestep.batch import NO_ADAPTER, READOUT, ROPE_AXES, SEGMENT, Batch
+from truestep.checkpoints.checkpoint import Checkpoint
+from truestep.checkpoints.weights import Weights
+from truestep.models import load_model
+from truestep.ops.protocol import Backend, CacheSpec
+from truestep.scores import Floats
+
+BLOCK_SIZE = 16
+BLOCKS_EACH = 32
+SEQUENCES = 3
+VOCAB = 301  # scores do not need the tokenizer's whole vocabulary, and a small one keeps tests quick
+
+
+def random_ids(count: int, seed: int = 0) -> list[int]:
+    return [int(token) for token in np.random.default_rng(seed).integers(0, VOCAB, count)]
+
+
+@dataclass(frozen=True)
+class Chunk:
+    ids: Sequence[int]
+    position: int = 0
+    sequence: int = 0
+    adapter: int = NO_ADAPTER
+    write_from: int = 0
+
+
+def make_batch(*chunks: Chunk, **fields: Any) -> Batch:
+    """Unless `fields` say otherwise, every row is read out, with the first VOCAB tokens as candidates."""
+    counts = [len(chunk.ids) for chunk in chunks]
+    starts = np.cumsum([0, *counts])
+    positions = np.concatenate([chunk.position + np.arange(len(chunk.ids)) for chunk in chunks])
+    segments = [
+        (start, len(chunk.ids), chunk.position, chunk.write_from, chunk.sequence * BLOCKS_EACH)
+        for start, chunk in zip(starts, chunks, strict=False)
+    ]
+    readout_rows = np.array(fields.pop("readout_rows", range(starts[-1])), np.int32)
+    readouts = np.zeros(len(readout_rows), READOUT)
+    readouts["score_temperature"] = readouts["top_p"] = 1
+    defaults: dict[str, Any] = {
+        "token_ids": np.concatenate([chunk.ids for chunk in chunks]).astype(np.int32),
+        "rope_positions": positions[:, None].repeat(ROPE_AXES, axis=1).astype(np.int32),
+        "adapter_slots": np.repeat([chunk.adapter for chunk in chunks], counts).astype(np.int32),
+        "segments": np.array(segments, SEGMENT),
+        "blocks": np.random.default_rng(0).permutation(SEQUENCES * BLOCKS_EACH).astype(np.int32),
+        "readout_rows": readout_rows,
+        "readouts": readouts,
+        "candidates": np.tile(np.arange(VOCAB, dtype=np.int32), (len(readouts), 1)),
+    }
+    return Batch(**defaults | fields)
+
+
+class LoadedModel:
+    def __init__(self, backend: Backend, name: Path | str, cache_type: type = np.float32) -> None:
+        checkpoint = Checkpoint.open(str(name))
+        weights = Weights(checkpoint, backend)
+        self.decoder = load_model(checkpoint.config, weights)
+        self.sites = weights.sites
+        spec = CacheSpec(self.decoder.cache_layers, BLOCK_SIZE, np.dtype(cache_type))
+        self.cache = backend.cache(spec, SEQUENCES * BLOCKS_EACH)
+        self.program = backend.compile(self.decoder.forward, self.decoder.head, self.cache)
+
+    def logprobs(self, *chunks: Chunk, **fields: Any) -> Floats:
+        result = self.program.run(make_batch(*chunks, **fields))
+        assert result.finite.all()
+        return result.scores.candidate_logprobs
