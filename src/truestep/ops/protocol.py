@@ -103,8 +103,7 @@ class Cache(Protocol):
 
 
 class Program(Protocol):
-    def run(self, batch: Batch) -> StepResult:
-        """Compute one step. The runner has made the batch's block copies already."""
+    def run(self, batch: Batch) -> StepResult: ...
 
 
 class Backend(Protocol):

@@ -1,0 +1,1 @@
+"""The default back end: C++ kernels whose results never depend on the batch, threads or CPU."""

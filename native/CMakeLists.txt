@@ -1,0 +1,37 @@
+cmake_minimum_required(VERSION 3.18)
+project(truestep LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+
+find_package(Threads REQUIRED)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+
+# Only explicit FMAs may fuse, or results would depend on the compiler's choices.
+add_library(core STATIC attention.cpp isa.cpp linear.cpp plan.cpp pool.cpp readout.cpp rowwise.cpp
+  sampling.cpp)
+target_compile_options(core PUBLIC -ffp-contract=off -fno-math-errno PRIVATE -Wall -Wextra)
+target_include_directories(core PUBLIC .)
+target_link_libraries(core PUBLIC Threads::Threads)
+
+# The same kernel source, once for each instruction set, each in a namespace of that name.
+function(add_isa name)
+  add_library(${name} OBJECT kernels/kernels.cpp)
+  target_include_directories(${name} PRIVATE .)
+  target_compile_definitions(${name} PRIVATE TRUESTEP_ISA=${name} TRUESTEP_SIMD="simd/${name}.h")
+  target_compile_options(${name} PRIVATE -ffp-contract=off -fno-math-errno -Wall -Wextra ${ARGN})
+  target_sources(core PRIVATE $<TARGET_OBJECTS:${name}>)
+endfunction()
+
+add_isa(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_isa(avx2 -mavx2 -mfma -mf16c)
+  add_isa(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+endif()
+
+nanobind_add_module(_core module.cpp)
+target_link_libraries(_core PRIVATE core)
+install(TARGETS _core LIBRARY DESTINATION truestep/ops/native)

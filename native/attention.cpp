@@ -1,0 +1,135 @@
+#include <algorithm>
+#include <stdexcept>
+
+#include "ops.h"
+
+namespace truestep {
+namespace {
+
+// Where each (segment, kv head) keeps its keys and values.
+std::vector<Pages> locate_pages(Machine& machine, const AttentionShape& shape, const CacheLayer& cache,
+                                std::span<const Segment> segments, std::span<const int32_t> blocks) {
+  const size_t page_bytes =
+      2 * kLanes * round_up(shape.head_dim, kLanes) * (cache.format == Format::kFloat16 ? 2 : 4);
+  std::vector<Pages> located;
+  if (!cache.base) {
+    size_t pages = 0;
+    for (const Segment& segment : segments) pages += ceil_div(segment.rows, kLanes) * shape.kv_heads;
+    std::byte* next = machine.uncached_pages.get<std::byte>(pages * page_bytes);
+    for (const Segment& segment : segments) {
+      for (int head = 0; head < shape.kv_heads; ++head, next += ceil_div(segment.rows, kLanes) * page_bytes) {
+        located.push_back({next, nullptr, 0, page_bytes, 1, cache.format});
+      }
+    }
+    return located;
+  }
+  for (uint32_t block : blocks) {
+    if (block >= uint32_t(cache.blocks)) throw std::out_of_range("a block is outside the cache");
+  }
+  for (const Segment& segment : segments) {
+    const size_t needed = ceil_div(segment.position + segment.rows, cache.block_pages * kLanes);
+    if (segment.table + needed > blocks.size()) throw std::out_of_range("a block table is too short");
+    for (int head = 0; head < shape.kv_heads; ++head) {
+      located.push_back({cache.base + head * cache.block_pages * page_bytes, &blocks[segment.table],
+                         cache.block_bytes, page_bytes, cache.block_pages, cache.format});
+    }
+  }
+  return located;
+}
+
+// Some of the queries that read one entry of locate_pages, counted head by head within each row.
+struct TileTask {
+  int source, first, count;
+};
+
+int first_span(const QueryTile& tile) { return tile.begin[0] / kSpan; }
+int last_span(const QueryTile& tile) { return ceil_div(tile.end[tile.count - 1], kSpan); }
+
+// Each task takes a tile through all its spans.
+template <class TileAt>
+void attend_by_tile(Machine& machine, int tiles, size_t floats, TileAt tile_at) {
+  float* scratch = machine.partials.get(2 * floats * machine.pool.threads());
+  machine.pool.run(tiles, [&](int index, int thread) {
+    const QueryTile tile = tile_at(index);
+    float *totals = scratch + 2 * floats * thread, *partials = totals + floats;
+    std::fill_n(totals, floats, 0.0f);
+    for (int span = first_span(tile); span < last_span(tile); ++span) {
+      machine.kernels.attend(tile, span, partials);
+      machine.kernels.merge(tile, partials, totals);
+    }
+    machine.kernels.finish(tile, totals);
+  });
+}
+
+// With too few tiles to share out evenly, each span is a task. The merges, and so the bits, are the same.
+template <class TileAt>
+void attend_by_span(Machine& machine, int tiles, size_t floats, TileAt tile_at) {
+  std::vector<std::pair<int, int>> spans;
+  std::vector<int> starts;
+  for (int index = 0; index < tiles; ++index) {
+    const QueryTile tile = tile_at(index);
+    starts.push_back(spans.size());
+    for (int span = first_span(tile); span < last_span(tile); ++span) spans.emplace_back(index, span);
+  }
+  starts.push_back(spans.size());
+  if (spans.size() == size_t(tiles)) return attend_by_tile(machine, tiles, floats, tile_at);
+  float* partials = machine.partials.get(floats * spans.size());
+  machine.pool.run(spans.size(), [&](int task, int) {
+    machine.kernels.attend(tile_at(spans[task].first), spans[task].second, partials + floats * task);
+  });
+  machine.pool.run(tiles, [&](int index, int) {
+    const QueryTile tile = tile_at(index);
+    float* totals = partials + floats * starts[index];
+    for (int task = starts[index] + 1; task < starts[index + 1]; ++task) {
+      machine.kernels.merge(tile, partials + floats * task, totals);
+    }
+    machine.kernels.finish(tile, totals);
+  });
+}
+
+}  // namespace
+
+void attention(Machine& machine, const AttentionShape& shape, const CacheLayer& cache,
+               std::span<const Segment> segments, std::span<const int32_t> blocks, Rows q, Rows k, Rows v,
+               Rows out) {
+  const std::vector<Pages> sources = locate_pages(machine, shape, cache, segments, blocks);
+  const int group = shape.heads / shape.kv_heads, dim = shape.head_dim;
+  const auto start_of = [&](const Segment& segment) { return cache.base ? segment.position : 0; };
+
+  machine.pool.run(sources.size(), [&](int source, int) {
+    const Segment& segment = segments[source / shape.kv_heads];
+    const int column = source % shape.kv_heads * dim, start = start_of(segment);
+    for (int i = cache.base ? std::max(0, segment.write_from - start) : 0; i < segment.rows; ++i) {
+      const int row = segment.row + i;
+      machine.kernels.write_cache(sources[source], start + i, k[row] + column, v[row] + column, dim);
+    }
+  });
+
+  std::vector<TileTask> tasks;
+  for (int source = 0; source < int(sources.size()); ++source) {
+    const int queries = segments[source / shape.kv_heads].rows * group;
+    const Tiling tiling{queries, ceil_div(queries, machine.kernels.tile_rows)};
+    for (int i = 0; i < tiling.tiles; ++i) tasks.push_back({source, tiling.first_row(i), tiling.height(i)});
+  }
+  const auto tile_at = [&](int index) {
+    const auto [source, first, count] = tasks[index];
+    const Segment& segment = segments[source / shape.kv_heads];
+    QueryTile tile{sources[source], count, dim, shape.scale, {}, {}, {}, {}};
+    for (int i = 0; i < count; ++i) {
+      const int offset = (first + i) / group, position = start_of(segment) + offset;
+      const int column = (source % shape.kv_heads * group + (first + i) % group) * dim;
+      tile.query[i] = q[segment.row + offset] + column;
+      tile.out[i] = out[segment.row + offset] + column;
+      tile.begin[i] = shape.window ? std::max(0, position + 1 - shape.window) : 0;
+      const int reach = shape.causal ? 1 : shape.window ? shape.window : segment.rows;
+      tile.end[i] = std::min(position + reach, start_of(segment) + segment.rows);
+    }
+    return tile;
+  };
+  const int tiles = tasks.size();
+  const size_t floats = machine.kernels.tile_rows * partial_floats(dim);
+  if (tiles < 8 * machine.pool.threads()) return attend_by_span(machine, tiles, floats, tile_at);
+  attend_by_tile(machine, tiles, floats, tile_at);
+}
+
+}  // namespace truestep

@@ -1,0 +1,74 @@
+// The inner loops. Each is written once in kernels/, and compiled for every instruction set.
+#pragma once
+
+#include "data.h"
+
+namespace truestep {
+
+// Rows are cut into tiles of nearly equal height, so that none is left short.
+struct Tiling {
+  int rows, tiles;
+
+  int first_row(int tile) const { return static_cast<int>(int64_t{rows} * tile / tiles); }
+  int height(int tile) const { return first_row(tile + 1) - first_row(tile); }
+};
+
+// Some tiles of rows times some strips of a matrix.
+struct Product {
+  const float* packed;  // from Kernels::pack, tile after tile
+  Tiling tiling;
+  int first_tile, last_tile, first_strip, last_strip;
+  const Matrix* weight;
+  const float* bias;  // or null
+  Rows add, out;      // add.data may be null
+};
+
+constexpr int kMaxTileRows = 12;
+
+// Attention is computed over spans of this many absolute positions, which are then merged in order.
+constexpr int kSpan = 256;
+
+// Queries of one sequence that share their keys and values. Each sees positions [begin, end).
+struct QueryTile {
+  Pages pages;
+  int count, head_dim;
+  float scale;
+  const float* query[kMaxTileRows];
+  float* out[kMaxTileRows];
+  int begin[kMaxTileRows], end[kMaxTileRows];
+};
+
+constexpr int kMaxHeadDim = 512;
+
+// A query's attention so far is its weighted sum of values, then the largest score and the weights' sum.
+constexpr int partial_floats(int head_dim) { return round_up(head_dim, kLanes) + kLanes; }
+
+// With d = (logit - max) * scale: the sums of exp(d) and of d * exp(d).
+struct Moments {
+  float mass, weighted;
+};
+
+struct Kernels {
+  const char* name;
+  int tile_rows;
+
+  void (*pack)(Rows tile, float* packed);
+  void (*multiply)(const Product&);
+  void (*unpack_row)(const Matrix&, int row, float* out);
+
+  void (*rms_norm)(const float* x, const float* weight, int width, float eps, float* out);
+  void (*activate)(Activation, const float* x, const float* times, int width, float* out);
+  void (*rotate)(const float* head, const float* angles, int pairs, float* out);
+
+  void (*write_cache)(const Pages&, int position, const float* key, const float* value, int head_dim);
+  void (*attend)(const QueryTile&, int span, float* partials);
+  void (*merge)(const QueryTile&, const float* partials, float* totals);
+  void (*finish)(const QueryTile&, const float* totals);
+
+  bool (*all_finite)(const float* x, int count);
+  float (*maximum)(const float* x, int count);
+  int (*count_above)(const float* x, int count, float threshold);
+  Moments (*exponentiate)(const float* logits, int count, float max, float scale, float* weights);
+};
+
+}  // namespace truestep

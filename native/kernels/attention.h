@@ -1,0 +1,170 @@
+#pragma once
+
+#include "kernels/tile.h"
+
+namespace truestep::TRUESTEP_ISA {
+
+constexpr int kSpanPages = kSpan / kLanes;
+
+template <class Run>
+TRUESTEP_INLINE void with_cache_format(Format format, Run run) {
+  format == Format::kFloat16 ? run(Float16{}) : run(Float32{});
+}
+
+inline void write_cache(const Pages& pages, int position, const float* key, const float* value,
+                        int head_dim) {
+  with_cache_format(pages.format, [&]<class F>(F) {
+    using Element = typename F::Element;
+    const int page = position / kLanes, token = position % kLanes;
+    auto* keys = reinterpret_cast<Element*>(pages.keys(page)) + token;
+    auto* values = reinterpret_cast<Element*>(pages.values(page)) + token * kLanes;
+    for_lanes(head_dim, [&](int part, int i) {
+      Element rounded[kWidth];
+      F::write(rounded, load_up_to(key + i, head_dim - i));
+      for (int lane = 0; lane < kWidth; ++lane) keys[(i + lane) * kLanes] = rounded[lane];
+      F::write(values + i / kLanes * kLanes * kLanes + part * kWidth, load_up_to(value + i, head_dim - i));
+    });
+  });
+}
+
+// One span of one tile. Positions count from the span's start, and `scores` is [page][Height][16].
+template <class F, int Height>
+struct SpanAttention {
+  using Element = typename F::Element;
+
+  const QueryTile& tile;
+  const int first_page, chunks;
+  float* const partials;
+  int begin[Height], end[Height];
+  alignas(64) float scores[kSpanPages * Height * kLanes];
+
+  SpanAttention(const QueryTile& tile, int span, float* partials)
+      : tile(tile),
+        first_page(span * kSpanPages),
+        chunks(ceil_div(tile.head_dim, kLanes)),
+        partials(partials) {
+    for (int q = 0; q < Height; ++q) {
+      begin[q] = min(max(tile.begin[q] - span * kSpan, 0), kSpan);
+      end[q] = min(max(tile.end[q] - span * kSpan, 0), kSpan);
+    }
+  }
+
+  float* partial(int q) { return partials + q * partial_floats(tile.head_dim); }
+  float* score(int q, int position) {
+    return scores + (position / kLanes * Height + q) * kLanes + position % kLanes;
+  }
+
+  __attribute__((noinline)) void run() {
+    std::memset(partials, 0, Height * partial_floats(tile.head_dim) * sizeof(float));
+    score_keys();
+    for (int q = 0; q < Height; ++q) soften(q);
+    // A query must never touch a value that it cannot see: zero times a stale NaN is NaN. So the
+    // positions that all see go through the tile, and the ragged ends one query at a time.
+    const int shared_begin = begin[Height - 1], shared_end = max(end[0], shared_begin);
+    for (int q = 0; q < Height; ++q) add_values<1>(q, begin[q], min(shared_begin, end[q]));
+    add_values<Height>(0, shared_begin, shared_end);
+    for (int q = 0; q < Height; ++q) add_values<1>(q, shared_end, end[q]);
+  }
+
+  void score_keys() {
+    alignas(64) float queries[Height * kMaxHeadDim];
+    pack_rows(Height, tile.head_dim, tile.scale, queries, [&](int q) { return tile.query[q]; });
+    const int first = begin[0] / kLanes, last = ceil_div(end[Height - 1], kLanes);
+    for_panels<panels_for(Height)>(first, last, [&]<int Panels>(int page) {
+      const Element* keys[Panels];
+      for (int p = 0; p < Panels; ++p) {
+        keys[p] = reinterpret_cast<const Element*>(tile.pages.keys(first_page + page + p));
+      }
+      Tile<Height, Panels> products;
+      products.clear();
+      products.template add_chunks<F>(queries, keys, chunks, [&](const Element** at) {
+        // Each page's values lie right after its keys, and are needed next.
+        TRUESTEP_UNROLL for (int p = 0; p < Panels; ++p) {
+          __builtin_prefetch(at[p] + chunks * kLanes * kLanes, 0, 2);
+        }
+      });
+      float* const to = score(0, page * kLanes);
+      products.each(
+          [&](Vec& sum, int q, int i) { store(to + (i / kLanes * Height + q) * kLanes + i % kLanes, sum); });
+    });
+  }
+
+  // Turns a query's scores into weights, relative to its largest score in this span.
+  void soften(int q) {
+    if (begin[q] >= end[q]) return;
+    const int first = begin[q] / kLanes * kLanes, last = round_up(end[q], kLanes);
+    for (int i = first; i < begin[q]; ++i) *score(q, i) = -kInfinity;
+    for (int i = end[q]; i < last; ++i) *score(q, i) = -kInfinity;
+    float* const from = score(q, first);
+    const auto at = [&](int part, int i) { return from + (i - part * kWidth) * Height + part * kWidth; };
+    Lanes peaks(-kInfinity), sums;
+    for_lanes(last - first,
+              [&](int part, int i) { peaks.parts[part] = max(load(at(part, i)), peaks.parts[part]); });
+    const float peak = peaks.largest();
+    for_lanes(last - first, [&](int part, int i) {
+      const Vec weights = exp(load(at(part, i)) - peak);
+      store(at(part, i), weights);
+      sums.parts[part] += weights;
+    });
+    partial(q)[chunks * kLanes] = peak;
+    partial(q)[chunks * kLanes + 1] = sums.sum();
+  }
+
+  template <int Count>
+  void add_values(int first_query, int from, int to) {
+    if (from >= to) return;
+    for_panels<panels_for(Count)>(0, chunks, [&]<int Panels>(int chunk) {
+      float* const out = partial(first_query) + chunk * kLanes;
+      const int stride = partial_floats(tile.head_dim);
+      Tile<Count, Panels> sums;
+      sums.each([&](Vec& sum, int q, int i) { sum = load(out + q * stride + i); });
+      for (int page = from / kLanes; page * kLanes < to; ++page) {
+        const auto* base = reinterpret_cast<const Element*>(tile.pages.values(first_page + page));
+        const Element* values[Panels];
+        for (int p = 0; p < Panels; ++p) values[p] = base + (chunk + p) * kLanes * kLanes;
+        const float* weights = score(first_query, page * kLanes);
+        const int last = min(to - page * kLanes, kLanes);
+        _Pragma("GCC unroll 1") for (int k = max(from - page * kLanes, 0); k < last; ++k) {
+          sums.template add<F>(weights, values, k);
+        }
+      }
+      sums.each([&](Vec& sum, int q, int i) { store(out + q * stride + i, sum); });
+    });
+  }
+};
+
+inline void attend(const QueryTile& tile, int span, float* partials) {
+  with_cache_format(tile.pages.format, [&]<class F>(F) {
+    with_height(tile.count, [&]<int Height>() { SpanAttention<F, Height>(tile, span, partials).run(); });
+  });
+}
+
+// `totals` starts as zeros. A sum of zero marks a query that has seen nothing yet.
+inline void merge(const QueryTile& tile, const float* partials, float* totals) {
+  const int floats = partial_floats(tile.head_dim), peak = floats - kLanes, sum = peak + 1;
+  for (int q = 0; q < tile.count; ++q, partials += floats, totals += floats) {
+    if (partials[sum] == 0) continue;
+    if (totals[sum] == 0) {
+      std::memcpy(totals, partials, floats * sizeof(float));
+      continue;
+    }
+    const float higher = max(totals[peak], partials[peak]);
+    const Vec old_scale = exp(splat(totals[peak] - higher)), new_scale = exp(splat(partials[peak] - higher));
+    for (int i = 0; i < floats; i += kWidth) {
+      store(totals + i, fma(load(partials + i), new_scale, load(totals + i) * old_scale));
+    }
+    totals[peak] = higher;
+  }
+}
+
+inline void finish(const QueryTile& tile, const float* totals) {
+  const int floats = partial_floats(tile.head_dim);
+  for (int q = 0; q < tile.count; ++q, totals += floats) {
+    const float inverse = 1 / totals[floats - kLanes + 1];
+    for (int i = 0; i < tile.head_dim; i += kWidth) {
+      store_up_to(tile.out[q] + i, tile.head_dim - i, load(totals + i) * inverse);
+    }
+  }
+}
+
+}  // namespace truestep::TRUESTEP_ISA

@@ -1,0 +1,112 @@
+// The one broadcast-FMA loop behind linear layers and both products of attention.
+#pragma once
+
+#include "kernels/vector.h"
+
+namespace truestep::TRUESTEP_ISA {
+
+// Each format reads the weights of input k, from `lane` on, out of a panel.
+struct Float32 {
+  using Element = float;
+  static TRUESTEP_INLINE Vec read(const float* panel, int k, int lane) {
+    return load(panel + k * kLanes + lane);
+  }
+  static TRUESTEP_INLINE void write(float* to, Vec x) { store(to, x); }
+};
+
+struct Float16 {
+  using Element = uint16_t;
+  static TRUESTEP_INLINE Vec read(const uint16_t* panel, int k, int lane) {
+    return load_halves(panel + k * kLanes + lane);
+  }
+  static TRUESTEP_INLINE void write(uint16_t* to, Vec x) { store_halves(to, x); }
+};
+
+// A word holds two consecutive inputs' weights: a shift widens the first, and a mask the second.
+struct Bfloat16 {
+  using Element = uint16_t;
+  static TRUESTEP_INLINE Vec read(const uint16_t* panel, int k, int lane) {
+    const Bits pairs = load<Bits>(panel + (k & ~1) * kLanes + 2 * lane);
+    return (Vec)(k & 1 ? pairs & 0xffff0000u : pairs << 16);
+  }
+};
+
+// One output in each lane, summed over the inputs in order: the same arithmetic for any tile shape.
+template <int Height, int Panels>
+struct Tile {
+  static constexpr int kColumns = Panels * kPanelVecs;
+  Vec sums[Height][kColumns];
+
+  // Calls visit(sum, row, first output) for each accumulator.
+  template <class Visit>
+  TRUESTEP_INLINE void each(Visit visit) {
+    TRUESTEP_UNROLL for (int row = 0; row < Height; ++row) {
+      TRUESTEP_UNROLL for (int c = 0; c < kColumns; ++c) visit(sums[row][c], row, c * kWidth);
+    }
+  }
+
+  TRUESTEP_INLINE void clear() {
+    each([](Vec& sum, int, int) { sum = Vec{}; });
+  }
+
+  // Adds input k of a chunk of sixteen; `inputs` is [Height][16].
+  template <class F>
+  TRUESTEP_INLINE void add(const float* inputs, const typename F::Element* const* panels, int k) {
+    Vec weights[kColumns];
+    TRUESTEP_UNROLL for (int c = 0; c < kColumns; ++c) {
+      weights[c] = F::read(panels[c / kPanelVecs], k, c % kPanelVecs * kWidth);
+    }
+    TRUESTEP_UNROLL for (int row = 0; row < Height; ++row) {
+      const Vec input = splat(inputs[row * kLanes + k]);
+      TRUESTEP_UNROLL for (int c = 0; c < kColumns; ++c) sums[row][c] = fma(input, weights[c], sums[row][c]);
+    }
+  }
+
+  // Adds `chunks` chunks. Before every two inputs, calls fetch(panels), which may prefetch.
+  template <class F, class Fetch>
+  TRUESTEP_INLINE void add_chunks(const float* inputs, const typename F::Element** panels, int chunks,
+                                  Fetch fetch) {
+    for (int chunk = 0; chunk < chunks; ++chunk, inputs += (Height - 1) * kLanes) {
+      _Pragma("GCC unroll 1") for (int k = 0; k < kLanes; k += 2, inputs += 2) {
+        fetch(panels);
+        add<F>(inputs, panels, 0);
+        add<F>(inputs, panels, 1);
+        TRUESTEP_UNROLL for (int p = 0; p < Panels; ++p) panels[p] += 2 * kLanes;
+      }
+    }
+  }
+};
+
+// A short tile takes more panels, so that enough independent sums hide the FMA's latency.
+constexpr int panels_for(int height) {
+  const int fit = kAccumulators / (height * kPanelVecs);
+  return fit >= 4 ? 4 : fit >= 2 ? 2 : 1;
+}
+
+// Calls run.template operator()<Height>() for a height known only at run time.
+template <int Height = kTileRows, class Run>
+TRUESTEP_INLINE void with_height(int height, Run run) {
+  if (height == Height) return run.template operator()<Height>();
+  if constexpr (Height > 1) with_height<Height - 1>(height, run);
+}
+
+// Covers panels [first, last) with calls of run.template operator()<Panels>(panel), widest first.
+template <int Panels, class Run>
+TRUESTEP_INLINE void for_panels(int first, int last, Run run) {
+  for (; first + Panels <= last; first += Panels) run.template operator()<Panels>(first);
+  if constexpr (Panels > 1) for_panels<Panels / 2>(first, last, run);
+}
+
+// Lays rows out as [width / 16][rows][16], so that a tile reads one stream at fixed offsets.
+template <class Row>
+TRUESTEP_INLINE void pack_rows(int rows, int width, float scale, float* packed, Row row_at) {
+  for (int row = 0; row < rows; ++row) {
+    const float* from = row_at(row);
+    for_lanes(width, [&](int part, int i) {
+      float* to = packed + (i / kLanes * rows + row) * kLanes + part * kWidth;
+      store(to, load_up_to(from + i, width - i) * scale);
+    });
+  }
+}
+
+}  // namespace truestep::TRUESTEP_ISA

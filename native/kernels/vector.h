@@ -1,0 +1,101 @@
+// Arithmetic over the vector header. A lane's result never depends on the vector's width.
+#pragma once
+
+#include <cstring>
+#include <limits>
+
+#include "kernels.h"
+#include TRUESTEP_SIMD
+
+#define TRUESTEP_INLINE inline __attribute__((always_inline))
+#define TRUESTEP_UNROLL _Pragma("GCC unroll 16")
+
+namespace truestep::TRUESTEP_ISA {
+
+using Bits = uint32_t __attribute__((vector_size(sizeof(Vec))));
+using Ints = int32_t __attribute__((vector_size(sizeof(Vec))));
+
+constexpr int kPanelVecs = kLanes / kWidth;
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+template <class T>
+TRUESTEP_INLINE T min(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <class T>
+TRUESTEP_INLINE T max(T a, T b) {
+  return a > b ? a : b;
+}
+
+TRUESTEP_INLINE Vec splat(float x) { return x - Vec{}; }  // unlike x + 0, this keeps -0
+
+template <class V = Vec>
+TRUESTEP_INLINE V load(const void* from) {
+  V x;
+  std::memcpy(&x, from, sizeof x);
+  return x;
+}
+
+TRUESTEP_INLINE void store(float* to, Vec x) { std::memcpy(to, &x, sizeof x); }
+
+// Tails go through the same vector arithmetic as bodies. `count` may be anything, even negative.
+TRUESTEP_INLINE Vec load_up_to(const float* from, int count, float padding = 0) {
+  if (count >= kWidth) return load(from);
+  Vec x = splat(padding);
+  if (count > 0) std::memcpy(&x, from, count * sizeof(float));
+  return x;
+}
+
+TRUESTEP_INLINE void store_up_to(float* to, int count, Vec x) {
+  if (count >= kWidth) return store(to, x);
+  if (count > 0) std::memcpy(to, &x, count * sizeof(float));
+}
+
+// Sixteen virtual lanes, so that a reduction takes the same order at any vector width.
+struct Lanes {
+  Vec parts[kPanelVecs];
+
+  explicit Lanes(float start = 0) {
+    for (Vec& part : parts) part = splat(start);
+  }
+
+  template <class Combine>
+  TRUESTEP_INLINE float fold(Combine combine) const {
+    float lanes[kLanes];
+    std::memcpy(lanes, parts, sizeof lanes);
+    TRUESTEP_UNROLL for (int half = kLanes / 2; half; half /= 2) {
+      TRUESTEP_UNROLL for (int i = 0; i < half; ++i) lanes[i] = combine(lanes[i], lanes[i + half]);
+    }
+    return lanes[0];
+  }
+
+  float sum() const {
+    return fold([](float a, float b) { return a + b; });
+  }
+  float largest() const { return fold(max<float>); }
+};
+
+// Calls visit(part, index) for each vector of `count` elements, rounded up to sixteen.
+template <class Visit>
+TRUESTEP_INLINE void for_lanes(int count, Visit visit) {
+  for (int i = 0; i < count; i += kLanes) {
+    TRUESTEP_UNROLL for (int part = 0; part < kPanelVecs; ++part) visit(part, i + part * kWidth);
+  }
+}
+
+// Within 2 ulp. Gives 0 below -80, which keeps slow subnormals out of later products, and keeps NaN.
+TRUESTEP_INLINE Vec exp(Vec x) {
+  const Vec capped = min(splat(88), x);
+  // x = n ln 2 + r. Adding 1.5 * 2^23 rounds to an integer, which is left in the low bits.
+  const Vec shifted = fma(capped, splat(1.44269504f), splat(0x1.8p23f));
+  const Vec n = shifted - 0x1.8p23f;
+  const Vec r = fma(n, splat(-1.42860682e-6f), fma(n, splat(-0x1.62e4p-1f), capped));
+  constexpr float kTaylor[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
+  Vec series = splat(1.0f / 5040);
+  TRUESTEP_UNROLL for (float term : kTaylor) series = fma(series, r, splat(term));
+  const Vec power = (Vec)(((Bits)shifted + 127) << 23);
+  return x < -80.0f ? Vec{} : series * power;
+}
+
+}  // namespace truestep::TRUESTEP_ISA

@@ -1,0 +1,150 @@
+// The Python bindings. They turn arrays into pointers; ops/native keeps those arrays alive.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "isa.h"
+#include "plan.h"
+
+namespace nb = nanobind;
+using namespace truestep;
+
+namespace {
+
+template <class T>
+using Array = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
+using Bytes = Array<uint8_t>;
+
+// An attribute's array, without conversion: a converted copy would not outlive this call.
+template <class T>
+Array<T> field(nb::handle owner, const char* name) {
+  return nb::cast<Array<T>>(owner.attr(name), false);
+}
+
+template <class T>
+std::span<T> values(nb::handle owner, const char* name, ptrdiff_t expected = -1) {
+  const Array<T> array = field<T>(owner, name);
+  if (expected >= 0 && array.size() != size_t(expected))
+    throw std::out_of_range(std::string(name) + " has the wrong size");
+  return {array.data(), array.size()};
+}
+
+template <class Record>
+std::span<const Record> records(nb::handle owner, const char* name) {
+  const nb::object array = owner.attr(name);
+  if (nb::cast<size_t>(array.attr("itemsize")) != sizeof(Record)) throw nb::type_error(name);
+  const auto bytes = nb::cast<Array<const uint8_t>>(array.attr("view")("u1"), false);
+  return {reinterpret_cast<const Record*>(bytes.data()), bytes.size() / sizeof(Record)};
+}
+
+Rows rows_of(const Array<float>& array) {
+  if (array.ndim() != 2) throw nb::type_error("expected a matrix");
+  return {array.data(), ptrdiff_t(array.shape(1)), int(array.shape(0)), int(array.shape(1))};
+}
+
+Readouts readouts_of(nb::handle batch, nb::handle result) {
+  const auto rows = records<Readout>(batch, "readouts");
+  const nb::object scores = result.attr("scores");
+  const ptrdiff_t count = rows.size(), top = field<int32_t>(scores, "top_ids").shape(1);
+  const ptrdiff_t candidates = field<const int32_t>(batch, "candidates").shape(1);
+  return {
+      rows,
+      records<Adjustment>(batch, "adjustments"),
+      values<const int32_t>(batch, "candidates", count * candidates).data(),
+      int(candidates),
+      {values<int32_t>(scores, "token_ids", count).data(),
+       values<float>(scores, "token_logprobs", count).data(), values<int32_t>(scores, "ranks", count).data(),
+       values<float>(scores, "entropy", count).data(), values<int32_t>(scores, "top_ids", count * top).data(),
+       values<float>(scores, "top_logprobs", count * top).data(),
+       values<float>(scores, "candidate_logprobs", count * candidates).data(),
+       values<bool>(result, "finite", count).data(), int(top)}};
+}
+
+// Reads a Batch and fills a StepResult, with the GIL released.
+void run(Plan& plan, nb::handle batch, nb::handle result, std::optional<Array<int32_t>> first_bad_op) {
+  Step step{};
+  step.tokens = values<const int32_t>(batch, "token_ids");
+  const ptrdiff_t rows = step.tokens.size();
+  step.rope_positions = values<const int32_t>(batch, "rope_positions", rows * kRopeAxes).data();
+  step.adapter_slots = values<const int32_t>(batch, "adapter_slots", rows).data();
+  step.segments = records<Segment>(batch, "segments");
+  step.blocks = values<const int32_t>(batch, "blocks");
+  step.readout_rows = values<const int32_t>(batch, "readout_rows");
+  step.embeddings = rows_of(field<float>(batch, "embeddings"));
+  step.embedded_rows = values<const int32_t>(batch, "embedded_rows", step.embeddings.count);
+  step.readouts = readouts_of(batch, result);
+  if (!result.attr("hidden").is_none()) step.hidden = rows_of(field<float>(result, "hidden"));
+  if (first_bad_op && first_bad_op->size() == size_t(rows)) step.first_bad_op = first_bad_op->data();
+  const nb::gil_scoped_release released;
+  plan.run(step);
+}
+
+}  // namespace
+
+NB_MODULE(_core, m) {
+  m.attr("MAX_HEAD_DIM") = kMaxHeadDim;
+  m.def("supported_isas", [] {
+    std::vector<std::string> names;
+    for (const Kernels* kernels : supported_kernels()) names.push_back(kernels->name);
+    return names;
+  });
+
+  nb::enum_<Format>(m, "Format")
+      .value("float32", Format::kFloat32)
+      .value("float16", Format::kFloat16)
+      .value("bfloat16", Format::kBfloat16);
+  nb::enum_<Activation>(m, "Activation")
+      .value("silu", Activation::kSilu)
+      .value("gelu_tanh", Activation::kGeluTanh)
+      .value("gelu", Activation::kGelu)
+      .value("relu", Activation::kRelu);
+
+  nb::class_<Machine>(m, "Machine")
+      .def("__init__", [](Machine* self, size_t isa,
+                          int threads) { new (self) Machine(*supported_kernels().at(isa), threads); })
+      .def("stop", [](Machine& self) { self.pool.stop(); });
+
+  nb::class_<Matrix>(m, "Matrix")
+      .def("__init__", [](Matrix* self, Bytes panels, Format format, int outputs, int inputs) {
+        new (self)
+            Matrix{reinterpret_cast<std::byte*>(panels.data()), format, outputs, inputs, panels.shape(1)};
+      });
+  nb::class_<Adapters>(m, "Adapters")
+      .def(nb::init<>())
+      .def("set", [](Adapters& self, int slot, Matrix down, Matrix up) { self[slot] = {down, up}; })
+      .def("remove", [](Adapters& self, int slot) { self.erase(slot); });
+  nb::class_<Linear>(m, "Linear")
+      .def(
+          "__init__",
+          [](Linear* self, Matrix weight, std::optional<Array<float>> bias, const Adapters& adapters) {
+            new (self) Linear{weight, bias ? bias->data() : nullptr, &adapters};
+          },
+          nb::arg(), nb::arg().none().noconvert(), nb::arg());
+  nb::class_<CacheLayer>(m, "CacheLayer")
+      .def("__init__", [](CacheLayer* self) { new (self) CacheLayer{nullptr, 0, 0, 0, Format::kFloat32}; })
+      .def("__init__", [](CacheLayer* self, Bytes blocks, size_t offset, int block_pages, Format format) {
+        new (self) CacheLayer{reinterpret_cast<std::byte*>(blocks.data()) + offset, blocks.shape(1),
+                              int(blocks.shape(0)), block_pages, format};
+      });
+  nb::class_<AttentionShape>(m, "AttentionShape").def(nb::init<int, int, int, float, int, bool>());
+  nb::class_<Rope>(m, "Rope").def(nb::init<std::vector<float>, std::vector<int>, float>());
+  nb::class_<View>(m, "View").def(nb::init<>()).def(nb::init<size_t, int, int, int, bool>());
+
+  nb::class_<Plan>(m, "Plan")
+      .def(nb::init<Machine&, size_t>(), nb::keep_alive<1, 2>())
+      .def("embed", &Plan::embed)
+      .def("inputs", &Plan::inputs)
+      .def("readout_rows", &Plan::readout_rows)
+      .def("linear", &Plan::linear)
+      .def("rms_norm", [](Plan& self, View x, Array<float> weight, float eps,
+                          View out) { self.rms_norm(x, {weight.data(), weight.size()}, eps, out); })
+      .def("activate", &Plan::activate)
+      .def("rope_angles", &Plan::rope_angles)
+      .def("rope", &Plan::rope)
+      .def("attention", &Plan::attention)
+      .def("read_out", &Plan::read_out)
+      .def("output", &Plan::output)
+      .def("run", &run, nb::arg(), nb::arg(), nb::arg().none().noconvert());
+}

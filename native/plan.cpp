@@ -1,0 +1,148 @@
+#include "plan.h"
+
+#include <algorithm>
+#include <cfenv>
+#include <stdexcept>
+
+namespace truestep {
+namespace {
+
+void require(bool condition, const char* problem) {
+  if (!condition) throw std::out_of_range(problem);
+}
+
+bool all_below(std::span<const int32_t> indices, size_t limit) {
+  return std::ranges::all_of(indices, [&](uint32_t index) { return index < limit; });
+}
+
+void check(const Step& step) {
+  const size_t rows = step.tokens.size();
+  require(step.readout_rows.size() <= rows && all_below(step.readout_rows, rows), "no such readout row");
+  require(all_below(step.embedded_rows, rows), "no such embedded row");
+  int next = 0;
+  for (const Segment& segment : step.segments) {
+    require(segment.row == next && segment.rows > 0 && segment.position >= 0 && segment.table >= 0,
+            "a segment is malformed");
+    next += segment.rows;
+  }
+  require(size_t(next) == rows, "the segments do not cover the rows");
+}
+
+// IEEE's default rounding and subnormals, as on the workers, whatever the calling thread had set.
+class DefaultFloatMode {
+ public:
+  DefaultFloatMode() { std::fegetenv(&saved_), std::fesetenv(FE_DFL_ENV); }
+  ~DefaultFloatMode() { std::fesetenv(&saved_); }
+
+ private:
+  std::fenv_t saved_;
+};
+
+}  // namespace
+
+Rows Plan::at(View view) const {
+  if (view.width == 0) return {};
+  const int count = view.readout ? step_->readout_rows.size() : step_->tokens.size();
+  return {arena_ + view.offset * step_->tokens.size() + view.column, view.stride, count, view.width};
+}
+
+const int32_t* Plan::slots_of(View view) const {
+  return view.readout ? readout_slots_.data() : step_->adapter_slots;
+}
+
+void Plan::place_embeddings(View out) const {
+  const Rows given = step_->embeddings;
+  require(given.count == 0 || given.width == out.width, "the embeddings have the wrong width");
+  for (int i = 0; i < given.count; ++i) std::copy_n(given[i], out.width, at(out)[step_->embedded_rows[i]]);
+}
+
+void Plan::embed(const Matrix& table, View out) {
+  add(out, [=, this](const Step& step) {
+    require(all_below(step.tokens, table.outputs), "a token is outside the vocabulary");
+    truestep::embed(machine_, table, step.tokens.data(), at(out));
+    place_embeddings(out);
+  });
+}
+
+void Plan::inputs(View out) {
+  add(out, [=, this](const Step& step) {
+    require(step.embedded_rows.size() == step.tokens.size(), "every row needs an embedding");
+    place_embeddings(out);
+  });
+}
+
+void Plan::readout_rows(View x, View out) {
+  add(out, [=, this](const Step& step) {
+    const Rows from = at(x), to = at(out);
+    for (int i = 0; i < to.count; ++i) std::copy_n(from[step.readout_rows[i]], to.width, to[i]);
+  });
+}
+
+void Plan::linear(const Linear& layer, View x, View residual, View out) {
+  add(out, [=, this](const Step&) {
+    truestep::linear(machine_, layer, at(x), slots_of(x), at(residual), at(out));
+  });
+}
+
+void Plan::rms_norm(View x, std::span<const float> weight, float eps, View out) {
+  add(out, [=, this](const Step&) { truestep::rms_norm(machine_, at(x), weight, eps, at(out)); });
+}
+
+void Plan::activate(Activation function, View x, View times, View out) {
+  add(out, [=, this](const Step&) { truestep::activate(machine_, function, at(x), at(times), at(out)); });
+}
+
+void Plan::rope_angles(const Rope& rope, View out) {
+  add(out,
+      [=, this](const Step& step) { truestep::rope_angles(machine_, rope, step.rope_positions, at(out)); });
+}
+
+void Plan::rope(View x, View angles, int head_dim, View out) {
+  add(out, [=, this](const Step&) { truestep::rope(machine_, at(x), at(angles), head_dim, at(out)); });
+}
+
+void Plan::attention(const AttentionShape& shape, const CacheLayer& cache, View q, View k, View v, View out) {
+  add(out, [=, this](const Step& step) {
+    truestep::attention(machine_, shape, cache, step.segments, step.blocks, at(q), at(k), at(v), at(out));
+  });
+}
+
+void Plan::read_out(const Linear& head, View x) {
+  add({}, [=, this](const Step& step) {
+    require(step.readouts.rows.size() == size_t(at(x).count), "each output row needs one readout");
+    truestep::read_out(machine_, head, at(x), slots_of(x), step.readouts);
+  });
+}
+
+void Plan::output(View x) {
+  add({}, [=, this](const Step& step) {
+    const Rows from = at(x);
+    require(step.hidden.count == from.count && step.hidden.width == from.width, "the output does not fit");
+    for (int row = 0; row < from.count; ++row) std::copy_n(from[row], from.width, step.hidden[row]);
+  });
+}
+
+void Plan::find_anomalies(int op) const {
+  const View view = ops_[op].out;
+  const Rows out = at(view);
+  for (int row = 0; row < out.count; ++row) {
+    int32_t& first = step_->first_bad_op[view.readout ? step_->readout_rows[row] : row];
+    if (first < 0 && !machine_.kernels.all_finite(out[row], out.width)) first = op;
+  }
+}
+
+void Plan::run(const Step& step) {
+  check(step);
+  const std::lock_guard lock(machine_.running);
+  const DefaultFloatMode mode;
+  step_ = &step;
+  readout_slots_.clear();
+  for (int row : step.readout_rows) readout_slots_.push_back(step.adapter_slots[row]);
+  arena_ = machine_.activations.get(row_floats_ * step.tokens.size());
+  for (size_t op = 0; op < ops_.size(); ++op) {
+    ops_[op].run(step);
+    if (step.first_bad_op) find_anomalies(op);
+  }
+}
+
+}  // namespace truestep

@@ -1,0 +1,82 @@
+#include <algorithm>
+#include <cfloat>
+#include <stdexcept>
+
+#include "ops.h"
+#include "sampling.h"
+#include "scalar_math.h"
+
+namespace truestep {
+namespace {
+
+// Logits exist for this many rows at a time: enough to hide reading the head behind the arithmetic.
+constexpr int kLogitRows = 72;
+
+void check(const Readouts& readouts, int vocabulary) {
+  bool valid = readouts.results.top_width <= vocabulary;
+  for (const Readout& row : readouts.rows) {
+    valid &= row.target < vocabulary && row.top_logprobs <= readouts.results.top_width;
+    valid &= 0 <= row.adjustments_begin && row.adjustments_begin <= row.adjustments_end &&
+             size_t(row.adjustments_end) <= readouts.adjustments.size();
+  }
+  for (const Adjustment& change : readouts.adjustments)
+    valid &= 0 <= change.token && change.token < vocabulary;
+  for (int id : std::span(readouts.candidates, readouts.rows.size() * readouts.candidate_width)) {
+    valid &= 0 <= id && id < vocabulary;
+  }
+  if (!valid) throw std::out_of_range("a readout is outside the vocabulary");
+}
+
+void read_row(const Kernels& kernels, std::span<const float> logits, const Readouts& readouts, size_t row,
+              RowScratch scratch) {
+  const Readout& readout = readouts.rows[row];
+  const Results& out = readouts.results;
+  const int count = logits.size();
+  out.finite[row] = kernels.all_finite(logits.data(), count);
+  if (!out.finite[row]) return;
+
+  const auto adjustments = readouts.adjustments.subspan(readout.adjustments_begin,
+                                                        readout.adjustments_end - readout.adjustments_begin);
+  const int token =
+      readout.target < 0 ? sample(kernels, logits, readout, adjustments, scratch) : readout.target;
+
+  const float peak = kernels.maximum(logits.data(), count), scale = 1 / readout.score_temperature;
+  const Moments moments = kernels.exponentiate(logits.data(), count, peak, scale, scratch.values);
+  const float log_mass = exact::log(moments.mass);
+  const auto logprob = [&](int id) { return std::max((logits[id] - peak) * scale - log_mass, -FLT_MAX); };
+  out.token_ids[row] = token;
+  out.token_logprobs[row] = logprob(token);
+  out.ranks[row] = 1 + kernels.count_above(logits.data(), count, logits[token]);
+  out.entropy[row] = log_mass - moments.weighted / moments.mass;
+  if (readout.top_logprobs > 0) top_tokens(logits, readout.top_logprobs, scratch.tokens);
+  for (int i = 0; i < readout.top_logprobs; ++i) {
+    out.top_ids[row * out.top_width + i] = scratch.tokens[i].id;
+    out.top_logprobs[row * out.top_width + i] = logprob(scratch.tokens[i].id);
+  }
+  for (size_t i = row * readouts.candidate_width; i < (row + 1) * readouts.candidate_width; ++i) {
+    out.candidate_logprobs[i] = logprob(readouts.candidates[i]);
+  }
+}
+
+}  // namespace
+
+void read_out(Machine& machine, const Linear& head, Rows hidden, const int32_t* slots,
+              const Readouts& readouts) {
+  const int vocabulary = head.weight.outputs;
+  check(readouts, vocabulary);
+  const size_t stride = round_up(vocabulary, kStrip) + kLanes;  // odd in lines, so rows share no cache set
+  const Tiling tiling{hidden.count, ceil_div(hidden.count, kLogitRows)};
+  float* scratch = machine.sampling.get(3 * stride * machine.pool.threads());
+  for (int tile = 0; tile < tiling.tiles; ++tile) {
+    const int first = tiling.first_row(tile), rows = tiling.height(tile);
+    const Rows logits{machine.logits.get(rows * stride), ptrdiff_t(stride), rows, vocabulary};
+    linear(machine, head, hidden.slice(first, rows), slots + first, {}, logits);
+    machine.pool.run(rows, [&](int row, int thread) {
+      float* mine = scratch + 3 * stride * thread;
+      read_row(machine.kernels, {logits[row], size_t(vocabulary)}, readouts, first + row,
+               {mine, reinterpret_cast<Token*>(mine + stride)});
+    });
+  }
+}
+
+}  // namespace truestep

@@ -1,0 +1,27 @@
+// Chooses one token from one row of logits.
+#pragma once
+
+#include <span>
+
+#include "kernels.h"
+
+namespace truestep {
+
+struct Token {
+  float value;
+  int32_t id;
+};
+
+// Room for one thread to work on one row: each array is as long as the vocabulary.
+struct RowScratch {
+  float* values;
+  Token* tokens;
+};
+
+// The k largest values, best first and lower id first among equals, written to `best`.
+void top_tokens(std::span<const float> values, int k, Token* best);
+
+int sample(const Kernels&, std::span<const float> logits, const Readout&, std::span<const Adjustment>,
+           RowScratch);
+
+}  // namespace truestep

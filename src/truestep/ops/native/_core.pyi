@@ -1,0 +1,65 @@
+"""The types of native/module.cpp."""
+
+from enum import Enum
+from typing import overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from truestep.batch import Batch, StepResult
+from truestep.scores import Floats, Ints
+
+MAX_HEAD_DIM: int
+
+def supported_isas() -> list[str]: ...
+
+class Format(Enum):
+    float32 = 0
+    float16 = 1
+    bfloat16 = 2
+
+class Activation(Enum):
+    silu = 0
+    gelu_tanh = 1
+    gelu = 2
+    relu = 3
+
+class Machine:
+    def __init__(self, isa: int, threads: int, /) -> None: ...
+    def stop(self) -> None: ...
+
+class Matrix:
+    def __init__(self, panels: NDArray[np.uint8], format: Format, outputs: int, inputs: int, /) -> None: ...
+
+class Adapters:
+    def set(self, slot: int, down: Matrix, up: Matrix, /) -> None: ...
+    def remove(self, slot: int, /) -> None: ...
+
+class Linear:
+    def __init__(self, weight: Matrix, bias: Floats | None, adapters: Adapters, /) -> None: ...
+
+class CacheLayer:
+    @overload
+    def __init__(self) -> None: ...
+    @overload
+    def __init__(self, blocks: NDArray[np.uint8], offset: int, pages: int, format: Format, /) -> None: ...
+
+class AttentionShape:
+    def __init__(
+        self, heads: int, kv_heads: int, head_dim: int, scale: float, window: int, causal: bool, /
+    ) -> None: ...
+
+class Rope:
+    def __init__(self, frequencies: list[float], axes: list[int], magnitude: float, /) -> None: ...
+
+class View:
+    @overload
+    def __init__(self) -> None: ...
+    @overload
+    def __init__(self, offset: int, stride: int, column: int, width: int, readout: bool, /) -> None: ...
+
+class Plan:
+    """Also has a method that appends each op; `Recorder` names them."""
+
+    def __init__(self, machine: Machine, row_floats: int, /) -> None: ...
+    def run(self, batch: Batch, result: StepResult, first_bad_op: Ints | None, /) -> None: ...

@@ -1,0 +1,67 @@
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from truestep.errors import ConfigError
+from truestep.ops.native import _core
+from truestep.ops.native.cache import NativeCache, block_bytes
+from truestep.ops.native.memory import Slabs
+from truestep.ops.native.program import NativeProgram
+from truestep.ops.native.recorder import Columns, Recorder
+from truestep.ops.native.weights import PackedMatrix, pack_matrix, pack_vector
+from truestep.ops.protocol import Cache, CacheSpec, Forward, LowRank, Matrix, Ops, Program, Vector
+from truestep.scores import Floats
+
+
+class NativeBackend:
+    def __init__(self, threads: int, isa: str = "auto", debug_anomalies: bool = False) -> None:
+        supported = _core.supported_isas()
+        if isa == "auto":
+            isa = supported[0]
+        if isa not in supported:
+            raise ConfigError(f"--isa {isa}: this CPU runs only {', '.join(supported)}")
+        self.description = f"native ({isa}, {threads} thread{'s' * (threads > 1)})"
+        self._machine = _core.Machine(supported.index(isa), threads)
+        self._debug_anomalies = debug_anomalies
+        self._slabs = Slabs()
+        # By matrix name, so that adapters outlast an update of the weights.
+        self._adapters: defaultdict[str, _core.Adapters] = defaultdict(_core.Adapters)
+        self._adapter_weights: dict[int, dict[str, list[PackedMatrix]]] = {}
+
+    def matrix(
+        self, name: str, shape: tuple[int, int], dtype: np.dtype[Any], rows: Iterable[NDArray[Any]]
+    ) -> Matrix:
+        return Matrix(pack_matrix(name, shape, dtype, rows, self._slabs.take))
+
+    def vector(self, values: Floats) -> Vector:
+        return Vector(pack_vector(values))
+
+    def block_bytes(self, spec: CacheSpec) -> int:
+        return block_bytes(spec)
+
+    def cache(self, spec: CacheSpec, blocks: int) -> Cache:
+        return NativeCache(spec, blocks)
+
+    def compile(self, forward: Forward, head: Matrix | None, cache: Cache | None) -> Program:
+        recorder = Recorder(cast(NativeCache | None, cache), self._adapters)
+        output = cast(Columns, forward(cast(Ops, recorder)))
+        recorder.finish(output, cast(PackedMatrix | None, head))
+        return NativeProgram(self._machine, recorder, output if head is None else None, self._debug_anomalies)
+
+    def set_adapter(self, slot: int, changes: Mapping[str, LowRank]) -> None:
+        allocate = Slabs().take  # its own slabs, which are freed with it
+        packed = {
+            name: [pack_matrix(name, x.shape, x.dtype, [x], allocate) for x in (change.down, change.up)]
+            for name, change in changes.items()
+        }
+        for name in self._adapter_weights.get(slot, ()):
+            self._adapters[name].remove(slot)
+        for name, (down, up) in packed.items():
+            self._adapters[name].set(slot, down.native, up.native)
+        self._adapter_weights[slot] = packed
+
+    def close(self) -> None:
+        self._machine.stop()
