@@ -1,1 +1,51 @@
-"""truestep: fast inference that gives the same bits every time."""
+"""truestep: fast inference that gives the same bits every time. Only these names are public."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from truestep.errors import (
+    CheckpointError,
+    ConfigError,
+    EngineStoppedError,
+    InvalidRequestError,
+    NumericalError,
+    OverloadedError,
+    TruestepError,
+)
+
+if TYPE_CHECKING:
+    from truestep.engine.api import Engine
+    from truestep.prompts.tokenizer import tokenizer_fingerprint
+    from truestep.request import Choice, Completion, Delta, SamplingParams
+    from truestep.scores import Scores
+
+__all__ = [
+    "CheckpointError",
+    "Choice",
+    "Completion",
+    "ConfigError",
+    "Delta",
+    "Engine",
+    "EngineStoppedError",
+    "InvalidRequestError",
+    "NumericalError",
+    "OverloadedError",
+    "SamplingParams",
+    "Scores",
+    "TruestepError",
+    "tokenizer_fingerprint",
+]
+
+# Imported on first use: the command line must set up its process before numpy and transformers load.
+_HOMES = {
+    "Engine": "engine.api",
+    "tokenizer_fingerprint": "prompts.tokenizer",
+    "Scores": "scores",
+    **dict.fromkeys(("Choice", "Completion", "Delta", "SamplingParams"), "request"),
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'truestep' has no attribute {name!r}")
+    return getattr(import_module(f"truestep.{_HOMES[name]}"), name)

@@ -1,10 +1,12 @@
-"""One step's work, as every back end receives it, and its result."""
+"""One step's work and its result: by sequence for the scheduler, and packed for a back end."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
+from truestep.request import SamplingParams, Scoring
 from truestep.scores import Floats, Ints, Scores
 
 ROPE_AXES = 3
@@ -46,7 +48,44 @@ ADJUSTMENT = np.dtype([("token", np.int32), ("penalty", np.float32), ("offset", 
 Records = NDArray[np.void]
 
 
-def _none(dtype: np.dtype[np.generic] | type, dimensions: int = 1) -> NDArray:  # type: ignore[type-arg]
+@dataclass(frozen=True, slots=True)
+class Draw:
+    """One token to sample."""
+
+    key: int
+    adjustments: Records
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Chunk:
+    """One sequence's share of a step."""
+
+    token_ids: list[int]
+    position: int
+    write_from: int
+    blocks: list[int]
+    adapter_slot: int
+    scoring: Scoring | None
+    scored: range  # the positions of the tokens to score; each is predicted by the row before it
+    targets: list[int]  # those tokens
+    sampling: SamplingParams
+    draws: list[Draw]  # from the last rows, one each
+
+
+@dataclass(frozen=True, slots=True)
+class ChunkResult:
+    scored: Scores
+    drawn: Scores
+    anomaly: str | None  # set if the logits were not finite
+
+
+@dataclass(frozen=True)
+class Step:
+    chunks: list[Chunk]
+    block_copies: list[tuple[int, int]]  # (source, destination), made in order before anything else
+
+
+def _none(dtype: DTypeLike, dimensions: int = 1) -> NDArray[Any]:
     return np.zeros((0,) * dimensions, dtype)
 
 
@@ -66,8 +105,6 @@ class Batch:
     # Rows whose input is given, in order, in place of their token's embedding.
     embedded_rows: Ints = field(default_factory=lambda: _none(np.int32))
     embeddings: Floats = field(default_factory=lambda: _none(np.float32, 2))
-    # (source, destination) blocks to copy before the step.
-    block_copies: list[tuple[int, int]] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,1 @@
+"""The loop that runs requests, and the interfaces to it."""

@@ -1,0 +1,176 @@
+"""A loaded, running engine, in terms of requests. The server and the public `Engine` both sit on it."""
+
+import atexit
+import threading
+from collections.abc import Sequence
+from dataclasses import replace as changed
+from pathlib import Path
+
+from truestep.checkpoints.adapters import load_adapter
+from truestep.checkpoints.checkpoint import Checkpoint
+from truestep.config import EngineConfig
+from truestep.engine.adapters import version_with
+from truestep.engine.call import Call
+from truestep.engine.candidates import Candidates, candidate_tables
+from truestep.engine.loop import Loop
+from truestep.engine.validation import Validator
+from truestep.errors import CheckpointError, ConfigError, InvalidRequestError
+from truestep.execution.runner import Runner
+from truestep.execution.sizing import mebibytes
+from truestep.models import check_supported
+from truestep.prompts.tokenizer import Tokenizer
+from truestep.request import Request, SamplingParams, Scoring
+from truestep.scheduling import cached_scores
+
+
+class EngineCore:
+    def __init__(self, config: EngineConfig, show_progress: bool = False) -> None:
+        self.config = config
+        checkpoint = Checkpoint.open(config.model, config.revision)
+        check_supported(checkpoint.config)
+        self.tokenizer = Tokenizer.load(checkpoint.folder)
+        score_bytes = cached_scores.bytes_per_token(config.limits.max_logprobs) * config.enable_prefix_caching
+        self._runner = runner = Runner(config, checkpoint, score_bytes, show_progress)
+        self._loop = Loop(config, runner, self.tokenizer)
+        self._updating = threading.Lock()  # there is room for only one more copy of the weights
+        atexit.register(self.close)  # a step must not be in native code when the interpreter ends
+        self.registry = self._loop.metrics.registry
+        self.vocab_size = runner.model.decoder.vocab_size
+        try:
+            if self.tokenizer.size > self.vocab_size:
+                raise CheckpointError(
+                    f"the tokenizer of {config.model} has {self.tokenizer.size} tokens, "
+                    f"but the model's vocabulary has only {self.vocab_size}"
+                )
+            self.max_model_len, source = self._context_length()
+            self._validator = Validator(
+                limits=config.limits,
+                vocab_size=self.vocab_size,
+                max_model_len=self.max_model_len,
+                context_source=source,
+                eos_token_ids=runner.model.eos_token_ids,
+            )
+            if config.adapter_path:
+                self.load_adapter(None, config.adapter_path)
+            for name, path in config.lora_modules.items():
+                self.load_adapter(name, path)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def description(self) -> str:
+        runner = self._runner
+        return (
+            f"{self.config.model} on {runner.backend.description}; context {self.max_model_len:,}; "
+            f"cache {runner.blocks * self.config.block_size:,} tokens (up to {mebibytes(runner.cache_bytes)})"
+        )
+
+    @property
+    def alive(self) -> bool:
+        return self._loop.alive
+
+    @property
+    def weights_version(self) -> str:
+        return version_with(self._runner.model.version, self._loop.adapters.find(None))
+
+    @property
+    def adapter_names(self) -> list[str]:
+        return self._loop.adapters.names
+
+    def check_choices(self, count: int) -> None:
+        self._validator.check_choices(count)
+
+    def submit(self, requests: Sequence[Request]) -> Call:
+        """Queue all the requests, or refuse them all. They share one adapter."""
+        call = Call(self._validator.complete(requests), self._loop.abort)
+        (adapter,) = {request.adapter for request in requests}
+        self._loop.adapters.find(adapter)
+        self._loop.submit(call)
+        return call
+
+    def scoring_requests(
+        self,
+        prompt_ids: Sequence[int],
+        responses: Sequence[str | Sequence[int]],
+        *,
+        top_k: int = 0,
+        temperature: float = 1.0,
+        candidates: Candidates | None = None,
+        adapter: str | None = None,
+        priority: int = 0,
+        cache_salt: str | None = None,
+    ) -> list[Request]:
+        """One request for each response. A text is tokenised on its own; ids are used as they are."""
+        if isinstance(responses, str) or not len(responses):
+            raise InvalidRequestError(
+                "responses must be a list of one or more texts or id lists", "responses"
+            )
+        self.check_choices(len(responses))
+        if not len(prompt_ids):
+            raise InvalidRequestError("the prompt is empty, so nothing predicts the first token", "prompt")
+        tails = []
+        for index, response in enumerate(responses):
+            if isinstance(response, str):
+                response = self.tokenizer.encode(response, False, self.max_model_len)
+            tails.append(self._validator.token_ids("responses", response))
+            if not tails[-1]:
+                raise InvalidRequestError(f"response {index} is empty", "responses")
+            self._validator.room_for(0, len(prompt_ids) + len(tails[-1]))
+        return [
+            Request(
+                prompt_ids=[*prompt_ids, *tail],
+                sampling=SamplingParams(max_tokens=0),
+                scoring=Scoring(
+                    start=len(prompt_ids), top_k=top_k, temperature=temperature, candidates=table
+                ),
+                adapter=adapter,
+                priority=priority,
+                cache_salt=cache_salt,
+            )
+            for tail, table in zip(tails, candidate_tables(candidates, list(map(len, tails))), strict=True)
+        ]
+
+    def load_adapter(
+        self, name: str | None, path: str, replace: bool = False, root: Path | None = None
+    ) -> None:
+        """The name None stands for the served model."""
+        if name == "":
+            raise InvalidRequestError("an adapter needs a name", "lora_name")
+        adapter = load_adapter(path, self._runner.model.sites, self.config.limits.max_lora_rank, root)
+        self._loop.between_steps(lambda: self._loop.adapters.load(name, adapter, replace))
+
+    def unload_adapter(self, name: str) -> None:
+        self._loop.between_steps(lambda: self._loop.adapters.unload(name))
+
+    def update_weights(self, path: str, version: str | None = None, root: Path | None = None) -> str:
+        """Serve the weights in a folder from now on. If they cannot be loaded, nothing changes."""
+        if not self.config.enable_updates:
+            raise InvalidRequestError("no memory was set aside for updates: start with enable_updates=True")
+        with self._updating:
+            checkpoint = Checkpoint.open(path, root=root)
+            has_tokenizer = (checkpoint.folder / "tokenizer.json").exists()
+            if has_tokenizer and Tokenizer.load(checkpoint.folder).fingerprint != self.tokenizer.fingerprint:
+                raise CheckpointError(f"{path} has another tokenizer than the served model")
+            model = self._runner.load_replacement(checkpoint)
+            self._loop.replace_model(changed(model, version=version) if version else model)
+            return self.weights_version
+
+    def reset_prefix_cache(self) -> None:
+        self._loop.between_steps(self._loop.scheduler.pool.forget_all)
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        self._loop.close()
+
+    def _context_length(self) -> tuple[int, str]:
+        most, source = min(
+            (self._runner.model.decoder.max_positions, "the model's limit"),
+            (self._runner.blocks * self.config.block_size, "what the cache holds; see --kv-cache-tokens"),
+            key=lambda limit: limit[0],
+        )
+        if self.config.max_model_len is None:
+            return most, source
+        if self.config.max_model_len > most:
+            raise ConfigError(f"--max-model-len {self.config.max_model_len} is above {most} ({source})")
+        return self.config.max_model_len, "--max-model-len"

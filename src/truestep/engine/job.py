@@ -1,0 +1,49 @@
+"""A call that the engine has started: its choices, fed to the scheduler a few at a time."""
+
+from collections import deque
+
+from truestep.batch import NO_ADAPTER
+from truestep.engine.adapters import Slot, version_with
+from truestep.engine.call import Call
+from truestep.engine.metrics import Meter, Metrics
+from truestep.engine.output import Output
+from truestep.execution.runner import LoadedModel
+from truestep.prompts.tokenizer import Tokenizer
+from truestep.scheduling.sequence import Sequence
+
+
+class Job:
+    def __init__(
+        self, call: Call, model: LoadedModel, slot: Slot | None, tokenizer: Tokenizer, metrics: Metrics
+    ) -> None:
+        self.call = call
+        self.slot = slot
+        self.outputs: dict[Sequence, tuple[Output, Meter]] = {}  # those in the scheduler
+        self.unstarted = deque(
+            (index, choice) for index, r in enumerate(call.requests) for choice in range(r.sampling.n)
+        )
+        self._model = model
+        self._tokenizer = tokenizer
+        self._metrics = metrics
+
+    def start_next(self) -> Sequence:
+        index, choice = self.unstarted.popleft()
+        request, slot = self.call.requests[index], self.slot
+        sampling = request.sampling
+        assert isinstance(request.prompt_ids, list) and sampling.seed is not None, "not validated"
+        eos_ids = frozenset() if sampling.ignore_eos else self._model.eos_token_ids
+        seq = Sequence(
+            prompt_ids=request.prompt_ids,
+            output_ids=list(request.output_ids),
+            sampling=sampling,
+            seed=sampling.seed,
+            choice=choice,
+            stop_ids=eos_ids.union(sampling.stop_token_ids),
+            scoring=request.scoring,
+            adapter_slot=slot.index if slot else NO_ADAPTER,
+            namespace=(self._model.version, slot.digest if slot else None, request.cache_salt),
+            priority=request.priority,
+        )
+        output = Output(seq, self._tokenizer, index, version_with(self._model.version, slot))
+        self.outputs[seq] = output, Meter(self._metrics, self.call.arrived)
+        return seq

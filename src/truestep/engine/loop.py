@@ -1,0 +1,240 @@
+"""The engine's thread: take in commands, schedule a step, wait for the executor, hand out the results."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import Any, TypeVar
+
+from truestep.batch import ChunkResult
+from truestep.config import EngineConfig
+from truestep.engine.adapters import AdapterSlots
+from truestep.engine.call import Call, wake_readers
+from truestep.engine.job import Job
+from truestep.engine.metrics import Metrics
+from truestep.errors import EngineStoppedError, NumericalError, OverloadedError, TruestepError
+from truestep.execution.executor import Executor
+from truestep.execution.runner import LoadedModel, Runner
+from truestep.prompts.tokenizer import Tokenizer
+from truestep.scheduling.block_pool import BlockPool
+from truestep.scheduling.pace import Pace
+from truestep.scheduling.scheduler import Scheduler
+from truestep.scheduling.sequence import Sequence
+
+T = TypeVar("T")
+log = logging.getLogger("truestep")
+
+
+class Loop:
+    """Other threads use only the public methods, which pass their work to this one."""
+
+    def __init__(self, config: EngineConfig, runner: Runner, tokenizer: Tokenizer) -> None:
+        self.metrics = Metrics()
+        self.scheduler = Scheduler(
+            BlockPool(runner.blocks, config.block_size),
+            config.max_num_seqs,
+            config.max_num_batched_tokens,
+            config.enable_prefix_caching,
+        )
+        self._config, self._runner, self._tokenizer = config, runner, tokenizer
+        self._executor = Executor(runner, self.metrics.record_stage)
+        self.adapters = AdapterSlots(
+            lambda *adapter: self._executor.between_steps(
+                lambda: runner.backend.set_adapter(*adapter)
+            ).result()
+        )
+        self._pace = Pace()
+        self._jobs: dict[Call, Job] = {}
+        self._owners: dict[Sequence, Job] = {}
+        self._news: set[Call] = set()
+        self._replacement: tuple[LoadedModel, Future[None]] | None = None
+        self._held: list[Call] = []  # arrived while a replacement waits
+        self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._closing = False
+        self._lock = threading.Lock()  # guards the next three
+        self._open_calls: set[Call] = set()
+        self._open_futures: set[Future[Any]] = set()
+        self._stopped: str | None = None
+        self._watch_load()
+        self._thread = threading.Thread(target=self._run, name="truestep-engine", daemon=True)
+        self._thread.start()
+
+    @property
+    def alive(self) -> bool:
+        return self._stopped is None
+
+    def submit(self, call: Call) -> None:
+        with self._lock:
+            if self._stopped:
+                raise EngineStoppedError(self._stopped)
+            if len(self._open_calls) >= (limit := self._config.limits.max_waiting_calls):
+                raise OverloadedError(f"{limit} calls are waiting already (--max-waiting-calls)")
+            self._open_calls.add(call)
+        self._inbox.put(lambda: self._start(call))
+
+    def abort(self, call: Call) -> None:
+        self._inbox.put(lambda: self._end(call, EngineStoppedError("the call was aborted"), "abort"))
+
+    def between_steps(self, action: Callable[[], T]) -> T:
+        def run(future: Future[T]) -> None:
+            try:
+                future.set_result(action())
+            except (TruestepError, MemoryError) as error:
+                future.set_exception(error)
+
+        return self._await(run)
+
+    def replace_model(self, model: LoadedModel) -> None:
+        """Returns once the calls already submitted have ended, and `model` serves the later ones."""
+        self._await(lambda future: setattr(self, "_replacement", (model, future)))
+
+    def close(self) -> None:
+        self._inbox.put(lambda: setattr(self, "_closing", True))
+        self._thread.join()
+
+    def _await(self, start: Callable[[Future[T]], None]) -> T:
+        future: Future[T] = Future()
+        with self._lock:
+            if self._stopped:
+                raise EngineStoppedError(self._stopped)
+            self._open_futures.add(future)
+        self._inbox.put(lambda: start(future))
+        try:
+            return future.result()
+        finally:
+            with self._lock:
+                self._open_futures.discard(future)
+
+    def _run(self) -> None:
+        reason = "the engine is closed"
+        try:
+            while not self._closing:
+                self._read_inbox()
+                if self._owners and not self._closing:
+                    self._step()
+                if self._replacement and not self._jobs:
+                    self._swap(*self._replacement)
+                wake_readers(self._news)
+                self._news.clear()
+        except BaseException as error:
+            log.exception("the engine died")
+            reason = f"the engine died: {error!r}"
+        self._shut_down(reason)
+
+    def _read_inbox(self) -> None:
+        try:
+            self._inbox.get(block=not self._owners)()
+            for _ in range(self._inbox.qsize()):  # no more, so that a flood cannot hold up the step
+                self._inbox.get()()
+        except Empty:
+            pass
+
+    def _start(self, call: Call) -> None:
+        if self._replacement:
+            self._held.append(call)
+        elif not call.done:
+            try:
+                slot = self.adapters.acquire(call.requests[0].adapter)
+            except TruestepError as error:  # unloaded since the call was checked
+                self._end(call, error)
+                return
+            self._jobs[call] = Job(call, self._runner.model, slot, self._tokenizer, self.metrics)
+            self._feed(self._jobs[call])
+
+    def _feed(self, job: Job) -> None:
+        """A large call joins the back of the queue piece by piece, so that later calls get a turn."""
+        while job.unstarted and len(job.outputs) < self._config.max_num_seqs:
+            seq = job.start_next()
+            self._owners[seq] = job
+            self.scheduler.add(seq)
+        if not job.outputs:
+            self._end(job.call)
+
+    def _step(self) -> None:
+        started, preemptions = time.perf_counter(), self.scheduler.preemptions
+        sequences, step = self.scheduler.schedule(self._pace.tokens)
+        scheduled = time.perf_counter()
+        results = self._executor.submit(step).result()
+        computed = time.perf_counter()
+        rows = [len(chunk.token_ids) for chunk in step.chunks]
+        gains = [self.scheduler.update(*outcome) for outcome in zip(sequences, rows, results, strict=True)]
+        for seq, gained, result in zip(sequences, gains, results, strict=True):
+            if seq in self._owners:  # else a sibling's anomaly has just ended its call
+                self._deliver(seq, gained, result, started)
+        self._pace.observe(sum(rows), computed - scheduled)
+        self.metrics.computed_tokens.inc(sum(rows))
+        self.metrics.preemptions.inc(self.scheduler.preemptions - preemptions)
+        self.metrics.record_stage("schedule", scheduled - started)
+        self.metrics.record_stage("deliver", time.perf_counter() - computed)
+
+    def _deliver(self, seq: Sequence, gained: list[int], result: ChunkResult, step_started: float) -> None:
+        job = self._owners[seq]
+        output, meter = job.outputs[seq]
+        meter.stepped(seq, step_started)
+        if result.anomaly:
+            self.metrics.anomalies.inc()
+            hint = "" if self._config.debug_anomalies else " (--debug-anomalies finds the first op)"
+            self._end(job.call, NumericalError(f"NaN or Inf came from {result.anomaly}{hint}"), "error")
+            return
+        if not gained and seq.computed < seq.goal:
+            return
+        delta = output.advance(gained, result.drawn)
+        meter.delivered(delta)
+        job.call.put(delta)
+        self._news.add(job.call)
+        if delta.finish_reason:
+            self.scheduler.remove({seq})
+            del self._owners[seq], job.outputs[seq]
+            self._feed(job)
+
+    def _end(self, call: Call, error: TruestepError | None = None, reason: str = "") -> None:
+        if call.done:
+            return
+        if job := self._jobs.pop(call, None):
+            self.scheduler.remove(set(job.outputs))
+            for seq in job.outputs:
+                del self._owners[seq]
+                self.metrics.finished.labels(reason).inc()
+            self.adapters.release(job.slot)
+        with self._lock:
+            self._open_calls.discard(call)
+        call.end(error)
+        self._news.add(call)
+
+    def _swap(self, model: LoadedModel, swapped: Future[None]) -> None:
+        self._runner.model, self._replacement = model, None
+        self.scheduler.pool.forget_all()
+        swapped.set_result(None)
+        held, self._held = self._held, []
+        for call in held:
+            self._start(call)
+
+    def _watch_load(self) -> None:
+        """The gauges are read when scraped, so that they cost a step nothing."""
+        scheduler, metrics = self.scheduler, self.metrics
+        metrics.running.set_function(lambda: len(scheduler.running))
+        metrics.waiting.set_function(
+            lambda: (
+                len(scheduler.waiting)
+                + sum(len(job.unstarted) for job in list(self._jobs.values()))
+                + sum(request.sampling.n for call in list(self._held) for request in call.requests)
+            )
+        )
+        for state in ("free", "used", "cached"):
+            metrics.blocks.labels(state).set_function(partial(getattr, scheduler.pool, state))
+
+    def _shut_down(self, reason: str) -> None:
+        with self._lock:
+            self._stopped = reason
+            calls, futures = list(self._open_calls), list(self._open_futures)
+        for call in calls:
+            call.end(EngineStoppedError(reason))
+        wake_readers({*calls, *self._news})
+        for future in futures:
+            if not future.done():
+                future.set_exception(EngineStoppedError(reason))
+        self._executor.close()
+        self._runner.backend.close()

@@ -1,0 +1,189 @@
+"""Checks requests before they are queued, and fills in what they left open."""
+
+import math
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from numbers import Integral, Real
+
+import numpy as np
+
+from truestep.config import Limits, flag
+from truestep.errors import InvalidRequestError
+from truestep.request import Request, SamplingParams, Scoring
+
+_LARGEST = 2**63 - 1
+
+
+def _integer(name: str, value: object, least: int, most: int = _LARGEST, limit: str = "") -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise InvalidRequestError(f"{name} must be a whole number, not {value!r:.40}", name)
+    if int(value) < least:
+        raise InvalidRequestError(f"{name} must be at least {least}, not {value}", name)
+    if int(value) > most:
+        source = f" ({flag(limit)})" if limit else ""
+        raise InvalidRequestError(f"{name} must be at most {most}{source}, not {value}", name)
+    return int(value)
+
+
+def _number(name: str, value: object, least: float, most: float = math.inf, above: bool = False) -> float:
+    try:
+        number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+    except OverflowError:
+        number = math.inf
+    if not (math.isfinite(number) and least <= number <= most) or (above and number == least):
+        bounds = f"{'above' if above else 'at least'} {least:g}" + f" and at most {most:g}" * (
+            most < math.inf
+        )
+        raise InvalidRequestError(f"{name} must be a finite number {bounds}, not {value!r:.40}", name)
+    return number
+
+
+@dataclass(frozen=True, kw_only=True)
+class Validator:
+    limits: Limits
+    vocab_size: int
+    max_model_len: int
+    context_source: str  # what set max_model_len, for errors
+    eos_token_ids: frozenset[int]
+
+    def check_choices(self, count: int) -> None:
+        if count > self.limits.max_choices:
+            raise InvalidRequestError(
+                f"the call asks for {count} choices, "
+                f"but the limit is {self.limits.max_choices} (--max-choices)"
+            )
+
+    def complete(self, requests: Sequence[Request]) -> list[Request]:
+        """The requests with plain ids, a seed, `max_tokens`, and prompt scores asked for by `scoring`."""
+        if not requests:
+            raise InvalidRequestError("there is no prompt", "prompt")
+        self.check_choices(sum(_integer("n", r.sampling.n, 1, self.limits.max_n, "max_n") for r in requests))
+        completed = [self._request(request) for request in requests]
+        entries = sum(map(_score_entries, completed))
+        if entries > self.limits.max_score_entries:
+            raise InvalidRequestError(
+                f"the call asks for {entries} log-probabilities (positions × K), "
+                f"but the limit is {self.limits.max_score_entries} (--max-score-entries)"
+            )
+        return completed
+
+    def token_ids(self, name: str, ids: Iterable[object]) -> list[int]:
+        if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
+            raise InvalidRequestError(f"{name} must be a list of token ids", name)
+        plain = [id if type(id) is int else _integer(name, id, 0) for id in ids]
+        if plain and not 0 <= min(plain) <= max(plain) < self.vocab_size:
+            stray = next(id for id in plain if not 0 <= id < self.vocab_size)
+            raise InvalidRequestError(
+                f"{name} has the token id {stray}, outside the vocabulary of {self.vocab_size}", name
+            )
+        return plain
+
+    def _request(self, request: Request) -> Request:
+        length = len(request.prompt_ids)
+        if not length:
+            raise InvalidRequestError("the prompt is empty", "prompt")
+        sampling = self._sampling(request.sampling, length)
+        output_ids = self.token_ids("output_ids", request.output_ids)
+        if output_ids and (sampling.n > 1 or len(output_ids) >= (sampling.max_tokens or 0)):
+            raise InvalidRequestError("only one unfinished choice can be resumed", "output_ids")
+        scoring = request.scoring
+        if scoring is None and sampling.prompt_logprobs is not None:
+            scoring = Scoring(top_k=sampling.prompt_logprobs)
+        if request.cache_salt is not None and not isinstance(request.cache_salt, str):
+            raise InvalidRequestError("cache_salt must be text", "cache_salt")
+        return replace(
+            request,
+            prompt_ids=self.token_ids("prompt", request.prompt_ids),
+            output_ids=output_ids,
+            sampling=sampling,
+            scoring=scoring and self._scoring(scoring, length),
+            priority=_integer("priority", request.priority, -_LARGEST),
+        )
+
+    def _sampling(self, given: SamplingParams, prompt_length: int) -> SamplingParams:
+        max_tokens = self.room_for(given.max_tokens, prompt_length)
+        min_tokens = _integer("min_tokens", given.min_tokens, 0, max_tokens)
+        stop_ids = frozenset(self.token_ids("stop_token_ids", given.stop_token_ids or ()))
+        if min_tokens and len(stop_ids | self.eos_token_ids) >= self.vocab_size:
+            raise InvalidRequestError("min_tokens cannot be reached when every token stops", "min_tokens")
+        if not isinstance(biases := given.logit_bias or {}, Mapping):
+            raise InvalidRequestError("logit_bias must map token ids to numbers", "logit_bias")
+        values = [_number("logit_bias", value, -100, 100) for value in biases.values()]
+        seed = secrets.randbits(63) if given.seed is None else given.seed
+        return replace(
+            given,
+            max_tokens=max_tokens,
+            min_tokens=min_tokens,
+            temperature=_number("temperature", given.temperature, 0),
+            top_k=_integer("top_k", given.top_k, -1),
+            top_p=_number("top_p", given.top_p, 0, 1, above=True),
+            min_p=_number("min_p", given.min_p, 0, 1),
+            presence_penalty=_number("presence_penalty", given.presence_penalty, -2, 2),
+            frequency_penalty=_number("frequency_penalty", given.frequency_penalty, -2, 2),
+            repetition_penalty=_number("repetition_penalty", given.repetition_penalty, 0, above=True),
+            logit_bias=dict(zip(self.token_ids("logit_bias", biases), values, strict=True)),
+            seed=_integer("seed", seed, -(2**63), 2**64 - 1),
+            stop=self._stop_strings(given.stop),
+            stop_token_ids=sorted(stop_ids),
+            logprobs=self._optional_top_k("logprobs", given.logprobs),
+            prompt_logprobs=self._optional_top_k("prompt_logprobs", given.prompt_logprobs),
+        )
+
+    def room_for(self, given: int | None, prompt_length: int) -> int:
+        """The new tokens asked for, or for None all that fit. Refuses an overflow."""
+        room = self.max_model_len - prompt_length
+        wanted = max(room, 1) if given is None else _integer("max_tokens", given, 0)
+        if wanted > room:
+            total = f" and {wanted} more are asked for, {prompt_length + wanted} in all" * (wanted > 0)
+            raise InvalidRequestError(
+                f"the prompt has {prompt_length} tokens{total}, but the maximum context length is "
+                f"{self.max_model_len} ({self.context_source})",
+                "max_tokens" if room > 0 else "prompt",
+            )
+        return wanted
+
+    def _stop_strings(self, given: str | Sequence[str] | None) -> tuple[str, ...]:
+        stops = tuple(given) if isinstance(given, list | tuple) else () if given is None else (given,)
+        if not all(isinstance(stop, str) and stop for stop in stops):
+            raise InvalidRequestError("each stop string must be text, and not empty", "stop")
+        for what, size, limit in (
+            ("stop strings", len(stops), "max_stop_strings"),
+            ("characters in a stop string", max(map(len, stops), default=0), "max_stop_length"),
+        ):
+            if size > (most := getattr(self.limits, limit)):
+                raise InvalidRequestError(f"{size} {what}, but the limit is {most} ({flag(limit)})", "stop")
+        return tuple(map(str, stops))
+
+    def _top_k(self, name: str, given: int) -> int:
+        top_k = _integer(name, given, 0, self.limits.max_logprobs, "max_logprobs")
+        return _integer(name, top_k, 0, self.vocab_size)
+
+    def _optional_top_k(self, name: str, given: int | None) -> int | None:
+        return None if given is None else self._top_k(name, given)
+
+    def _scoring(self, given: Scoring, length: int) -> Scoring:
+        start, candidates = _integer("start", given.start, 1, length), given.candidates
+        if candidates is not None:
+            if candidates.ndim != 2 or len(candidates) != length - start:
+                raise InvalidRequestError(
+                    f"candidates needs one list for each of the {length - start} scored tokens", "candidates"
+                )
+            _integer("candidates", candidates.shape[1], 0, self.limits.max_logprobs, "max_logprobs")
+            self.token_ids("candidates", [candidates.min(initial=0), candidates.max(initial=0)])
+            candidates = candidates.astype(np.int32, copy=False)
+        return Scoring(
+            start=start,
+            top_k=self._top_k("top_k", given.top_k),
+            temperature=_number("temperature", given.temperature, 1e-5, 1e5),
+            candidates=candidates,
+        )
+
+
+def _score_entries(request: Request) -> int:
+    sampling, scoring = request.sampling, request.scoring
+    entries = (sampling.max_tokens or 0) * (sampling.logprobs or 0)
+    if scoring:
+        entries += (len(request.prompt_ids) - scoring.start) * scoring.top_k
+        entries += 0 if scoring.candidates is None else scoring.candidates.size
+    return entries * sampling.n

@@ -1,0 +1,88 @@
+"""Packs a step's chunks into one batch, and cuts its result apart again."""
+
+import numpy as np
+
+from truestep.batch import (
+    ADJUSTMENT,
+    READOUT,
+    ROPE_AXES,
+    SAMPLE,
+    SEGMENT,
+    Batch,
+    Chunk,
+    ChunkResult,
+    StepResult,
+)
+from truestep.scores import Ints
+
+GREEDY_BELOW = 1e-5
+_HOTTEST = 1e30  # within float32, and still uniform
+
+
+def pack(chunks: list[Chunk], vocab_size: int) -> Batch:
+    token_ids: list[int] = []
+    positions: list[int] = []
+    slots: list[int] = []
+    blocks: list[int] = []
+    readout_rows: list[int] = []
+    readouts: list[tuple[float, ...]] = []
+    segments, adjustments, candidates = [], [], []
+    adjusted = 0
+    for chunk in chunks:
+        row, rows = len(token_ids), len(chunk.token_ids)
+        segments.append((row, rows, chunk.position, chunk.write_from, len(blocks)))
+        token_ids += chunk.token_ids
+        positions += range(chunk.position, chunk.position + rows)
+        slots += [chunk.adapter_slot] * rows
+        blocks += chunk.blocks
+
+        if (scoring := chunk.scoring) and chunk.scored:
+            if scoring.candidates is not None:
+                first = chunk.scored.start - scoring.start
+                candidates.append((len(readouts), scoring.candidates[first : first + len(chunk.scored)]))
+            readout_rows += (row + position - 1 - chunk.position for position in chunk.scored)
+            rest = (scoring.temperature, scoring.top_k, 0, 0, 1, 0, 0, 0)
+            readouts += ((0, target, *rest) for target in chunk.targets)
+
+        sampling = chunk.sampling
+        temperature = 0 if sampling.temperature < GREEDY_BELOW else min(sampling.temperature, _HOTTEST)
+        filters = (temperature, min(max(sampling.top_k, 0), vocab_size), sampling.top_p, sampling.min_p)
+        readout_rows += range(row + rows - len(chunk.draws), row + rows)
+        for draw in chunk.draws:
+            span = (adjusted, adjusted := adjusted + len(draw.adjustments))
+            readouts.append((draw.key, SAMPLE, 1, sampling.logprobs or 0, *filters, *span))
+            if len(draw.adjustments):
+                adjustments.append(draw.adjustments)
+
+    return Batch(
+        token_ids=np.array(token_ids, np.int32),
+        rope_positions=np.array(positions, np.int32).repeat(ROPE_AXES).reshape(-1, ROPE_AXES),
+        adapter_slots=np.array(slots, np.int32),
+        segments=np.array(segments, SEGMENT),
+        blocks=np.array(blocks, np.int32),
+        readout_rows=np.array(readout_rows, np.int32),
+        readouts=np.array(readouts, READOUT),
+        adjustments=np.concatenate(adjustments) if adjustments else np.zeros(0, ADJUSTMENT),
+        candidates=_candidate_table(len(readouts), candidates),
+    )
+
+
+def _candidate_table(readouts: int, parts: list[tuple[int, Ints]]) -> Ints:
+    table = np.zeros((readouts, max((ids.shape[1] for _, ids in parts), default=0)), np.int32)
+    for first, ids in parts:
+        table[first : first + len(ids), : ids.shape[1]] = ids
+    return table
+
+
+def unpack(chunks: list[Chunk], result: StepResult) -> list[ChunkResult]:
+    results = []
+    finite, nothing, end = result.finite.tolist(), result.scores[:0], 0
+    for index, chunk in enumerate(chunks):
+        start = end
+        middle = start + len(chunk.scored)
+        end = middle + len(chunk.draws)
+        # When debugging, a chunk fails as soon as an op goes wrong, even if it has no readout.
+        anomaly = result.anomalies.get(index) or (None if all(finite[start:end]) else "the logits")
+        scored = result.scores[start:middle] if chunk.scored else nothing
+        results.append(ChunkResult(scored, result.scores[middle:end], anomaly))
+    return results

@@ -1,0 +1,108 @@
+"""A back end with a model and a cache on it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+from rich.console import Console
+from rich.progress import DownloadColumn, Progress
+
+from truestep.checkpoints.checkpoint import Checkpoint
+from truestep.checkpoints.weights import Site, Weights
+from truestep.config import EngineConfig
+from truestep.errors import CheckpointError, ConfigError
+from truestep.execution import host, sizing
+from truestep.models import check_supported, load_model
+from truestep.models.decoder import Decoder
+from truestep.ops.protocol import Backend, CacheSpec, Program
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadedModel:
+    """One version of the weights. Replacing `Runner.model` replaces all of it at once."""
+
+    decoder: Decoder
+    program: Program
+    sites: dict[str, Site]
+    eos_token_ids: frozenset[int]
+    version: str
+
+
+def open_backend(config: EngineConfig) -> Backend:
+    threads = config.threads or host.usable_cpus()
+    if config.backend == "native":
+        from truestep.ops.native.backend import NativeBackend
+
+        return NativeBackend(threads, config.isa, config.debug_anomalies)
+    try:
+        from truestep.ops.eager.backend import EagerBackend
+    except ModuleNotFoundError as error:
+        raise ConfigError("--backend eager needs PyTorch: install truestep's `torch` extra") from error
+    return EagerBackend(threads, config.debug_anomalies)
+
+
+class Runner:
+    def __init__(
+        self, config: EngineConfig, checkpoint: Checkpoint, extra_token_bytes: int, show_progress: bool
+    ) -> None:
+        """`extra_token_bytes` is what the caller keeps beside each cached token, out of the same budget."""
+        check_supported(checkpoint.config)
+        self.backend = open_backend(config)
+        try:
+            room = sizing.room_after_weights(config, host.available_memory(), checkpoint.weight_bytes)
+            with _progress_bar(checkpoint.weight_bytes, show_progress) as progress:
+                weights = Weights(checkpoint, self.backend, progress)
+                decoder = load_model(checkpoint.config, weights)
+            room -= sizing.working_bytes(config, decoder.hidden_size, decoder.vocab_size)
+            dtype = np.dtype("float16" if config.kv_cache_dtype == "auto" else config.kv_cache_dtype)
+            spec = CacheSpec(decoder.cache_layers, config.block_size, dtype)
+            block_bytes = self.backend.block_bytes(spec) + config.block_size * extra_token_bytes
+            self.blocks = sizing.cache_blocks(config, room, block_bytes)
+            self.cache_bytes = self.blocks * block_bytes
+            self.cache = self.backend.cache(spec, self.blocks)
+            self.model = self._compile(checkpoint, weights, decoder)
+        except BaseException:
+            self.backend.close()
+            raise
+
+    def load_replacement(self, checkpoint: Checkpoint) -> LoadedModel:
+        """Load other weights for the same model, beside those in use."""
+        weights = Weights(checkpoint, self.backend)
+        decoder = load_model(checkpoint.config, weights)
+        ours, theirs = _layout(self.model.decoder, self.model.sites), _layout(decoder, weights.sites)
+        for name in ours | theirs:
+            if ours.get(name) != theirs.get(name):
+                raise CheckpointError(
+                    f"{checkpoint.name} is not the served architecture: "
+                    f"{name} is {theirs.get(name)}, not {ours.get(name)}"
+                )
+        return self._compile(checkpoint, weights, decoder)
+
+    def _compile(self, checkpoint: Checkpoint, weights: Weights, decoder: Decoder) -> LoadedModel:
+        return LoadedModel(
+            decoder=decoder,
+            program=self.backend.compile(decoder.forward, decoder.head, self.cache),
+            sites=weights.sites,
+            eos_token_ids=frozenset(id for id in checkpoint.eos_token_ids if id < decoder.vocab_size),
+            version=checkpoint.version,
+        )
+
+
+def _layout(decoder: Decoder, sites: dict[str, Site]) -> dict[str, object]:
+    """All that the cache, the loaded adapters and requests already checked rely on."""
+    return {
+        "the vocabulary size": decoder.vocab_size,
+        "the context length": decoder.max_positions,
+        "the number of layers": len(decoder.layers),
+        **{name: (site.matrix, len(site.outputs), site.inputs) for name, site in sites.items()},
+        **{f"the attention of layer {layer.layer}": layer for layer in decoder.cache_layers},
+    }
+
+
+@contextmanager
+def _progress_bar(total: int, show: bool) -> Iterator[Callable[[int], None]]:
+    columns = (*Progress.get_default_columns()[:2], DownloadColumn())
+    with Progress(*columns, console=Console(stderr=True), disable=not show) as progress:
+        task = progress.add_task("Loading weights", total=total)
+        yield lambda count: progress.advance(task, count)

@@ -1,0 +1,41 @@
+"""How much of the available memory the cache may take."""
+
+from truestep.config import EngineConfig, parse_size
+from truestep.errors import ConfigError
+
+
+def mebibytes(count: float) -> str:
+    return f"{count / 2**20:,.0f} MiB"
+
+
+def room_after_weights(config: EngineConfig, available: int, weight_bytes: int) -> int:
+    """Refuses, before any are loaded, weights that will not fit."""
+    copies = 2 if config.enable_updates else 1
+    allowed = int(available * config.max_memory_utilization)
+    if copies * weight_bytes >= allowed:
+        twice = ", twice to allow updates," if config.enable_updates else ","
+        raise ConfigError(
+            f"the weights need {mebibytes(weight_bytes)}{twice} but --max-memory-utilization "
+            f"{config.max_memory_utilization} of the available {mebibytes(available)} is {mebibytes(allowed)}"
+        )
+    return allowed - copies * weight_bytes
+
+
+def working_bytes(config: EngineConfig, hidden_size: int, vocab_size: int) -> int:
+    """A generous bound on a step's activations and logits, and on the tokenizer and server."""
+    return 4 * (32 * hidden_size * config.max_num_batched_tokens + 128 * vocab_size) + (128 << 20)
+
+
+def cache_blocks(config: EngineConfig, room: int, block_bytes: int) -> int:
+    source = "--max-memory-utilization"
+    if config.max_cache_size is not None and parse_size(config.max_cache_size) < room:
+        room, source = parse_size(config.max_cache_size), "--max-cache-size"
+    blocks = -(-(config.kv_cache_tokens or 1) // config.block_size)
+    if blocks * block_bytes > room:
+        wanted = (
+            f"--kv-cache-tokens {config.kv_cache_tokens}" if config.kv_cache_tokens else "one cache block"
+        )
+        raise ConfigError(
+            f"{wanted} needs {blocks * block_bytes:,} bytes, but {source} leaves {max(room, 0):,}"
+        )
+    return blocks if config.kv_cache_tokens else min(room // block_bytes, 2**31 - 1)

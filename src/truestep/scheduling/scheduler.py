@@ -1,0 +1,169 @@
+"""There are no prefill and decode phases: each step lets sequences catch up with their tokens."""
+
+import heapq
+from bisect import insort
+from itertools import count
+
+from truestep.batch import ChunkResult, Step
+from truestep.scheduling.block_pool import BlockPool
+from truestep.scheduling.prefix_cache import Hit, PrefixCache
+from truestep.scheduling.sequence import Sequence
+
+# A sequence waits for another that is about to compute at least this many of its tokens.
+WORTH_WAITING = 4
+
+
+class Scheduler:
+    def __init__(self, pool: BlockPool, max_sequences: int, max_tokens: int, prefix_caching: bool) -> None:
+        self.pool = pool
+        self.running: list[Sequence] = []  # most urgent first
+        self.waiting: list[Sequence] = []  # a heap
+        self.preemptions = 0
+        self._max_sequences = max_sequences
+        self._max_tokens = max_tokens
+        self._cache = PrefixCache(pool) if prefix_caching else None
+        self._arrivals = count()
+        self._copies: list[tuple[int, int]] = []
+
+    def add(self, seq: Sequence) -> None:
+        seq.arrival = next(self._arrivals)
+        heapq.heappush(self.waiting, seq)
+
+    def remove(self, sequences: set[Sequence]) -> None:
+        """Drop sequences that have finished or were aborted."""
+        running = [seq for seq in self.running if seq in sequences]
+        for seq in running:
+            self._evict(seq)
+        if len(running) < len(sequences):
+            self.waiting = [seq for seq in self.waiting if seq not in sequences]
+            heapq.heapify(self.waiting)
+
+    def schedule(self, paced_tokens: int) -> tuple[list[Sequence], Step]:
+        """Plan a step. While any sequence decodes, prompts get at most `paced_tokens` of it."""
+        self._grow()
+        self._admit()
+        shares = self._share(paced_tokens)
+        # Rows with the same adapter go side by side, to be multiplied together.
+        sequences = sorted(shares, key=lambda seq: seq.adapter_slot)
+        copies, self._copies = self._copies, []
+        return sequences, Step([seq.chunk(shares[seq]) for seq in sequences], copies)
+
+    def update(self, seq: Sequence, rows: int, result: ChunkResult) -> list[int]:
+        """Take in a chunk's result, and return the tokens gained. After an anomaly, remove the sequence."""
+        if result.anomaly:
+            if self._cache:
+                self._cache.purge(seq)
+            return []
+        if len(result.scored):
+            seq.add_scores(result.scored)
+        gained = seq.advance(rows, result.drawn.token_ids.tolist())
+        if self._cache:
+            self._cache.publish(seq, attended=bool(gained or len(result.scored)))
+        return gained
+
+    def _grow(self) -> None:
+        """Give each running sequence blocks for its new tokens, at the cost of the least urgent."""
+        for seq in self.running:  # preemption shortens the list from its end
+            while seq.blocks and len(seq.blocks) < self._blocks_for(seq):
+                if self.pool.available:
+                    seq.blocks.append(self.pool.allocate())
+                elif seq.draft_ids:
+                    seq.draft_ids = []
+                else:
+                    self._preempt_last()
+
+    def _admit(self) -> None:
+        followers: list[Sequence] = []
+        while self.waiting:
+            seq = self.waiting[0]
+            outranks = bool(self.running) and seq.priority < self.running[-1].priority
+            seated = len(self.running) + len(followers) < self._max_sequences
+            if not seated and not outranks:
+                break
+            hit = self._cache.match(seq) if self._cache else Hit()
+            if seated and self._has_leader(seq, hit.computed):
+                followers.append(heapq.heappop(self.waiting))
+            elif seated and self._fits(seq, hit):
+                self._start(heapq.heappop(self.waiting), hit)
+            elif outranks:
+                self._preempt_last()
+            else:
+                break
+        for seq in followers:
+            heapq.heappush(self.waiting, seq)
+
+    def _has_leader(self, seq: Sequence, computed: int) -> bool:
+        """Whether a running sequence will soon put this one's next tokens in the cache."""
+        stop = computed + WORTH_WAITING
+        if self._cache is None or stop >= seq.goal:
+            return False
+        upcoming = seq.tokens(computed, stop)
+        return any(
+            other.computed < stop <= other.goal
+            and other.priority <= seq.priority
+            and other.namespace == seq.namespace
+            and other.tokens(computed, stop) == upcoming
+            and other.tokens(0, computed) == seq.tokens(0, computed)
+            for other in self.running
+        )
+
+    def _fits(self, seq: Sequence, hit: Hit) -> bool:
+        needed = self._blocks_for(seq) - sum(block.users > 0 for block in hit.shared)
+        # A spare block for each of the others, so that a newcomer is not preempted straight away.
+        return needed + len(self.running) <= self.pool.available
+
+    def _start(self, seq: Sequence, hit: Hit) -> None:
+        for scores in hit.scores:
+            seq.add_scores(scores)
+        seq.blocks = [self.pool.acquire(block) for block in hit.shared]
+        seq.sealed = len(seq.blocks)
+        seq.blocks += [self.pool.allocate() for _ in range(self._blocks_for(seq) - seq.sealed)]
+        seq.cached = min(hit.tokens, len(seq.blocks) * self.pool.block_size)
+        if hit.partial and seq.sealed < len(seq.blocks):
+            # Even if the source was just evicted, nothing overwrites it before this copy is made.
+            self._copies.append((hit.partial.id, seq.blocks[seq.sealed].id))
+        seq.computed = seq.published = hit.computed
+        if seq.reused is None:
+            seq.reused = min(hit.computed, len(seq.prompt_ids))
+        insort(self.running, seq)
+
+    def _share(self, paced_tokens: int) -> dict[Sequence, int]:
+        """How many rows each sequence gets. Decoding goes first."""
+        shares: dict[Sequence, int] = {}
+        budget = self._max_tokens
+
+        def give(seq: Sequence, most: int) -> int:
+            rows = min(seq.goal - seq.computed - shares.get(seq, 0), most)
+            if rows > 0:
+                shares[seq] = shares.get(seq, 0) + rows
+            return rows
+
+        for seq in self.running:
+            if seq.decoding:
+                budget -= give(seq, budget)
+        if any(seq.output_ids for seq in shares):
+            budget = min(budget, paced_tokens)
+        # Half goes to the oldest prompt and the rest to the shortest, so that neither kind starves.
+        if prompts := [seq for seq in self.running if not seq.decoding]:
+            budget -= give(prompts[0], (budget + 1) // 2)
+            for seq in sorted(prompts, key=lambda seq: (seq.priority, seq.goal - seq.computed)):
+                budget -= give(seq, budget)
+        return shares
+
+    def _preempt_last(self) -> None:
+        """It will be recomputed, apart from what the prefix cache still holds by then."""
+        seq = self.running[-1]
+        self._evict(seq)
+        heapq.heappush(self.waiting, seq)
+        self.preemptions += 1
+
+    def _evict(self, seq: Sequence) -> None:
+        if self._cache:
+            self._cache.retire(seq)
+        self.running.remove(seq)
+        self.pool.release(seq.blocks)
+        seq.blocks, seq.draft_ids = [], []
+        seq.computed = seq.cached = seq.published = seq.sealed = 0
+
+    def _blocks_for(self, seq: Sequence) -> int:
+        return -(-seq.goal // self.pool.block_size)

@@ -1,0 +1,117 @@
+"""One choice of one request, as the scheduler sees it."""
+
+from dataclasses import dataclass, field
+
+from truestep.batch import NO_ADAPTER, Chunk, Draw
+from truestep.request import SamplingParams, Scoring
+from truestep.scheduling.block_pool import Block
+from truestep.scheduling.draws import adjustments, random_key
+from truestep.scores import Scores
+
+
+@dataclass(eq=False, kw_only=True)
+class Sequence:
+    prompt_ids: list[int]
+    sampling: SamplingParams
+    seed: int
+    output_ids: list[int] = field(default_factory=list)
+    draft_ids: list[int] = field(default_factory=list)  # guesses, checked by the next step
+    choice: int = 0
+    stop_ids: frozenset[int] = frozenset()
+    scoring: Scoring | None = None
+    adapter_slot: int = NO_ADAPTER
+    namespace: tuple[str | None, ...] = ()  # all that cached values depend on, besides the tokens
+    priority: int = 0
+
+    # The scheduler's own state.
+    arrival: int = 0
+    blocks: list[Block] = field(default_factory=list)
+    computed: int = 0  # rows before this position need no more work
+    cached: int = 0  # keys and values before it are in `blocks`; beyond `computed` if scores are missing
+    published: int = 0  # the prefix cache knows the tokens and scores before it
+    sealed: int = 0  # this many blocks are full and may be shared, so they never change again
+    reused: int | None = None  # how many prompt tokens the first admission found computed
+    scored: int = 0  # the first token whose score is still wanted
+    prompt_scores: Scores | None = None
+
+    def __post_init__(self) -> None:
+        self.scored = len(self.prompt_ids)
+        if self.scoring:
+            self.scored, candidates = self.scoring.start, self.scoring.candidates
+            width = 0 if candidates is None else candidates.shape[1]
+            self.prompt_scores = Scores.zeros(len(self.prompt_ids) - self.scored, self.scoring.top_k, width)
+
+    def __lt__(self, other: "Sequence") -> bool:
+        return (self.priority, self.arrival) < (other.priority, other.arrival)
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt_ids) + len(self.output_ids)
+
+    @property
+    def generates(self) -> bool:
+        return self.sampling.max_tokens != 0
+
+    @property
+    def goal(self) -> int:
+        """The position to compute up to. Nothing is predicted from the last token when only scoring."""
+        return self.length + len(self.draft_ids) if self.generates else max(self.length - 1, 1)
+
+    @property
+    def decoding(self) -> bool:
+        return self.generates and self.computed >= self.length - 1
+
+    def tokens(self, start: int, stop: int) -> list[int]:
+        split, length = len(self.prompt_ids), self.length
+        return (
+            self.prompt_ids[start:stop]
+            + self.output_ids[max(start - split, 0) : max(stop - split, 0)]
+            + self.draft_ids[max(start - length, 0) : max(stop - length, 0)]
+        )
+
+    def first_needed_row(self, scored: int) -> int:
+        """The first row whose logits are needed, if scores are known up to `scored`."""
+        return min(scored if scored < len(self.prompt_ids) else self.length, self.goal) - 1
+
+    def chunk(self, rows: int) -> Chunk:
+        """The work that takes this sequence `rows` further."""
+        stop = self.computed + rows
+        scored = range(self.scored, max(self.scored, min(stop + 1, len(self.prompt_ids))))
+        draws = stop - self.length + 1 if self.generates else 0
+        return Chunk(
+            token_ids=self.tokens(self.computed, stop),
+            position=self.computed,
+            write_from=self.cached,
+            blocks=[block.id for block in self.blocks],
+            adapter_slot=self.adapter_slot,
+            scoring=self.scoring,
+            scored=scored,
+            targets=self.prompt_ids[scored.start : scored.stop],
+            sampling=self.sampling,
+            draws=[self._draw(drafted) for drafted in range(draws)],
+        )
+
+    def add_scores(self, scores: Scores) -> None:
+        assert self.scoring and self.prompt_scores is not None
+        first = self.scored - self.scoring.start
+        self.prompt_scores[first : first + len(scores)] = scores
+        self.scored += len(scores)
+
+    def advance(self, rows: int, drawn: list[int]) -> list[int]:
+        """Record a computed chunk, and return the tokens gained. Rows after a wrong guess roll back."""
+        kept = 1
+        while kept < len(drawn) and drawn[kept - 1] == self.draft_ids[kept - 1]:
+            kept += 1
+        gained = drawn[:kept]
+        self.computed += rows - (len(drawn) - len(gained))
+        self.cached = max(self.cached, self.computed)
+        self.output_ids += gained
+        self.draft_ids = []
+        return gained
+
+    def _draw(self, drafted: int) -> Draw:
+        output_ids = self.output_ids + self.draft_ids[:drafted] if drafted else self.output_ids
+        return Draw(
+            random_key(self.seed, self.choice, self.length + drafted),
+            adjustments(self.sampling, self.prompt_ids, output_ids, self.stop_ids),
+        )
