@@ -12,6 +12,8 @@ from truestep.server.middleware import Envelope, FollowClient, RequireKey
 from truestep.server.routes import chat, completions, scoring, sglang, status, token_generate, tokens, updates
 from truestep.server.settings import ServerSettings
 
+FAMILIES = (completions, chat, scoring, token_generate, sglang, tokens, status, updates)
+
 
 def create_app(engine: EngineCore, settings: ServerSettings) -> FastAPI:
     guards = [] if settings.api_key is None else [Middleware(RequireKey, settings.api_key)]
@@ -29,7 +31,7 @@ def create_app(engine: EngineCore, settings: ServerSettings) -> FastAPI:
     _ = engine.tokenizer.fingerprint  # hashed now, not on the event loop
     app.state.engine = engine
     app.state.settings = settings
-    for family in (completions, chat, scoring, token_generate, sglang, tokens, status, updates):
+    for family in FAMILIES:
         app.include_router(family.router)
     return app
 

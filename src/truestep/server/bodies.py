@@ -9,7 +9,7 @@ from fastapi.routing import APIRoute
 from pydantic import (
     BaseModel,
     ConfigDict,
-    FailFast,
+    Field,
     ValidationError,
     ValidatorFunctionWrapHandler,
     WrapValidator,
@@ -96,8 +96,9 @@ def must_be(description: str) -> WrapValidator:
     return WrapValidator(validate)
 
 
-# Without FailFast, a million wrong items would make a million errors.
-Ids = Annotated[list[int], FailFast()]
-IdLists = Annotated[list[Ids], FailFast()]
-Texts = Annotated[list[str], FailFast()]
+# Or a list of a million wrong items would make a million errors.
+FAIL_FAST = Field(fail_fast=True)
+Ids = Annotated[list[int], FAIL_FAST]
+IdLists = Annotated[list[Ids], FAIL_FAST]
+Texts = Annotated[list[str], FAIL_FAST]
 Prompt = Annotated[str | Ids, must_be("a string or a list of token ids")]

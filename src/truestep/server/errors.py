@@ -1,6 +1,9 @@
 """Every failure, as a status and OpenAI's error object."""
 
 import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import Any
@@ -63,6 +66,18 @@ def explain(error: Exception) -> Failure:
             return Failure(error.status_code, error.detail, code, headers=dict(error.headers or {}))
     log.error("A request failed", exc_info=error)
     return Failure(500, "the server failed; its log has the cause", "internal_error")
+
+
+@contextmanager
+def spelled_as(**names: str) -> Iterator[None]:
+    """Make the engine's refusals name fields as this dialect does."""
+    try:
+        yield
+    except InvalidRequestError as error:
+        if error.param is None or error.param not in names:
+            raise
+        ours = names[error.param]
+        raise InvalidRequestError(re.sub(f"^{error.param}", ours, str(error)), ours) from None
 
 
 def _invalid_field(problem: dict[str, Any]) -> Failure:

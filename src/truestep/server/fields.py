@@ -3,11 +3,11 @@
 import asyncio
 from typing import Annotated, Any, Literal
 
-from pydantic import FailFast, Field, Strict
+from pydantic import Field, Strict
 
 from truestep.errors import InvalidRequestError
 from truestep.request import SamplingParams
-from truestep.server.bodies import Body, Ids, Prompt, Texts, idle_values, must_be
+from truestep.server.bodies import FAIL_FAST, Body, Ids, Prompt, Texts, idle_values, must_be
 from truestep.server.context import RequestContext
 
 
@@ -59,12 +59,12 @@ class Message(Body):
 
     role: Literal["system", "developer", "user", "assistant"]
     content: Annotated[
-        str | Annotated[list[dict[str, Any]], FailFast()], must_be("a string or a list of parts")
+        str | Annotated[list[dict[str, Any]], FAIL_FAST], must_be("a string or a list of parts")
     ]
     name: str | None = None
 
 
-Messages = Annotated[list[Message], FailFast()]
+Messages = Annotated[list[Message], FAIL_FAST]
 
 
 class TemplateFields(Body):

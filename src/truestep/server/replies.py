@@ -51,6 +51,7 @@ class _Reply(Response):
         self.background = None
         self.init_headers({"Cache-Control": "no-store"})
         self._started = False
+        self._unbroken_bytes = 0
 
     async def _send(self, send: Send, data: bytes, *, more: bool) -> None:
         if not self._started:
@@ -59,6 +60,11 @@ class _Reply(Response):
                 self.headers["Content-Length"] = str(len(data))
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         await send({"type": "http.response.body", "body": data, "more_body": more})
+        # `send` suspends only for a client that reads slowly.
+        self._unbroken_bytes += len(data)
+        if more and self._unbroken_bytes >= _PIECE_BYTES:
+            self._unbroken_bytes = 0
+            await asyncio.sleep(0)
 
     async def _send_most(self, send: Send, value: Json | Lazy, prefix: bytes = b"") -> bytes:
         """Send the value's full pieces, and return the rest: all of it, for a small value."""
@@ -68,7 +74,6 @@ class _Reply(Response):
             if len(pending) >= _PIECE_BYTES:
                 await self._send(send, bytes(pending), more=True)
                 pending.clear()
-                await asyncio.sleep(0)
         return bytes(pending)
 
 

@@ -50,7 +50,8 @@ class Server(uvicorn.Server):
 
     def stop(self) -> None:
         """Start draining, from any thread, once `ready` is set. A second call ends the drain."""
-        self._loop.call_soon_threadsafe(self._on_stop)
+        with contextlib.suppress(RuntimeError):  # the loop has closed: we have stopped already
+            self._loop.call_soon_threadsafe(self._on_stop)
 
     @contextlib.contextmanager
     def capture_signals(self) -> Generator[None, None, None]:

@@ -7,6 +7,7 @@ from truestep.request import Delta, Request
 from truestep.scores import Scores
 from truestep.server.bodies import JsonRoute, idle_values
 from truestep.server.context import Context
+from truestep.server.errors import spelled_as
 from truestep.server.fields import Messages, TemplateFields
 from truestep.server.generation import Generation, GenerationFields
 from truestep.server.logprobs import chat_logprobs, prompt_logprobs
@@ -49,7 +50,8 @@ async def chat(body: ChatBody, context: Context) -> Response:
     )
     ids = await body.encode_chat(context, body.messages, any_length=body.truncate_prompt_tokens is not None)
     request = Request(prompt_ids=body.truncate(context, ids, max_tokens), sampling=sampling, **target)
-    return await ChatGeneration(context, body, [request]).reply()
+    with spelled_as(prompt="messages", logprobs="top_logprobs"):
+        return await ChatGeneration(context, body, [request]).reply()
 
 
 class ChatGeneration(Generation):

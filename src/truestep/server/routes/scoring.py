@@ -6,12 +6,12 @@ from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Response
 from numpy.typing import NDArray
-from pydantic import FailFast
 
 from truestep.errors import InvalidRequestError
 from truestep.request import Completion
-from truestep.server.bodies import IdLists, Ids, JsonRoute, Prompt, must_be
+from truestep.server.bodies import FAIL_FAST, IdLists, Ids, JsonRoute, Prompt, must_be
 from truestep.server.context import Context
+from truestep.server.errors import spelled_as
 from truestep.server.fields import PromptFields, TargetFields
 from truestep.server.logprobs import floored
 from truestep.server.replies import Json, JsonReply, Lazy
@@ -19,7 +19,7 @@ from truestep.server.replies import Json, JsonReply, Lazy
 router = APIRouter(route_class=JsonRoute)
 
 Candidates = Annotated[
-    Ids | Annotated[list[IdLists], FailFast()],
+    Ids | Annotated[list[IdLists], FAIL_FAST],
     must_be("a list of token ids, or for each response a list of token ids for each position"),
 ]
 
@@ -27,7 +27,7 @@ Candidates = Annotated[
 class ScoringBody(PromptFields, TargetFields):
     harmless = frozenset({"user", "metadata"})
 
-    responses: Annotated[list[Prompt], FailFast()]
+    responses: Annotated[list[Prompt], FAIL_FAST]
     top_logprobs: int = 0
     candidate_ids: Candidates | None = None
     return_entropy: bool = False
@@ -46,16 +46,17 @@ async def score(body: ScoringBody, context: Context) -> Response:
         raise InvalidRequestError(message, "tokenizer_sha256")
     context.engine.check_choices(len(body.responses))
     prompt_ids = await body.encode(context)
-    requests = await asyncio.to_thread(
-        context.engine.scoring_requests,
-        prompt_ids,
-        body.responses,
-        top_k=body.top_logprobs,
-        temperature=body.temperature,
-        candidates=body.candidate_ids,
-        **target,
-    )
-    completions = await context.submit(requests).completions()
+    with spelled_as(top_k="top_logprobs", candidates="candidate_ids"):
+        requests = await asyncio.to_thread(
+            context.engine.scoring_requests,
+            prompt_ids,
+            body.responses,
+            top_k=body.top_logprobs,
+            temperature=body.temperature,
+            candidates=body.candidate_ids,
+            **target,
+        )
+        completions = await context.submit(requests).completions()
     response_tokens = sum(len(completion.prompt_token_ids) - len(prompt_ids) for completion in completions)
     return JsonReply(
         {

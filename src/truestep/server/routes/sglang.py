@@ -13,6 +13,7 @@ from truestep.prompts.tokenizer import Tokenizer
 from truestep.request import Choice, Completion, Request, Scoring
 from truestep.server.bodies import Body, IdLists, Ids, JsonRoute, Texts, idle_values, must_be
 from truestep.server.context import Context
+from truestep.server.errors import spelled_as
 from truestep.server.fields import SamplingFields
 from truestep.server.logprobs import Row, rows
 from truestep.server.replies import Json, JsonReply, Lazy
@@ -89,7 +90,9 @@ async def generate(body: SglangBody, context: Context) -> Response:
             cache_salt=body.cache_salt,
         )
 
-    completions = await context.submit([request(ids) for ids in await context.encode(prompts)]).completions()
+    requests = [request(ids) for ids in await context.encode(prompts)]
+    with spelled_as(max_tokens="max_new_tokens", min_tokens="min_new_tokens", logprobs="top_logprobs_num"):
+        completions = await context.submit(requests).completions()
     results = (
         _result(body, context.tokenizer, completion, choice)
         for completion in completions

@@ -7,6 +7,7 @@ from fastapi import APIRouter, Response
 from truestep.request import Choice, Request
 from truestep.server.bodies import Ids, JsonRoute, idle_values
 from truestep.server.context import Context
+from truestep.server.errors import spelled_as
 from truestep.server.fields import SamplingFields, TargetFields
 from truestep.server.generation import GenerationFields, total_usage
 from truestep.server.logprobs import chat_logprobs, prompt_logprobs
@@ -40,7 +41,8 @@ async def generate_tokens(body: TokenGenerateBody, context: Context) -> Response
         max_tokens=params.max_tokens, logprobs=params.logprobs, prompt_logprobs=params.prompt_logprobs
     )
     request = Request(prompt_ids=body.token_ids, sampling=sampling, **body.target(context))
-    [completion] = await context.submit([request]).completions()
+    with spelled_as(prompt="token_ids"):
+        [completion] = await context.submit([request]).completions()
 
     def written(index: int, choice: Choice) -> Json:
         return {

@@ -50,11 +50,11 @@ async def _update_root(context: Context) -> Path:
 Root = Annotated[Path, Depends(_update_root)]
 
 
-def _folder_below(root: Path, path: str, param: str) -> Path:
+def _folder_below(root: Path, path: str, param: str) -> str:
     try:
         folder = (root / path).resolve()
         if folder.is_relative_to(root) and folder.is_dir():
-            return folder
+            return str(folder)
     except (OSError, RuntimeError, ValueError):  # a name too long, a loop of links, a NUL
         pass
     # One message for every cause, so that it tells nothing about files outside the root.
