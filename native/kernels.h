@@ -57,6 +57,8 @@ struct Kernels {
   void (*unpack_row)(const Matrix&, int row, float* out);
 
   void (*rms_norm)(const float* x, const float* weight, int width, float eps, float* out);
+  void (*layer_norm)(const float* x, const float* weight, const float* bias, int width, float eps,
+                     float* out);
   void (*activate)(Activation, const float* x, const float* times, int width, float* out);
   void (*rotate)(const float* head, const float* angles, int pairs, float* out);
 

@@ -136,10 +136,13 @@ NB_MODULE(_core, m) {
       .def(nb::init<Machine&, size_t>(), nb::keep_alive<1, 2>())
       .def("embed", &Plan::embed)
       .def("inputs", &Plan::inputs)
+      .def("add_embeddings", &Plan::add_embeddings)
       .def("readout_rows", &Plan::readout_rows)
       .def("linear", &Plan::linear)
       .def("rms_norm", [](Plan& self, View x, Array<float> weight, float eps,
                           View out) { self.rms_norm(x, {weight.data(), weight.size()}, eps, out); })
+      .def("layer_norm", [](Plan& self, View x, Array<float> weight, Array<float> bias, float eps,
+                            View out) { self.layer_norm(x, weight.data(), bias.data(), eps, out); })
       .def("activate", &Plan::activate)
       .def("rope_angles", &Plan::rope_angles)
       .def("rope", &Plan::rope)

@@ -42,6 +42,7 @@ struct Rope {
 
 void embed(Machine&, const Matrix& table, const int32_t* tokens, Rows out);
 void rms_norm(Machine&, Rows x, std::span<const float> weight, float eps, Rows out);
+void layer_norm(Machine&, Rows x, const float* weight, const float* bias, float eps, Rows out);
 void activate(Machine&, Activation, Rows x, Rows times, Rows out);
 void rope_angles(Machine&, const Rope&, const int32_t* positions, Rows out);
 void rope(Machine&, Rows x, Rows angles, int head_dim, Rows out);

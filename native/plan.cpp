@@ -52,7 +52,7 @@ const int32_t* Plan::slots_of(View view) const {
 
 void Plan::place_embeddings(View out) const {
   const Rows given = step_->embeddings;
-  require(given.count == 0 || given.width == out.width, "the embeddings have the wrong width");
+  require(given.count == 0 || given.width >= out.width, "the embeddings are too narrow");
   for (int i = 0; i < given.count; ++i) std::copy_n(given[i], out.width, at(out)[step_->embedded_rows[i]]);
 }
 
@@ -71,6 +71,18 @@ void Plan::inputs(View out) {
   });
 }
 
+void Plan::add_embeddings(View x, int part, View out) {
+  add(out, [=, this](const Step& step) {
+    const Rows from = at(x), to = at(out), given = step.embeddings;
+    require(given.count == 0 || given.width >= (part + 1) * to.width, "the embeddings are too narrow");
+    for (int row = 0; row < to.count; ++row) std::copy_n(from[row], to.width, to[row]);
+    for (int i = 0; i < given.count; ++i) {
+      float* row = to[step.embedded_rows[i]];
+      std::transform(row, row + to.width, given[i] + part * to.width, row, std::plus{});
+    }
+  });
+}
+
 void Plan::readout_rows(View x, View out) {
   add(out, [=, this](const Step& step) {
     const Rows from = at(x), to = at(out);
@@ -86,6 +98,10 @@ void Plan::linear(const Linear& layer, View x, View residual, View out) {
 
 void Plan::rms_norm(View x, std::span<const float> weight, float eps, View out) {
   add(out, [=, this](const Step&) { truestep::rms_norm(machine_, at(x), weight, eps, at(out)); });
+}
+
+void Plan::layer_norm(View x, const float* weight, const float* bias, float eps, View out) {
+  add(out, [=, this](const Step&) { truestep::layer_norm(machine_, at(x), weight, bias, eps, at(out)); });
 }
 
 void Plan::activate(Activation function, View x, View times, View out) {

@@ -31,9 +31,11 @@ class Plan {
 
   void embed(const Matrix& table, View out);
   void inputs(View out);
+  void add_embeddings(View x, int part, View out);
   void readout_rows(View x, View out);
   void linear(const Linear& layer, View x, View residual, View out);
   void rms_norm(View x, std::span<const float> weight, float eps, View out);
+  void layer_norm(View x, const float* weight, const float* bias, float eps, View out);
   void activate(Activation function, View x, View times, View out);
   void rope_angles(const Rope& rope, View out);
   void rope(View x, View angles, int head_dim, View out);

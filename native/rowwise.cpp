@@ -29,6 +29,11 @@ void rms_norm(Machine& machine, Rows x, std::span<const float> weight, float eps
   });
 }
 
+void layer_norm(Machine& machine, Rows x, const float* weight, const float* bias, float eps, Rows out) {
+  for_rows(machine, out,
+           [&](int row) { machine.kernels.layer_norm(x[row], weight, bias, x.width, eps, out[row]); });
+}
+
 void activate(Machine& machine, Activation function, Rows x, Rows times, Rows out) {
   for_rows(machine, out, [&](int row) {
     machine.kernels.activate(function, x[row], times.data ? times[row] : nullptr, x.width, out[row]);

@@ -18,6 +18,7 @@ extern const Kernels kKernels{
     .multiply = multiply,
     .unpack_row = unpack_row,
     .rms_norm = rms_norm,
+    .layer_norm = layer_norm,
     .activate = activate,
     .rotate = rotate,
     .write_cache = write_cache,

@@ -16,6 +16,23 @@ inline void rms_norm(const float* x, const float* weight, int width, float eps, 
   }
 }
 
+inline void layer_norm(const float* x, const float* weight, const float* bias, int width, float eps,
+                       float* out) {
+  Lanes sums, squares;
+  for_lanes(width, [&](int part, int i) { sums.parts[part] += load_up_to(x + i, width - i); });
+  const float mean = sums.sum() / width;
+  for_lanes(width, [&](int part, int i) {
+    const Vec gap = load_up_to(x + i, width - i, mean) - mean;
+    squares.parts[part] = fma(gap, gap, squares.parts[part]);
+  });
+  const float scale = 1 / __builtin_sqrtf(squares.sum() / width + eps);
+  for (int i = 0; i < width; i += kWidth) {
+    const int left = width - i;
+    const Vec normal = (load_up_to(x + i, left) - mean) * scale;
+    store_up_to(out + i, left, fma(normal, load_up_to(weight + i, left), load_up_to(bias + i, left)));
+  }
+}
+
 TRUESTEP_INLINE Vec silu(Vec x) { return x / (1.0f + exp(-x)); }
 
 // 0.5 * (1 + tanh(u)) is the logistic function of 2u.

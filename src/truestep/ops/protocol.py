@@ -54,7 +54,10 @@ class Ops(Protocol):
         """Label the ops inside, for reports of NaN and Inf."""
 
     def embed(self, table: Matrix) -> Rows:
-        """Each token's row of the table, unless the batch gives that row's embedding."""
+        """Each token's row of the table, unless the batch gives that row's embedding (its first columns)."""
+
+    def add_embeddings(self, x: Rows, part: int) -> Rows:
+        """x, with the `part`th run of x's width of the batch's embeddings added to the rows that have one."""
 
     def inputs(self, width: int) -> Rows:
         """The batch's embeddings, for a program that starts after the embedding table."""
@@ -70,6 +73,8 @@ class Ops(Protocol):
 
     def rms_norm(self, x: Rows, weight: Vector, eps: float) -> Rows:
         """Normalise each group of `len(weight)` columns."""
+
+    def layer_norm(self, x: Rows, weight: Vector, bias: Vector, eps: float) -> Rows: ...
 
     def activate(self, x: Rows, function: Activation, times: Rows | None = None) -> Rows:
         """`function(x) * times`."""

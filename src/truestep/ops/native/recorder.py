@@ -67,6 +67,10 @@ class Recorder:
     def inputs(self, width: int) -> Columns:
         return self._record("inputs", width=width)
 
+    def add_embeddings(self, x: Columns, part: int) -> Columns:
+        _require(part >= 0 and not x.buffer.readout, "add_embeddings")
+        return self._record("add_embeddings", x, part, width=x.width)
+
     def readout_rows(self, x: Columns) -> Columns:
         return x if x.buffer.readout else self._record("readout_rows", x, width=x.width, readout=True)
 
@@ -86,6 +90,11 @@ class Recorder:
         _require(x.width % len(weight) == 0, "rms_norm")
         self.borrowed.append(weight)
         return self._record("rms_norm", x, weight, eps, width=x.width, readout=x.buffer.readout)
+
+    def layer_norm(self, x: Columns, weight: Floats, bias: Floats, eps: float) -> Columns:
+        _require(x.width == len(weight) == len(bias), "layer_norm")
+        self.borrowed += [weight, bias]
+        return self._record("layer_norm", x, weight, bias, eps, width=x.width, readout=x.buffer.readout)
 
     def activate(self, x: Columns, function: Activation, times: Columns | None = None) -> Columns:
         _require(_alike(x, times, x.width), "activate")
