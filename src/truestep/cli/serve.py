@@ -67,6 +67,7 @@ def run(config: EngineConfig, settings: ServerSettings) -> None:
             server.serve_until_stopped()
         finally:
             engine.close()
+            gc.unfreeze()  # or the native objects are reported as leaks at exit
 
 
 def _prepare_process(config: EngineConfig) -> None:

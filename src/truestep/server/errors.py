@@ -62,7 +62,12 @@ def explain(error: Exception) -> Failure:
         case EngineStoppedError():
             return Failure(503, str(error), "engine_stopped")
         case HTTPException():
-            code = HTTPStatus(error.status_code).name.lower()
+            # Python's name for 413 depends on its version.
+            code = (
+                "content_too_large"
+                if error.status_code == 413
+                else HTTPStatus(error.status_code).name.lower()
+            )
             return Failure(error.status_code, error.detail, code, headers=dict(error.headers or {}))
     log.error("A request failed", exc_info=error)
     return Failure(500, "the server failed; its log has the cause", "internal_error")

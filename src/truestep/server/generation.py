@@ -141,6 +141,10 @@ class Generation(ABC):
         """The dialect's own top-level fields, for a whole reply or a first chunk."""
         return {}
 
+    def streamed(self, deltas: AsyncIterable[Delta]) -> AsyncIterator[Delta]:
+        """The deltas that become chunks, one each."""
+        return in_opening_order(deltas, self.options.n)
+
     async def reply(self) -> Response:
         call = self.context.submit(self.requests)
         if self.options.stream:
@@ -175,7 +179,7 @@ class Generation(ABC):
         completion_tokens = opened = 0
         # A prompt counts once, so its hits are those of the choice that computed the most of it.
         cached: dict[int, int] = {}
-        async for delta in in_opening_order(deltas, self.options.n):
+        async for delta in self.streamed(deltas):
             completion_tokens += len(delta.token_ids)
             opening = delta.prompt_index * self.options.n + delta.index == opened
             self._head["weights_version"] = delta.weights_version

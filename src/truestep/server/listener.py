@@ -1,28 +1,43 @@
 """Taking the port, which comes before loading the model so that a busy one fails at once."""
 
 import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 from truestep.errors import ConfigError
 
 
 def reserve(host: str, port: int) -> socket.socket:
-    """A bound socket. It refuses connections until the server listens on it."""
-    listener = None
-    try:
+    """A bound socket. It refuses connections until `listen`."""
+    with _explained(host, port), ExitStack() as on_failure:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        listener = socket.socket(family, kind, protocol)
-        # On for the bind, to restart at once; then off, or a second server could bind while we load.
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind(address)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
-    except (OSError, UnicodeError) as error:
-        if listener is not None:
-            listener.close()
-        reason = getattr(error, "strerror", None) or error
-        raise ConfigError(f"cannot listen on {host}:{port}: {reason} (--host, --port)") from None
+        listener = on_failure.enter_context(socket.socket(family, kind, protocol))
+        try:
+            # Without SO_REUSEADDR if we can: with it, a second server could bind while we load.
+            listener.bind(address)
+        except OSError:
+            # The connections of a server that has just stopped may linger.
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind(address)
+        on_failure.pop_all()
     return listener
+
+
+def listen(listener: socket.socket) -> None:
+    with _explained(*listener.getsockname()[:2]):
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # for our successor's sake
+        listener.listen()
 
 
 def url_of(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     return f"http://[{host}]:{port}" if listener.family == socket.AF_INET6 else f"http://{host}:{port}"
+
+
+@contextmanager
+def _explained(host: str, port: int) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, UnicodeError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise ConfigError(f"cannot listen on {host}:{port}: {reason} (--host, --port)") from None

@@ -12,7 +12,7 @@ import uvicorn
 
 from truestep.engine.core import EngineCore
 from truestep.server.app import create_app
-from truestep.server.listener import url_of
+from truestep.server.listener import listen, url_of
 from truestep.server.settings import ServerSettings
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ class Server(uvicorn.Server):
         self._stopping = asyncio.Event()
 
     def serve_until_stopped(self) -> None:
-        self.listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listen(self.listener)
         self.run([self.listener])
 
     def stop(self) -> None:

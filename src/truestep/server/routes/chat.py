@@ -1,5 +1,8 @@
 """`/v1/chat/completions`."""
 
+from collections.abc import AsyncIterable, AsyncIterator
+from dataclasses import replace
+
 from fastapi import APIRouter, Response
 
 from truestep.errors import InvalidRequestError
@@ -66,6 +69,15 @@ class ChatGeneration(Generation):
             "delta" if self.options.stream else "message": message,
             "logprobs": chat_logprobs(delta.scores, self._name) if scored else None,
         }
+
+    async def streamed(self, deltas: AsyncIterable[Delta]) -> AsyncIterator[Delta]:
+        opened = 0
+        async for delta in super().streamed(deltas):
+            if delta.index == opened and delta.scores is not None:
+                # The OpenAI client's stream helper counts the scores of a choice's first chunk twice.
+                yield replace(delta, text="", token_ids=[], scores=None, finish_reason=None, stop_reason=None)
+            opened = max(opened, delta.index + 1)
+            yield delta
 
     def prompt_fields(self, prompt_scores: Scores | None) -> Json:
         fields: Json = {}
