@@ -1,0 +1,122 @@
+import socket
+import subprocess
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+
+from truestep.cli import serve
+from truestep.cli.main import main
+from truestep.config import EngineConfig, Limits, flag
+from truestep.errors import ConfigError
+from truestep.server.listener import listen, reserve
+from truestep.server.settings import ServerSettings
+
+SETTINGS = [entry for kind in (ServerSettings, EngineConfig, Limits) for entry in fields(kind)]
+FLAGS = [flag(entry.name) for entry in SETTINGS if entry.name not in ("model", "limits", "enable_updates")]
+
+
+@pytest.fixture
+def parse(monkeypatch):
+    parsed = []
+    monkeypatch.delenv("TRUESTEP_API_KEY", raising=False)
+    monkeypatch.setattr(serve, "run", lambda *settings: parsed.append(settings))
+
+    def run(line):
+        assert main(["serve", *line.split()]) == 0
+        return parsed.pop()
+
+    return run
+
+
+def test_the_defaults_are_those_of_the_dataclasses(parse):
+    assert parse("m") == (EngineConfig(model="m"), ServerSettings())
+
+
+def test_flags_reach_their_settings(parse, tmp_path):
+    config, settings = parse(
+        f"m --port 0 --update-root {tmp_path} --no-enable-prefix-caching --max-n 4 --threads 2"
+        " --max-cache-size 1GiB --kv-cache-dtype float32 --max-memory-utilization 0.5"
+    )
+    assert settings == ServerSettings(port=0, update_root=str(tmp_path))
+    assert config == EngineConfig(
+        model="m",
+        enable_updates=True,
+        enable_prefix_caching=False,
+        limits=Limits(max_n=4),
+        threads=2,
+        max_cache_size="1GiB",
+        kv_cache_dtype="float32",
+        max_memory_utilization=0.5,
+    )
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "m --lora-modules a=p b=q=r --port 1",
+        "--lora-modules a=p b=q=r m",
+        "m --lora-modules=a=p b=q=r",
+        "m --lora-modules a=p --api-key k=v --lora-modules b=q=r",
+    ],
+)
+def test_several_adapters_follow_one_flag(parse, line):
+    assert parse(line)[0].lora_modules == {"a": "p", "b": "q=r"}
+
+
+def test_the_key_may_come_from_the_environment(parse, monkeypatch):
+    monkeypatch.setenv("TRUESTEP_API_KEY", "quiet")
+    assert (parse("m")[1].api_key, parse("m --api-key loud")[1].api_key) == ("quiet", "loud")
+    monkeypatch.setenv("TRUESTEP_API_KEY", "")
+    assert main(["serve", "m"]) == 1
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        *("--port 70000", "--port x", "--prot 1", "--backend gpu", "--block-size 10", "--max-n 0"),
+        *(
+            "--max-body-size big",
+            "--max-json-depth 0",
+            "--drain-seconds nan",
+            "--update-root /no/such/folder",
+        ),
+        *("--api-key=", "--lora-modules a", "--lora-modules a=p a=q", "--lora-modules m=p"),
+    ],
+)
+def test_a_mistake_is_one_line_that_names_the_flag(parse, capsys, mistake):
+    assert main(["serve", "m", *mistake.split()]) != 0
+    [line] = capsys.readouterr().err.splitlines()
+    assert line.startswith("error: ") and (mistake.split()[0].rstrip("=") in line or "big" in line)
+
+
+def test_every_setting_is_in_the_help_and_the_docs(capsys):
+    assert main(["serve", "--help"]) == 0
+    shown = capsys.readouterr().out.split()
+    documented = (Path(__file__).parents[2] / "docs/serving.md").read_text()
+    assert [name for name in FLAGS if name not in shown] == []
+    assert [name for name in FLAGS if name.removeprefix("--") not in documented] == []
+
+
+def test_a_busy_port_fails_before_anything_heavy_is_imported():
+    code = "import sys; from truestep.cli.main import main; print(main(), 'numpy' in sys.modules)"
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        command = [sys.executable, "-c", code, "serve", "m", "--port", str(busy.getsockname()[1])]
+        result = subprocess.run(command, capture_output=True, text=True)
+    assert result.stdout == "1 False\n" and "--port" in result.stderr
+
+
+def test_a_port_is_held_while_its_model_loads():
+    with reserve("127.0.0.1", 0) as loading, pytest.raises(ConfigError, match="cannot listen"):
+        reserve(*loading.getsockname())
+
+
+def test_a_server_can_restart_on_its_port_at_once():
+    with reserve("127.0.0.1", 0) as first:
+        listen(first)
+        address = first.getsockname()
+        with socket.create_connection(address):
+            first.accept()[0].close()  # the side that closes first lingers
+    with reserve(*address) as second:
+        listen(second)
