@@ -18,6 +18,7 @@ struct Product {
   const float* packed;  // from Kernels::pack, tile after tile
   Tiling tiling;
   int first_tile, last_tile, first_strip, last_strip;
+  int next_strip;  // where this thread goes on, for prefetching
   const Matrix* weight;
   const float* bias;  // or null
   Rows add, out;      // add.data may be null

@@ -1,13 +1,12 @@
 #include <algorithm>
-#include <cstdlib>
 
 #include "ops.h"
 
 namespace truestep {
 namespace {
 
-// A block of packed rows stays in the L2 cache while all the weights stream past it.
-const size_t kBlockBytes = (getenv("TB") ? atoi(getenv("TB")) : 384) << 10;
+// A block of packed rows stays in the L2 cache, or close to it, while all the weights stream past it.
+constexpr size_t kBlockBytes = 600 << 10;
 
 void multiply(Machine& machine, const Matrix& weight, const float* bias, Rows x, Rows add, Rows out) {
   const Kernels& kernels = machine.kernels;
@@ -25,10 +24,12 @@ void multiply(Machine& machine, const Matrix& weight, const float* bias, Rows x,
   // A short tile computes two strips at once.
   const int task_strips = tiling.tiles == 1 && 2 * x.count <= kernels.tile_rows ? 2 : 1;
   const int columns = ceil_div(strips, task_strips);
-  machine.pool.run(blocks.tiles * columns, [&](int task, int) {
+  machine.pool.run(blocks.tiles * columns, [&](int task, int thread) {
     const int block = task / columns, strip = task % columns * task_strips;
+    const int next = machine.pool.upcoming(thread),
+              next_strip = next < 0 ? strip : next % columns * task_strips;
     kernels.multiply({packed, tiling, blocks.first_row(block), blocks.first_row(block + 1), strip,
-                      std::min(strip + task_strips, strips), &weight, bias, add, out});
+                      std::min(strip + task_strips, strips), next_strip, &weight, bias, add, out});
   });
 }
 

@@ -31,6 +31,12 @@ class Pool {
     dispatch(count);
   }
 
+  // For a running task: the index that its thread will probably take next, or -1.
+  int upcoming(int thread) const {
+    const uint64_t range = shares_[thread].range.load(std::memory_order_relaxed);
+    return static_cast<uint32_t>(range) < range >> 32 ? static_cast<int>(range) : -1;
+  }
+
  private:
   struct alignas(64) Share {
     std::atomic<uint64_t> range{0};  // the next index in the low half, and the end in the high half

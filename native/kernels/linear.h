@@ -63,7 +63,8 @@ inline void multiply(const Product& product) {
   with_format(weight.format, [&]<class F>(F) {
     const size_t tiles = product.last_tile - product.first_tile;
     const size_t pair_bytes = 2 * kLanes * sizeof(typename F::Element);
-    Lookahead lookahead{weight.data + last * weight.panel_bytes, (pair_bytes + tiles - 1) / tiles};
+    Lookahead lookahead{weight.data + product.next_strip * 2 * weight.panel_bytes,
+                        (pair_bytes + tiles - 1) / tiles};
     for (int tile = product.first_tile; tile < product.last_tile; ++tile) {
       with_height(product.tiling.height(tile), [&]<int Height>() {
         for_panels<panels_for(Height)>(first, last, [&]<int Panels>(int panel) {
