@@ -42,30 +42,39 @@ def save_tiny_llama(
 
     with torch.device("meta"):
         model = LlamaForCausalLM(LlamaConfig(**TINY_LLAMA | copy.deepcopy(config)))
-    model.to_empty(device="cpu").tie_weights()
-    generator = torch.Generator().manual_seed(seed)
-    for name, parameter in model.named_parameters():
-        # The usual initialisation is so small, with norms of one and no bias, that a wrong op would pass.
-        if parameter.ndim == 2:
-            parameter.data.normal_(0, 1.2 / parameter.shape[1] ** 0.5, generator=generator)
-        else:
-            parameter.data.normal_(0 if name.endswith("bias") else 1, 0.3, generator=generator)
-    model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
+    randomise(model, seed).to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
         shutil.copyfile(_smol_file(name), folder / name)
     return folder
 
 
+def randomise(model: Any, seed: int) -> Any:
+    """Give weights to a model that was built on the meta device."""
+    model.to_empty(device="cpu").tie_weights()
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        # The usual initialisation is so small, with norms of one and no bias, that a wrong op would pass.
+        if parameter.ndim > 1:
+            parameter.data.normal_(0, 1.2 / parameter[0].numel() ** 0.5, generator=generator)
+        else:
+            parameter.data.normal_(0 if name.endswith("bias") else 1, 0.3, generator=generator)
+    return model
+
+
 def save_lora(base_folder: Path | str, folder: Path, seed: int = 0, **lora_config: Any) -> Path:
     """A random adapter that clearly changes the scores. By default it is on every layer's matrices."""
+    return save_random_lora(_load(base_folder), folder, seed, **lora_config)
+
+
+def save_random_lora(base: Any, folder: Path, seed: int, **lora_config: Any) -> Path:
     from peft import LoraConfig, get_peft_model
 
     defaults: dict[str, Any] = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear"}
-    model = get_peft_model(_load(base_folder), LoraConfig(task_type="CAUSAL_LM", **defaults | lora_config))
+    model = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", **defaults | lora_config))
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         if "lora_A" in name or "lora_B" in name:
-            parameter.data.normal_(0, 0.4 / parameter.shape[-1] ** 0.5, generator=generator)
+            parameter.data.normal_(0, 0.4 / parameter[0].numel() ** 0.5, generator=generator)
     model.save_pretrained(str(folder))
     return folder
 

@@ -23,6 +23,7 @@ SMALL_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("tokenizer.model", "vocab.json", "vocab.txt", "merges.txt"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+    *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
 )
 HASHING_THREADS = 4
 
@@ -119,9 +120,11 @@ class Checkpoint:
 
     def _read_eos_token_ids(self) -> frozenset[int]:
         generation = self._source.read_json(GENERATION_CONFIG)
+        # A vision model's text config may still name the end token of the model that it was built on.
+        config = self.config if generation.get("eos_token_id") is not None else self.config.get_text_config()
         found: set[int] = set()
         for file, value in (
-            (CONFIG, getattr(self.config, "eos_token_id", None)),
+            (CONFIG, getattr(config, "eos_token_id", None)),
             (GENERATION_CONFIG, generation.get("eos_token_id")),
         ):
             ids = [] if value is None else value if isinstance(value, list) else [value]

@@ -59,8 +59,15 @@ class EagerOps:
         tokens[batch.embedded_rows] = 0  # such a row's token need not be in the table
         x = cast(EagerMatrix, table).values[torch.from_numpy(tokens)].float()
         if len(batch.embedded_rows):
-            x[torch.tensor(batch.embedded_rows)] = torch.tensor(batch.embeddings)
+            x[torch.tensor(batch.embedded_rows)] = torch.tensor(batch.embeddings[:, : x.shape[1]])
         return self._result("embed", x, self._every_row)
+
+    def add_embeddings(self, x: Rows, part: int) -> Rows:
+        batch, y = self._batch, unwrap(x).values.clone()
+        if len(batch.embedded_rows):
+            columns = slice(part * y.shape[1], (part + 1) * y.shape[1])
+            y[torch.tensor(batch.embedded_rows)] += torch.tensor(batch.embeddings[:, columns])
+        return self._result("add_embeddings", y, self._every_row)
 
     def inputs(self, width: int) -> Rows:
         x = torch.tensor(self._batch.embeddings).reshape(len(self._every_row), width)
@@ -89,6 +96,11 @@ class EagerOps:
         groups = torch.unflatten(unwrap(x).values, 1, (-1, len(gain)))
         y = groups * torch.rsqrt(groups.square().mean(-1, keepdim=True) + eps) * gain
         return self._result("rms_norm", y.flatten(1), unwrap(x).rows)
+
+    def layer_norm(self, x: Rows, weight: Vector, bias: Vector, eps: float) -> Rows:
+        gain = cast(Tensor, weight)
+        y = functional.layer_norm(unwrap(x).values, gain.shape, gain, cast(Tensor, bias), eps)
+        return self._result("layer_norm", y, unwrap(x).rows)
 
     def activate(self, x: Rows, function: Activation, times: Rows | None = None) -> Rows:
         y = ACTIVATIONS[function](unwrap(x).values)
