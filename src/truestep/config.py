@@ -1,5 +1,7 @@
 """Settings. The command line has a flag for every field here, and takes its help from the metadata."""
 
+# ruff: noqa: RUF009  (`setting` returns a dataclass field)
+
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields

@@ -16,6 +16,8 @@ def candidate_tables(candidates: Candidates | None, lengths: list[int]) -> list[
     """For each response, a `[tokens, candidates]` table."""
     if candidates is None:
         return [None] * len(lengths)
+    if not isinstance(candidates, Sequence | np.ndarray):
+        raise InvalidRequestError("candidates must be a list", "candidates")
     if len(candidates) and not hasattr(candidates[0], "__len__"):
         ids = _ids(candidates)
         return [np.broadcast_to(ids, (length, len(ids))) for length in lengths]

@@ -36,6 +36,7 @@ class EngineCore:
         atexit.register(self.close)  # a step must not be in native code when the interpreter ends
         self.registry = self._loop.metrics.registry
         self.vocab_size = runner.model.decoder.vocab_size
+        self._sites = runner.model.sites  # the same for every version of the weights
         try:
             if self.tokenizer.size > self.vocab_size:
                 raise CheckpointError(
@@ -43,6 +44,10 @@ class EngineCore:
                     f"but the model's vocabulary has only {self.vocab_size}"
                 )
             self.max_model_len, source = self._context_length()
+            self.description = (
+                f"{config.model} on {runner.backend.description}; context {self.max_model_len:,}; "
+                f"cache {runner.blocks * config.block_size:,} tokens (up to {mebibytes(runner.cache_bytes)})"
+            )
             self._validator = Validator(
                 limits=config.limits,
                 vocab_size=self.vocab_size,
@@ -59,20 +64,12 @@ class EngineCore:
             raise
 
     @property
-    def description(self) -> str:
-        runner = self._runner
-        return (
-            f"{self.config.model} on {runner.backend.description}; context {self.max_model_len:,}; "
-            f"cache {runner.blocks * self.config.block_size:,} tokens (up to {mebibytes(runner.cache_bytes)})"
-        )
-
-    @property
     def alive(self) -> bool:
         return self._loop.alive
 
     @property
     def weights_version(self) -> str:
-        return version_with(self._runner.model.version, self._loop.adapters.find(None))
+        return version_with(self._loop.weights_version, self._loop.adapters.find(None))
 
     @property
     def adapter_names(self) -> list[str]:
@@ -137,7 +134,7 @@ class EngineCore:
         """The name None stands for the served model."""
         if name == "":
             raise InvalidRequestError("an adapter needs a name", "lora_name")
-        adapter = load_adapter(path, self._runner.model.sites, self.config.limits.max_lora_rank, root)
+        adapter = load_adapter(path, self._sites, self.config.limits.max_lora_rank, root)
         self._loop.between_steps(lambda: self._loop.adapters.load(name, adapter, replace))
 
     def unload_adapter(self, name: str) -> None:
@@ -148,6 +145,7 @@ class EngineCore:
         if not self.config.enable_updates:
             raise InvalidRequestError("no memory was set aside for updates: start with enable_updates=True")
         with self._updating:
+            self._loop.require_alive()
             checkpoint = Checkpoint.open(path, root=root)
             has_tokenizer = (checkpoint.folder / "tokenizer.json").exists()
             if has_tokenizer and Tokenizer.load(checkpoint.folder).fingerprint != self.tokenizer.fingerprint:
@@ -162,6 +160,8 @@ class EngineCore:
     def close(self) -> None:
         atexit.unregister(self.close)
         self._loop.close()
+        with self._updating:
+            self._runner.free()
 
     def _context_length(self) -> tuple[int, str]:
         most, source = min(

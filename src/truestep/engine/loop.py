@@ -9,16 +9,23 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
-from truestep.batch import ChunkResult
+from truestep.batch import ChunkResult, Step
 from truestep.config import EngineConfig
 from truestep.engine.adapters import AdapterSlots
 from truestep.engine.call import Call, wake_readers
 from truestep.engine.job import Job
 from truestep.engine.metrics import Metrics
-from truestep.errors import EngineStoppedError, NumericalError, OverloadedError, TruestepError
+from truestep.errors import (
+    CheckpointError,
+    EngineStoppedError,
+    NumericalError,
+    OverloadedError,
+    TruestepError,
+)
 from truestep.execution.executor import Executor
 from truestep.execution.runner import LoadedModel, Runner
 from truestep.prompts.tokenizer import Tokenizer
+from truestep.request import SamplingParams
 from truestep.scheduling.block_pool import BlockPool
 from truestep.scheduling.pace import Pace
 from truestep.scheduling.scheduler import Scheduler
@@ -39,6 +46,7 @@ class Loop:
             config.max_num_batched_tokens,
             config.enable_prefix_caching,
         )
+        self.weights_version = runner.model.version
         self._config, self._runner, self._tokenizer = config, runner, tokenizer
         self._executor = Executor(runner, self.metrics.record_stage)
         self.adapters = AdapterSlots(
@@ -66,10 +74,13 @@ class Loop:
     def alive(self) -> bool:
         return self._stopped is None
 
+    def require_alive(self) -> None:
+        if self._stopped:
+            raise EngineStoppedError(self._stopped)
+
     def submit(self, call: Call) -> None:
         with self._lock:
-            if self._stopped:
-                raise EngineStoppedError(self._stopped)
+            self.require_alive()
             if len(self._open_calls) >= (limit := self._config.limits.max_waiting_calls):
                 raise OverloadedError(f"{limit} calls are waiting already (--max-waiting-calls)")
             self._open_calls.add(call)
@@ -82,7 +93,7 @@ class Loop:
         def run(future: Future[T]) -> None:
             try:
                 future.set_result(action())
-            except (TruestepError, MemoryError) as error:
+            except (TruestepError, MemoryError, OSError) as error:  # a failed mmap is an OSError
                 future.set_exception(error)
 
         return self._await(run)
@@ -98,8 +109,7 @@ class Loop:
     def _await(self, start: Callable[[Future[T]], None]) -> T:
         future: Future[T] = Future()
         with self._lock:
-            if self._stopped:
-                raise EngineStoppedError(self._stopped)
+            self.require_alive()
             self._open_futures.add(future)
         self._inbox.put(lambda: start(future))
         try:
@@ -199,18 +209,33 @@ class Loop:
                 del self._owners[seq]
                 self.metrics.finished.labels(reason).inc()
             self.adapters.release(job.slot)
+        elif call in self._held:
+            self._held.remove(call)
         with self._lock:
             self._open_calls.discard(call)
         call.end(error)
         self._news.add(call)
 
     def _swap(self, model: LoadedModel, swapped: Future[None]) -> None:
-        self._runner.model, self._replacement = model, None
-        self.scheduler.pool.forget_all()
-        swapped.set_result(None)
+        old, self._runner.model, self._replacement = self._runner.model, model, None
+        if anomaly := self._probe():
+            self._runner.model = old
+            swapped.set_exception(CheckpointError(f"the new weights give NaN or Inf in {anomaly}"))
+        else:
+            self.weights_version = model.version
+            self.scheduler.pool.forget_all()
+            swapped.set_result(None)
         held, self._held = self._held, []
         for call in held:
             self._start(call)
+
+    def _probe(self) -> str | None:
+        """Run one token through the idle model: training that diverged still saves well-formed files."""
+        pool = self.scheduler.pool
+        seq = Sequence(prompt_ids=[0], sampling=SamplingParams(), seed=0, blocks=[pool.allocate()])
+        (result,) = self._executor.submit(Step([seq.chunk(1)], [])).result()
+        pool.release(seq.blocks)
+        return result.anomaly
 
     def _watch_load(self) -> None:
         """The gauges are read when scraped, so that they cost a step nothing."""
@@ -236,5 +261,6 @@ class Loop:
         for future in futures:
             if not future.done():
                 future.set_exception(EngineStoppedError(reason))
+        self._jobs, self._owners, self._replacement = {}, {}, None  # they refer to the weights
         self._executor.close()
         self._runner.backend.close()

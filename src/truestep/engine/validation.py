@@ -90,8 +90,9 @@ class Validator:
         scoring = request.scoring
         if scoring is None and sampling.prompt_logprobs is not None:
             scoring = Scoring(top_k=sampling.prompt_logprobs)
-        if request.cache_salt is not None and not isinstance(request.cache_salt, str):
-            raise InvalidRequestError("cache_salt must be text", "cache_salt")
+        for name in ("adapter", "cache_salt"):
+            if not isinstance(getattr(request, name), str | None):
+                raise InvalidRequestError(f"{name} must be text", name)
         return replace(
             request,
             prompt_ids=self.token_ids("prompt", request.prompt_ids),

@@ -79,6 +79,11 @@ class Runner:
                 )
         return self._compile(checkpoint, weights, decoder)
 
+    def free(self) -> None:
+        """Give the memory back now, whoever still refers to this runner. The back end is closed already."""
+        for name in ("model", "cache", "backend"):
+            vars(self).pop(name, None)
+
     def _compile(self, checkpoint: Checkpoint, weights: Weights, decoder: Decoder) -> LoadedModel:
         return LoadedModel(
             decoder=decoder,

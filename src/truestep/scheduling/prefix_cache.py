@@ -47,8 +47,13 @@ class PrefixCache:
         hit.computed = min(hit.tokens, seq.first_needed_row(scored))
         return hit
 
-    def publish(self, seq: Sequence, attended: bool) -> None:
-        """Record the sequence's computed tokens. `attended` says that finite logits came from them."""
+    def publish(self, seq: Sequence, attended: int) -> None:
+        """Record the sequence's computed tokens. Finite logits came from the first `attended` of them."""
+        # Before linking, which may swap in twins that these logits say nothing about.
+        for index in reversed(range(attended // self._size)):
+            if seq.blocks[index].trusted:
+                break
+            seq.blocks[index].trusted = True
         for index in range(seq.published // self._size, -(-seq.computed // self._size)):
             start = index * self._size
             tokens = tuple(seq.tokens(start, min(start + self._size, seq.cached)))
@@ -57,11 +62,6 @@ class PrefixCache:
                 seq.sealed += len(tokens) == self._size
             self._store_scores(seq, seq.blocks[index], start, start + len(tokens))
         seq.published = seq.computed
-        if attended:
-            for index in reversed(range(seq.computed // self._size)):
-                if seq.blocks[index].trusted:
-                    break
-                seq.blocks[index].trusted = True
 
     def retire(self, seq: Sequence) -> None:
         """Before its blocks are released: drop an unfinished last block that another already covers."""
@@ -72,8 +72,9 @@ class PrefixCache:
 
     def purge(self, seq: Sequence) -> None:
         """Forget whatever may hold the NaN or Inf that failed this sequence."""
-        if suspect := next((block for block in seq.blocks if not block.trusted), None):
-            self._pool.forget(suspect)
+        for block in (*seq.blocks, seq.copied_from):
+            if block and not block.trusted:
+                self._pool.forget(block)
 
     def _link(self, seq: Sequence, index: int, tokens: tuple[int, ...], final: bool = False) -> None:
         block, parent = seq.blocks[index], seq.blocks[index - 1] if index else None

@@ -58,7 +58,8 @@ class Scheduler:
             seq.add_scores(result.scored)
         gained = seq.advance(rows, result.drawn.token_ids.tolist())
         if self._cache:
-            self._cache.publish(seq, attended=bool(gained or len(result.scored)))
+            attended = seq.computed if gained else seq.scored - 1 if len(result.scored) else 0
+            self._cache.publish(seq, attended)
         return gained
 
     def _grow(self) -> None:
@@ -122,6 +123,7 @@ class Scheduler:
         if hit.partial and seq.sealed < len(seq.blocks):
             # Even if the source was just evicted, nothing overwrites it before this copy is made.
             self._copies.append((hit.partial.id, seq.blocks[seq.sealed].id))
+        seq.copied_from = hit.partial
         seq.computed = seq.published = hit.computed
         if seq.reused is None:
             seq.reused = min(hit.computed, len(seq.prompt_ids))

@@ -26,6 +26,7 @@ class Sequence:
     # The scheduler's own state.
     arrival: int = 0
     blocks: list[Block] = field(default_factory=list)
+    copied_from: Block | None = None  # the cached block that one of them began as
     computed: int = 0  # rows before this position need no more work
     cached: int = 0  # keys and values before it are in `blocks`; beyond `computed` if scores are missing
     published: int = 0  # the prefix cache knows the tokens and scores before it
