@@ -1,0 +1,90 @@
+"""A request's tokens and scores do not depend on how it was run."""
+
+import pytest
+from numpy.testing import assert_allclose
+
+from tests.engine.helpers import assert_idle, ids, metric, paused, request, submit
+from truestep.ops.native import _core
+
+PENALTIES = {"repetition_penalty": 1.3, "presence_penalty": 0.5, "frequency_penalty": 0.2}
+REQUESTS = [
+    request(ids(shared) + ids(own, seed), seed=seed, max_tokens=24, **PENALTIES, **options)
+    for seed, (shared, own, options) in enumerate(
+        [
+            (0, 1, {}),
+            (40, 0, {"n": 2}),
+            (40, 9, {"prompt_logprobs": 3}),
+            (32, 0, {"temperature": 0}),
+            (32, 1, {"prompt_logprobs": 0}),
+            (21, 30, {"top_p": 0.7}),
+            (5, 12, {"top_k": 5}),
+            (40, 9, {"min_p": 0.1, "prompt_logprobs": 1}),
+        ]
+    )
+]
+
+
+def answers(completions):
+    return [(completion.choices, completion.prompt_scores) for completion in completions]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"max_num_batched_tokens": 7},
+        {"max_num_batched_tokens": 33, "block_size": 48},
+        {"max_num_seqs": 2, "threads": 3},
+        {"kv_cache_tokens": 128},
+        {"kv_cache_tokens": 128, "enable_prefix_caching": False},
+    ],
+    ids=str,
+)
+def test_batches_chunks_hits_and_preemption_change_nothing(start, settings):
+    solo, engine = start(enable_prefix_caching=False), start(**settings)
+    expected = [answers(solo._core.submit([one]).result())[0] for one in REQUESTS]
+    for _ in ("cold", "cached"):
+        assert answers(engine._core.submit(REQUESTS).result()) == expected
+    assert (metric(engine, "num_preemptions_total") > 0) == ("kv_cache_tokens" in settings)
+    assert (metric(engine, "prefix_cache_hits_total") > 0) == settings.get("enable_prefix_caching", True)
+    assert_idle(engine)
+
+
+def test_every_isa_gives_the_same_bits(start):
+    first, *others = (
+        submit(start(isa=isa), ids(19), max_tokens=4).result() for isa in _core.supported_isas()
+    )
+    assert all(other == first for other in others)
+
+
+def test_a_resumed_choice_goes_on_as_it_would_have(start):
+    options = {"max_tokens": 12, "stop": "never said", **PENALTIES}
+    whole = list(submit(start(), ids(20), **options))
+    for cut in (1, 6, 11):
+        done = [delta.token_ids[0] for delta in whole[:cut]]
+        rest = submit(start(), ids(20), output_ids=done, **options)
+        assert [(d.text, d.scores, d.finish_reason) for d in rest] == [
+            (d.text, d.scores, d.finish_reason) for d in whole[cut:]
+        ]
+
+
+def test_calls_that_arrive_together_compute_a_shared_prompt_once(engine):
+    with paused(engine):
+        calls = [submit(engine, ids(200), max_tokens=1, n=3, seed=seed) for seed in range(3)]
+    assert [call.result()[0].cached_tokens for call in calls] == [0, 199, 199]
+    assert metric(engine, "computed_tokens_total") == 200 + 8
+
+
+def test_a_salt_keeps_caches_apart(engine):
+    hits = [engine.generate(ids(40), max_tokens=1, cache_salt=salt).cached_tokens for salt in "aba"]
+    assert hits == [0, 0, 39]
+
+
+def test_the_eager_back_end_agrees(start):
+    native, eager = (
+        start(backend=name, kv_cache_dtype="float32", max_num_batched_tokens=40)._core.submit(REQUESTS[1:3])
+        for name in ("native", "eager")
+    )
+    for ours, theirs in zip(native.result(), eager.result(), strict=True):
+        assert ours.token_ids == theirs.token_ids
+        assert_allclose(ours.choices[0].scores.top_logprobs, theirs.choices[0].scores.top_logprobs, atol=1e-3)

@@ -1,0 +1,47 @@
+import pytest
+
+from truestep import ConfigError, Engine
+from truestep.config import EngineConfig, parse_size
+from truestep.execution import host, sizing
+
+
+def config(**settings):
+    return EngineConfig(model="any", **settings)
+
+
+def test_updates_leave_room_for_a_second_copy_of_the_weights():
+    assert sizing.room_after_weights(config(), 1000, 300) == 500
+    assert sizing.room_after_weights(config(enable_updates=True), 1000, 300) == 200
+    with pytest.raises(ConfigError, match="twice"):
+        sizing.room_after_weights(config(enable_updates=True), 1000, 400)
+
+
+@pytest.mark.parametrize(
+    ("settings", "blocks"),
+    [({}, 10), ({"max_cache_size": 350}, 3), ({"max_cache_size": "1GB"}, 10), ({"kv_cache_tokens": 17}, 2)],
+)
+def test_the_tightest_bound_sizes_the_cache(settings, blocks):
+    assert sizing.cache_blocks(config(**settings), 1050, 100) == blocks
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [({"max_cache_size": 99}, "--max-cache-size"), ({"kv_cache_tokens": 999}, "--max-memory-utilization")],
+)
+def test_a_cache_that_cannot_fit_names_the_bound(settings, named):
+    with pytest.raises(ConfigError, match=named):
+        sizing.cache_blocks(config(**settings), 1050, 100)
+
+
+def test_sizes():
+    assert [parse_size(size) for size in (7, "1.5GB", "512 MiB", "2k")] == [7, 1.5e9, 2**29, 2000]
+    with pytest.raises(ConfigError):
+        parse_size("-1GB")
+
+
+def test_an_engine_fits_a_small_container(tiny_model, monkeypatch):
+    monkeypatch.setattr(host, "available_memory", lambda: 2**29)
+    monkeypatch.setattr(host, "usable_cpus", lambda: 1)
+    with Engine(tiny_model) as engine:
+        assert "1 thread)" in engine._core.description
+        assert 2**27 < engine._core._runner.cache_bytes < 0.8 * 2**29 - 2**27

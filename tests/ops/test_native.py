@@ -1,0 +1,272 @@
+"""The native kernels: right against numpy, and the same bits whatever the rows, threads and ISA."""
+
+from contextlib import closing
+from dataclasses import replace
+
+import ml_dtypes
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from tests.models.harness import BLOCKS_EACH, SEQUENCES, Chunk, make_batch
+from truestep.batch import ADJUSTMENT, SAMPLE
+from truestep.errors import ConfigError
+from truestep.ops.native import _core
+from truestep.ops.native.backend import NativeBackend
+from truestep.ops.protocol import Attention, CacheSpec, LowRank, Rope
+
+ISAS = _core.supported_isas()
+MACHINES = [(isa, 2) for isa in ISAS] + [(ISAS[0], threads) for threads in (1, 3, 4, 5)]
+WEIGHT_TYPES = [np.float32, np.float16, ml_dtypes.bfloat16]
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).normal(size=shape).astype(np.float32)
+
+
+def matrix(backend, values, name="matrix"):
+    return backend.matrix(name, values.shape, values.dtype, [values])
+
+
+def feed(x, *chunks, **fields):
+    rows = np.arange(len(x), dtype=np.int32)
+    chunks = chunks or [Chunk([0] * len(x))]
+    return make_batch(*chunks, embedded_rows=rows, embeddings=np.ascontiguousarray(x), **fields)
+
+
+def apply(backend, x, forward):
+    program = backend.compile(lambda ops: forward(ops, ops.inputs(x.shape[1])), None, None)
+    return program.run(feed(x)).hidden
+
+
+def assert_same_bits(got, expected):
+    assert_array_equal(got.view(np.uint32), expected.view(np.uint32))
+
+
+def on_every_machine(compute):
+    """The result of the portable kernels, which every ISA and thread count must equal."""
+    results = []
+    for isa, threads in [("portable", 1), *MACHINES]:
+        with closing(NativeBackend(threads, isa)) as backend:
+            results.append(compute(backend))
+        assert_same_bits(results[-1], results[0])
+    return results[0]
+
+
+@pytest.fixture
+def backend():
+    with closing(NativeBackend(2)) as backend:
+        yield backend
+
+
+@pytest.mark.parametrize("dtype", WEIGHT_TYPES)
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (33, 17), (150, 35)])
+def test_linear_at_every_row_count(dtype, outputs, inputs):
+    weight, bias = normal(outputs, inputs).astype(dtype), normal(outputs)
+    x = normal(70, inputs + outputs)
+
+    def compute(backend):
+        packed, shift = matrix(backend, weight), backend.vector(bias)
+
+        def forward(ops):
+            rows, residual = ops.split(ops.inputs(inputs + outputs), [inputs, outputs])
+            return ops.linear(rows, packed, shift, residual)
+
+        program = backend.compile(forward, None, None)
+        whole = program.run(feed(x)).hidden
+        for count in range(1, 70):
+            assert_same_bits(program.run(feed(x[-count:])).hidden, whole[-count:])
+        return whole
+
+    expected = x[:, :inputs] @ weight.astype(np.float64).T + bias + x[:, inputs:]
+    assert_allclose(on_every_machine(compute), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", WEIGHT_TYPES)
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(3, 530, 2100), (203, 70, 1100)])
+def test_linear_beyond_one_block_of_rows_or_inputs(dtype, rows, outputs, inputs):
+    weight, x = normal(outputs, inputs).astype(dtype), normal(rows, inputs, seed=1)
+    got = on_every_machine(lambda b: apply(b, x, lambda ops, rows: ops.linear(rows, matrix(b, weight))))
+    assert_allclose(got, x @ weight.astype(np.float64).T, atol=1e-3)
+
+
+def test_adapters_change_only_their_own_rows():
+    weight, x = normal(37, 21), normal(30, 21)
+    changes = [LowRank(normal(rank, 21), normal(37, rank)) for rank in (3, 18)]
+    slots = np.random.default_rng(0).integers(-1, 2, 30).astype(np.int32)
+
+    def compute(backend):
+        packed = matrix(backend, weight)
+        for slot, change in enumerate(changes):
+            backend.set_adapter(slot, {"matrix": change})
+        program = backend.compile(lambda ops: ops.linear(ops.inputs(21), packed), None, None)
+        whole = program.run(feed(x, adapter_slots=slots)).hidden
+        alone = [program.run(feed(x[[i]], adapter_slots=slots[[i]])).hidden for i in range(30)]
+        assert_same_bits(np.concatenate(alone), whole)
+        return whole
+
+    merged = np.array([*(weight + change.up @ change.down for change in changes), weight])
+    assert_allclose(on_every_machine(compute), np.einsum("roi,ri->ro", merged[slots], x), atol=1e-4)
+
+
+@pytest.mark.parametrize("width", [1, 15, 16, 50, 131])
+def test_row_wise_ops(width):
+    x, weight = 4 * normal(9, width), normal(width)
+    x[0], x[1], x[2] = 0, x[1] * 100, x[2] * 1e-41  # zeros, saturation and subnormals
+    wide = x.astype(np.float64)
+    got = on_every_machine(lambda b: apply(b, x, lambda ops, x: ops.rms_norm(x, b.vector(weight), 1e-5)))
+    assert_allclose(got, wide / np.sqrt((wide**2).mean(1, keepdims=True) + 1e-5) * weight, atol=1e-5)
+    for name, gate, tolerance in [
+        ("silu", (1 + np.tanh(wide / 2)) / 2, 1e-5),
+        ("gelu_tanh", (1 + np.tanh((2 / np.pi) ** 0.5 * (wide + 0.044715 * wide**3))) / 2, 1e-5),
+        ("gelu", (1 + np.tanh((2 / np.pi) ** 0.5 * (wide + 0.044715 * wide**3))) / 2, 2e-3),
+        ("relu", wide > 0, 0),
+    ]:
+        got = on_every_machine(lambda b, f=name: apply(b, x, lambda ops, x: ops.activate(x, f, times=x)))
+        assert_allclose(got, wide * gate * wide, rtol=1e-5, atol=tolerance + 1e-30)
+
+
+def test_rope_at_far_positions_on_three_axes():
+    x, axes = normal(20, 2 * 42), np.arange(19, dtype=np.int32) % 3
+    rope = Rope(frequencies=np.geomspace(1, 1e-5, 19, dtype=np.float32), axes=axes, magnitude=1.5)
+    positions = np.random.default_rng(0).integers(0, 10**6, (20, 3)).astype(np.int32)
+
+    def compute(backend):
+        program = backend.compile(lambda ops: ops.rope(ops.inputs(84), ops.rope_angles(rope), 42), None, None)
+        return program.run(feed(x, rope_positions=positions)).hidden
+
+    angles = (positions[:, axes].astype(np.float32) * rope.frequencies).astype(np.float64)
+    first, second, rest = np.split(x.reshape(20, 2, 42), [19, 38], axis=2)
+    turned = (first + 1j * second) * 1.5 * np.exp(1j * angles)[:, None]
+    expected = np.concatenate([turned.real, turned.imag, rest], axis=2).reshape(20, 84)
+    assert_allclose(on_every_machine(compute), expected, atol=1e-5)
+
+
+def attend(backend, x, spec, dtype, sizes, block_size=16):
+    """Feeds `x` (q, k and v side by side) in chunks of the given sizes."""
+    blocks = -(-len(x) // block_size)
+    cache = backend.cache(CacheSpec([spec], block_size, np.dtype(dtype)), blocks)
+    widths = [count * spec.head_dim for count in (spec.heads, spec.kv_heads, spec.kv_heads)]
+    program = backend.compile(
+        lambda ops: ops.attention(*ops.split(ops.inputs(sum(widths)), widths), spec), None, cache
+    )
+    table, parts, start = np.random.default_rng(0).permutation(blocks).astype(np.int32), [], 0
+    for rows in np.split(x, np.cumsum(sizes, dtype=int)):
+        parts.append(program.run(feed(rows, Chunk([0] * len(rows), start), blocks=table)).hidden)
+        start += len(rows)
+    return np.concatenate(parts)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "window", "length"),
+    [(3, 1, 10, None, 790), (2, 2, 16, 300, 790), (7, 1, 24, 5, 530), (1, 1, 136, None, 270)],
+)
+def test_attention_across_spans(backend, dtype, heads, kv_heads, dim, window, length):
+    spec = Attention(heads=heads, kv_heads=kv_heads, head_dim=dim, scale=dim**-0.5, layer=0, window=window)
+    x = normal(length, (heads + 2 * kv_heads) * dim)
+    got = on_every_machine(lambda b: attend(b, x, spec, dtype, [255, 1, 1, length - 259, 1]))
+    for sizes, block_size in [([], 48), ([1] * (length - 1), 32)]:
+        assert_same_bits(attend(backend, x, spec, dtype, sizes, block_size), got)
+
+    q, k, v = np.split(x.reshape(length, -1, dim).transpose(1, 0, 2), [heads, heads + kv_heads])
+    k, v = (part.astype(dtype).astype(np.float64).repeat(heads // kv_heads, axis=0) for part in (k, v))
+    distance = np.arange(length)[:, None] - np.arange(length)
+    weights = np.exp(spec.scale * q @ k.mT) * ((distance >= 0) & (distance < (window or length)))
+    expected = (weights / weights.sum(axis=2, keepdims=True) @ v).transpose(1, 0, 2)
+    assert_allclose(got, expected.reshape(length, -1), atol=1e-5)
+
+
+@pytest.mark.parametrize("isa", ISAS)
+def test_attention_at_every_row_count(backend, isa):
+    spec = Attention(heads=3, kv_heads=1, head_dim=10, scale=0.3, layer=0, window=40)
+    x = normal(sum(range(71)), 50)
+    with closing(NativeBackend(2, isa)) as chunked:
+        got = attend(chunked, x, spec, np.float16, range(1, 70))
+    assert_same_bits(got, attend(backend, x, spec, np.float16, []))
+
+
+def every_finite_half():
+    halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    return halves[np.isfinite(halves)]
+
+
+def test_the_cache_rounds_to_float16_as_numpy_does():
+    exact = np.unique(every_finite_half().astype(np.float32))
+    ties = (exact[1:] + exact[:-1]) / 2
+    values = np.concatenate([exact, ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf)])
+    values = np.resize(values, (len(values) // 128 + 1, 128))
+    # A row that sees only itself gives back its own cached value.
+    spec = Attention(heads=1, kv_heads=1, head_dim=128, scale=1, layer=0, window=1)
+    got = on_every_machine(lambda b: attend(b, np.pad(values, ((0, 0), (256, 0))), spec, np.float16, []))
+    assert_array_equal(got, values.astype(np.float16))
+
+
+def test_every_float16_weight_widens_exactly():
+    table = every_finite_half().reshape(-1, 64)
+
+    def compute(backend):
+        program = backend.compile(lambda ops: ops.embed(matrix(backend, table)), None, None)
+        return program.run(make_batch(Chunk(range(len(table))))).hidden
+
+    assert_same_bits(on_every_machine(compute), table.astype(np.float32))
+
+
+def test_readouts_at_every_row_count():
+    head, x, rng = normal(333, 9), normal(150, 9), np.random.default_rng(0)
+    readouts = feed(x).readouts
+    readouts["key"], readouts["top_logprobs"] = np.arange(150), 5
+    for name, values in {
+        "target": [SAMPLE, SAMPLE, 332],
+        "temperature": [0, 0.7, 2],
+        "score_temperature": [1, 3],
+        "top_k": [0, 7],
+        "top_p": [1, 0.8],
+        "min_p": [0, 0.05],
+    }.items():
+        readouts[name] = rng.choice(values, 150)
+
+    def compute(backend):
+        program = backend.compile(lambda ops: ops.inputs(9), matrix(backend, head), None)
+        whole = program.run(feed(x, readouts=readouts)).scores
+        for count in range(1, 71):
+            assert program.run(feed(x[-count:], readouts=readouts[-count:])).scores == whole[-count:]
+        return np.column_stack(list(whole._columns())).astype(np.float32)
+
+    on_every_machine(compute)
+
+
+@pytest.mark.parametrize(
+    ("name", "column", "value"),
+    [
+        *(("token_ids", ..., value) for value in (-1, 301)),
+        *(("blocks", ..., value) for value in (-1, SEQUENCES * BLOCKS_EACH)),
+        *(("readout_rows", ..., value) for value in (-1, 3)),
+        *(("candidates", ..., value) for value in (-1, 301)),
+        *(("adjustments", "token", value) for value in (-1, 301)),
+        *(("segments", "row", value) for value in (-1, 1)),
+        *(("segments", "rows", value) for value in (0, 2, 4)),
+        *(("segments", "position", value) for value in (-1, 10**6)),
+        *(("segments", "table", value) for value in (-1, SEQUENCES * BLOCKS_EACH)),
+        ("readouts", "target", 301),
+        ("readouts", "top_logprobs", 302),
+        ("readouts", "adjustments_begin", -1),
+        ("readouts", "adjustments_end", 2),
+    ],
+)
+def test_a_bad_index_is_refused(backend, name, column, value):
+    spec = Attention(heads=1, kv_heads=1, head_dim=8, scale=1, layer=0)
+    cache = backend.cache(CacheSpec([spec], 16, np.dtype(np.float16)), SEQUENCES * BLOCKS_EACH)
+    table = matrix(backend, normal(301, 8))
+    program = backend.compile(lambda ops: ops.attention(*[ops.embed(table)] * 3, spec), table, cache)
+    good = make_batch(Chunk([1, 2, 3]), adjustments=np.zeros(1, ADJUSTMENT))
+    before, bad = program.run(good).scores, getattr(good, name).copy()
+    bad[column] = value
+    with pytest.raises(IndexError):
+        program.run(replace(good, **{name: bad}))
+    assert program.run(good).scores == before
+
+
+def test_an_isa_that_the_cpu_lacks_is_refused():
+    with pytest.raises(ConfigError, match="runs only"):
+        NativeBackend(1, "avx2" if "neon" in ISAS else "neon")
