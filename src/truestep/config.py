@@ -3,7 +3,7 @@
 # ruff: noqa: RUF009  (`setting` returns a dataclass field)
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, get_args, get_origin
 
@@ -54,6 +54,9 @@ class Limits:
     max_score_entries: int = setting(16_000_000, "Positions × top log-probabilities in one call.")
     max_waiting_calls: int = setting(1024, "Unfinished calls; more are refused until some end.")
     max_lora_rank: int = setting(256, "The rank of an adapter.")
+    max_images: int = setting(32, "Images in one prompt.")
+    max_image_pixels: int = setting(64_000_000, "Pixels in one image, checked before it is decoded.")
+    max_image_bytes: int = setting(32 << 20, "Bytes in one image file.")
 
     def __post_init__(self) -> None:
         _require_positive(self, *(limit.name for limit in fields(self)))
@@ -82,6 +85,15 @@ class EngineConfig:
         default_factory=dict, metadata={"help": "PEFT LoRA adapters, chosen by name in a request."}
     )
     enable_updates: bool = setting(False, "Leave room in memory for replacing the weights while serving.")
+    mm_processor_kwargs: dict[str, Any] | None = setting(None, "Default options of the image processor.")
+    media_root: str | None = setting(None, "Allow images from files below this folder.")
+    allowed_media_domains: Sequence[str] = setting((), "Allow images from URLs on these hosts.")
+    media_timeout: float = setting(10.0, "Seconds to fetch one image.")
+    encoder_cache_size: int | str = setting("512MiB", "Memory for the embeddings of images.")
+    max_encoder_batch: int = setting(8, "Images that are encoded together.")
+    encoder_url: Sequence[str] = setting((), "Encoder workers that take the images; no tower is loaded here.")
+    encoder_api_key: str | None = setting(None, "The workers' key. Default: --api-key.")
+    encoder_timeout: float = setting(300.0, "Seconds that a worker may take over one image.")
     debug_anomalies: bool = setting(False, "Name the first op and layer that produce a NaN or Inf (slow).")
     limits: Limits = field(default_factory=Limits)
 
@@ -94,7 +106,7 @@ class EngineConfig:
         _require_positive(
             self,
             *("threads", "max_model_len", "max_num_seqs"),
-            *("max_num_batched_tokens", "block_size", "kv_cache_tokens"),
+            *("max_num_batched_tokens", "block_size", "kv_cache_tokens", "max_encoder_batch"),
         )
         if self.block_size % PAGE_TOKENS:
             raise ConfigError(f"--block-size must be a multiple of {PAGE_TOKENS}, not {self.block_size}")
@@ -104,5 +116,12 @@ class EngineConfig:
             )
         if self.max_cache_size is not None:
             parse_size(self.max_cache_size)
+        parse_size(self.encoder_cache_size)
+        for name in ("media_timeout", "encoder_timeout"):
+            if not 0 < getattr(self, name) < float("inf"):
+                raise ConfigError(f"{flag(name)} must be above 0, not {getattr(self, name)}")
+        for name in ("allowed_media_domains", "encoder_url"):
+            if isinstance(getattr(self, name), str):
+                raise ConfigError(f"{name} takes a list, not one string")
         if self.isa != "auto" and self.backend != "native":
             raise ConfigError(f"--isa applies to the native back end, not to {self.backend}")

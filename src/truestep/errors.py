@@ -35,3 +35,7 @@ class NumericalError(TruestepError):
 
 class EngineStoppedError(TruestepError):
     """The engine was closed, or died."""
+
+
+class EncoderUnavailableError(TruestepError):
+    """No encoder worker could take an image. Requests without images are not affected."""

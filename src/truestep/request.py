@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal, Self
 
+from truestep.images import PlacedImage, Prompt
 from truestep.scores import Ints, Scores
 
 FinishReason = Literal["stop", "length"]
@@ -55,6 +56,12 @@ class Request:
     cache_salt: str | None = None
     # Resuming: the tokens that choice 0 already produced elsewhere.
     output_ids: Sequence[int] = ()
+    images: Sequence[PlacedImage] = ()
+    rope_positions: Ints | None = None  # of the first tokens; later ones count on from the largest
+
+    @classmethod
+    def from_prompt(cls, prompt: Prompt, **rest: Any) -> Self:
+        return cls(prompt_ids=prompt.ids, images=prompt.images, rope_positions=prompt.rope_positions, **rest)
 
 
 @dataclass(frozen=True, kw_only=True)

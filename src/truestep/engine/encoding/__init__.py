@@ -1,0 +1,1 @@
+"""Turns images into embeddings, once each: here, or on encoder workers."""

@@ -1,0 +1,99 @@
+"""Makes prompts from what callers send: text, ids or messages, with or without images."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from truestep.config import EngineConfig
+from truestep.errors import ConfigError, InvalidRequestError
+from truestep.images import Image, Prompt
+from truestep.prompts.chat import image_references
+from truestep.prompts.media import MediaSources
+from truestep.prompts.tokenizer import Tokenizer
+from truestep.prompts.vision import ImagePrompts
+
+Options = Mapping[str, Any] | None
+
+
+class Prompter:
+    """Its methods block while they fetch, decode and tokenise."""
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        tokenizer: Tokenizer,
+        vision: ImagePrompts | None,
+        context: int,
+        any_path: bool,
+    ) -> None:
+        root = None if config.media_root is None else Path(config.media_root)
+        if root and not (config.media_root and root.is_dir()):
+            raise ConfigError(f"--media-root {config.media_root!r} is not a folder")
+        self._tokenizer, self._vision, self._context = tokenizer, vision, context
+        self._max_images = config.limits.max_images
+        self._sources = MediaSources(
+            root,
+            config.allowed_media_domains,
+            config.limits.max_image_bytes,
+            config.media_timeout,
+            any_path=any_path and root is None,
+        )
+
+    @property
+    def takes_images(self) -> bool:
+        return self._vision is not None
+
+    def plain(
+        self,
+        prompt: str | Sequence[int],
+        images: Sequence[object] = (),
+        *,
+        mm_processor_kwargs: Options = None,
+        add_special_tokens: bool = True,
+        any_length: bool = False,
+    ) -> Prompt:
+        """Text too long for the context is refused early, unless `any_length`."""
+        opened, limit = self._open(images, mm_processor_kwargs), None if any_length else self._context
+        if self._vision and opened:
+            if isinstance(prompt, str):
+                return self._vision.encode(prompt, opened, add_special_tokens, limit)
+            return self._vision.expand(prompt, opened, limit)
+        if isinstance(prompt, str):
+            return Prompt(self._tokenizer.encode(prompt, add_special_tokens, limit))
+        return Prompt(prompt)
+
+    def chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        mm_processor_kwargs: Options = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Options = None,
+        any_length: bool = False,
+    ) -> Prompt:
+        opened = self._open(image_references(messages), mm_processor_kwargs)
+        options: dict[str, Any] = {
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+            "chat_template_kwargs": chat_template_kwargs,
+            "max_tokens": None if any_length else self._context,
+        }
+        if self._vision:
+            return self._vision.encode_chat(messages, opened, **options)
+        return Prompt(self._tokenizer.encode_chat(messages, **options))
+
+    def _open(self, references: Sequence[Any], options: Options) -> list[Image]:
+        if self._vision is None:
+            if len(references) or options:
+                raise InvalidRequestError("this model takes no images, and no mm_processor_kwargs")
+            return []
+        if len(references) > self._max_images:
+            raise InvalidRequestError(
+                f"the prompt has {len(references)} images, but the limit is {self._max_images} (--max-images)"
+            )
+        merged = self._vision.options(options)
+        return [
+            self._vision.open(self._sources.read(str(item)) if isinstance(item, str | Path) else item, merged)
+            for item in references
+        ]
