@@ -98,9 +98,13 @@ class Tokenizer:
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         max_tokens: int | None = None,
+        processor_template: str | None = None,
     ) -> list[int]:
-        """The ids that `apply_chat_template` gives. `max_tokens` is as in `encode`."""
-        if not self.chat_template:
+        """The ids that `apply_chat_template` gives. `max_tokens` is as in `encode`.
+
+        With a `processor_template`, they are a processor's instead, with one placeholder for each image.
+        """
+        if not (template := processor_template or self.chat_template):
             raise InvalidRequestError("this model has no chat template: send a plain prompt", "messages")
         if add_generation_prompt and continue_final_message:
             raise InvalidRequestError(
@@ -109,12 +113,15 @@ class Tokenizer:
         variables = chat_template_kwargs or {}
         if reserved := ", ".join(sorted(self._reserved_variables.intersection(variables))):
             raise InvalidRequestError(f"chat_template_kwargs may not set {reserved}", "chat_template_kwargs")
-        conversation = normalize_messages(messages, self.chat_template)
+        # A template that knows nothing of images would print a list of parts as Python does.
+        as_parts = processor_template is not None and "image" in template
+        conversation = normalize_messages(messages, template, as_parts)
 
         def apply(**options: bool) -> Any:
             try:
                 return self._tokenizer.apply_chat_template(
                     conversation,
+                    chat_template=processor_template,
                     add_generation_prompt=add_generation_prompt,
                     continue_final_message=continue_final_message,
                     **options,
@@ -130,7 +137,9 @@ class Tokenizer:
             with self._sanitizing:
                 return list(apply(tokenize=True, return_dict=False))
         # The template has written the special tokens: adding them again would double BOS.
-        return self._encode(text, add_special_tokens=False)
+        # A processor trusts it to have done so only if it starts with BOS.
+        starts_with_bos = self.bos_token is not None and text.startswith(self.bos_token)
+        return self._encode(text, add_special_tokens=processor_template is not None and not starts_with_bos)
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = False) -> str:
         """The text of `ids`, with U+FFFD for bytes that are not UTF-8."""
@@ -148,6 +157,13 @@ class Tokenizer:
 
     def token_text(self, token_id: int) -> str:
         return self.token_bytes(token_id).decode(errors="replace")
+
+    def stands_alone(self, text: str) -> bool:
+        """Whether `text` is always one token, and leaves the text on either side of it as it is."""
+        return any(
+            token.content == text and not (token.lstrip or token.rstrip or token.single_word)
+            for token in self._backend.get_added_tokens_decoder().values()
+        )
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # The batch call releases the GIL, and its fast form skips the offsets.

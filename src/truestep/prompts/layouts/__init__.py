@@ -1,0 +1,17 @@
+"""How each family of models lays an image out in a prompt, found by the `model_type` of its config."""
+
+from collections.abc import Callable
+from typing import Any
+
+from truestep.prompts.layouts.base import Layout
+from truestep.prompts.layouts.grid import GridLayout
+from truestep.prompts.layouts.tiles import TileLayout
+from truestep.prompts.tokenizer import Tokenizer
+
+# The name of transformers' image processor, and the layout, made from that processor and the model's config.
+LAYOUTS: dict[str, tuple[str, Callable[[Any, Any, Tokenizer], Layout]]] = {
+    "idefics3": ("Idefics3ImageProcessorPil", TileLayout),
+    "smolvlm": ("SmolVLMImageProcessorPil", TileLayout),
+    "qwen2_5_vl": ("Qwen2VLImageProcessorPil", GridLayout),
+    "qwen3_vl": ("Qwen2VLImageProcessorPil", GridLayout),
+}
