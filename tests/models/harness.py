@@ -10,7 +10,7 @@ import numpy as np
 from truestep.batch import NO_ADAPTER, READOUT, ROPE_AXES, SEGMENT, Batch
 from truestep.checkpoints.checkpoint import Checkpoint
 from truestep.checkpoints.weights import Weights
-from truestep.models import load_model
+from truestep.models import load_parts
 from truestep.ops.protocol import Backend, CacheSpec
 from truestep.scores import Floats
 
@@ -62,7 +62,8 @@ class LoadedModel:
     def __init__(self, backend: Backend, name: Path | str, cache_type: type = np.float32) -> None:
         checkpoint = Checkpoint.open(str(name))
         weights = Weights(checkpoint, backend)
-        self.decoder = load_model(checkpoint.config, weights)
+        model = load_parts(checkpoint.config, weights)
+        self.decoder, self.tower = model.decoder, model.tower
         self.sites = weights.sites
         spec = CacheSpec(self.decoder.cache_layers, BLOCK_SIZE, np.dtype(cache_type))
         self.cache = backend.cache(spec, SEQUENCES * BLOCKS_EACH)

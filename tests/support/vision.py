@@ -175,7 +175,7 @@ def reference_inputs(
 def reference_logprobs(
     folder: Path | str, inputs: Mapping[str, Any], extra_ids: Sequence[int] = (), adapter: Path | None = None
 ) -> NDArray[np.float32]:
-    """`[prompt + extra ids, vocabulary]`, in float32. Row i is the distribution of the token after token i."""
+    """`[prompt + extra ids, vocabulary]`, in float32. Row i predicts the token after token i."""
     extra = torch.tensor([list(extra_ids)], dtype=torch.long)
     tails = {"input_ids": extra, "attention_mask": extra * 0 + 1, "mm_token_type_ids": extra * 0}
     longer = {key: torch.cat([x, tails[key]], 1) if key in tails else x for key, x in inputs.items()}

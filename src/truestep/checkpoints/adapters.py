@@ -25,6 +25,7 @@ TENSOR_NAME = re.compile(r"base_model\.model\.(?P<module>.+?)\.(?:(?P<half>lora_
 class Adapter:
     changes: dict[str, LowRank]  # by matrix name
     digest: str  # equal for adapters that make the same changes
+    tower_digest: str | None = None  # likewise, of any changes to the vision tower and its connector
 
 
 def load_adapter(path: str, sites: Mapping[str, Site], max_rank: int, root: Path | None = None) -> Adapter:
@@ -33,7 +34,9 @@ def load_adapter(path: str, sites: Mapping[str, Site], max_rank: int, root: Path
     fields = source.read_json(CONFIG)
     try:
         config = LoraConfig(fields)
-        halves = _pair_up(_open_weights(source).tensors.values(), sites)
+        tensors = _open_weights(source).tensors
+        sites = _as_named_by(tensors, sites)
+        halves = _pair_up(tensors.values(), sites)
         _check_targets(config, halves, sites)
         parts: dict[str, list[tuple[Site, LowRank]]] = defaultdict(list)
         for module, site in sites.items():
@@ -44,7 +47,8 @@ def load_adapter(path: str, sites: Mapping[str, Site], max_rank: int, root: Path
     except CheckpointError as error:
         raise CheckpointError(f"cannot load the adapter {path}: {error}") from error
     changes = {matrix: _fuse(parts[matrix]) for matrix in sorted(parts)}
-    return Adapter(changes, _digest(changes))
+    to_tower = {matrix: change for matrix, change in changes.items() if parts[matrix][0][0].in_tower}
+    return Adapter(changes, _digest(changes), _digest(to_tower) if to_tower else None)
 
 
 def _open_weights(source: Source) -> TensorFile:
@@ -55,6 +59,13 @@ def _open_weights(source: Source) -> TensorFile:
             "not loaded: save the adapter again with PEFT"
         )
     return TensorFile(path, WEIGHTS)
+
+
+def _as_named_by(tensors: Iterable[str], sites: Mapping[str, Site]) -> Mapping[str, Site]:
+    """The sites under the names that they had when the adapter was made, which its patterns also use."""
+    former = {site.former_name: site for site in sites.values()}
+    modules = {name["module"] for name in map(TENSOR_NAME.fullmatch, tensors) if name}
+    return former if len(modules & former.keys()) > len(modules & sites.keys()) else sites
 
 
 def _pair_up(
@@ -83,7 +94,7 @@ def _check_targets(config: LoraConfig, halves: Mapping[str, object], sites: Mapp
     choosers = "target_modules, exclude_modules and layers_to_transform"
     tables = {site.matrix for site in sites.values() if site.is_embedding}
     for module, site in sites.items():
-        targeted = not site.is_embedding and config.targets(module)
+        targeted = not site.is_embedding and config.targets(module, is_linear=len(site.stored.shape) == 2)
         if module in halves and not targeted:
             raise CheckpointError(f"it has tensors for {module}, which {choosers} leave out")
         if targeted and module not in halves:
@@ -99,15 +110,16 @@ def _read_change(
     if rank > max_rank:
         raise CheckpointError(f"{module} has rank {rank}, but --max-lora-rank is {max_rank}")
     matrices = []
+    row_shape = site.stored.shape[1:]  # for a convolution, its channels and then its kernel
     for half, shape, scale in (
-        ("lora_A", (rank, site.inputs), 1),
-        ("lora_B", (len(site.outputs), rank), config.scale(module)),
+        ("lora_A", (rank, *row_shape), 1),
+        ("lora_B", (len(site.outputs), rank, *[1] * len(row_shape[1:])), config.scale(module)),
     ):
         if half not in halves:
             raise CheckpointError(f"{module}.{half}.weight is missing from {WEIGHTS}")
         halves[half].require_shape(*shape)
         with np.errstate(over="ignore", invalid="ignore"):
-            matrices.append(halves[half].read() * np.float32(scale))
+            matrices.append(halves[half].read().reshape(shape[0], -1) * np.float32(scale))
         if not np.isfinite(matrices[-1]).all():
             raise CheckpointError(f"{halves[half]} holds NaN or Inf")
     return LowRank(*matrices)

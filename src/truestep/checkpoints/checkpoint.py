@@ -120,13 +120,12 @@ class Checkpoint:
 
     def _read_eos_token_ids(self) -> frozenset[int]:
         generation = self._source.read_json(GENERATION_CONFIG)
-        # A vision model's text config may still name the end token of the model that it was built on.
-        config = self.config if generation.get("eos_token_id") is not None else self.config.get_text_config()
+        configured, generated = getattr(self.config, "eos_token_id", None), generation.get("eos_token_id")
+        if configured is None and generated is None:
+            # A last resort, since it may name the end token of the model that a vision model was built on.
+            configured = getattr(self.config.get_text_config(), "eos_token_id", None)
         found: set[int] = set()
-        for file, value in (
-            (CONFIG, getattr(config, "eos_token_id", None)),
-            (GENERATION_CONFIG, generation.get("eos_token_id")),
-        ):
+        for file, value in ((CONFIG, configured), (GENERATION_CONFIG, generated)):
             ids = [] if value is None else value if isinstance(value, list) else [value]
             if not all(type(token) is int for token in ids):
                 raise CheckpointError(f"eos_token_id in {file} must be an id or a list of ids, not {value!r}")

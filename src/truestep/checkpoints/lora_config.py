@@ -51,14 +51,14 @@ class LoraConfig:
         if not all(type(layer) is int for layer in self._layers):
             raise CheckpointError("layers_to_transform must be an index or a list of indices")
 
-    def targets(self, module: str) -> bool:
+    def targets(self, module: str, is_linear: bool) -> bool:
         if isinstance(self._excluded, str):
             if _match("exclude_modules", self._excluded, module):
                 return False
         elif _ends_with_any(module, self._excluded):
             return False
         if self._targets == "all-linear":
-            return module != "lm_head"
+            return is_linear and module != "lm_head"
         if isinstance(self._targets, str):
             return bool(_match("target_modules", self._targets, module))
         if module in self._targets:  # a full name overrides layers_to_transform

@@ -1,5 +1,6 @@
 """Moving a checkpoint's tensors into a back end, as a model asks for them."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,9 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from truestep.checkpoints.checkpoint import Checkpoint
+from truestep.checkpoints.naming import Selection
 from truestep.checkpoints.tensors import StoredTensor
 from truestep.errors import CheckpointError
 from truestep.ops.protocol import Backend, Matrix, Vector
+from truestep.scores import Floats
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,13 +25,15 @@ class Site:
     matrix_outputs: int
     inputs: int
     stored: StoredTensor
+    former_name: str  # the module's, in adapters made with earlier versions of transformers
+    in_tower: bool
     is_embedding: bool = False
 
 
 class Weights:
     """Checks each tensor against the shape that the model expects, and that none is left over.
 
-    `progress` is called with counts of bytes, which add up to the checkpoint's `weight_bytes`.
+    `progress` is called with counts of bytes, which add up to the size of the selected tensors.
     """
 
     def __init__(
@@ -38,33 +43,56 @@ class Weights:
         self._checkpoint = checkpoint
         self._backend = backend
         self._progress = progress or (lambda count: None)
-        self._unused = dict(checkpoint.tensors)
+        self._selection = Selection()
+        self._tensors = checkpoint.tensors
+        self._unused = dict(self._tensors)
         checkpoint.start_hashing()
 
-    def matrix(self, modules: Mapping[str, int], inputs: int) -> Matrix:
+    def select(self, selection: Selection) -> None:
+        """Before anything is loaded. Tensors left out are still checked, but give empty handles."""
+        self._selection, self._tensors = selection, {}
+        for name, tensor in self._checkpoint.tensors.items():
+            if (other := self._tensors.setdefault(selection.naming.current(name), tensor)) is not tensor:
+                raise CheckpointError(f"{other} and {tensor} are two names for one tensor")
+        self._unused = dict(self._tensors)
+
+    def matrix(self, modules: Mapping[str, int], *row_shape: int) -> Matrix:
         """The weights of these modules, each with the given number of outputs, stacked into one matrix."""
+        inputs, naming = math.prod(row_shape), self._selection.naming
         first, *others = modules
         name = "+".join([first, *(module.rpartition(".")[2] for module in others)])
         total, start = sum(modules.values()), 0
         parts = []
         for module, outputs in modules.items():
-            parts.append(self._take(f"{module}.weight", outputs, inputs))
+            parts.append(self._take(f"{module}.weight", outputs, *row_shape))
             self.sites[module] = Site(
                 matrix=name,
                 outputs=range(start, start + outputs),
                 matrix_outputs=total,
                 inputs=inputs,
                 stored=parts[-1],
+                former_name=naming.former(module),
+                in_tower=naming.in_tower(module),
             )
             start += outputs
+        if not self._selection.includes(first):
+            return Matrix(None)
         dtypes = {part.dtype for part in parts}
         dtype = dtypes.pop() if len(dtypes) == 1 else np.dtype(np.float32)
-        return self._backend.matrix(name, (total, inputs), dtype, self._stream(parts, dtype))
+        groups = (rows.reshape(-1, inputs) for rows in self._stream(parts, dtype))
+        return self._backend.matrix(name, (total, inputs), dtype, groups)
 
     def vector(self, tensors: Mapping[str, int]) -> Vector:
         """These tensors, each of the given length, end to end."""
         parts = [self._take(name, length) for name, length in tensors.items()]
-        return self._backend.vector(np.concatenate(list(self._stream(parts, np.dtype(np.float32)))))
+        if not self._selection.includes(parts[0].name):
+            return Vector(None)
+        return self._backend.vector(self._read(parts))
+
+    def host_table(self, module: str, rows: int, width: int) -> Floats:
+        """A table that the model looks up by itself, outside the back end."""
+        table = self._take(f"{module}.weight", rows, width)
+        return self._read([table]) if self._selection.includes(module) else np.zeros((0, width), np.float32)
 
     def table_and_head(
         self, table: str, head: str, vocab_size: int, width: int, tied: bool
@@ -73,13 +101,15 @@ class Weights:
         stored_table, stored_head = (self._unused.get(f"{module}.weight") for module in (table, head))
         if tied and stored_table and stored_head:
             # Like transformers, believe the tensors over the config when the two differ.
-            tied = stored_table.equals(stored_head)
+            tied = not self._selection.includes(head) or stored_table.equals(stored_head)
             if tied:
-                self._skip(stored_head.name)
+                self._skip(f"{head}.weight")
         if tied:
             kept = head if stored_head and not stored_table else table
             matrices = (self.matrix({kept: vocab_size}, width),) * 2
-            self.sites[table] = self.sites[head] = self.sites[kept]
+            site = self.sites[kept]
+            for module in (table, head):
+                self.sites[module] = replace(site, former_name=self._selection.naming.former(module))
         else:
             matrices = self.matrix({table: vocab_size}, width), self.matrix({head: vocab_size}, width)
         self.sites[table] = replace(self.sites[table], is_embedding=True)
@@ -98,7 +128,7 @@ class Weights:
             )
 
     def _take(self, name: str, *shape: int) -> StoredTensor:
-        tensors = self._checkpoint.tensors
+        tensors = self._tensors
         if name not in tensors:
             files = sorted({tensor.file.name for tensor in tensors.values()})
             where = files[0] if len(files) == 1 else f"all {len(files)} shards"
@@ -108,7 +138,12 @@ class Weights:
         return tensors[name]
 
     def _skip(self, name: str) -> None:
-        self._progress(self._unused.pop(name).nbytes)
+        tensor = self._unused.pop(name)
+        if self._selection.includes(name):
+            self._progress(tensor.nbytes)
+
+    def _read(self, parts: Sequence[StoredTensor]) -> Floats:
+        return np.concatenate(list(self._stream(parts, np.dtype(np.float32))))
 
     def _stream(self, parts: Sequence[StoredTensor], dtype: np.dtype[Any]) -> Iterator[NDArray[Any]]:
         for part in parts:

@@ -1,14 +1,38 @@
 """Model families, found by the `model_type` of their config."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
+from truestep.checkpoints.checkpoint import Checkpoint
+from truestep.checkpoints.naming import Naming, Selection
 from truestep.checkpoints.weights import Weights
 from truestep.errors import CheckpointError
-from truestep.models import llama
+from truestep.models import idefics3, llama, qwen2_5_vl, qwen3_vl, qwen_vision
 from truestep.models.decoder import Decoder
+from truestep.models.tower import Tower
 
-FAMILIES: dict[str, Callable[[Any, Weights], Decoder]] = {"llama": llama.load}
+
+@dataclass(frozen=True)
+class Family:
+    load_decoder: Callable[[Any, Weights], Decoder]
+    load_tower: Callable[[Any, Weights], Tower] | None = None
+    naming: Naming = field(default_factory=Naming)
+
+
+FAMILIES = {
+    "llama": Family(llama.load_decoder),
+    "idefics3": Family(idefics3.load_decoder, idefics3.load_tower, idefics3.NAMING),
+    "smolvlm": Family(idefics3.load_decoder, idefics3.load_tower, idefics3.NAMING),
+    "qwen2_5_vl": Family(qwen2_5_vl.load_decoder, qwen2_5_vl.load_tower, qwen_vision.NAMING),
+    "qwen3_vl": Family(qwen3_vl.load_decoder, qwen3_vl.load_tower, qwen_vision.NAMING),
+}
+
+
+@dataclass(frozen=True)
+class Model:
+    decoder: Decoder | None
+    tower: Tower | None
 
 
 def check_supported(config: Any) -> None:
@@ -20,9 +44,34 @@ def check_supported(config: Any) -> None:
         )
 
 
-def load_model(config: Any, weights: Weights) -> Decoder:
-    """Build the model, and check that it used every tensor."""
-    check_supported(config)
-    model = FAMILIES[config.model_type](config, weights)
+def has_tower(config: Any) -> bool:
+    return _family(config).load_tower is not None
+
+
+def bytes_to_load(checkpoint: Checkpoint, *, decoder: bool = True, tower: bool = True) -> int:
+    """What `load_parts` will report as progress, from the files' headers alone."""
+    selection = Selection(_family(checkpoint.config).naming, decoder, tower)
+    return sum(tensor.nbytes for name, tensor in checkpoint.tensors.items() if selection.includes(name))
+
+
+def load_parts(config: Any, weights: Weights, *, decoder: bool = True, tower: bool = True) -> Model:
+    """Build the parts asked for, and check that the whole model has a use for every tensor."""
+    family = _family(config)
+    weights.select(Selection(family.naming, decoder, tower))
+    # A part that is left out is built too, from empty handles: that checks its tensors and lists its sites.
+    built_tower = family.load_tower(config, weights) if family.load_tower else None
+    built_decoder = family.load_decoder(config, weights)
     weights.finish()
-    return model
+    return Model(built_decoder if decoder else None, built_tower if tower else None)
+
+
+def load_model(config: Any, weights: Weights) -> Decoder:
+    """The decoder alone."""
+    decoder = load_parts(config, weights, tower=False).decoder
+    assert decoder is not None
+    return decoder
+
+
+def _family(config: Any) -> Family:
+    check_supported(config)
+    return FAMILIES[config.model_type]

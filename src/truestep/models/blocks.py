@@ -1,5 +1,6 @@
 """The parts that families share. Each holds handles to its weights, and is called with the ops to use."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
@@ -37,6 +38,14 @@ class Linear:
         biases = {f"{module}.bias": width for module, width in modules.items()}
         return cls(weights.matrix(modules, inputs), weights.vector(biases) if bias else None)
 
+    @classmethod
+    def load_convolution(
+        cls, weights: Weights, module: str, outputs: int, kernel: tuple[int, ...], bias: bool
+    ) -> Self:
+        """One whose stride is its kernel, which makes it a matrix over flattened patches."""
+        weight = weights.matrix({module: outputs}, *kernel)
+        return cls(weight, weights.vector({f"{module}.bias": outputs}) if bias else None)
+
     def __call__(self, ops: Ops, x: Rows, add: Rows | None = None) -> Rows:
         return ops.linear(x, self.weight, self.bias, add)
 
@@ -54,21 +63,67 @@ class RmsNorm:
         return ops.rms_norm(x, self.weight, self.eps)
 
 
+@dataclass(frozen=True)
+class LayerNorm:
+    weight: Vector
+    bias: Vector
+    eps: float
+
+    @classmethod
+    def load(cls, weights: Weights, module: str, width: int, eps: float) -> Self:
+        return cls(
+            weights.vector({f"{module}.weight": width}), weights.vector({f"{module}.bias": width}), eps
+        )
+
+    def __call__(self, ops: Ops, x: Rows) -> Rows:
+        return ops.layer_norm(x, self.weight, self.bias, self.eps)
+
+
+@dataclass(frozen=True, kw_only=True)
 class SelfAttention:
-    """Grouped-query attention with rope. The caller applies `output`, so that it can drop rows first."""
+    """Grouped-query attention. The caller applies `output`, so that it can drop rows first."""
 
-    def __init__(self, weights: Weights, prefix: str, width: int, spec: Attention, bias: bool) -> None:
-        queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-        self.spec = spec
-        self.widths = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
-        self.qkv = Linear.load(weights, prefix, self.widths, width, bias)
-        self.output = Linear.load(weights, prefix, {"o_proj": width}, queries, bias)
+    spec: Attention
+    qkv: Linear
+    output: Linear
+    qk_norms: tuple[RmsNorm, RmsNorm] | None = None  # over each head
 
-    def __call__(self, ops: Ops, x: Rows, angles: Rows) -> Rows:
-        q, k, v = ops.split(self.qkv(ops, x), list(self.widths.values()))
-        q = ops.rope(q, angles, self.spec.head_dim)
-        k = ops.rope(k, angles, self.spec.head_dim)
-        return ops.attention(q, k, v, self.spec)
+    def __call__(self, ops: Ops, x: Rows, angles: Rows | None) -> Rows:
+        return self.attend(ops, self.qkv(ops, x), angles)
+
+    def attend(self, ops: Ops, qkv: Rows, angles: Rows | None) -> Rows:
+        spec = self.spec
+        q, k, v = ops.split(qkv, [n * spec.head_dim for n in (spec.heads, spec.kv_heads, spec.kv_heads)])
+        if self.qk_norms:
+            q, k = self.qk_norms[0](ops, q), self.qk_norms[1](ops, k)
+        if angles is not None:
+            q, k = ops.rope(q, angles, spec.head_dim), ops.rope(k, angles, spec.head_dim)
+        return ops.attention(q, k, v, spec)
+
+
+def bidirectional(width: int, heads: int) -> Attention:
+    head_dim = width // heads
+    return Attention(
+        heads=heads, kv_heads=heads, head_dim=head_dim, scale=1 / math.sqrt(head_dim), layer=None
+    )
+
+
+class PlainMlp:
+    def __init__(
+        self,
+        weights: Weights,
+        prefix: str,
+        names: tuple[str, str],
+        widths: tuple[int, int, int],
+        activation: Activation,
+    ) -> None:
+        inputs, inner, outputs = widths
+        self.activation = activation
+        self.up = Linear.load(weights, prefix, {names[0]: inner}, inputs, True)
+        self.down = Linear.load(weights, prefix, {names[1]: outputs}, inner, True)
+
+    def __call__(self, ops: Ops, x: Rows, add: Rows | None = None) -> Rows:
+        return self.down(ops, ops.activate(self.up(ops, x), self.activation), add)
 
 
 class GatedMlp:
@@ -83,3 +138,7 @@ class GatedMlp:
     def __call__(self, ops: Ops, x: Rows, add: Rows | None = None) -> Rows:
         gate, up = ops.split(self.gate_up(ops, x), [self.inner, self.inner])
         return self.down(ops, ops.activate(gate, self.activation, times=up), add)
+
+
+Norm = RmsNorm | LayerNorm
+Mlp = PlainMlp | GatedMlp

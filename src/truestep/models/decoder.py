@@ -33,6 +33,12 @@ class Decoder:
     layers: Sequence[Layer]
     norm: RmsNorm
     head: Matrix
+    deepstack: int = 0  # after each of this many layers, image rows gain further columns of their embeddings
+
+    @property
+    def image_width(self) -> int:
+        """The columns of an image's embeddings."""
+        return self.hidden_size * (1 + self.deepstack)
 
     @property
     def cache_layers(self) -> list[Attention]:
@@ -44,12 +50,16 @@ class Decoder:
         layers = range(count) if layers is None else layers
         if not 0 <= layers.start < layers.stop <= count or layers.step != 1:
             raise ValueError(f"{layers} is not a run of this model's {count} layers")
+        if 0 < layers.start < self.deepstack:
+            raise ValueError(f"the first {self.deepstack} layers need the images, so they cannot be split")
         with ops.scope("the embedding"):
             x = ops.embed(self.table) if layers.start == 0 else ops.inputs(self.hidden_size)
             angles = ops.rope_angles(self.rope)
         for index in layers:
             with ops.scope(f"layer {index}"):
                 x = self.layers[index](ops, x, angles, last=index == count - 1)
+                if index < self.deepstack:
+                    x = ops.add_embeddings(x, 1 + index)
         if layers.stop < count:
             return x
         with ops.scope("the final norm"):

@@ -7,11 +7,13 @@ is a visible angle.
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from decimal import Context, Decimal
 from typing import Any
 
 import numpy as np
 
+from truestep.batch import ROPE_AXES
 from truestep.errors import CheckpointError
 from truestep.ops.protocol import Rope
 from truestep.scores import Floats
@@ -43,6 +45,44 @@ def make_rope(parameters: Parameters, width: int, max_positions: int) -> Rope:
         axes=np.zeros(width // 2, np.int32),
         magnitude=_yarn_magnitude(parameters) if kind == "yarn" else 1.0,
     )
+
+
+def sectioned_rope(parameters: Parameters, width: int, max_positions: int) -> Rope:
+    """The first pairs follow time, the next the row in an image, and the last the column."""
+    sections, rope = _read_sections(parameters, width, max_positions, interleaved=False)
+    return replace(rope, axes=np.repeat(np.arange(ROPE_AXES, dtype=np.int32), sections))
+
+
+def interleaved_rope(parameters: Parameters, width: int, max_positions: int) -> Rope:
+    """The pairs follow time, row and column in turn. Time takes the turns that the others do not need."""
+    sections, rope = _read_sections(parameters, width, max_positions, interleaved=True)
+    turns, axes = np.divmod(np.arange(width // 2), ROPE_AXES)
+    return replace(rope, axes=np.where(turns < np.array(sections)[axes], axes, 0).astype(np.int32))
+
+
+def axial_rope(parameters: Parameters, width: int) -> Rope:
+    """For a tower: half of the pairs follow a patch's row, and half its column."""
+    if (kind := parameters.get("rope_type")) != "axial":
+        raise CheckpointError(f"the tower's rope_type {kind!r} is not supported; it must be 'axial'")
+    if width % 4:
+        raise CheckpointError(f"the tower's heads must be a multiple of 4 wide, not {width}")
+    half = make_rope({"rope_theta": parameters.get("rope_theta")}, width // 2, max_positions=0).frequencies
+    return Rope(frequencies=np.tile(half, 2), axes=np.repeat(np.arange(2, dtype=np.int32), len(half)))
+
+
+def _read_sections(
+    parameters: Parameters, width: int, max_positions: int, interleaved: bool
+) -> tuple[list[int], Rope]:
+    others = dict(parameters)
+    sections = others.pop("mrope_section")
+    if others.pop("mrope_interleaved", interleaved) != interleaved:
+        raise CheckpointError(f"mrope_interleaved must be {interleaved} for this architecture")
+    counts = isinstance(sections, list) and all(type(count) is int and count >= 0 for count in sections)
+    if not counts or len(sections) != ROPE_AXES or sum(sections) != width // 2:
+        raise CheckpointError(
+            f"mrope_section must be {ROPE_AXES} counts that add up to {width // 2}, not {sections!r}"
+        )
+    return sections, make_rope(others, width, max_positions)
 
 
 def _unscaled(periods: Floats, parameters: Parameters) -> Floats:
