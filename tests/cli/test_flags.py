@@ -65,6 +65,34 @@ def test_several_adapters_follow_one_flag(parse, line):
     assert parse(line)[0].lora_modules == {"a": "p", "b": "q=r"}
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "m --allowed-media-domains a b:81 --port 1",
+        "--port 1 --debug-anomalies m --allowed-media-domains=a b:81",
+        "--allowed-media-domains a --allowed-media-domains b:81 m",
+    ],
+)
+def test_several_hosts_follow_one_flag_or_repeat_it(parse, line):
+    config, _ = parse(line)
+    assert (config.model, config.allowed_media_domains) == ("m", ("a", "b:81"))
+
+
+def test_image_flags_reach_their_settings(parse):
+    config, settings = parse(
+        'm --mm-processor-kwargs {"size":{"longest_edge":512}} --encoder-url a --encoder-url b'
+        " --view-order front,left --num-views 1"
+    )
+    assert config.mm_processor_kwargs == {"size": {"longest_edge": 512}}
+    assert (config.encoder_url, settings.view_names, settings.num_views) == (("a", "b"), ["front", "left"], 1)
+
+
+def test_workers_get_the_server_s_key_unless_they_have_their_own(parse, monkeypatch):
+    monkeypatch.setenv("TRUESTEP_API_KEY", "ours")
+    assert parse("m")[0].encoder_api_key == "ours"
+    assert parse("m --encoder-api-key theirs")[0].encoder_api_key == "theirs"
+
+
 def test_the_key_may_come_from_the_environment(parse, monkeypatch):
     monkeypatch.setenv("TRUESTEP_API_KEY", "quiet")
     assert (parse("m")[1].api_key, parse("m --api-key loud")[1].api_key) == ("quiet", "loud")
@@ -83,6 +111,8 @@ def test_the_key_may_come_from_the_environment(parse, monkeypatch):
             "--update-root /no/such/folder",
         ),
         *("--api-key=", "--lora-modules a", "--lora-modules a=p a=q", "--lora-modules m=p"),
+        *("--mm-processor-kwargs {", "--mm-processor-kwargs [1]", "--view-order a,,b", "--view-order a,a"),
+        *("--num-views 0", "--num-views 3 --view-order a,b"),
     ],
 )
 def test_a_mistake_is_one_line_that_names_the_flag(parse, capsys, mistake):

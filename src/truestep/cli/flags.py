@@ -1,5 +1,6 @@
 """Command-line flags made from settings dataclasses, so that a new field is a new flag."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import MISSING, Field, fields
 from inspect import Parameter
@@ -18,6 +19,20 @@ def _flag_fields(settings: type) -> Iterator[Field[Any]]:
 
 def _is_mapping(entry: Field[Any]) -> bool:
     return get_origin(entry.type) is Mapping
+
+
+def _is_list(entry: Field[Any]) -> bool:
+    return get_origin(entry.type) is Sequence
+
+
+def _is_json(entry: Field[Any]) -> bool:
+    return any(get_origin(kind) is dict for kind in get_args(entry.type))
+
+
+def _metavar(entry: Field[Any]) -> str | None:
+    if _is_json(entry):
+        return "JSON"
+    return "NAME=PATH..." if _is_mapping(entry) else "TEXT..." if _is_list(entry) else None
 
 
 def _flag_type(annotation: Any) -> Any:
@@ -39,23 +54,41 @@ def parameters(settings: type, *, without: Sequence[str] = ()) -> Iterator[Param
         option = typer.Option(
             f"{name}/--no-{name[2:]}" if entry.type is bool else name,
             help=entry.metadata["help"],
-            metavar="NAME=PATH..." if _is_mapping(entry) else None,
+            metavar=_metavar(entry),
         )
         yield Parameter(
             entry.name,
             Parameter.KEYWORD_ONLY,
             default=None if entry.default in (MISSING, ()) else entry.default,
-            annotation=Annotated[_flag_type(entry.type), option],
+            annotation=Annotated[str | None if _is_json(entry) else _flag_type(entry.type), option],
         )
 
 
 def values_for(settings: type, given: Mapping[str, Any]) -> dict[str, Any]:
     """The keyword arguments of a settings class, from the parsed flags."""
     return {
-        entry.name: _pairs(entry.name, given[entry.name]) if _is_mapping(entry) else given[entry.name]
+        entry.name: _value(entry, given[entry.name])
         for entry in _flag_fields(settings)
         if given.get(entry.name) is not None
     }
+
+
+def _value(entry: Field[Any], given: Any) -> Any:
+    if _is_json(entry):
+        return _json_object(entry.name, given)
+    if _is_mapping(entry):
+        return _pairs(entry.name, given)
+    return tuple(given) if _is_list(entry) else given
+
+
+def _json_object(name: str, text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError as error:
+        raise ConfigError(f"{flag(name)} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise ConfigError(f"{flag(name)} takes a JSON object, not {text}")
+    return value
 
 
 def _pairs(name: str, items: Sequence[str]) -> dict[str, str]:
@@ -71,16 +104,22 @@ def _pairs(name: str, items: Sequence[str]) -> dict[str, str]:
 
 
 def repeat_mapping_flags(settings: type, arguments: Sequence[str]) -> list[str]:
-    """Turn `--flag a=1 b=2`, as vLLM takes it, into `--flag a=1 --flag b=2`, as typer does."""
-    mappings = {flag(entry.name) for entry in _flag_fields(settings) if _is_mapping(entry)}
-    repeated: list[str] = []
-    current = None
-    for argument in arguments:
+    """Turn `--flag a b`, as vLLM takes it, into `--flag a --flag b`, as typer does."""
+    entries = {flag(entry.name): entry for entry in _flag_fields(settings)}
+    repeated = list(arguments[:1])  # the command
+    current, has_value, has_model = "", True, False
+    for argument in arguments[1:]:
+        entry = entries.get(current)
         if argument.startswith("-"):
-            current = argument.partition("=")[0]
-        elif "=" not in argument:
-            current = None
-        elif current in mappings and repeated[-1] != current:
+            current, equals, _ = argument.partition("=")
+            switch = entries.get(current.replace("--no-", "--", 1))
+            has_value = bool(equals) or (switch is not None and switch.type is bool)
+        elif not has_value:
+            has_value = True
+        # Only its place tells a list's value from the model's name.
+        elif entry and ((_is_mapping(entry) and "=" in argument) or (_is_list(entry) and has_model)):
             repeated.append(current)
+        else:
+            current, has_model = "", True
         repeated.append(argument)
     return repeated

@@ -40,11 +40,12 @@ def read_flags(model: str, flags: dict[str, Any]) -> tuple[EngineConfig, ServerS
     # Other users of a machine can read a command line, but not an environment.
     from_environment: dict[str, Any] = {"api_key": os.environ.get("TRUESTEP_API_KEY")}
     settings = ServerSettings(**from_environment | values_for(ServerSettings, flags))
+    shared_key: dict[str, Any] = {"encoder_api_key": settings.api_key}
     config = EngineConfig(
         model=model,
         enable_updates=settings.update_root is not None,
         limits=Limits(**values_for(Limits, flags)),
-        **values_for(EngineConfig, flags),
+        **shared_key | values_for(EngineConfig, flags),
     )
     if (name := settings.served_model_name or model) in config.lora_modules:
         raise ConfigError(f"--lora-modules names an adapter {name!r}, which is the served model's name")

@@ -23,6 +23,12 @@ class ServerSettings:
     max_body_size: int | str = setting("32MiB", "The size of a request body.")
     max_json_depth: int = setting(64, "Nested arrays and objects in a request body.")
     drain_seconds: float = setting(30.0, "How long running requests may go on after SIGTERM.")
+    view_order: str | None = setting(None, "The order of the views in a /score prompt, as a,b,c.")
+    num_views: int | None = setting(None, "/score uses the first N views. Default: all.")
+
+    @property
+    def view_names(self) -> list[str]:
+        return [] if self.view_order is None else [name.strip() for name in self.view_order.split(",")]
 
     def __post_init__(self) -> None:
         if not 0 <= self.port <= 65535:
@@ -39,3 +45,10 @@ class ServerSettings:
             raise ConfigError(f"--max-json-depth must be from 1 to {DEEPEST_JSON}, not {self.max_json_depth}")
         if not 0 <= self.drain_seconds < math.inf:
             raise ConfigError(f"--drain-seconds must be 0 or more, not {self.drain_seconds}")
+        names = self.view_names
+        if "" in names or len(set(names)) < len(names):
+            raise ConfigError(f"--view-order takes distinct names, as a,b,c, not {self.view_order!r}")
+        if self.num_views is not None and self.num_views < 1:
+            raise ConfigError(f"--num-views must be at least 1, not {self.num_views}")
+        if names and (self.num_views or 0) > len(names):
+            raise ConfigError(f"--num-views is {self.num_views}, but --view-order names only {len(names)}")
