@@ -14,6 +14,7 @@ PAGE_TOKENS = 16
 
 BackendName = Literal["native", "eager"]
 CacheType = Literal["auto", "float16", "float32"]
+Quantization = Literal["none", "int8", "int4"]
 IsaName = Literal["auto", "avx512", "avx2", "neon", "portable"]
 
 
@@ -71,6 +72,10 @@ class EngineConfig:
     backend: BackendName = setting("native", "native (C++ kernels) or eager (PyTorch).")
     isa: IsaName = setting("auto", "The native back end's instruction set; auto takes the fastest.")
     threads: int | None = setting(None, "Compute threads. Default: the cores this process may use.")
+    quantization: Quantization = setting("none", "Quantise 16- and 32-bit weights as they load.")
+    quantization_ignore: Sequence[str] = setting(
+        (), "Modules to leave unquantised, as patterns like '*.down_proj'."
+    )
     max_model_len: int | None = setting(None, "Tokens in a prompt plus its reply. Default: the model's.")
     max_num_seqs: int = setting(64, "Sequences that run together.")
     max_num_batched_tokens: int = setting(512, "Tokens computed in one step.")
@@ -120,7 +125,7 @@ class EngineConfig:
         for name in ("media_timeout", "encoder_timeout"):
             if not 0 < getattr(self, name) < float("inf"):
                 raise ConfigError(f"{flag(name)} must be above 0, not {getattr(self, name)}")
-        for name in ("allowed_media_domains", "encoder_url"):
+        for name in ("allowed_media_domains", "encoder_url", "quantization_ignore"):
             if isinstance(getattr(self, name), str):
                 raise ConfigError(f"{name} takes a list, not one string")
         if self.isa != "auto" and self.backend != "native":

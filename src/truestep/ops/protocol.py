@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from truestep.batch import Batch, StepResult
+from truestep.ops.quantized import Quantized
 from truestep.scores import Floats, Ints
 
 Rows = NewType("Rows", object)  # float32 activations: one row for each token, or for each readout
@@ -120,6 +121,12 @@ class Backend(Protocol):
         self, name: str, shape: tuple[int, int], dtype: np.dtype[Any], rows: Iterable[NDArray[Any]]
     ) -> Matrix:
         """Copy in weights that arrive as consecutive groups of rows. Adapters find them by name."""
+
+    def quantized_matrix(self, name: str, shape: tuple[int, int], rows: Iterable[Quantized]) -> Matrix:
+        """The same, for rows that share bits, group, order, type of scale, and having offsets or not."""
+
+    def stack(self, name: str, parts: Sequence[Matrix]) -> Matrix:
+        """One matrix whose outputs are those of the parts, which may differ in format. Not for tables."""
 
     def vector(self, values: Floats) -> Vector: ...
 

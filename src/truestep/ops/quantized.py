@@ -1,0 +1,67 @@
+"""The one form that every quantised format is repacked into, and quantising into it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from truestep.scores import Floats, Ints
+
+GROUP = 32
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Quantized:
+    """Some rows of a matrix. A weight is `code * scale + offset`, with one scale and offset to a group."""
+
+    bits: Literal[4, 8]
+    group: int  # consecutive columns: 16, or a multiple of 32
+    codes: NDArray[np.int8]  # [rows, groups * group], from -8 to 7 or -128 to 127; any padding comes last
+    scales: NDArray[np.float16] | Floats  # [rows, groups]
+    offsets: Floats | None = None  # [rows, groups]
+    order: Ints | None = None  # [inputs]: the input that each column multiplies, if not its own
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def __getitem__(self, rows: slice | NDArray[np.integer[Any]]) -> Self:
+        offsets = None if self.offsets is None else self.offsets[rows]
+        return replace(self, codes=self.codes[rows], scales=self.scales[rows], offsets=offsets)
+
+    @classmethod
+    def concatenate(cls, parts: Sequence[Self]) -> Self:
+        offsets = [part.offsets for part in parts if part.offsets is not None]
+        return replace(
+            parts[0],
+            codes=np.concatenate([part.codes for part in parts]),
+            scales=np.concatenate([part.scales for part in parts]),
+            offsets=np.concatenate(offsets) if offsets else None,
+        )
+
+    def dequantize(self, inputs: int) -> Floats:
+        groups = self.codes.reshape(len(self), -1, self.group) * self.scales.astype(np.float32)[..., None]
+        if self.offsets is not None:
+            groups += self.offsets[..., None]
+        columns: Floats = groups.reshape(len(self), -1)[:, :inputs]
+        return columns if self.order is None else columns[:, np.argsort(self.order)]
+
+
+def quantize(rows: NDArray[Any], bits: Literal[4, 8]) -> Quantized:
+    """Round to nearest, in groups of 32 with a float16 scale: 8.5 or 4.5 bits a weight."""
+    values = rows.astype(np.float32)
+    if padding := -values.shape[1] % GROUP:
+        values = np.pad(values, ((0, 0), (0, padding)))
+    # With a group's members in the first axis, numpy reduces whole vectors at a time.
+    members = np.ascontiguousarray(values.reshape(-1, GROUP).T)
+    low, high = members.min(axis=0), members.max(axis=0)
+    # The weight of largest size takes the code that has no positive twin, so that no level is wasted.
+    limit = 2 ** (bits - 1)
+    with np.errstate(all="ignore"):  # a NaN or Inf stays in its group's scale
+        scales = (np.where(high > -low, high, low) / np.float32(-limit)).astype(np.float16)
+        members /= np.where(scales == 0, 1, scales).astype(np.float32)
+        codes = np.rint(members, out=members).clip(-limit, limit - 1, out=members).astype(np.int8)
+    return Quantized(
+        bits=bits, group=GROUP, codes=codes.T.reshape(len(values), -1), scales=scales.reshape(len(values), -1)
+    )
