@@ -1,0 +1,209 @@
+"""Sends each image to an encoder worker, and to another if that one fails."""
+
+import asyncio
+import hashlib
+import logging
+import math
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import httpx
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+from truestep.config import EngineConfig
+from truestep.engine.encoding.link import Link, WorkerError
+from truestep.engine.encoding.protocol import Encoding
+from truestep.engine.encoding.wire import Identity
+from truestep.errors import ConfigError, EncoderUnavailableError, EngineStoppedError, InvalidRequestError
+from truestep.scores import Floats
+
+log = logging.getLogger(__name__)
+
+# An image leaves its favourite worker once that has this many times the mean load.
+LOAD_BOUND = 1.25
+
+
+class RemoteEncoders:
+    """Its methods are for any thread. The requests run on an event loop of its own."""
+
+    def __init__(self, config: EngineConfig, weights: str, registry: CollectorRegistry) -> None:
+        urls = dict.fromkeys(map(_checked_url, config.encoder_url))
+        self._timeout = config.encoder_timeout
+        self._http = httpx.AsyncClient(
+            headers=_authorization(config.encoder_api_key),
+            timeout=None,
+            limits=httpx.Limits(max_connections=None),  # or a probe could wait behind the images
+            trust_env=False,
+        )
+        self._changed = asyncio.Event()  # a worker's load or state
+        self._turn = asyncio.Lock()  # images get a worker in the order they came
+        wanted = Identity.here(weights, config.backend)
+        self._links = [Link(url, self._http, wanted, self._changed.set) for url in urls]
+        self._metrics = _Metrics(registry, self._links)
+        self._closing = threading.Lock()
+        self._closed = False
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="truestep-encoders", daemon=True)
+        self._thread.start()
+        try:
+            asyncio.run_coroutine_threadsafe(self._start(), self._loop).result()
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def states(self) -> list[dict[str, Any]]:
+        problems = {link: link.problem(link.wanted.weights) for link in self._links}
+        return [
+            {"url": link.url, "live": problem is None, "in_flight": link.load, "problem": problem}
+            for link, problem in problems.items()
+        ]
+
+    def check_available(self) -> None:
+        """Weights are left to `submit`: ours, and then the worker's, may have changed since a probe."""
+        if all(link.problem(None) for link in self._links):
+            raise self._unavailable({}, None)
+
+    def expect(self, weights: str) -> None:
+        """Tell it of updated weights, so that `states` is right before the next image comes."""
+        with self._closing:
+            if not self._closed:
+                for link in self._links:
+                    self._loop.call_soon_threadsafe(link.expect, weights)
+
+    def submit(self, encoding: Encoding) -> Future[Floats]:
+        with self._closing:
+            if self._closed:
+                raise EngineStoppedError("the encoder is closed")
+            return asyncio.run_coroutine_threadsafe(self._encode(encoding), self._loop)
+
+    def close(self) -> None:
+        with self._closing:
+            if self._closed:
+                return
+            self._closed = True
+        asyncio.run_coroutine_threadsafe(self._stop(), self._loop).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    async def _start(self) -> None:
+        await asyncio.gather(*(link.probe() for link in self._links))
+        for link in self._links:
+            if problem := link.problem(link.wanted.weights):
+                if link.misconfigured:
+                    raise ConfigError(f"--encoder-url {link.url} is refused: {problem}")
+                log.warning("The encoder at %s will be used once it is up: %s", link.url, problem)
+        self._watchers = [asyncio.create_task(link.watch()) for link in self._links]
+
+    async def _stop(self) -> None:
+        tasks = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        await self._http.aclose()
+
+    async def _encode(self, encoding: Encoding) -> Floats:
+        failures: dict[Link, str] = {}
+        try:
+            await self._follow_weights(encoding.weights)
+            while link := await self._choose(encoding, failures):
+                try:
+                    return await self._attempt(link, encoding)
+                except WorkerError as error:
+                    failures[link] = str(error)
+        except asyncio.CancelledError:
+            if self._closed:
+                raise EngineStoppedError("the encoder is closed") from None
+            raise
+        raise self._unavailable(failures, encoding.weights)
+
+    async def _follow_weights(self, weights: str) -> None:
+        """After an update, the workers may have been restarted with the new weights, unseen."""
+        for link in self._links:
+            link.expect(weights)
+        if all(link.problem(weights) for link in self._links):
+            await asyncio.gather(*(link.probe() for link in self._links if not link.problem(None)))
+
+    async def _choose(self, encoding: Encoding, failures: dict[Link, str]) -> Link | None:
+        """Waits while every worker that could take the image is full."""
+        ranked = sorted(self._links, key=lambda link: _affinity(link.url, encoding.image.key))
+        async with self._turn:
+            while live := [x for x in ranked if x not in failures and not x.problem(encoding.weights)]:
+                if free := [link for link in live if link.load < link.capacity]:
+                    bound = math.ceil(LOAD_BOUND * (sum(link.load for link in live) + 1) / len(live))
+                    return next((link for link in free if link.load < bound), free[0])
+                self._changed.clear()
+                await self._changed.wait()
+        return None
+
+    async def _attempt(self, link: Link, encoding: Encoding) -> Floats:
+        started, outcome = time.perf_counter(), "failed"
+        try:
+            embeddings = await link.encode(encoding, self._timeout)
+            outcome = "encoded"
+            self._metrics.seconds.labels(link.url).observe(time.perf_counter() - started)
+            return embeddings
+        except (InvalidRequestError, asyncio.CancelledError) as error:
+            outcome = "refused" if isinstance(error, InvalidRequestError) else "cancelled"
+            raise
+        finally:
+            self._metrics.requests.labels(link.url, outcome).inc()
+
+    def _unavailable(self, failures: dict[Link, str], weights: str | None) -> EncoderUnavailableError:
+        causes = (f"{link.url}: {failures.get(link) or link.problem(weights)}" for link in self._links)
+        return EncoderUnavailableError(f"no encoder worker can take the image. {'; '.join(causes)}")
+
+
+class _Metrics:
+    def __init__(self, registry: CollectorRegistry, links: Sequence[Link]) -> None:
+        prefix, labels = "truestep:encoder_worker", ["worker"]
+        self.requests = Counter(
+            f"{prefix}_requests", "Images sent, by outcome.", [*labels, "outcome"], registry=registry
+        )
+        self.seconds = Histogram(
+            f"{prefix}_latency_seconds",
+            "From sending an image to having its embeddings.",
+            labels,
+            registry=registry,
+            buckets=(0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600),
+        )
+        self._live = Gauge(f"{prefix}_live", "1 if the worker is in use.", labels, registry=registry)
+        self._load = Gauge(f"{prefix}_in_flight", "Images that the worker holds.", labels, registry=registry)
+        for link in links:
+            self._follow(link)
+
+    def _follow(self, link: Link) -> None:
+        self._live.labels(link.url).set_function(lambda: not link.problem(link.wanted.weights))
+        self._load.labels(link.url).set_function(lambda: link.load)
+        for outcome in ("encoded", "failed", "refused", "cancelled"):
+            self.requests.labels(link.url, outcome)
+
+
+def _affinity(url: str, key: str) -> bytes:
+    """Rendezvous hashing: every replica ranks the workers alike, and a lost one moves only its own images."""
+    return hashlib.sha256(f"{url} {key}".encode()).digest()
+
+
+def _checked_url(text: str) -> str:
+    try:
+        url = httpx.URL(text)
+    except httpx.InvalidURL as error:
+        raise ConfigError(f"--encoder-url {text!r} is not a URL: {error}") from None
+    if url.userinfo:  # the URL appears in errors and in /health
+        raise ConfigError("--encoder-url may not hold a password: use --encoder-api-key")
+    plain = url.host and "%" not in url.host and not (url.query or url.fragment)
+    if url.scheme not in ("http", "https") or not plain or not 0 <= (url.port or 0) <= 65535:
+        raise ConfigError(f"--encoder-url must look like http://HOST:PORT, not {text!r}")
+    return str(url).rstrip("/")
+
+
+def _authorization(key: str | None) -> dict[bytes, bytes]:
+    if key is None:
+        return {}
+    if not key.strip() or not key.isprintable():
+        raise ConfigError("--encoder-api-key is empty, or holds a control character")
+    return {b"authorization": f"Bearer {key.strip()}".encode()}
