@@ -54,7 +54,7 @@ def read_flags(model: str, flags: dict[str, Any]) -> tuple[EngineConfig, ServerS
 
 def run(config: EngineConfig, settings: ServerSettings) -> None:
     with reserve(settings.host, settings.port) as listener:
-        _prepare_process(config)
+        prepare_process(config)
         # These bring in numpy and transformers, which read the environment as they load.
         from truestep.engine.core import EngineCore
         from truestep.server.runner import Server
@@ -71,7 +71,7 @@ def run(config: EngineConfig, settings: ServerSettings) -> None:
             gc.unfreeze()  # or the native objects are reported as leaks at exit
 
 
-def _prepare_process(config: EngineConfig) -> None:
+def prepare_process(config: EngineConfig) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
     for name, level in (("truestep", logging.INFO), ("uvicorn", logging.WARNING)):

@@ -62,9 +62,10 @@ class RequireKey:
 class FollowClient:
     """Reads the body, up to a limit, then runs the route for as long as the client stays."""
 
-    def __init__(self, app: ASGIApp, max_bytes: int) -> None:
+    def __init__(self, app: ASGIApp, max_bytes: int, flag: str = "--max-body-size") -> None:
         self.app = app
         self.max_bytes = max_bytes
+        self.flag = flag
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._check_size(int(Headers(scope=scope).get("content-length", 0)))
@@ -93,6 +94,4 @@ class FollowClient:
 
     def _check_size(self, size: int) -> None:
         if size > self.max_bytes:
-            raise HTTPException(
-                413, f"the body is over the limit of {self.max_bytes} bytes (--max-body-size)"
-            )
+            raise HTTPException(413, f"the body is over the limit of {self.max_bytes} bytes ({self.flag})")

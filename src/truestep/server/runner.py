@@ -6,9 +6,10 @@ import logging
 import signal
 import socket
 import threading
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from truestep.engine.core import EngineCore
 from truestep.server.app import create_app
@@ -23,12 +24,14 @@ _FAREWELL_SECONDS = 5
 _KEEP_ALIVE_SECONDS = 75
 
 
-class Server(uvicorn.Server):
+class DrainingServer(uvicorn.Server):
     """Serves until SIGTERM, SIGINT or `stop()`, then lets running requests finish."""
 
-    def __init__(self, engine: EngineCore, settings: ServerSettings, listener: socket.socket) -> None:
+    def __init__(
+        self, app: ASGIApp, close: Callable[[], None], settings: ServerSettings, listener: socket.socket
+    ) -> None:
         config = uvicorn.Config(
-            create_app(engine, settings),
+            app,
             lifespan="off",
             ws="none",
             log_config=None,
@@ -38,7 +41,7 @@ class Server(uvicorn.Server):
             timeout_graceful_shutdown=round(settings.drain_seconds) + _FAREWELL_SECONDS,
         )
         super().__init__(config)
-        self.engine = engine
+        self._close = close
         self.settings = settings
         self.listener = listener
         self.ready = threading.Event()
@@ -77,4 +80,10 @@ class Server(uvicorn.Server):
 
     def _end_calls(self) -> None:
         # Closing the engine fails each call with an error that its client can read.
-        self._loop.run_in_executor(None, self.engine.close)
+        self._loop.run_in_executor(None, self._close)
+
+
+class Server(DrainingServer):
+    def __init__(self, engine: EngineCore, settings: ServerSettings, listener: socket.socket) -> None:
+        super().__init__(create_app(engine, settings), engine.close, settings, listener)
+        self.engine = engine
