@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from truestep.errors import (
     CheckpointError,
     ConfigError,
+    EncoderUnavailableError,
     EngineStoppedError,
     InvalidRequestError,
     NumericalError,
@@ -25,6 +26,7 @@ __all__ = [
     "Completion",
     "ConfigError",
     "Delta",
+    "EncoderUnavailableError",
     "Engine",
     "EngineStoppedError",
     "InvalidRequestError",

@@ -1,5 +1,6 @@
 """One step's work and its result: by sequence for the scheduler, and packed for a back end."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -65,6 +66,8 @@ class Chunk:
     write_from: int
     blocks: list[int]
     adapter_slot: int
+    rope_positions: Ints | None = None  # if they are not the cache positions
+    embedded: Sequence[tuple[Ints, Floats]] = ()  # rows of this chunk, with the inputs given for them
     scoring: Scoring | None
     scored: range  # the positions of the tokens to score; each is predicted by the row before it
     targets: list[int]  # those tokens

@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +26,7 @@ class Adapter:
     changes: dict[str, LowRank]  # by matrix name
     digest: str  # equal for adapters that make the same changes
     tower_digest: str | None = None  # likewise, of any changes to the vision tower and its connector
+    tower_changes: dict[str, LowRank] = field(default_factory=dict)
 
 
 def load_adapter(path: str, sites: Mapping[str, Site], max_rank: int, root: Path | None = None) -> Adapter:
@@ -48,7 +49,7 @@ def load_adapter(path: str, sites: Mapping[str, Site], max_rank: int, root: Path
         raise CheckpointError(f"cannot load the adapter {path}: {error}") from error
     changes = {matrix: _fuse(parts[matrix]) for matrix in sorted(parts)}
     to_tower = {matrix: change for matrix, change in changes.items() if parts[matrix][0][0].in_tower}
-    return Adapter(changes, _digest(changes), _digest(to_tower) if to_tower else None)
+    return Adapter(changes, _digest(changes), _digest(to_tower) if to_tower else None, to_tower)
 
 
 def _open_weights(source: Source) -> TensorFile:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import count
 
 from truestep.checkpoints.adapters import Adapter
+from truestep.engine.encoding.protocol import TowerAdapter
 from truestep.errors import InvalidRequestError, UnknownModelError
 from truestep.ops.protocol import LowRank
 
@@ -13,7 +14,8 @@ from truestep.ops.protocol import LowRank
 class Slot:
     index: int
     digest: str
-    users: int = 1  # its name, and the calls that run with it
+    tower: TowerAdapter | None
+    users: int = 1  # its name, and the calls and encodings that run with it
 
 
 class AdapterSlots:
@@ -22,7 +24,7 @@ class AdapterSlots:
     def __init__(self, install: Callable[[int, Mapping[str, LowRank]], None]) -> None:
         self._install = install
         self._named: dict[str | None, Slot] = {}
-        self._taken: set[int] = set()
+        self._taken: dict[int, Slot] = {}
 
     @property
     def names(self) -> list[str]:
@@ -40,8 +42,10 @@ class AdapterSlots:
             raise InvalidRequestError(f"an adapter named {name!r} is loaded already", "lora_name")
         index = next(index for index in count() if index not in self._taken)
         self._install(index, adapter.changes)
-        self._taken.add(index)
-        self._named[name] = Slot(index, adapter.digest)
+        tower = (
+            TowerAdapter(index, adapter.tower_digest, adapter.tower_changes) if adapter.tower_digest else None
+        )
+        self._named[name] = self._taken[index] = Slot(index, adapter.digest, tower)
         self.release(old)
 
     def unload(self, name: str) -> None:
@@ -53,12 +57,17 @@ class AdapterSlots:
             slot.users += 1
         return slot
 
+    def pin(self, index: int) -> Slot:
+        """One more user for a slot in use, which may have lost its name."""
+        self._taken[index].users += 1
+        return self._taken[index]
+
     def release(self, slot: Slot | None) -> None:
         if slot:
             slot.users -= 1
             if not slot.users:
                 self._install(slot.index, {})
-                self._taken.remove(slot.index)
+                del self._taken[slot.index]
 
 
 def version_with(weights_version: str, slot: Slot | None) -> str:

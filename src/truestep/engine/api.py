@@ -1,11 +1,13 @@
 """The Python interface."""
 
+import asyncio
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from os import PathLike, fspath
 from types import TracebackType
 from typing import Any, Self, cast, overload
 
+from truestep import images
 from truestep.config import EngineConfig, Limits
 from truestep.engine.call import Call
 from truestep.engine.candidates import Candidates
@@ -19,7 +21,12 @@ Prompts = list[str] | list[list[int]]
 Messages = Sequence[Mapping[str, Any]]
 
 _CALL_OPTIONS = ("adapter", "priority", "cache_salt")
-_CHAT_OPTIONS = ("add_generation_prompt", "continue_final_message", "chat_template_kwargs")
+_CHAT_OPTIONS = (
+    "add_generation_prompt",
+    "continue_final_message",
+    "chat_template_kwargs",
+    "mm_processor_kwargs",
+)
 
 
 class Stream:
@@ -49,7 +56,7 @@ class Engine:
     """A model, loaded and running. Any number of threads and tasks may use it, and are batched together.
 
     `settings` are the flags of `truestep serve`, spelled with underscores. The `options` of a call are the
-    fields of `SamplingParams`, and `adapter`, `priority` and `cache_salt`.
+    fields of `SamplingParams`, and `adapter`, `priority`, `cache_salt`, `images` and `mm_processor_kwargs`.
     """
 
     def __init__(self, model: str | PathLike[str], *, show_progress: bool = False, **settings: Any) -> None:
@@ -58,7 +65,7 @@ class Engine:
         if settings:
             raise ConfigError(f"there is no setting named {', '.join(settings)}")
         self._running: EngineCore | None = EngineCore(
-            EngineConfig(model=fspath(model), limits=limits, **known), show_progress
+            EngineConfig(model=fspath(model), limits=limits, **known), show_progress, any_path=True
         )
 
     def __enter__(self) -> Self:
@@ -92,7 +99,7 @@ class Engine:
     ) -> list[Completion]: ...
     def generate(self, prompt: Prompt | Prompts, params: SamplingParams | None = None, **options: Any) -> Any:
         """Continue a text or a list of token ids. A list of prompts gives a list of completions."""
-        completions = _result(self._generate(prompt, params, options))
+        completions = _result(self._generate(self._prompts(prompt, options), params, options))
         return completions if _is_many(prompt) else completions[0]
 
     @overload
@@ -106,13 +113,14 @@ class Engine:
     async def agenerate(
         self, prompt: Prompt | Prompts, params: SamplingParams | None = None, **options: Any
     ) -> Any:
-        completions = await _async_result(self._generate(prompt, params, options))
+        prompts = await asyncio.to_thread(self._prompts, prompt, options)
+        completions = await _async_result(self._generate(prompts, params, options))
         return completions if _is_many(prompt) else completions[0]
 
     def stream(
         self, prompt: Prompt | Prompts, params: SamplingParams | None = None, **options: Any
     ) -> Stream:
-        return Stream(self._generate(prompt, params, options))
+        return Stream(self._generate(self._prompts(prompt, options), params, options))
 
     @overload
     def chat(self, messages: Messages, params: SamplingParams | None = ..., **options: Any) -> Completion: ...
@@ -122,7 +130,8 @@ class Engine:
     ) -> list[Completion]: ...
     def chat(self, messages: Any, params: SamplingParams | None = None, **options: Any) -> Any:
         """Reply to a conversation. A list of conversations gives a list of completions."""
-        return self.generate(self._render(messages, options), params, **options)
+        completions = _result(self._generate(self._chats(messages, options), params, options))
+        return completions if _is_many_chats(messages) else completions[0]
 
     @overload
     async def achat(
@@ -133,10 +142,12 @@ class Engine:
         self, messages: Sequence[Messages], params: SamplingParams | None = ..., **options: Any
     ) -> list[Completion]: ...
     async def achat(self, messages: Any, params: SamplingParams | None = None, **options: Any) -> Any:
-        return await self.agenerate(self._render(messages, options), params, **options)
+        prompts = await asyncio.to_thread(self._chats, messages, options)
+        completions = await _async_result(self._generate(prompts, params, options))
+        return completions if _is_many_chats(messages) else completions[0]
 
     def stream_chat(self, messages: Messages, params: SamplingParams | None = None, **options: Any) -> Stream:
-        return self.stream(self._render(messages, options), params, **options)
+        return Stream(self._generate(self._chats(messages, options), params, options))
 
     def score(
         self,
@@ -151,7 +162,7 @@ class Engine:
     ) -> list[Scores]:
         """The scores of each response's tokens, after the prompt or conversation."""
         options |= {"top_k": top_k, "temperature": temperature, "candidates": candidates}
-        return _scores(_result(self._score(prompt, messages, responses, options)))
+        return _scores(_result(self._core.submit(self._scoring(prompt, messages, responses, options))))
 
     async def ascore(
         self,
@@ -162,7 +173,8 @@ class Engine:
         **options: Any,
     ) -> list[Scores]:
         """Takes the same arguments as `score`."""
-        return _scores(await _async_result(self._score(prompt, messages, responses, options)))
+        requests = await asyncio.to_thread(self._scoring, prompt, messages, responses, options)
+        return _scores(await _async_result(self._core.submit(requests)))
 
     def load_adapter(self, name: str, path: str | PathLike[str], *, replace: bool = False) -> None:
         """Load a PEFT LoRA adapter, for calls with `adapter=name`."""
@@ -181,45 +193,60 @@ class Engine:
             raise EngineStoppedError("the engine is closed")
         return self._running
 
-    def _encode(self, prompt: Prompt) -> Sequence[int]:
-        if isinstance(prompt, str):
-            return self._core.tokenizer.encode(prompt, max_tokens=self._core.max_model_len)
-        if not hasattr(prompt, "__len__") or isinstance(prompt, Mapping):
-            raise InvalidRequestError(
-                f"a prompt is a text or token ids, not {type(prompt).__name__}", "prompt"
-            )
-        return prompt.tolist() if hasattr(prompt, "tolist") else prompt
-
-    def _render(self, messages: Any, options: dict[str, Any]) -> Any:
-        core, chat = self._core, _take(options, _CHAT_OPTIONS)
-        chat.setdefault("add_generation_prompt", not chat.get("continue_final_message"))
-        many = isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple)
-        prompts = [
-            core.tokenizer.encode_chat(conversation, max_tokens=core.max_model_len, **chat)
-            for conversation in (messages if many else [messages])
+    def _prompts(self, prompt: Any, options: dict[str, Any]) -> list[images.Prompt]:
+        """From one prompt or a list of them. With a list, `images` holds one list for each prompt."""
+        prompts, given = prompt if _is_many(prompt) else [prompt], options.pop("images", None)
+        self._core.check_choices(len(prompts))
+        pictures = [()] * len(prompts) if given is None else given if _is_many(prompt) else [given]
+        if (
+            not isinstance(pictures, list | tuple)
+            or len(pictures) != len(prompts)
+            or not all(isinstance(own, list | tuple) for own in pictures)
+        ):
+            raise InvalidRequestError("images must be a list of images for each prompt", "images")
+        shared = _take(options, ["mm_processor_kwargs"])
+        return [
+            self._core.prompter.plain(_plain(p), own, **shared)
+            for p, own in zip(prompts, pictures, strict=True)
         ]
-        return prompts if many else prompts[0]
 
-    def _generate(self, prompt: Any, params: SamplingParams | None, options: dict[str, Any]) -> Call:
+    def _chats(self, messages: Any, options: dict[str, Any]) -> list[images.Prompt]:
+        conversations, chat = (
+            messages if _is_many_chats(messages) else [messages],
+            _take(options, _CHAT_OPTIONS),
+        )
+        self._core.check_choices(len(conversations))
+        chat.setdefault("add_generation_prompt", not chat.get("continue_final_message"))
+        return [self._core.prompter.chat(conversation, **chat) for conversation in conversations]
+
+    def _generate(
+        self, prompts: list[images.Prompt], params: SamplingParams | None, options: dict[str, Any]
+    ) -> Call:
         shared = _take(options, _CALL_OPTIONS)
         sampling = replace(params or SamplingParams(), **options)
-        prompts = prompt if _is_many(prompt) else [prompt]
-        self._core.check_choices(len(prompts))
-        return self._core.submit(
-            [Request(prompt_ids=self._encode(p), sampling=sampling, **shared) for p in prompts]
-        )
+        return self._core.submit([Request.from_prompt(p, sampling=sampling, **shared) for p in prompts])
 
-    def _score(
+    def _scoring(
         self,
         prompt: Prompt | None,
         messages: Messages | None,
         responses: Sequence[Prompt],
         options: dict[str, Any],
-    ) -> Call:
-        if (prompt is None) == (messages is None):
-            raise InvalidRequestError("give either a prompt or messages", "prompt")
-        prompt_ids = self._render(messages, options) if prompt is None else self._encode(prompt)
-        return self._core.submit(self._core.scoring_requests(prompt_ids, responses, **options))
+    ) -> list[Request]:
+        if (prompt is None) == (messages is None) or _is_many(prompt) or _is_many_chats(messages):
+            raise InvalidRequestError("give either one prompt or one list of messages", "prompt")
+        (context,) = self._chats(messages, options) if prompt is None else self._prompts(prompt, options)
+        return self._core.scoring_requests(context, responses, **options)
+
+
+def _plain(prompt: Any) -> Any:
+    if not hasattr(prompt, "__len__") or isinstance(prompt, Mapping):
+        raise InvalidRequestError(f"a prompt is a text or token ids, not {type(prompt).__name__}", "prompt")
+    return prompt.tolist() if hasattr(prompt, "tolist") else prompt
+
+
+def _is_many_chats(messages: object) -> bool:
+    return isinstance(messages, list | tuple) and bool(messages) and isinstance(messages[0], list | tuple)
 
 
 def _take(options: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:

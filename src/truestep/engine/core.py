@@ -5,33 +5,39 @@ import threading
 from collections.abc import Sequence
 from dataclasses import replace as changed
 from pathlib import Path
+from typing import Any
 
 from truestep.checkpoints.adapters import load_adapter
 from truestep.checkpoints.checkpoint import Checkpoint
-from truestep.config import EngineConfig
+from truestep.config import EngineConfig, flag, parse_size
 from truestep.engine.adapters import version_with
 from truestep.engine.call import Call
 from truestep.engine.candidates import Candidates, candidate_tables
 from truestep.engine.loop import Loop
+from truestep.engine.prompting import Prompter
 from truestep.engine.validation import Validator
 from truestep.errors import CheckpointError, ConfigError, InvalidRequestError
 from truestep.execution.runner import Runner
 from truestep.execution.sizing import mebibytes
-from truestep.models import check_supported
+from truestep.images import Prompt
+from truestep.models import check_supported, has_tower
 from truestep.prompts.tokenizer import Tokenizer
+from truestep.prompts.vision import ImagePrompts
 from truestep.request import Request, SamplingParams, Scoring
 from truestep.scheduling import cached_scores
 
 
 class EngineCore:
-    def __init__(self, config: EngineConfig, show_progress: bool = False) -> None:
+    def __init__(self, config: EngineConfig, show_progress: bool = False, any_path: bool = False) -> None:
+        """`any_path` lets images name any local file, for a caller who owns the machine."""
         self.config = config
         checkpoint = Checkpoint.open(config.model, config.revision)
         check_supported(checkpoint.config)
         self.tokenizer = Tokenizer.load(checkpoint.folder)
+        image_prompts = _image_prompts(config, checkpoint, self.tokenizer)
         score_bytes = cached_scores.bytes_per_token(config.limits.max_logprobs) * config.enable_prefix_caching
         self._runner = runner = Runner(config, checkpoint, score_bytes, show_progress)
-        self._loop = Loop(config, runner, self.tokenizer)
+        self._loop = Loop(config, runner, self.tokenizer, image_prompts)
         self._updating = threading.Lock()  # there is room for only one more copy of the weights
         atexit.register(self.close)  # a step must not be in native code when the interpreter ends
         self.registry = self._loop.metrics.registry
@@ -54,7 +60,10 @@ class EngineCore:
                 max_model_len=self.max_model_len,
                 context_source=source,
                 eos_token_ids=runner.model.eos_token_ids,
+                image_width=runner.model.decoder.image_width,
+                encoder_cache_bytes=parse_size(config.encoder_cache_size),
             )
+            self.prompter = Prompter(config, self.tokenizer, image_prompts, self.max_model_len, any_path)
             if config.adapter_path:
                 self.load_adapter(None, config.adapter_path)
             for name, path in config.lora_modules.items():
@@ -75,6 +84,10 @@ class EngineCore:
     def adapter_names(self) -> list[str]:
         return self._loop.adapters.names
 
+    @property
+    def encoders(self) -> list[dict[str, Any]] | None:
+        return self._loop.encoder.states if self._loop.encoder else None
+
     def check_choices(self, count: int) -> None:
         self._validator.check_choices(count)
 
@@ -83,12 +96,14 @@ class EngineCore:
         call = Call(self._validator.complete(requests), self._loop.abort)
         (adapter,) = {request.adapter for request in requests}
         self._loop.adapters.find(adapter)
+        if self._loop.encoder and any(request.images for request in requests):
+            self._loop.encoder.check_available()
         self._loop.submit(call)
         return call
 
     def scoring_requests(
         self,
-        prompt_ids: Sequence[int],
+        prompt: Prompt | Sequence[int],
         responses: Sequence[str | Sequence[int]],
         *,
         top_k: int = 0,
@@ -104,7 +119,8 @@ class EngineCore:
                 "responses must be a list of one or more texts or id lists", "responses"
             )
         self.check_choices(len(responses))
-        if not len(prompt_ids):
+        prompt = prompt if isinstance(prompt, Prompt) else Prompt(prompt)
+        if not len(prompt_ids := prompt.ids):
             raise InvalidRequestError("the prompt is empty, so nothing predicts the first token", "prompt")
         tails = []
         for index, response in enumerate(responses):
@@ -115,8 +131,8 @@ class EngineCore:
                 raise InvalidRequestError(f"response {index} is empty", "responses")
             self._validator.room_for(0, len(prompt_ids) + len(tails[-1]))
         return [
-            Request(
-                prompt_ids=[*prompt_ids, *tail],
+            Request.from_prompt(
+                changed(prompt, ids=[*prompt_ids, *tail]),
                 sampling=SamplingParams(max_tokens=0),
                 scoring=Scoring(
                     start=len(prompt_ids), top_k=top_k, temperature=temperature, candidates=table
@@ -155,7 +171,7 @@ class EngineCore:
             return self.weights_version
 
     def reset_prefix_cache(self) -> None:
-        self._loop.between_steps(self._loop.scheduler.pool.forget_all)
+        self._loop.between_steps(self._loop.forget_all)
 
     def close(self) -> None:
         atexit.unregister(self.close)
@@ -174,3 +190,13 @@ class EngineCore:
         if self.config.max_model_len > most:
             raise ConfigError(f"--max-model-len {self.config.max_model_len} is above {most} ({source})")
         return self.config.max_model_len, "--max-model-len"
+
+
+def _image_prompts(config: EngineConfig, checkpoint: Checkpoint, tokenizer: Tokenizer) -> ImagePrompts | None:
+    if has_tower(checkpoint.config):
+        defaults, max_pixels = config.mm_processor_kwargs or {}, config.limits.max_image_pixels
+        return ImagePrompts.load(checkpoint.folder, checkpoint.config, tokenizer, defaults, max_pixels)
+    for name in ("mm_processor_kwargs", "encoder_url"):
+        if getattr(config, name):
+            raise ConfigError(f"{flag(name)} is for vision models, and {config.model} takes no images")
+    return None

@@ -5,10 +5,13 @@ from collections import deque
 from truestep.batch import NO_ADAPTER
 from truestep.engine.adapters import Slot, version_with
 from truestep.engine.call import Call
+from truestep.engine.encoding.cache import Claim
+from truestep.engine.encoding.protocol import Encoding
 from truestep.engine.metrics import Meter, Metrics
 from truestep.engine.output import Output
 from truestep.execution.runner import LoadedModel
 from truestep.prompts.tokenizer import Tokenizer
+from truestep.scheduling.media import Media
 from truestep.scheduling.sequence import Sequence
 
 
@@ -18,7 +21,8 @@ class Job:
     ) -> None:
         self.call = call
         self.slot = slot
-        self.outputs: dict[Sequence, tuple[Output, Meter]] = {}  # those in the scheduler
+        self.outputs: dict[Sequence, tuple[Output, Meter]] = {}  # of those started and not ended
+        self.claims: dict[Sequence, Claim] = {}
         self.unstarted = deque(
             (index, choice) for index, r in enumerate(call.requests) for choice in range(r.sampling.n)
         )
@@ -43,7 +47,20 @@ class Job:
             adapter_slot=slot.index if slot else NO_ADAPTER,
             namespace=(self._model.version, slot.digest if slot else None, request.cache_salt),
             priority=request.priority,
+            media=Media(request.images, request.rope_positions),
         )
         output = Output(seq, self._tokenizer, index, version_with(self._model.version, slot))
         self.outputs[seq] = output, Meter(self._metrics, self.call.arrived)
         return seq
+
+    def encodings(self, seq: Sequence) -> list[Encoding]:
+        return [
+            Encoding(
+                image=placed.image,
+                shape=(len(placed.positions), self._model.decoder.image_width),
+                weights=self._model.content_hash,
+                adapter=self.slot.tower if self.slot else None,
+                salt=seq.namespace[-1],
+            )
+            for placed in seq.media.images
+        ]

@@ -10,9 +10,12 @@ from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from truestep.batch import ChunkResult, Step
-from truestep.config import EngineConfig
+from truestep.config import EngineConfig, parse_size
 from truestep.engine.adapters import AdapterSlots
 from truestep.engine.call import Call, wake_readers
+from truestep.engine.encoding.cache import Claim, EmbeddingCache
+from truestep.engine.encoding.factory import open_encoder
+from truestep.engine.encoding.protocol import Encoder, Encoding
 from truestep.engine.job import Job
 from truestep.engine.metrics import Metrics
 from truestep.errors import (
@@ -25,11 +28,13 @@ from truestep.errors import (
 from truestep.execution.executor import Executor
 from truestep.execution.runner import LoadedModel, Runner
 from truestep.prompts.tokenizer import Tokenizer
+from truestep.prompts.vision import ImagePrompts
 from truestep.request import SamplingParams
 from truestep.scheduling.block_pool import BlockPool
 from truestep.scheduling.pace import Pace
 from truestep.scheduling.scheduler import Scheduler
 from truestep.scheduling.sequence import Sequence
+from truestep.scores import Floats
 
 T = TypeVar("T")
 log = logging.getLogger("truestep")
@@ -38,7 +43,9 @@ log = logging.getLogger("truestep")
 class Loop:
     """Other threads use only the public methods, which pass their work to this one."""
 
-    def __init__(self, config: EngineConfig, runner: Runner, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, config: EngineConfig, runner: Runner, tokenizer: Tokenizer, image_prompts: ImagePrompts | None
+    ) -> None:
         self.metrics = Metrics()
         self.scheduler = Scheduler(
             BlockPool(runner.blocks, config.block_size),
@@ -54,13 +61,26 @@ class Loop:
                 lambda: runner.backend.set_adapter(*adapter)
             ).result()
         )
+        self.encoder: Encoder | None = None
+        if image_prompts:
+            try:
+                self.encoder = open_encoder(
+                    config, runner, self._executor, image_prompts, self.metrics.registry
+                )
+            except BaseException:
+                self._executor.close()
+                runner.backend.close()
+                raise
         self._pace = Pace()
         self._jobs: dict[Call, Job] = {}
-        self._owners: dict[Sequence, Job] = {}
+        self._owners: dict[Sequence, Job] = {}  # of the sequences in the scheduler
         self._news: set[Call] = set()
         self._replacement: tuple[LoadedModel, Future[None]] | None = None
         self._held: list[Call] = []  # arrived while a replacement waits
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self.embeddings = EmbeddingCache(
+            parse_size(config.encoder_cache_size), self._encode, self._inbox.put, self.metrics.record_image
+        )
         self._closing = False
         self._lock = threading.Lock()  # guards the next three
         self._open_calls: set[Call] = set()
@@ -105,6 +125,11 @@ class Loop:
     def close(self) -> None:
         self._inbox.put(lambda: setattr(self, "_closing", True))
         self._thread.join()
+
+    def forget_all(self) -> None:
+        """Only between steps."""
+        self.scheduler.pool.forget_all()
+        self.embeddings.clear()
 
     def _await(self, start: Callable[[Future[T]], None]) -> T:
         future: Future[T] = Future()
@@ -158,10 +183,34 @@ class Loop:
         """A large call joins the back of the queue piece by piece, so that later calls get a turn."""
         while job.unstarted and len(job.outputs) < self._config.max_num_seqs:
             seq = job.start_next()
-            self._owners[seq] = job
-            self.scheduler.add(seq)
+            if encodings := job.encodings(seq):
+                fail = partial(self._end, job.call, reason="error")
+                job.claims[seq] = Claim(encodings, partial(self._enqueue, job, seq), fail)
+                self.embeddings.acquire(job.claims[seq])
+            else:
+                self._enqueue(job, seq, [])
         if not job.outputs:
             self._end(job.call)
+
+    def _enqueue(self, job: Job, seq: Sequence, embeddings: list[Floats]) -> None:
+        seq.media.embeddings = embeddings
+        self._owners[seq] = job
+        self.scheduler.add(seq)
+
+    def _encode(self, encoding: Encoding) -> Future[Floats]:
+        assert self.encoder
+        future = self.encoder.submit(encoding)
+        if encoding.adapter:  # other calls may wait for this image after the one that brought it has gone
+            release = partial(self.adapters.release, self.adapters.pin(encoding.adapter.slot))
+            future.add_done_callback(lambda _: self._inbox.put(release))
+        return future
+
+    def _drop(self, job: Job, sequences: list[Sequence]) -> None:
+        self.scheduler.remove({seq for seq in sequences if self._owners.pop(seq, None)})
+        for seq in sequences:
+            del job.outputs[seq]
+            if claim := job.claims.pop(seq, None):
+                self.embeddings.release(claim)
 
     def _step(self) -> None:
         started, preemptions = time.perf_counter(), self.scheduler.preemptions
@@ -185,7 +234,6 @@ class Loop:
         output, meter = job.outputs[seq]
         meter.stepped(seq, step_started)
         if result.anomaly:
-            self.metrics.anomalies.inc()
             hint = "" if self._config.debug_anomalies else " (--debug-anomalies finds the first op)"
             self._end(job.call, NumericalError(f"NaN or Inf came from {result.anomaly}{hint}"), "error")
             return
@@ -196,18 +244,18 @@ class Loop:
         job.call.put(delta)
         self._news.add(job.call)
         if delta.finish_reason:
-            self.scheduler.remove({seq})
-            del self._owners[seq], job.outputs[seq]
+            self._drop(job, [seq])
             self._feed(job)
 
-    def _end(self, call: Call, error: TruestepError | None = None, reason: str = "") -> None:
+    def _end(self, call: Call, error: BaseException | None = None, reason: str = "") -> None:
         if call.done:
             return
+        if isinstance(error, NumericalError):
+            self.metrics.anomalies.inc()
         if job := self._jobs.pop(call, None):
-            self.scheduler.remove(set(job.outputs))
-            for seq in job.outputs:
-                del self._owners[seq]
-                self.metrics.finished.labels(reason).inc()
+            if job.outputs:
+                self.metrics.finished.labels(reason).inc(len(job.outputs))
+            self._drop(job, list(job.outputs))
             self.adapters.release(job.slot)
         elif call in self._held:
             self._held.remove(call)
@@ -223,7 +271,7 @@ class Loop:
             swapped.set_exception(CheckpointError(f"the new weights give NaN or Inf in {anomaly}"))
         else:
             self.weights_version = model.version
-            self.scheduler.pool.forget_all()
+            self.forget_all()
             swapped.set_result(None)
         held, self._held = self._held, []
         for call in held:
@@ -243,13 +291,14 @@ class Loop:
         metrics.running.set_function(lambda: len(scheduler.running))
         metrics.waiting.set_function(
             lambda: (
-                len(scheduler.waiting)
-                + sum(len(job.unstarted) for job in list(self._jobs.values()))
+                sum(len(job.unstarted) + len(job.outputs) for job in list(self._jobs.values()))
+                - len(scheduler.running)
                 + sum(request.sampling.n for call in list(self._held) for request in call.requests)
             )
         )
         for state in ("free", "used", "cached"):
             metrics.blocks.labels(state).set_function(partial(getattr, scheduler.pool, state))
+        metrics.image_bytes.set_function(lambda: self.embeddings.size)
 
     def _shut_down(self, reason: str) -> None:
         with self._lock:
@@ -262,5 +311,8 @@ class Loop:
             if not future.done():
                 future.set_exception(EngineStoppedError(reason))
         self._jobs, self._owners, self._replacement = {}, {}, None  # they refer to the weights
+        self.embeddings.clear()
+        if self.encoder:
+            self.encoder.close()
         self._executor.close()
         self._runner.backend.close()

@@ -37,7 +37,12 @@ class Metrics:
         self.generated_tokens = counter("generation_tokens", "Tokens sampled.")
         self.preemptions = counter("num_preemptions", "Choices put back in the queue to make room.")
         self.anomalies = counter("anomalies", "Choices failed by NaN or Inf.")
+        self._images = counter("images", "Images in prompts: encoded, or found in the cache.", "source")
+        self.image_bytes = gauge("encoder_cache_bytes", "Memory that the embeddings of images take.")
         self.finished = counter("request_success", "Choices that ended, by reason.", "finished_reason")
+
+    def record_image(self, cached: bool) -> None:
+        self._images.labels("cache" if cached else "encoder").inc()
 
     def record_stage(self, stage: str, seconds: float) -> None:
         self._stages.labels(stage).observe(seconds)

@@ -51,9 +51,11 @@ class Prompter:
         mm_processor_kwargs: Options = None,
         add_special_tokens: bool = True,
         any_length: bool = False,
+        allow_bare_base64: bool = False,
     ) -> Prompt:
         """Text too long for the context is refused early, unless `any_length`."""
-        opened, limit = self._open(images, mm_processor_kwargs), None if any_length else self._context
+        opened = self._open(images, mm_processor_kwargs, allow_bare_base64)
+        limit = None if any_length else self._context
         if self._vision and opened:
             if isinstance(prompt, str):
                 return self._vision.encode(prompt, opened, add_special_tokens, limit)
@@ -83,7 +85,7 @@ class Prompter:
             return self._vision.encode_chat(messages, opened, **options)
         return Prompt(self._tokenizer.encode_chat(messages, **options))
 
-    def _open(self, references: Sequence[Any], options: Options) -> list[Image]:
+    def _open(self, references: Sequence[Any], options: Options, bare_base64: bool = False) -> list[Image]:
         if self._vision is None:
             if len(references) or options:
                 raise InvalidRequestError("this model takes no images, and no mm_processor_kwargs")
@@ -93,7 +95,8 @@ class Prompter:
                 f"the prompt has {len(references)} images, but the limit is {self._max_images} (--max-images)"
             )
         merged = self._vision.options(options)
-        return [
-            self._vision.open(self._sources.read(str(item)) if isinstance(item, str | Path) else item, merged)
+        sources = (
+            self._sources.read(str(item), bare_base64) if isinstance(item, str | Path) else item
             for item in references
-        ]
+        )
+        return [self._vision.open(source, merged) for source in sources]

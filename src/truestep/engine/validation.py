@@ -46,6 +46,8 @@ class Validator:
     max_model_len: int
     context_source: str  # what set max_model_len, for errors
     eos_token_ids: frozenset[int]
+    image_width: int = 0
+    encoder_cache_bytes: int = 0
 
     def check_choices(self, count: int) -> None:
         if count > self.limits.max_choices:
@@ -84,6 +86,13 @@ class Validator:
         if not length:
             raise InvalidRequestError("the prompt is empty", "prompt")
         sampling = self._sampling(request.sampling, length)
+        image_tokens = {placed.image.key: len(placed.positions) for placed in request.images}
+        if (needed := 4 * self.image_width * sum(image_tokens.values())) > self.encoder_cache_bytes:
+            raise InvalidRequestError(
+                f"the embeddings of the prompt's images need {needed:,} bytes, "
+                f"but --encoder-cache-size is {self.encoder_cache_bytes:,}",
+                "prompt",
+            )
         output_ids = self.token_ids("output_ids", request.output_ids)
         if output_ids and (sampling.n > 1 or len(output_ids) >= (sampling.max_tokens or 0)):
             raise InvalidRequestError("only one unfinished choice can be resumed", "output_ids")

@@ -1,5 +1,7 @@
 """Packs a step's chunks into one batch, and cuts its result apart again."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from truestep.batch import (
@@ -54,7 +56,7 @@ def pack(chunks: list[Chunk], vocab_size: int) -> Batch:
             if len(draw.adjustments):
                 adjustments.append(draw.adjustments)
 
-    return Batch(
+    batch = Batch(
         token_ids=np.array(token_ids, np.int32),
         rope_positions=np.array(positions, np.int32).repeat(ROPE_AXES).reshape(-1, ROPE_AXES),
         adapter_slots=np.array(slots, np.int32),
@@ -64,6 +66,22 @@ def pack(chunks: list[Chunk], vocab_size: int) -> Batch:
         readouts=np.array(readouts, READOUT),
         adjustments=np.concatenate(adjustments) if adjustments else np.zeros(0, ADJUSTMENT),
         candidates=_candidate_table(len(readouts), candidates),
+    )
+    return _with_media(batch, chunks)
+
+
+def _with_media(batch: Batch, chunks: list[Chunk]) -> Batch:
+    rows, embeddings = [], []
+    for chunk, first in zip(chunks, batch.segments["row"].tolist(), strict=True):
+        if chunk.rope_positions is not None:
+            batch.rope_positions[first : first + len(chunk.token_ids)] = chunk.rope_positions
+        for own_rows, values in chunk.embedded:
+            rows.append(own_rows + first)
+            embeddings.append(values)
+    if not rows:
+        return batch
+    return replace(
+        batch, embedded_rows=np.concatenate(rows, dtype=np.int32), embeddings=np.concatenate(embeddings)
     )
 
 

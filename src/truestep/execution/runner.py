@@ -13,7 +13,8 @@ from truestep.checkpoints.weights import Site, Weights
 from truestep.config import EngineConfig
 from truestep.errors import CheckpointError, ConfigError
 from truestep.execution import host, sizing
-from truestep.models import check_supported, load_model
+from truestep.execution.vision import VisionEncoder
+from truestep.models import Model, bytes_to_load, check_supported, has_tower, load_parts
 from truestep.models.decoder import Decoder
 from truestep.ops.protocol import Backend, CacheSpec, Program
 
@@ -24,9 +25,11 @@ class LoadedModel:
 
     decoder: Decoder
     program: Program
+    vision: VisionEncoder | None
     sites: dict[str, Site]
     eos_token_ids: frozenset[int]
-    version: str
+    content_hash: str
+    version: str  # that hash, unless an update named the weights
 
 
 def open_backend(config: EngineConfig) -> Backend:
@@ -48,20 +51,26 @@ class Runner:
     ) -> None:
         """`extra_token_bytes` is what the caller keeps beside each cached token, out of the same budget."""
         check_supported(checkpoint.config)
+        self._loads_tower = not config.encoder_url
         self.backend = open_backend(config)
         try:
-            room = sizing.room_after_weights(config, host.available_memory(), checkpoint.weight_bytes)
-            with _progress_bar(checkpoint.weight_bytes, show_progress) as progress:
+            weight_bytes = bytes_to_load(checkpoint, tower=self._loads_tower)
+            room = sizing.room_after_weights(config, host.available_memory(), weight_bytes)
+            with progress_bar(weight_bytes, show_progress) as progress:
                 weights = Weights(checkpoint, self.backend, progress)
-                decoder = load_model(checkpoint.config, weights)
+                parts = load_parts(checkpoint.config, weights, tower=self._loads_tower)
+            decoder = parts.decoder
+            assert decoder
             room -= sizing.working_bytes(config, decoder.hidden_size, decoder.vocab_size)
+            if has_tower(checkpoint.config):
+                room -= sizing.image_bytes(config)
             dtype = np.dtype("float16" if config.kv_cache_dtype == "auto" else config.kv_cache_dtype)
             spec = CacheSpec(decoder.cache_layers, config.block_size, dtype)
             block_bytes = self.backend.block_bytes(spec) + config.block_size * extra_token_bytes
             self.blocks = sizing.cache_blocks(config, room, block_bytes)
             self.cache_bytes = self.blocks * block_bytes
             self.cache = self.backend.cache(spec, self.blocks)
-            self.model = self._compile(checkpoint, weights, decoder)
+            self.model = self._compile(checkpoint, weights, parts)
         except BaseException:
             self.backend.close()
             raise
@@ -69,27 +78,32 @@ class Runner:
     def load_replacement(self, checkpoint: Checkpoint) -> LoadedModel:
         """Load other weights for the same model, beside those in use."""
         weights = Weights(checkpoint, self.backend)
-        decoder = load_model(checkpoint.config, weights)
-        ours, theirs = _layout(self.model.decoder, self.model.sites), _layout(decoder, weights.sites)
+        parts = load_parts(checkpoint.config, weights, tower=self._loads_tower)
+        assert parts.decoder
+        ours, theirs = _layout(self.model.decoder, self.model.sites), _layout(parts.decoder, weights.sites)
         for name in ours | theirs:
             if ours.get(name) != theirs.get(name):
                 raise CheckpointError(
                     f"{checkpoint.name} is not the served architecture: "
                     f"{name} is {theirs.get(name)}, not {ours.get(name)}"
                 )
-        return self._compile(checkpoint, weights, decoder)
+        return self._compile(checkpoint, weights, parts)
 
     def free(self) -> None:
         """Give the memory back now, whoever still refers to this runner. The back end is closed already."""
         for name in ("model", "cache", "backend"):
             vars(self).pop(name, None)
 
-    def _compile(self, checkpoint: Checkpoint, weights: Weights, decoder: Decoder) -> LoadedModel:
+    def _compile(self, checkpoint: Checkpoint, weights: Weights, parts: Model) -> LoadedModel:
+        decoder = parts.decoder
+        assert decoder
         return LoadedModel(
             decoder=decoder,
             program=self.backend.compile(decoder.forward, decoder.head, self.cache),
+            vision=VisionEncoder(parts.tower, self.backend) if parts.tower else None,
             sites=weights.sites,
             eos_token_ids=frozenset(id for id in checkpoint.eos_token_ids if id < decoder.vocab_size),
+            content_hash=checkpoint.version,
             version=checkpoint.version,
         )
 
@@ -106,7 +120,7 @@ def _layout(decoder: Decoder, sites: dict[str, Site]) -> dict[str, object]:
 
 
 @contextmanager
-def _progress_bar(total: int, show: bool) -> Iterator[Callable[[int], None]]:
+def progress_bar(total: int, show: bool) -> Iterator[Callable[[int], None]]:
     columns = (*Progress.get_default_columns()[:2], DownloadColumn())
     with Progress(*columns, console=Console(stderr=True), disable=not show) as progress:
         task = progress.add_task("Loading weights", total=total)

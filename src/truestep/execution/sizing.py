@@ -26,6 +26,11 @@ def working_bytes(config: EngineConfig, hidden_size: int, vocab_size: int) -> in
     return 4 * (32 * hidden_size * config.max_num_batched_tokens + 128 * vocab_size) + (128 << 20)
 
 
+def image_bytes(config: EngineConfig) -> int:
+    """The cache of embeddings, and the pixels and activations of the images being encoded."""
+    return parse_size(config.encoder_cache_size) + (0 if config.encoder_url else 256 << 20)
+
+
 def cache_blocks(config: EngineConfig, room: int, block_bytes: int) -> int:
     source = "--max-memory-utilization"
     if config.max_cache_size is not None and parse_size(config.max_cache_size) < room:

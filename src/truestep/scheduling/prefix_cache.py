@@ -27,9 +27,7 @@ class PrefixCache:
         parent = self._pool.root(seq.namespace)
         while parent and not hit.partial:
             start = hit.tokens
-            block, length = parent.closest_child(
-                tuple(seq.tokens(start, min(start + self._size, seq.length)))
-            )
+            block, length = parent.closest_child(tuple(seq.keys(start, min(start + self._size, seq.length))))
             if block is None:
                 break
             hit.tokens += length
@@ -56,7 +54,7 @@ class PrefixCache:
             seq.blocks[index].trusted = True
         for index in range(seq.published // self._size, -(-seq.computed // self._size)):
             start = index * self._size
-            tokens = tuple(seq.tokens(start, min(start + self._size, seq.cached)))
+            tokens = tuple(seq.keys(start, min(start + self._size, seq.cached)))
             if index >= seq.sealed:
                 self._link(seq, index, tokens)
                 seq.sealed += len(tokens) == self._size

@@ -98,13 +98,13 @@ class Scheduler:
         stop = computed + WORTH_WAITING
         if self._cache is None or stop >= seq.goal:
             return False
-        upcoming = seq.tokens(computed, stop)
+        upcoming = seq.keys(computed, stop)
         return any(
             other.computed < stop <= other.goal
             and other.priority <= seq.priority
             and other.namespace == seq.namespace
-            and other.tokens(computed, stop) == upcoming
-            and other.tokens(0, computed) == seq.tokens(0, computed)
+            and other.keys(computed, stop) == upcoming
+            and other.keys(0, computed) == seq.keys(0, computed)
             for other in self.running
         )
 

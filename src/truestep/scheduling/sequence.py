@@ -6,6 +6,7 @@ from truestep.batch import NO_ADAPTER, Chunk, Draw
 from truestep.request import SamplingParams, Scoring
 from truestep.scheduling.block_pool import Block
 from truestep.scheduling.draws import adjustments, random_key
+from truestep.scheduling.media import Media
 from truestep.scores import Scores
 
 
@@ -22,6 +23,7 @@ class Sequence:
     adapter_slot: int = NO_ADAPTER
     namespace: tuple[str | None, ...] = ()  # all that cached values depend on, besides the tokens
     priority: int = 0
+    media: Media = field(default_factory=Media)
 
     # The scheduler's own state.
     arrival: int = 0
@@ -36,6 +38,7 @@ class Sequence:
     prompt_scores: Scores | None = None
 
     def __post_init__(self) -> None:
+        self._prompt_keys = self.media.keys(self.prompt_ids)
         self.scored = len(self.prompt_ids)
         if self.scoring:
             self.scored, candidates = self.scoring.start, self.scoring.candidates
@@ -63,12 +66,11 @@ class Sequence:
         return self.generates and self.computed >= self.length - 1
 
     def tokens(self, start: int, stop: int) -> list[int]:
-        split, length = len(self.prompt_ids), self.length
-        return (
-            self.prompt_ids[start:stop]
-            + self.output_ids[max(start - split, 0) : max(stop - split, 0)]
-            + self.draft_ids[max(start - length, 0) : max(stop - length, 0)]
-        )
+        return self.prompt_ids[start:stop] + self._after_prompt(start, stop)
+
+    def keys(self, start: int, stop: int) -> list[int]:
+        """The tokens as the prefix cache knows them, which tells one image from another."""
+        return self._prompt_keys[start:stop] + self._after_prompt(start, stop)
 
     def first_needed_row(self, scored: int) -> int:
         """The first row whose logits are needed, if scores are known up to `scored`."""
@@ -85,6 +87,8 @@ class Sequence:
             write_from=self.cached,
             blocks=[block.id for block in self.blocks],
             adapter_slot=self.adapter_slot,
+            rope_positions=self.media.rope(self.computed, stop),
+            embedded=self.media.inputs(self.computed, stop),
             scoring=self.scoring,
             scored=scored,
             targets=self.prompt_ids[scored.start : scored.stop],
@@ -109,6 +113,13 @@ class Sequence:
         self.output_ids += gained
         self.draft_ids = []
         return gained
+
+    def _after_prompt(self, start: int, stop: int) -> list[int]:
+        split, length = len(self.prompt_ids), self.length
+        return (
+            self.output_ids[max(start - split, 0) : max(stop - split, 0)]
+            + self.draft_ids[max(start - length, 0) : max(stop - length, 0)]
+        )
 
     def _draw(self, drafted: int) -> Draw:
         output_ids = self.output_ids + self.draft_ids[:drafted] if drafted else self.output_ids

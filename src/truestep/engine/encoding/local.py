@@ -18,6 +18,9 @@ Pixels = Mapping[str, NDArray[Any]]
 Slices = Generator[None, None, list[Floats]]
 Task = tuple[Encoding, Future[Floats]]
 
+# Larger images gain nothing from company, and their pixels take much memory.
+_BATCH_TOKENS = 1024
+
 
 class LocalEncoder:
     def __init__(
@@ -40,11 +43,18 @@ class LocalEncoder:
     def alive(self) -> bool:
         return self._thread.is_alive()
 
+    @property
+    def states(self) -> None:
+        return None
+
+    def check_available(self) -> None:
+        if self._closed:
+            raise EngineStoppedError("the encoder is closed")
+
     def submit(self, encoding: Encoding) -> Future[Floats]:
         future: Future[Floats] = Future()
         with self._changed:
-            if self._closed:
-                raise EngineStoppedError("the encoder is closed")
+            self.check_available()
             self._queue.append((encoding, future))
             self._changed.notify()
         return future
@@ -71,6 +81,8 @@ class LocalEncoder:
                 return []
             slot = _slot(self._queue[0][0])
             batch = [task for task in self._queue if _slot(task[0]) == slot][: self._max_batch]
+            while len(batch) > 1 and sum(encoding.shape[0] for encoding, _ in batch) > _BATCH_TOKENS:
+                batch.pop()
             self._queue = [task for task in self._queue if task not in batch]
             return batch
 

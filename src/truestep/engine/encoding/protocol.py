@@ -1,7 +1,7 @@
 from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from truestep.images import Image
 from truestep.ops.protocol import LowRank
@@ -23,10 +23,26 @@ class Encoding:
     shape: tuple[int, int]  # of the embeddings
     weights: str  # the hash of the checkpoint whose tower is meant
     adapter: TowerAdapter | None
+    salt: str | None = None
+
+    @property
+    def key(self) -> tuple[str | None, ...]:
+        return self.image.key, self.weights, self.adapter.digest if self.adapter else None, self.salt
+
+    @property
+    def size(self) -> int:
+        return 4 * self.shape[0] * self.shape[1]
 
 
 class Encoder(Protocol):
     def submit(self, encoding: Encoding) -> Future[Floats]:
         """Returns at once. The future stays pending until it is done, so cancelling it drops the work."""
+
+    @property
+    def states(self) -> list[dict[str, Any]] | None:
+        """Those of the workers, if there are any."""
+
+    def check_available(self) -> None:
+        """Raise if an image submitted now could not be encoded."""
 
     def close(self) -> None: ...

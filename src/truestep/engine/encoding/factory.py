@@ -1,0 +1,31 @@
+"""Chooses where a server's images are encoded."""
+
+from collections.abc import Sequence
+
+from prometheus_client import CollectorRegistry
+
+from truestep.config import EngineConfig
+from truestep.engine.encoding.local import LocalEncoder, Pixels, Slices
+from truestep.engine.encoding.protocol import Encoder
+from truestep.execution.executor import Executor
+from truestep.execution.runner import Runner
+from truestep.prompts.vision import ImagePrompts
+
+
+def open_encoder(
+    config: EngineConfig,
+    runner: Runner,
+    executor: Executor,
+    prompts: ImagePrompts,
+    registry: CollectorRegistry,
+) -> Encoder:
+    if config.encoder_url:
+        from truestep.engine.encoding.remote import RemoteEncoders  # brings in an HTTP client
+
+        return RemoteEncoders(config, runner.model.content_hash, registry)
+
+    def encode(images: Sequence[Pixels], slot: int) -> Slices:
+        assert runner.model.vision
+        return runner.model.vision.encode(images, slot)
+
+    return LocalEncoder(prompts.preprocess, encode, executor.between_steps, config.max_encoder_batch)
