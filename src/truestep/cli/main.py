@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 import typer
 
+from truestep.cli.encoder import encoder
+from truestep.cli.bench import bench
 from truestep.cli.flags import repeat_mapping_flags
 from truestep.cli.serve import serve
 from truestep.config import EngineConfig
@@ -13,6 +15,8 @@ from truestep.errors import TruestepError
 # Plain help, because the boxed kind cuts long flags short on an 80-column terminal.
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 app.command()(serve)
+app.command()(bench)
+app.command()(encoder)
 
 
 @app.callback()

@@ -95,19 +95,26 @@ class Link:
             interval = min(2 * interval, LONGEST_PROBE_INTERVAL) if unusable else PROBE_INTERVAL
 
     async def probe(self) -> None:
+        try:
+            reply = await self._ask_identity()
+        except httpx.HTTPError as error:
+            # Its images stay: a dead worker breaks their connections, and a draining one finishes them.
+            self._learn(_broken(error))
+            return
+        if reply is None:
+            self._learn(f"it did not answer a probe for {SILENCES * PROBE_TIMEOUT:g} s")
+        else:
+            self._read_greeting(reply)
+        if reply is None or reply.status_code == 503:  # it will never finish what it holds
+            for deadline in self._deadlines:
+                if not deadline.expired():
+                    deadline.reschedule(asyncio.get_running_loop().time())
+
+    async def _ask_identity(self) -> httpx.Response | None:
         for _ in range(SILENCES):
-            try:
+            with suppress(TimeoutError):
                 async with asyncio.timeout(PROBE_TIMEOUT):
-                    return self._read_greeting(await self._http.get(f"{self.url}/identity"))
-            except TimeoutError:
-                continue
-            except httpx.HTTPError as error:
-                # Its images stay: a dead worker breaks their connections, and a draining one finishes them.
-                return self._learn(_broken(error))
-        self._learn(f"it did not answer a probe for {SILENCES * PROBE_TIMEOUT:g} s")
-        for deadline in self._deadlines:
-            if not deadline.expired():
-                deadline.reschedule(asyncio.get_running_loop().time())
+                    return await self._http.get(f"{self.url}/identity")
         return None
 
     def _needs_watching(self) -> bool:

@@ -16,7 +16,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from truestep.config import EngineConfig
 from truestep.engine.encoding.link import Link, WorkerError
 from truestep.engine.encoding.protocol import Encoding
-from truestep.engine.encoding.wire import Identity
+from truestep.engine.encoding.wire import LATENCY_BUCKETS, Identity
 from truestep.errors import ConfigError, EncoderUnavailableError, EngineStoppedError, InvalidRequestError
 from truestep.scores import Floats
 
@@ -169,7 +169,7 @@ class _Metrics:
             "From sending an image to having its embeddings.",
             labels,
             registry=registry,
-            buckets=(0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600),
+            buckets=LATENCY_BUCKETS,
         )
         self._live = Gauge(f"{prefix}_live", "1 if the worker is in use.", labels, registry=registry)
         self._load = Gauge(f"{prefix}_in_flight", "Images that the worker holds.", labels, registry=registry)

@@ -24,6 +24,8 @@ JOB_HEADER = "truestep-job"
 OTHER_IDENTITY = 409
 UNKNOWN_ADAPTER = 424
 
+LATENCY_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
+
 
 @dataclass(frozen=True)
 class Identity:
@@ -116,7 +118,7 @@ def _pack(tensors: Mapping[str, Floats]) -> bytes:
 
 def _unpack(data: bytes) -> dict[str, Floats]:
     try:
-        stored = safetensors.deserialize(data)
+        stored = safetensors.deserialize(data)  # type: ignore[no-untyped-call]
     except safetensors.SafetensorError as error:
         raise InvalidRequestError(f"the body is not safetensors: {error!s:.200}") from None
     if any(tensor["dtype"] != "F32" or len(tensor["shape"]) != 2 for _, tensor in stored):
