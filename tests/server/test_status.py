@@ -13,6 +13,8 @@ from truestep.server.app import FAMILIES
 
 def test_health_identifies_the_tokenizer(api, tiny_model):
     assert api.http.get("/health").json() == {
+        "num_views": None,
+        "view_order": None,
         "ok": True,
         "model": NAME,
         "weights_version": api.engine.weights_version,

@@ -101,8 +101,10 @@ class Served(Api):
 def serving(model: Path | str, **options: Any) -> Iterator[Served]:
     """Serve on a free port. Options are fields of `ServerSettings` or of `EngineConfig`."""
     ours = {entry.name: options.pop(entry.name) for entry in fields(ServerSettings) if entry.name in options}
-    settings = ServerSettings(**{"port": 0, "served_model_name": NAME, "drain_seconds": 0} | ours)
-    defaults = {"threads": 1, "kv_cache_tokens": 16384, "enable_updates": settings.update_root is not None}
+    usual: dict[str, Any] = {"port": 0, "served_model_name": NAME, "drain_seconds": 0}
+    settings = ServerSettings(**usual | ours)
+    defaults: dict[str, Any] = {"threads": 1, "kv_cache_tokens": 16384}
+    defaults["enable_updates"] = settings.update_root is not None
     engine = EngineCore(EngineConfig(model=str(model), **defaults | options))
     server = Server(engine, settings, reserve(settings.host, settings.port))
     thread = threading.Thread(target=server.serve_until_stopped, daemon=True)

@@ -7,12 +7,23 @@ from starlette.middleware import Middleware
 
 from truestep.config import parse_size
 from truestep.engine.core import EngineCore
-from truestep.server.errors import explain
+from truestep.server.errors import error_reply
 from truestep.server.middleware import Envelope, FollowClient, RequireKey
-from truestep.server.routes import chat, completions, scoring, sglang, status, token_generate, tokens, updates
+from truestep.server.routes import (
+    chat,
+    completions,
+    scoring,
+    sglang,
+    status,
+    token_generate,
+    tokens,
+    updates,
+    views,
+)
 from truestep.server.settings import ServerSettings
+from truestep.server.threads import PromptThreads
 
-FAMILIES = (completions, chat, scoring, token_generate, sglang, tokens, status, updates)
+FAMILIES = (completions, chat, scoring, views, token_generate, sglang, tokens, status, updates)
 
 
 def create_app(engine: EngineCore, settings: ServerSettings) -> FastAPI:
@@ -31,10 +42,11 @@ def create_app(engine: EngineCore, settings: ServerSettings) -> FastAPI:
     _ = engine.tokenizer.fingerprint  # hashed now, not on the event loop
     app.state.engine = engine
     app.state.settings = settings
+    app.state.threads = PromptThreads(engine.config.limits.max_waiting_calls)
     for family in FAMILIES:
         app.include_router(family.router)
     return app
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
-    return explain(error).response()
+    return error_reply(error, request.scope["path"])

@@ -105,4 +105,4 @@ FAIL_FAST = Field(fail_fast=True)
 Ids = Annotated[list[int], FAIL_FAST]
 IdLists = Annotated[list[Ids], FAIL_FAST]
 Texts = Annotated[list[str], FAIL_FAST]
-Prompt = Annotated[str | Ids, must_be("a string or a list of token ids")]
+TextOrIds = Annotated[str | Ids, must_be("a string or a list of token ids")]

@@ -1,24 +1,28 @@
 """What a route works with: the engine, the settings, and the calls that end with its request."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
-from typing import Annotated
+from collections.abc import AsyncIterator, Mapping, Sequence
+from typing import Annotated, Any
 
 import fastapi
 
 from truestep.engine.call import Call
 from truestep.engine.core import EngineCore
 from truestep.errors import UnknownModelError
+from truestep.images import Prompt
+from truestep.prompts.chat import image_references
 from truestep.request import Request
 from truestep.server.settings import ServerSettings
+from truestep.server.threads import PromptThreads
 
 
 class RequestContext:
-    def __init__(self, engine: EngineCore, settings: ServerSettings) -> None:
+    def __init__(self, engine: EngineCore, settings: ServerSettings, threads: PromptThreads) -> None:
         self.engine = engine
         self.tokenizer = engine.tokenizer
         self.settings = settings
         self.model_name = settings.served_model_name or engine.config.model
+        self._threads = threads
         self._calls: list[Call] = []
 
     def adapter(self, model: str | None) -> str | None:
@@ -29,22 +33,25 @@ class RequestContext:
             raise UnknownModelError(f"the model {model[:200]!r} is not served here: see /v1/models", "model")
         return model
 
-    async def encode(
-        self, prompts: Sequence[str | list[int]], *, add_special_tokens: bool = True, any_length: bool = False
-    ) -> list[list[int]]:
-        """The ids of each prompt. Text too long for the context is refused early, unless `any_length`."""
-        limit = None if any_length else self.engine.max_model_len
+    async def plain_prompts(
+        self, prompts: Sequence[str | list[int]], images: Sequence[Sequence[str]] = (), **options: Any
+    ) -> list[Prompt]:
+        """`Prompter.plain` for each text or id list. `images`, if given, has a list for each."""
 
-        def encode_all() -> list[list[int]]:
-            return [
-                self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens, max_tokens=limit)
-                if isinstance(prompt, str)
-                else prompt
-                for prompt in prompts
-            ]
+        def make_all() -> list[Prompt]:
+            pairs = zip(prompts, images or [()] * len(prompts), strict=True)
+            return [self.engine.prompter.plain(prompt, own, **options) for prompt, own in pairs]
 
-        has_text = any(isinstance(prompt, str) for prompt in prompts)
-        return await asyncio.to_thread(encode_all) if has_text else encode_all()
+        references = [image for own in images for image in own]
+        if references or any(isinstance(prompt, str) for prompt in prompts):
+            return await self._threads.run(make_all, references)
+        return make_all()
+
+    async def chat_prompt(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> Prompt:
+        """`Prompter.chat`."""
+        has_parts = not all(isinstance(message["content"], str) for message in messages)
+        references = await asyncio.to_thread(image_references, messages) if has_parts else []
+        return await self._threads.run(lambda: self.engine.prompter.chat(messages, **options), references)
 
     def submit(self, requests: Sequence[Request]) -> Call:
         """Start a call that is aborted when this HTTP request ends, however it ends."""
@@ -57,7 +64,8 @@ class RequestContext:
 
 
 async def _open_context(request: fastapi.Request) -> AsyncIterator[RequestContext]:
-    context = RequestContext(request.app.state.engine, request.app.state.settings)
+    state = request.app.state
+    context = RequestContext(state.engine, state.settings, state.threads)
     try:
         yield context
     finally:

@@ -15,6 +15,7 @@ from starlette.responses import JSONResponse
 from truestep.errors import (
     CheckpointError,
     ConfigError,
+    EncoderUnavailableError,
     EngineStoppedError,
     InvalidRequestError,
     NumericalError,
@@ -23,6 +24,9 @@ from truestep.errors import (
 )
 
 log = logging.getLogger(__name__)
+
+# Routes whose clients read `{"error": "<text>"}` instead.
+PLAIN_ERROR_PATHS = frozenset({"/score"})
 
 
 @dataclass(frozen=True)
@@ -40,8 +44,13 @@ class Failure:
         message = self.message.encode(errors="replace").decode()
         return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
 
-    def response(self) -> JSONResponse:
-        return JSONResponse(self.body(), self.status, self.headers)
+    def response(self, plain: bool = False) -> JSONResponse:
+        body = self.body()
+        return JSONResponse({"error": body["error"]["message"]} if plain else body, self.status, self.headers)
+
+
+def error_reply(error: Exception, path: str) -> JSONResponse:
+    return explain(error).response(plain=path in PLAIN_ERROR_PATHS)
 
 
 def explain(error: Exception) -> Failure:
@@ -61,6 +70,8 @@ def explain(error: Exception) -> Failure:
             return Failure(500, str(error), "numerical_error")
         case EngineStoppedError():
             return Failure(503, str(error), "engine_stopped")
+        case EncoderUnavailableError():
+            return Failure(503, str(error), "encoder_unavailable", headers={"Retry-After": "1"})
         case HTTPException():
             # Python's name for 413 depends on its version.
             code = (

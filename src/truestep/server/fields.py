@@ -1,13 +1,13 @@
 """Request fields that several dialects share."""
 
-import asyncio
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, Strict
 
 from truestep.errors import InvalidRequestError
+from truestep.images import Prompt
 from truestep.request import SamplingParams
-from truestep.server.bodies import FAIL_FAST, Body, Ids, Prompt, Texts, idle_values, must_be
+from truestep.server.bodies import FAIL_FAST, Body, Ids, TextOrIds, Texts, idle_values, must_be
 from truestep.server.context import RequestContext
 
 
@@ -73,38 +73,40 @@ class TemplateFields(Body):
     add_generation_prompt: bool | None = None  # on, unless the last message is to be continued
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    mm_processor_kwargs: dict[str, Any] = Field(default_factory=dict)
 
-    async def encode_chat(
+    async def chat_prompt(
         self, context: RequestContext, messages: Messages, *, any_length: bool = False
-    ) -> list[int]:
+    ) -> Prompt:
         opens_turn = self.add_generation_prompt
-        return await asyncio.to_thread(
-            lambda: context.tokenizer.encode_chat(
-                [message.model_dump(exclude_none=True) for message in messages],
-                add_generation_prompt=not self.continue_final_message if opens_turn is None else opens_turn,
-                continue_final_message=self.continue_final_message,
-                chat_template_kwargs=self.chat_template_kwargs,
-                max_tokens=None if any_length else context.engine.max_model_len,
-            )
+        return await context.chat_prompt(
+            [vars(message) for message in messages],
+            mm_processor_kwargs=self.mm_processor_kwargs,
+            add_generation_prompt=not self.continue_final_message if opens_turn is None else opens_turn,
+            continue_final_message=self.continue_final_message,
+            chat_template_kwargs=self.chat_template_kwargs,
+            any_length=any_length,
         )
 
 
 class PromptFields(TemplateFields):
     """One prompt, given as text, ids or messages."""
 
-    prompt: Prompt | None = None
+    prompt: TextOrIds | None = None
     messages: Messages | None = None
     add_special_tokens: bool | None = None  # on for text; a chat template adds its own
 
-    async def encode(self, context: RequestContext, *, any_length: bool = False) -> list[int]:
+    async def make_prompt(self, context: RequestContext, *, any_length: bool = False) -> Prompt:
         if self.messages is not None and self.prompt is None:
             if self.add_special_tokens:
                 raise InvalidRequestError("the chat template adds the special tokens", "add_special_tokens")
-            return await self.encode_chat(context, self.messages, any_length=any_length)
+            return await self.chat_prompt(context, self.messages, any_length=any_length)
         if self.prompt is None or self.messages is not None:
             raise InvalidRequestError("give either prompt or messages", "prompt")
-        if self.add_generation_prompt or self.continue_final_message or self.chat_template_kwargs:
-            name = min(self.model_fields_set & TemplateFields.model_fields.keys())
-            raise InvalidRequestError(f"{name} applies to messages, not to a prompt", name)
-        special = self.add_special_tokens is not False
-        return (await context.encode([self.prompt], add_special_tokens=special, any_length=any_length))[0]
+        for name in TemplateFields.model_fields:
+            if getattr(self, name):
+                raise InvalidRequestError(f"{name} applies to messages, not to a prompt", name)
+        [prompt] = await context.plain_prompts(
+            [self.prompt], add_special_tokens=self.add_special_tokens is not False, any_length=any_length
+        )
+        return prompt

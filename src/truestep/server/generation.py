@@ -10,6 +10,7 @@ from typing import ClassVar
 from fastapi import Response
 
 from truestep.errors import InvalidRequestError
+from truestep.images import Prompt
 from truestep.request import Completion, Delta, Request
 from truestep.scores import Scores
 from truestep.server.bodies import Body, idle_values
@@ -49,18 +50,27 @@ class GenerationFields(SamplingFields, TargetFields):
     return_tokens_as_token_ids: bool = False
     truncate_prompt_tokens: int | None = None
 
-    def truncate(self, context: RequestContext, ids: list[int], max_tokens: int | None) -> list[int]:
+    def truncate(self, context: RequestContext, prompt: Prompt, max_tokens: int | None) -> Prompt:
         """The prompt's last `truncate_prompt_tokens` ids; -1 keeps as many as leave room for the reply."""
         keep = self.truncate_prompt_tokens
         if keep is None:
-            return ids
+            return prompt
         if keep == -1:
             keep = max(1, context.engine.max_model_len - (1 if max_tokens is None else max_tokens))
         if keep < 1:
             raise InvalidRequestError(
                 "truncate_prompt_tokens must be -1 or at least 1", "truncate_prompt_tokens"
             )
-        return ids[-keep:]
+        if len(prompt.ids) <= keep:
+            return prompt
+        # Even a cut before the first placeholder could take the tokens that open its image.
+        if prompt.images:
+            raise InvalidRequestError(
+                f"truncate_prompt_tokens would keep {keep} of {len(prompt.ids)} tokens, "
+                "but a prompt with images is never cut",
+                "truncate_prompt_tokens",
+            )
+        return Prompt(prompt.ids[-keep:])
 
 
 def usage(prompt_tokens: int, completion_tokens: int, cached_tokens: int) -> Json:

@@ -10,7 +10,7 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from truestep.server.errors import explain
+from truestep.server.errors import error_reply
 
 OPEN_PATHS = frozenset({"/health"})
 
@@ -38,7 +38,7 @@ class Envelope:
         except Exception as error:
             if started:
                 raise  # breaks the connection, so that half a reply cannot pass for a whole one
-            await explain(error).response()(scope, receive, send_with_id)
+            await error_reply(error, scope["path"])(scope, receive, send_with_id)
 
 
 class RequireKey:

@@ -51,9 +51,10 @@ async def chat(body: ChatBody, context: Context) -> Response:
         logprobs=body.top_logprobs if body.logprobs else None,
         prompt_logprobs=body.prompt_logprobs,
     )
-    ids = await body.encode_chat(context, body.messages, any_length=body.truncate_prompt_tokens is not None)
-    request = Request(prompt_ids=body.truncate(context, ids, max_tokens), sampling=sampling, **target)
+    truncating = body.truncate_prompt_tokens is not None
     with spelled_as(prompt="messages", logprobs="top_logprobs"):
+        prompt = await body.chat_prompt(context, body.messages, any_length=truncating)
+        request = Request.from_prompt(body.truncate(context, prompt, max_tokens), sampling=sampling, **target)
         return await ChatGeneration(context, body, [request]).reply()
 
 

@@ -46,7 +46,9 @@ async def complete(body: CompletionBody, context: Context) -> Response:
     prompts = body.prompts()
     context.engine.check_choices(len(prompts) * max(body.n, 1))
     truncating = body.truncate_prompt_tokens is not None
-    encoded = await context.encode(prompts, add_special_tokens=body.add_special_tokens, any_length=truncating)
+    made = await context.plain_prompts(
+        prompts, add_special_tokens=body.add_special_tokens, any_length=truncating
+    )
     # Checked on the text, since a tokenizer may turn an empty one into a lone start token.
     if "" in prompts:
         raise InvalidRequestError("the prompt is empty", "prompt")
@@ -54,8 +56,8 @@ async def complete(body: CompletionBody, context: Context) -> Response:
         max_tokens=body.max_tokens, logprobs=body.logprobs, prompt_logprobs=body.prompt_top_k()
     )
     requests = [
-        Request(prompt_ids=body.truncate(context, ids, body.max_tokens), sampling=sampling, **target)
-        for ids in encoded
+        Request.from_prompt(body.truncate(context, prompt, body.max_tokens), sampling=sampling, **target)
+        for prompt in made
     ]
     return await TextGeneration(context, body, requests).reply()
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from truestep.errors import InvalidRequestError
 from truestep.request import Completion
-from truestep.server.bodies import FAIL_FAST, IdLists, Ids, JsonRoute, Prompt, must_be
+from truestep.server.bodies import FAIL_FAST, IdLists, Ids, JsonRoute, TextOrIds, must_be
 from truestep.server.context import Context
 from truestep.server.errors import spelled_as
 from truestep.server.fields import PromptFields, TargetFields
@@ -27,7 +27,7 @@ Candidates = Annotated[
 class ScoringBody(PromptFields, TargetFields):
     harmless = frozenset({"user", "metadata"})
 
-    responses: Annotated[list[Prompt], FAIL_FAST]
+    responses: Annotated[list[TextOrIds], FAIL_FAST]
     top_logprobs: int = 0
     candidate_ids: Candidates | None = None
     return_entropy: bool = False
@@ -45,11 +45,11 @@ async def score(body: ScoringBody, context: Context) -> Response:
         message = f"tokenizer_sha256 is not the served tokenizer's, {ours}: the same ids mean other tokens"
         raise InvalidRequestError(message, "tokenizer_sha256")
     context.engine.check_choices(len(body.responses))
-    prompt_ids = await body.encode(context)
+    prompt = await body.make_prompt(context)
     with spelled_as(top_k="top_logprobs", candidates="candidate_ids"):
         requests = await asyncio.to_thread(
             context.engine.scoring_requests,
-            prompt_ids,
+            prompt,
             body.responses,
             top_k=body.top_logprobs,
             temperature=body.temperature,
@@ -57,7 +57,7 @@ async def score(body: ScoringBody, context: Context) -> Response:
             **target,
         )
         completions = await context.submit(requests).completions()
-    response_tokens = sum(len(completion.prompt_token_ids) - len(prompt_ids) for completion in completions)
+    response_tokens = sum(len(completion.prompt_token_ids) - len(prompt.ids) for completion in completions)
     return JsonReply(
         {
             "object": "list",
@@ -67,9 +67,9 @@ async def score(body: ScoringBody, context: Context) -> Response:
             "encoding_format": body.encoding_format,
             "data": Lazy(_entry(index, completion, body) for index, completion in enumerate(completions)),
             "usage": {
-                "prompt_tokens": len(prompt_ids),
+                "prompt_tokens": len(prompt.ids),
                 "response_tokens": response_tokens,
-                "total_tokens": len(prompt_ids) + response_tokens,
+                "total_tokens": len(prompt.ids) + response_tokens,
                 "cached_tokens": sum(completion.cached_tokens for completion in completions),
             },
         }

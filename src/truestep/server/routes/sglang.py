@@ -8,10 +8,11 @@ from typing import Annotated, Any, cast
 from fastapi import APIRouter, Response
 
 from truestep.errors import InvalidRequestError
+from truestep.images import Prompt
 from truestep.prompts.detokenizer import Detokenizer
 from truestep.prompts.tokenizer import Tokenizer
 from truestep.request import Choice, Completion, Request, Scoring
-from truestep.server.bodies import Body, IdLists, Ids, JsonRoute, Texts, idle_values, must_be
+from truestep.server.bodies import FAIL_FAST, Body, IdLists, Ids, JsonRoute, Texts, idle_values, must_be
 from truestep.server.context import Context
 from truestep.server.errors import spelled_as
 from truestep.server.fields import SamplingFields
@@ -19,6 +20,11 @@ from truestep.server.logprobs import Row, rows
 from truestep.server.replies import Json, JsonReply, Lazy
 
 router = APIRouter(route_class=JsonRoute)
+
+ImageData = Annotated[
+    str | Annotated[list[str | Texts | None], FAIL_FAST],
+    must_be("an image as a string, a list of them, or for several prompts one of those for each"),
+]
 
 
 class SglangSampling(SamplingFields):
@@ -34,7 +40,6 @@ class SglangBody(Body):
     harmless = frozenset({"log_metrics"})
     unsupported = idle_values(
         stream=(False,),
-        image_data=([],),
         token_ids_logprob=([],),
         return_hidden_states=(False,),
         return_routed_experts=(False,),
@@ -42,6 +47,8 @@ class SglangBody(Body):
 
     text: Annotated[str | Texts, must_be("a string or a list of strings")] | None = None
     input_ids: Annotated[Ids | IdLists, must_be("token ids, or a list of them")] | None = None
+    image_data: ImageData | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
     sampling_params: SglangSampling = SglangSampling()
     return_logprob: bool = False
     logprob_start_len: int = -1
@@ -51,6 +58,21 @@ class SglangBody(Body):
     rid: str | None = None
     priority: int = 0
     cache_salt: str | None = None
+
+    def images(self, prompts: int) -> list[list[str]]:
+        """Each prompt's images. As in SGLang, a lone image goes with every prompt."""
+        given = self.image_data
+        if given is None or given == []:
+            return []
+        if isinstance(given, str):
+            return [[given]] * prompts
+        if prompts == 1 and all(isinstance(entry, str) for entry in given):
+            return [cast(list[str], given)]
+        if len(given) != prompts:
+            raise InvalidRequestError(
+                f"image_data has {len(given)} entries for {prompts} prompts: give one for each", "image_data"
+            )
+        return [[entry] if isinstance(entry, str) else entry or [] for entry in given]
 
     def first_row(self, prompt_ids: Sequence[int]) -> int:
         """The prompt token that `input_token_logprobs` starts at. It has no score itself."""
@@ -71,6 +93,12 @@ async def generate(body: SglangBody, context: Context) -> Response:
     prompts = cast(Sequence[str | list[int]], [given] if single else given)
     params = body.sampling_params
     context.engine.check_choices(len(prompts) * max(params.n, 1))
+    images = body.images(len(prompts))
+    # A short path can stand for a large file, and every file is held until the call ends.
+    if (count := sum(map(len, images))) > (limit := context.engine.config.limits.max_images):
+        raise InvalidRequestError(
+            f"the call has {count} images, but the limit is {limit} (--max-images)", "image_data"
+        )
     sampling = params.sampling(
         max_tokens=params.max_new_tokens,
         min_tokens=params.min_tokens if params.min_new_tokens is None else params.min_new_tokens,
@@ -78,11 +106,11 @@ async def generate(body: SglangBody, context: Context) -> Response:
         logprobs=body.top_logprobs_num if body.return_logprob else None,
     )
 
-    def request(ids: list[int]) -> Request:
-        start = body.first_row(ids) + 1
-        scored = body.return_logprob and start < len(ids)
-        return Request(
-            prompt_ids=ids,
+    def request(prompt: Prompt) -> Request:
+        start = body.first_row(prompt.ids) + 1
+        scored = body.return_logprob and start < len(prompt.ids)
+        return Request.from_prompt(
+            prompt,
             sampling=sampling,
             scoring=Scoring(start=start, top_k=body.top_logprobs_num) if scored else None,
             adapter=adapter,
@@ -90,7 +118,10 @@ async def generate(body: SglangBody, context: Context) -> Response:
             cache_salt=body.cache_salt,
         )
 
-    requests = [request(ids) for ids in await context.encode(prompts)]
+    made = await context.plain_prompts(
+        prompts, images, mm_processor_kwargs=body.mm_processor_kwargs, allow_bare_base64=True
+    )
+    requests = [request(prompt) for prompt in made]
     with spelled_as(max_tokens="max_new_tokens", min_tokens="min_new_tokens", logprobs="top_logprobs_num"):
         completions = await context.submit(requests).completions()
     results = (

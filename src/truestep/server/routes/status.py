@@ -18,13 +18,18 @@ _STARTED = int(time.time())
 async def health(context: Context) -> Response:
     """200 while the engine runs, 503 once it has stopped."""
     alive = context.engine.alive
-    report = {
+    report: Json = {
         "ok": alive,
         "model": context.model_name,
         "weights_version": context.engine.weights_version,
         "tokenizer_size": context.tokenizer.size,
         "tokenizer_sha256": context.tokenizer.fingerprint,
+        "num_views": context.settings.num_views,
+        "view_order": context.settings.view_names or None,
     }
+    # Text is served without the workers, so their state is reported but decides nothing.
+    if (encoders := context.engine.encoders) is not None:
+        report["encoders"] = encoders
     return JSONResponse(report, 200 if alive else 503)
 
 

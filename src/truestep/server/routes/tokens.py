@@ -28,7 +28,7 @@ class DetokenizeBody(Body):
 async def tokenize(body: TokenizeBody, context: Context) -> Response:
     """The ids of a text or a conversation, which may be longer than the context."""
     context.adapter(body.model)
-    ids = await body.encode(context, any_length=True)
+    ids = (await body.make_prompt(context, any_length=True)).ids
     reply: Json = {"tokens": ids, "count": len(ids), "max_model_len": context.engine.max_model_len}
     if body.return_token_strs:
         reply["token_strs"] = Lazy(map(context.tokenizer.token_text, ids))

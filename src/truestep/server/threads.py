@@ -1,0 +1,43 @@
+"""The threads that make prompts. Images have their own, so that text never waits behind them."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from truestep.errors import OverloadedError
+
+T = TypeVar("T")
+
+# Decoding takes cores from the engine, and hundreds of megabytes for the largest images.
+DECODING_THREADS = 2
+# These mostly wait. They are apart so that a slow host holds up only prompts with URLs.
+FETCHING_THREADS = 8
+
+
+class PromptThreads:
+    def __init__(self, max_waiting: int) -> None:
+        self._decoding = ThreadPoolExecutor(DECODING_THREADS, "truestep-decode")
+        self._fetching = ThreadPoolExecutor(FETCHING_THREADS, "truestep-fetch")
+        self._max_waiting = max_waiting
+        self.waiting = 0
+
+    async def run(self, make: Callable[[], T], images: Sequence[object]) -> T:
+        """Run `make`, which reads `images`. If the caller is cancelled first, it never starts."""
+        if not images:
+            return await asyncio.to_thread(make)
+        # The engine cannot count these calls yet, and each holds its body in memory.
+        if self.waiting >= self._max_waiting:
+            raise OverloadedError(
+                f"{self.waiting} calls are waiting for their images to be read (--max-waiting-calls)"
+            )
+        pool = self._fetching if any(map(_is_remote, images)) else self._decoding
+        self.waiting += 1
+        try:
+            return await asyncio.get_running_loop().run_in_executor(pool, make)
+        finally:
+            self.waiting -= 1
+
+
+def _is_remote(image: object) -> bool:
+    return isinstance(image, str) and image[:8].lower().startswith(("http://", "https://"))
