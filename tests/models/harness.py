@@ -9,6 +9,7 @@ import numpy as np
 
 from truestep.batch import NO_ADAPTER, READOUT, ROPE_AXES, SEGMENT, Batch
 from truestep.checkpoints.checkpoint import Checkpoint
+from truestep.checkpoints.rounding import Rounding
 from truestep.checkpoints.weights import Weights
 from truestep.models import load_parts
 from truestep.ops.protocol import Backend, CacheSpec
@@ -59,8 +60,14 @@ def make_batch(*chunks: Chunk, **fields: Any) -> Batch:
 
 
 class LoadedModel:
-    def __init__(self, backend: Backend, name: Path | str, cache_type: type = np.float32) -> None:
-        checkpoint = Checkpoint.open(str(name))
+    def __init__(
+        self,
+        backend: Backend,
+        name: Path | str,
+        cache_type: type = np.float32,
+        rounding: Rounding | None = None,
+    ) -> None:
+        checkpoint = Checkpoint.open(str(name), rounding=rounding)
         weights = Weights(checkpoint, backend)
         model = load_parts(checkpoint.config, weights)
         self.decoder, self.tower = model.decoder, model.tower

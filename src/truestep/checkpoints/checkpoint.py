@@ -11,8 +11,14 @@ from pathlib import Path
 from typing import Any, Self
 
 from truestep.checkpoints.files import Source
+from truestep.checkpoints.gguf.file import GgufFile
+from truestep.checkpoints.gguf.model import GgufModel
+from truestep.checkpoints.naming import Naming
+from truestep.checkpoints.packed import Packing
+from truestep.checkpoints.quantized import QuantizedTensor
+from truestep.checkpoints.rounding import RoundedTensor, Rounding
 from truestep.checkpoints.tensors import StoredTensor, TensorFile
-from truestep.errors import CheckpointError
+from truestep.errors import CheckpointError, ConfigError
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -31,38 +37,62 @@ HASHING_THREADS = 4
 class Checkpoint:
     """A hub model's weights are downloaded on first use, so that its config can be refused before that."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(
+        self, source: Source, rounding: Rounding | None = None, gguf: GgufModel | None = None
+    ) -> None:
         self.name = source.name
         self.folder = source.folder
+        self.gguf_metadata = gguf.file.metadata if gguf else None  # it holds the tokenizer
         self._source = source
-        self._settings = source.read_json(CONFIG)
+        self._rounding = rounding
+        self._gguf = gguf
+        self._settings = gguf.settings if gguf else source.read_json(CONFIG)
         self._hashes: list[Future[str]] = []
-        if scheme := self._settings.get("quantization_config"):
-            method = scheme.get("quant_method", "unnamed") if isinstance(scheme, dict) else scheme
-            raise CheckpointError(
-                f"{self.name} has a quantization_config ({method}), which is not supported: "
-                "use weights in bfloat16, float16 or float32"
-            )
+        scheme = self._settings.get("quantization_config")
+        self._packing = Packing.parse(scheme, self.name) if scheme else None
+        if rounding and (stored_as := self._quantized_as()):
+            raise ConfigError(f"--quantization needs 16- or 32-bit weights, but {self.name} is {stored_as}")
         self.config = _parse_config(self._settings, self.name)
         self.eos_token_ids = self._read_eos_token_ids()
         if not source.on_hub:
             _ = self.tensors  # reading the headers is cheap, and finds a broken folder now
+        if gguf:
+            gguf.log_growth()
 
     @classmethod
-    def open(cls, model: str, revision: str | None = None, root: Path | None = None) -> Self:
-        """A folder or a hub name. With `root`, a folder below it (or relative to it), links resolved."""
+    def open(
+        cls,
+        model: str,
+        revision: str | None = None,
+        root: Path | None = None,
+        rounding: Rounding | None = None,
+    ) -> Self:
+        """A folder, a GGUF file or a hub name. With `root`, a path below or relative to it, links resolved."""
+        if found := Source.open_gguf(model, revision, root):
+            source, file = found
+            return cls(source, rounding, GgufModel(GgufFile(source.find(file) or source.folder / file, file)))
         source = Source.open(model, CONFIG, revision, root)
         source.gather(SMALL_FILES)
-        return cls(source)
+        return cls(source, rounding)
 
     @cached_property
     def tensors(self) -> dict[str, StoredTensor]:
+        if self._gguf:
+            return self._gguf.tensors
         tensors: dict[str, StoredTensor] = {}
         for shard in self._shards:
             for name, tensor in shard.tensors.items():
                 if tensors.setdefault(name, tensor) is not tensor:
                     raise CheckpointError(f"{name} is in both {tensors[name].file.name} and {shard.name}")
-        return tensors
+        return self._packing.gather(tensors) if self._packing else tensors
+
+    def tensors_to_load(self, naming: Naming) -> dict[str, StoredTensor]:
+        """Under their current names, and rounded if that was asked for."""
+        tensors: dict[str, StoredTensor] = {}
+        for name, tensor in self.tensors.items():
+            if (other := tensors.setdefault(naming.current(name), tensor)) is not tensor:
+                raise CheckpointError(f"{other} and {tensor} are two names for one tensor")
+        return self._rounding.apply(tensors, naming, is_tied(self.config)) if self._rounding else tensors
 
     @property
     def weight_bytes(self) -> int:
@@ -70,12 +100,14 @@ class Checkpoint:
 
     @cached_property
     def version(self) -> str:
-        """A hash of the config and of every byte of the weights: the same from the hub and from a copy."""
-        self.start_hashing()
-        provenance = ("transformers_version", "_name_or_path")
-        settings = {key: value for key, value in self._settings.items() if key not in provenance}
-        content = json.dumps([settings, [future.result() for future in self._hashes]], sort_keys=True)
-        return hashlib.sha256(content.encode()).hexdigest()[:16]
+        """A hash of the config, the rounding and the weights' bytes: the same from the hub and a copy."""
+        return self._digest([self._rounding.bits, *self._rounding.ignore] if self._rounding else [])
+
+    def tower_version(self, naming: Naming) -> str:
+        """The same, whatever is done to the decoder: an int8 encoder worker can serve an int4 server."""
+        tensors = self.tensors_to_load(naming)
+        tower = filter(naming.in_tower, sorted(tensors))
+        return self._digest([name for name in tower if isinstance(tensors[name], RoundedTensor)])
 
     def start_hashing(self) -> None:
         """Work out the version in the background, so that it overlaps with loading the weights."""
@@ -93,8 +125,24 @@ class Checkpoint:
             # Daemons, so that a load that fails can exit without waiting for them.
             threading.Thread(target=hash_shard, args=(shard, self._hashes[-1]), daemon=True).start()
 
+    def _digest(self, rounding: list[Any]) -> str:
+        self.start_hashing()
+        provenance = ("transformers_version", "_name_or_path")
+        settings = {key: value for key, value in self._settings.items() if key not in provenance}
+        hashes = [future.result() for future in self._hashes]
+        content = json.dumps([settings, hashes, *rounding], sort_keys=True)
+        return hashlib.sha256(content.encode()).hexdigest()[:16]
+
+    def _quantized_as(self) -> str:
+        if self._packing:
+            return self._packing.layout
+        tensors = self._gguf.tensors.values() if self._gguf else ()
+        return ", ".join(sorted({each.type_name for each in tensors if isinstance(each, QuantizedTensor)}))
+
     @cached_property
     def _shards(self) -> list[TensorFile]:
+        if self._gguf:
+            return [self._gguf.file]
         # Like transformers, prefer a single file to an index beside it.
         if (self.folder / WEIGHTS).exists() or not (self.folder / INDEX).exists():
             path = self._source.find(WEIGHTS)
@@ -119,7 +167,7 @@ class Checkpoint:
         return [shards[file] for file in sorted(shards)]
 
     def _read_eos_token_ids(self) -> frozenset[int]:
-        generation = self._source.read_json(GENERATION_CONFIG)
+        generation = {} if self._gguf else self._source.read_json(GENERATION_CONFIG)
         configured, generated = getattr(self.config, "eos_token_id", None), generation.get("eos_token_id")
         if configured is None and generated is None:
             # A last resort, since it may name the end token of the model that a vision model was built on.
@@ -131,6 +179,11 @@ class Checkpoint:
                 raise CheckpointError(f"eos_token_id in {file} must be an id or a list of ids, not {value!r}")
             found.update(token for token in ids if token >= 0)
         return frozenset(found)
+
+
+def is_tied(config: Any) -> bool:
+    """A vision model may say so in its text config, or outside it."""
+    return any(getattr(part, "tie_word_embeddings", False) for part in (config, config.get_text_config()))
 
 
 def _parse_config(settings: dict[str, Any], name: str) -> Any:
@@ -147,7 +200,7 @@ def _parse_config(settings: dict[str, Any], name: str) -> Any:
     try:
         return CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(settings))  # it edits its input
     except Exception as error:  # its validators raise many types
-        raise CheckpointError(f"{CONFIG} of {name} is not valid: {error}") from error
+        raise CheckpointError(f"the config of {name} is not valid: {error}") from error
 
 
 def _is_not_about_torch(record: logging.LogRecord) -> bool:

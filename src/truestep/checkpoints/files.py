@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -12,6 +12,7 @@ from typing import Any, Self
 from truestep.errors import CheckpointError
 
 HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+HUB_GGUF = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*):(?P<file>.+)")
 SHA256 = re.compile(r"[0-9a-f]{64}")
 
 
@@ -43,8 +44,28 @@ class Source:
             raise CheckpointError(f"there is no folder {name}")
         config = _download(name, config_file, revision)
         if config is None:
-            raise CheckpointError(f"{name} has no {config_file}")
+            hint = f"; name a GGUF file as {name}:Q4_K_M or {name}:FILE" if "gguf" in name.lower() else ""
+            raise CheckpointError(f"{name} has no {config_file}{hint}")
         return cls(name, config.parent, on_hub=True)
+
+    @classmethod
+    def open_gguf(cls, name: str, revision: str | None, root: Path | None) -> tuple[Self, str] | None:
+        """The source and its file, if `name` is a .gguf file, `org/repo:file.gguf` or `org/repo:Q4_K_M`."""
+        path = root / name if root else Path(os.path.expanduser(name))  # noqa: PTH111
+        if not root and not os.path.exists(path) and (hub := HUB_GGUF.fullmatch(name)):  # noqa: PTH110
+            repo, file = hub["repo"], hub["file"]
+            if not _is_gguf(file):
+                file = _choose_gguf(repo, file, revision)
+            if (found := _download(repo, file, revision)) is None:
+                raise CheckpointError(f"{repo} has no {file}")
+            return cls(repo, found.parents[file.count("/")], on_hub=True), file
+        if not _is_gguf(name) or os.path.isdir(path):  # noqa: PTH112
+            return None
+        if not os.path.isfile(_confine(path, root)):  # noqa: PTH113
+            raise CheckpointError(f"there is no file {name}")
+        if revision is not None:
+            raise CheckpointError(f"--revision applies to hub models, but {name} is a file")
+        return cls(name, path.parent.resolve(), root=root), path.name
 
     def find(self, file: str) -> Path | None:
         """The file's real path, if there is such a file."""
@@ -94,6 +115,42 @@ def _confine(path: Path, root: Path | None) -> Path:
     if root and not real.is_relative_to(root.resolve()):
         raise CheckpointError(f"{path} leads outside --update-root")
     return real
+
+
+def _is_gguf(file: str) -> bool:
+    return file.lower().endswith(".gguf")
+
+
+def _choose_gguf(repo: str, kind: str, revision: str | None) -> str:
+    # An mmproj file holds a vision tower alone.
+    files = sorted(file for file in _list_files(repo, revision) if _is_gguf(file) and "mmproj" not in file)
+    ending = re.compile(rf"(^|[-_./]){re.escape(kind)}(?P<part>-\d+-of-\d+)?\.gguf$", re.IGNORECASE)
+    matches = [match for match in map(ending.search, files) if match]
+    whole = [match.string for match in matches if not match["part"]]
+    if matches and not whole:
+        raise CheckpointError(f"{repo}:{kind} is a split GGUF file: join it with llama-gguf-split --merge")
+    if len(whole) != 1:
+        raise CheckpointError(
+            f"{repo} has {len(whole)} GGUF files of type {kind}: name one as {repo}:FILE. "
+            f"It has {', '.join(whole or files) or 'none'}"
+        )
+    return whole[0]
+
+
+def _list_files(repo: str, revision: str | None) -> list[str]:
+    """Those in the cache, if the hub does not answer."""
+    from huggingface_hub import list_repo_files, snapshot_download
+
+    with _hub_errors(repo, revision):
+        try:
+            return list_repo_files(repo, revision=revision)
+        except Exception:
+            with suppress(OSError):
+                folder = Path(
+                    snapshot_download(repo, revision=revision, allow_patterns=[], local_files_only=True)
+                )
+                return [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
+            raise
 
 
 def _download(name: str, file: str, revision: str | None) -> Path | None:

@@ -20,7 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from truestep.errors import CheckpointError
-from truestep.scores import Floats
+from truestep.scores import Floats, Ints
 
 FLOAT_TYPES: dict[str, np.dtype[Any]] = {
     "BF16": np.dtype(ml_dtypes.bfloat16),
@@ -78,7 +78,7 @@ class TensorFile:
         shape, (begin, end) = tuple(entry["shape"]), entry["data_offsets"]
         if not all(type(n) is int and n >= 0 for n in (*shape, begin, end, end - begin)):
             raise ValueError(f"{name} has a bad shape or offset")
-        dtype = FLOAT_TYPES.get(entry["dtype"])
+        dtype = np.dtype(np.int32) if entry["dtype"] == "I32" else FLOAT_TYPES.get(entry["dtype"])
         if dtype is not None and math.prod(shape) * dtype.itemsize != end - begin:
             raise ValueError(f"the size of {name} does not match its shape")
         return StoredTensor(self, name, entry["dtype"], shape, data_start + begin, end - begin)
@@ -104,18 +104,36 @@ class StoredTensor:
             raise CheckpointError(f"{self} has type {self.type_name}; supported: {', '.join(FLOAT_TYPES)}")
         return FLOAT_TYPES[self.type_name]
 
+    @property
+    def loaded_bytes(self) -> int:
+        """Its size in a back end."""
+        return self.nbytes
+
+    @property
+    def place(self) -> tuple[TensorFile, str, str, tuple[int, ...], int, int]:
+        return self.file, self.name, self.type_name, self.shape, self.offset, self.nbytes
+
     def require_shape(self, *shape: int) -> None:
         if self.shape != shape:
             raise CheckpointError(f"{self} has shape {list(self.shape)}, but {list(shape)} is expected")
 
     def read(self) -> Floats:
-        return self._read_rows(0, self.shape[0]).astype(np.float32, copy=False)
+        return np.concatenate([rows.astype(np.float32) for rows in self.row_groups()])
+
+    def read_words(self) -> Ints:
+        if self.type_name != "I32":
+            raise CheckpointError(f"{self} has type {self.type_name}, but I32 is expected")
+        return self._read_bytes(slice(0, self.shape[0])).view(np.int32).reshape(self.shape)
+
+    def spans(self) -> Iterator[slice]:
+        """The rows that are read at a time. They depend on the shape alone."""
+        step = max(1, GROUP_BYTES // (2 * max(1, math.prod(self.shape[1:]))))
+        return (slice(start, min(start + step, self.shape[0])) for start in range(0, self.shape[0], step))
 
     def row_groups(self) -> Iterator[NDArray[Any]]:
-        """Consecutive rows in their stored type. The groups depend on the shape alone."""
-        step = max(1, GROUP_BYTES // (2 * max(1, math.prod(self.shape[1:]))))
-        for start in range(0, self.shape[0], step):
-            yield self._read_rows(start, min(step, self.shape[0] - start))
+        """Consecutive rows in their stored type."""
+        for rows in self.spans():
+            yield self._read_bytes(rows).view(self.dtype).reshape(rows.stop - rows.start, *self.shape[1:])
 
     def equals(self, other: "StoredTensor") -> bool:
         """Whether the values are the same, whatever types they are stored in."""
@@ -124,13 +142,14 @@ class StoredTensor:
             for ours, theirs in zip(self.row_groups(), other.row_groups(), strict=True)
         )
 
-    def _read_rows(self, start: int, count: int) -> NDArray[Any]:
-        rows = np.empty((count, *self.shape[1:]), self.dtype)
+    def _read_bytes(self, rows: slice) -> NDArray[np.uint8]:
+        row_bytes = self.nbytes // self.shape[0]
+        data = np.empty((rows.stop - rows.start, row_bytes), np.uint8)
         with self.file.reading(self.name) as file:
-            file.seek(self.offset + start * rows.strides[0])
-            if file.readinto(rows.view(np.uint8).data) != rows.nbytes:
+            file.seek(self.offset + rows.start * row_bytes)
+            if file.readinto(data.data) != data.nbytes:
                 raise CheckpointError(f"{self} is cut short: the file was truncated while being read")
-        return rows
+        return data
 
 
 def _stamp(file: BufferedReader) -> tuple[int, ...]:

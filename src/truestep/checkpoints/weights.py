@@ -1,19 +1,23 @@
 """Moving a checkpoint's tensors into a back end, as a model asks for them."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
-from typing import Any
+from itertools import groupby
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from truestep.checkpoints.checkpoint import Checkpoint
 from truestep.checkpoints.naming import Selection
+from truestep.checkpoints.quantized import QuantizedTensor, Scheme
 from truestep.checkpoints.tensors import StoredTensor
 from truestep.errors import CheckpointError
 from truestep.ops.protocol import Backend, Matrix, Vector
 from truestep.scores import Floats
+
+Group = TypeVar("Group", bound=Sized)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +37,7 @@ class Site:
 class Weights:
     """Checks each tensor against the shape that the model expects, and that none is left over.
 
-    `progress` is called with counts of bytes, which add up to the size of the selected tensors.
+    `progress` is called with counts of bytes, which add up to the loaded size of the selected tensors.
     """
 
     def __init__(
@@ -50,10 +54,7 @@ class Weights:
 
     def select(self, selection: Selection) -> None:
         """Before anything is loaded. Tensors left out are still checked, but give empty handles."""
-        self._selection, self._tensors = selection, {}
-        for name, tensor in self._checkpoint.tensors.items():
-            if (other := self._tensors.setdefault(selection.naming.current(name), tensor)) is not tensor:
-                raise CheckpointError(f"{other} and {tensor} are two names for one tensor")
+        self._selection, self._tensors = selection, self._checkpoint.tensors_to_load(selection.naming)
         self._unused = dict(self._tensors)
 
     def matrix(self, modules: Mapping[str, int], *row_shape: int) -> Matrix:
@@ -77,10 +78,11 @@ class Weights:
             start += outputs
         if not self._selection.includes(first):
             return Matrix(None)
-        dtypes = {part.dtype for part in parts}
-        dtype = dtypes.pop() if len(dtypes) == 1 else np.dtype(np.float32)
-        groups = (rows.reshape(-1, inputs) for rows in self._stream(parts, dtype))
-        return self._backend.matrix(name, (total, inputs), dtype, groups)
+        runs = [list(run) for _, run in groupby(parts, _scheme)]
+        if len(runs) == 1:
+            return self._copy_in(name, parts, inputs)
+        pieces = [self._copy_in(f"{name}[{index}]", run, inputs) for index, run in enumerate(runs)]
+        return self._backend.stack(name, pieces)
 
     def vector(self, tensors: Mapping[str, int]) -> Vector:
         """These tensors, each of the given length, end to end."""
@@ -119,6 +121,8 @@ class Weights:
         """Refuse a checkpoint that holds more than the model used: it is some other model."""
         for name in [name for name in self._unused if name.endswith("rotary_emb.inv_freq")]:
             self._skip(name)  # old checkpoints saved this buffer, which follows from the config
+        for name in [name for name in self._unused if self._is_empty_bias(name)]:
+            self._skip(name)
         if self._unused:
             names = [str(tensor) for tensor in self._unused.values()]
             more = f" and {len(names) - 5} more" if len(names) > 5 else ""
@@ -126,6 +130,24 @@ class Weights:
                 f"{self._checkpoint.name} has tensors that its config has no use for: "
                 f"{', '.join(names[:5])}{more}"
             )
+
+    def _is_empty_bias(self, name: str) -> bool:
+        """AutoGPTQ gives every module that it packs a bias, of zeros if the model has none."""
+        site = self.sites.get(name.removesuffix(".bias"))
+        if site is None or not site.stored.type_name.startswith("gptq"):
+            return False
+        return self._unused[name].shape == (len(site.outputs),) and not self._unused[name].read().any()
+
+    def _copy_in(self, name: str, parts: Sequence[StoredTensor], inputs: int) -> Matrix:
+        """The parts share a scheme, or none has one."""
+        shape = (sum(part.shape[0] for part in parts), inputs)
+        if quantized := [part for part in parts if isinstance(part, QuantizedTensor)]:
+            codes = (rows for part in quantized for rows in self._counted(part, part.quantized_groups()))
+            return self._backend.quantized_matrix(name, shape, codes)
+        dtypes = {part.dtype for part in parts}
+        dtype = dtypes.pop() if len(dtypes) == 1 else np.dtype(np.float32)
+        groups = (rows.reshape(-1, inputs) for rows in self._stream(parts, dtype))
+        return self._backend.matrix(name, shape, dtype, groups)
 
     def _take(self, name: str, *shape: int) -> StoredTensor:
         tensors = self._tensors
@@ -140,13 +162,21 @@ class Weights:
     def _skip(self, name: str) -> None:
         tensor = self._unused.pop(name)
         if self._selection.includes(name):
-            self._progress(tensor.nbytes)
+            self._progress(tensor.loaded_bytes)
 
     def _read(self, parts: Sequence[StoredTensor]) -> Floats:
         return np.concatenate(list(self._stream(parts, np.dtype(np.float32))))
 
     def _stream(self, parts: Sequence[StoredTensor], dtype: np.dtype[Any]) -> Iterator[NDArray[Any]]:
         for part in parts:
-            for rows in part.row_groups():
-                self._progress(rows.nbytes)
+            for rows in self._counted(part, part.row_groups()):
                 yield rows.astype(dtype, copy=False)
+
+    def _counted(self, tensor: StoredTensor, groups: Iterable[Group]) -> Iterator[Group]:
+        for rows in groups:
+            self._progress(len(rows) * tensor.loaded_bytes // tensor.shape[0])
+            yield rows
+
+
+def _scheme(tensor: StoredTensor) -> Scheme | None:
+    return tensor.scheme if isinstance(tensor, QuantizedTensor) else None

@@ -9,6 +9,7 @@ from typing import Any
 
 from truestep.checkpoints.adapters import load_adapter
 from truestep.checkpoints.checkpoint import Checkpoint
+from truestep.checkpoints.rounding import Rounding
 from truestep.config import EngineConfig, flag, parse_size
 from truestep.engine.adapters import version_with
 from truestep.engine.call import Call
@@ -31,9 +32,9 @@ class EngineCore:
     def __init__(self, config: EngineConfig, show_progress: bool = False, any_path: bool = False) -> None:
         """`any_path` lets images name any local file, for a caller who owns the machine."""
         self.config = config
-        checkpoint = Checkpoint.open(config.model, config.revision)
+        checkpoint = Checkpoint.open(config.model, config.revision, rounding=Rounding.of(config))
         check_supported(checkpoint.config)
-        self.tokenizer = Tokenizer.load(checkpoint.folder)
+        self.tokenizer = _load_tokenizer(checkpoint)
         image_prompts = _image_prompts(config, checkpoint, self.tokenizer)
         score_bytes = cached_scores.bytes_per_token(config.limits.max_logprobs) * config.enable_prefix_caching
         self._runner = runner = Runner(config, checkpoint, score_bytes, show_progress)
@@ -162,9 +163,9 @@ class EngineCore:
             raise InvalidRequestError("no memory was set aside for updates: start with enable_updates=True")
         with self._updating:
             self._loop.require_alive()
-            checkpoint = Checkpoint.open(path, root=root)
-            has_tokenizer = (checkpoint.folder / "tokenizer.json").exists()
-            if has_tokenizer and Tokenizer.load(checkpoint.folder).fingerprint != self.tokenizer.fingerprint:
+            checkpoint = Checkpoint.open(path, root=root, rounding=Rounding.of(self.config))
+            has_tokenizer = checkpoint.gguf_metadata or (checkpoint.folder / "tokenizer.json").exists()
+            if has_tokenizer and _load_tokenizer(checkpoint).fingerprint != self.tokenizer.fingerprint:
                 raise CheckpointError(f"{path} has another tokenizer than the served model")
             model = self._runner.load_replacement(checkpoint)
             self._loop.replace_model(changed(model, version=version) if version else model)
@@ -190,6 +191,12 @@ class EngineCore:
         if self.config.max_model_len > most:
             raise ConfigError(f"--max-model-len {self.config.max_model_len} is above {most} ({source})")
         return self.config.max_model_len, "--max-model-len"
+
+
+def _load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
+    if checkpoint.gguf_metadata:
+        return Tokenizer.from_gguf(checkpoint.gguf_metadata, checkpoint.name)
+    return Tokenizer.load(checkpoint.folder)
 
 
 def _image_prompts(config: EngineConfig, checkpoint: Checkpoint, tokenizer: Tokenizer) -> ImagePrompts | None:

@@ -58,7 +58,7 @@ class Job:
             Encoding(
                 image=placed.image,
                 shape=(len(placed.positions), self._model.decoder.image_width),
-                weights=self._model.content_hash,
+                weights=self._model.tower_version,
                 adapter=self.slot.tower if self.slot else None,
                 salt=seq.namespace[-1],
             )

@@ -14,7 +14,7 @@ from truestep.config import EngineConfig
 from truestep.errors import CheckpointError, ConfigError
 from truestep.execution import host, sizing
 from truestep.execution.vision import VisionEncoder
-from truestep.models import Model, bytes_to_load, check_supported, has_tower, load_parts
+from truestep.models import Model, bytes_to_load, check_supported, has_tower, load_parts, tower_version
 from truestep.models.decoder import Decoder
 from truestep.ops.protocol import Backend, CacheSpec, Program
 
@@ -28,8 +28,8 @@ class LoadedModel:
     vision: VisionEncoder | None
     sites: dict[str, Site]
     eos_token_ids: frozenset[int]
-    content_hash: str
-    version: str  # that hash, unless an update named the weights
+    tower_version: str
+    version: str  # a hash of the content, unless an update named the weights
 
 
 def open_backend(config: EngineConfig) -> Backend:
@@ -103,7 +103,7 @@ class Runner:
             vision=VisionEncoder(parts.tower, self.backend) if parts.tower else None,
             sites=weights.sites,
             eos_token_ids=frozenset(id for id in checkpoint.eos_token_ids if id < decoder.vocab_size),
-            content_hash=checkpoint.version,
+            tower_version=tower_version(checkpoint),
             version=checkpoint.version,
         )
 

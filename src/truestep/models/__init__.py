@@ -49,9 +49,15 @@ def has_tower(config: Any) -> bool:
 
 
 def bytes_to_load(checkpoint: Checkpoint, *, decoder: bool = True, tower: bool = True) -> int:
-    """What `load_parts` will report as progress, from the files' headers alone."""
+    """The memory that the weights will take, which is also what `load_parts` reports as progress."""
     selection = Selection(_family(checkpoint.config).naming, decoder, tower)
-    return sum(tensor.nbytes for name, tensor in checkpoint.tensors.items() if selection.includes(name))
+    tensors = checkpoint.tensors_to_load(selection.naming)
+    return sum(tensor.loaded_bytes for name, tensor in tensors.items() if selection.includes(name))
+
+
+def tower_version(checkpoint: Checkpoint) -> str:
+    """What a server and its encoder workers must agree on."""
+    return checkpoint.tower_version(_family(checkpoint.config).naming)
 
 
 def load_parts(config: Any, weights: Weights, *, decoder: bool = True, tower: bool = True) -> Model:

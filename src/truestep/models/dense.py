@@ -91,8 +91,3 @@ def check_dense(config: Any) -> None:
     require_multiple(config, "num_attention_heads", "num_key_value_heads")
     if (share := config.rope_parameters.get("partial_rotary_factor")) not in (None, 1):
         raise CheckpointError(f"partial_rotary_factor={share!r} is not supported for {config.model_type}")
-
-
-def is_tied(config: Any) -> bool:
-    """A vision model may say so in its text config, or outside it."""
-    return any(getattr(part, "tie_word_embeddings", False) for part in (config, config.get_text_config()))

@@ -2,11 +2,12 @@
 
 from typing import Any
 
+from truestep.checkpoints.checkpoint import is_tied
 from truestep.checkpoints.weights import Weights
 from truestep.models.checks import require_neutral, require_sizes
 from truestep.models.decoder import Decoder
-from truestep.models.dense import Dense, check_dense, is_tied
-from truestep.models.rope import make_rope
+from truestep.models.dense import Dense, check_dense
+from truestep.models.rope import divided_rope, make_rope
 
 # Fields of Llama variants that change the maths, and the values at which they do not.
 NEUTRAL = {"rope_interleaved": False, "sliding_window": None, "is_causal": True}
@@ -17,12 +18,15 @@ def load_decoder(config: Any, weights: Weights, prefix: str = "model") -> Decode
     check_dense(text)
     require_sizes(text, "head_dim")
     require_neutral(text, NEUTRAL)
+    rope = make_rope(text.rope_parameters, text.head_dim, text.max_position_embeddings)
+    if divisors := getattr(text, "rope_divisors", None):
+        rope = divided_rope(rope, divisors)
     return Dense(
         config=text,
         prefix=prefix,
         tied=is_tied(config),
         head_dim=text.head_dim,
-        rope=make_rope(text.rope_parameters, text.head_dim, text.max_position_embeddings),
+        rope=rope,
         qkv_bias=text.attention_bias,
         output_bias=text.attention_bias,
         mlp_bias=text.mlp_bias,

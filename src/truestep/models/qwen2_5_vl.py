@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from truestep.checkpoints.checkpoint import is_tied
 from truestep.checkpoints.weights import Weights
 from truestep.errors import CheckpointError
 from truestep.models import qwen_vision
 from truestep.models.blocks import GatedMlp, PlainMlp, RmsNorm, find_activation
 from truestep.models.checks import require_multiple, require_neutral, require_sizes
 from truestep.models.decoder import Decoder
-from truestep.models.dense import Dense, check_dense, is_tied
+from truestep.models.dense import Dense, check_dense
 from truestep.models.qwen_vision import EPS, TEXT, VISION
 from truestep.models.rope import sectioned_rope
 from truestep.models.tower import Patches, Pixels, Tower, TowerLayer, chain_stage

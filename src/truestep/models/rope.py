@@ -47,6 +47,13 @@ def make_rope(parameters: Parameters, width: int, max_positions: int) -> Rope:
     )
 
 
+def divided_rope(rope: Rope, divisors: list[float]) -> Rope:
+    """A GGUF file holds Llama 3's scaling as its result: what each pair's frequency is divided by."""
+    if len(divisors) != len(rope.frequencies) or not all(0 < divisor < math.inf for divisor in divisors):
+        raise CheckpointError(f"rope_freqs must hold {len(rope.frequencies)} numbers above 0")
+    return replace(rope, frequencies=rope.frequencies / np.array(divisors, np.float32))
+
+
 def sectioned_rope(parameters: Parameters, width: int, max_positions: int) -> Rope:
     """The first pairs follow time, the next the row in an image, and the last the column."""
     sections, rope = _read_sections(parameters, width, max_positions, interleaved=False)

@@ -60,10 +60,7 @@ class Tokenizer:
         # transformers would take any other path for the name of a hub model.
         if not folder.is_dir():
             raise CheckpointError(f"cannot load a tokenizer from {folder}: it is not a folder")
-        # The library's thread pool would compete with the model's for the same cores.
-        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-        # Without torch, importing transformers advises that models will not be available.
-        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+        _prepare_libraries()
         from transformers import AutoTokenizer
 
         try:
@@ -77,6 +74,17 @@ class Tokenizer:
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
             raise CheckpointError(_load_failure(folder, "its vocabulary is empty"))
         return cls(tokenizer)
+
+    @classmethod
+    def from_gguf(cls, metadata: Mapping[str, Any], name: str) -> "Tokenizer":
+        _prepare_libraries()
+        from truestep.prompts.gguf_tokenizer import build_tokenizer
+
+        try:
+            return cls(build_tokenizer(metadata))
+        except Exception as error:  # The Rust library raises plain Exception.
+            cause = f"tokenizer.ggml.{error.args[0]} is missing" if isinstance(error, KeyError) else error
+            raise CheckpointError(f"cannot load the tokenizer in {name}: {cause}") from error
 
     @cached_property
     def fingerprint(self) -> str:
@@ -196,6 +204,13 @@ class Tokenizer:
         """Names that would steer transformers instead of reaching the template."""
         arguments = set(inspect.signature(self._tokenizer.apply_chat_template).parameters)
         return (arguments | {"self", "messages", "conversations"}) - {"tools", "documents"}
+
+
+def _prepare_libraries() -> None:
+    # The library's thread pool would compete with the model's for the same cores.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    # Without torch, importing transformers advises that models will not be available.
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
 
 
 def _load_failure(folder: Path, cause: str) -> str:

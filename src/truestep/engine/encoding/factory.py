@@ -22,7 +22,7 @@ def open_encoder(
     if config.encoder_url:
         from truestep.engine.encoding.remote import RemoteEncoders  # brings in an HTTP client
 
-        return RemoteEncoders(config, runner.model.content_hash, registry)
+        return RemoteEncoders(config, runner.model.tower_version, registry)
 
     def encode(images: Sequence[Pixels], slot: int) -> Slices:
         assert runner.model.vision

@@ -13,6 +13,7 @@ from typing import TypeVar
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from truestep.checkpoints.checkpoint import Checkpoint
+from truestep.checkpoints.rounding import Rounding
 from truestep.checkpoints.weights import Weights
 from truestep.config import EngineConfig, parse_size
 from truestep.engine.encoding import wire
@@ -24,7 +25,7 @@ from truestep.execution import host, sizing
 from truestep.execution.runner import open_backend
 from truestep.execution.vision import VisionEncoder
 from truestep.images import Image
-from truestep.models import bytes_to_load, has_tower, load_parts
+from truestep.models import bytes_to_load, has_tower, load_parts, tower_version
 from truestep.prompts.tokenizer import Tokenizer
 from truestep.prompts.vision import ImagePrompts
 
@@ -52,7 +53,7 @@ class EncoderWorker:
 
     def __init__(self, config: EngineConfig, spare_adapters: int = 4) -> None:
         self.config = config
-        checkpoint = Checkpoint.open(config.model, config.revision)
+        checkpoint = Checkpoint.open(config.model, config.revision, rounding=Rounding.of(config))
         if not has_tower(checkpoint.config):
             raise CheckpointError(
                 f"{config.model} (model_type {checkpoint.config.model_type!r}) has no vision tower to serve"
@@ -68,7 +69,7 @@ class EncoderWorker:
             tower = load_parts(checkpoint.config, weights, decoder=False).tower
             assert tower is not None
             vision = VisionEncoder(tower, backend)
-            self.identity = wire.Identity.here(checkpoint.version, config.backend)
+            self.identity = wire.Identity.here(tower_version(checkpoint), config.backend)
             self._compute = stack.enter_context(ThreadPoolExecutor(1, "truestep-executor"))
             self._readers = stack.enter_context(ThreadPoolExecutor(READERS, "truestep-reader"))
             self._local = LocalEncoder(

@@ -1,6 +1,6 @@
 """The PyTorch back end: slower than the native one, and plain enough to check it against."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -12,8 +12,16 @@ from truestep.batch import Batch, StepResult
 from truestep.ops.eager.attention import EagerCache
 from truestep.ops.eager.ops import EagerOps, EagerRows, unwrap
 from truestep.ops.eager.readout import read_out
-from truestep.ops.eager.weights import Adapters, EagerMatrix, adapter_tensors
+from truestep.ops.eager.weights import (
+    Adapters,
+    EagerMatrix,
+    FloatMatrix,
+    QuantizedMatrix,
+    StackedMatrix,
+    adapter_tensors,
+)
 from truestep.ops.protocol import Cache, CacheSpec, Forward, LowRank, Matrix, Program, Rows, Vector
+from truestep.ops.quantized import Quantized
 from truestep.scores import Floats, Scores
 
 TILE_LOGITS = 1 << 22  # held at a time: 16 MB
@@ -33,7 +41,15 @@ class EagerBackend:
     def matrix(
         self, name: str, shape: tuple[int, int], dtype: np.dtype[Any], rows: Iterable[NDArray[Any]]
     ) -> Matrix:
-        return Matrix(EagerMatrix.collect(name, shape, np.dtype(dtype), rows))
+        return Matrix(FloatMatrix.collect(name, shape, np.dtype(dtype), rows))
+
+    def quantized_matrix(self, name: str, shape: tuple[int, int], rows: Iterable[Quantized]) -> Matrix:
+        return Matrix(QuantizedMatrix.collect(name, shape, rows))
+
+    def stack(self, name: str, parts: Sequence[Matrix]) -> Matrix:
+        matrices = [cast(EagerMatrix, part) for part in parts]
+        shape = (sum(matrix.shape[0] for matrix in matrices), matrices[0].shape[1])
+        return Matrix(StackedMatrix(name, shape, matrices))
 
     def vector(self, values: Floats) -> Vector:
         return Vector(torch.tensor(values, dtype=torch.float32))
@@ -80,7 +96,7 @@ class EagerProgram:
         widest = int(batch.readouts["top_logprobs"].max(initial=0))
         scores = Scores.zeros(count, widest, batch.candidates.shape[1])
         finite = np.zeros(count, np.bool_)
-        step = max(1, TILE_LOGITS // len(cast(EagerMatrix, head).values))
+        step = max(1, TILE_LOGITS // cast(EagerMatrix, head).shape[0])
         for start in range(0, count, step):
             tile = EagerRows(x.values[start : start + step], x.rows[start : start + step])
             with ops.scope("the head"):

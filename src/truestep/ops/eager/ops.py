@@ -57,7 +57,7 @@ class EagerOps:
         batch = self._batch
         tokens = batch.token_ids.copy()
         tokens[batch.embedded_rows] = 0  # such a row's token need not be in the table
-        x = cast(EagerMatrix, table).values[torch.from_numpy(tokens)].float()
+        x = cast(EagerMatrix, table).widen(tokens)
         if len(batch.embedded_rows):
             x[torch.tensor(batch.embedded_rows)] = torch.tensor(batch.embeddings[:, : x.shape[1]])
         return self._result("embed", x, self._every_row)

@@ -1,6 +1,7 @@
 """Weights as PyTorch tensors."""
 
-from collections.abc import Iterable, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from truestep.ops.protocol import LowRank
+from truestep.ops.quantized import Quantized
 from truestep.scores import Ints
 
 TILE_WEIGHTS = 1 << 20  # widened at a time: 4 MB
@@ -27,10 +29,32 @@ def adapter_tensors(changes: Mapping[str, LowRank]) -> dict[str, tuple[Tensor, T
 
 
 @dataclass(frozen=True, eq=False)
-class EagerMatrix:
+class EagerMatrix(ABC):
     """Stays in its stored width, and is widened to float32 a tile at a time."""
 
     name: str
+    shape: tuple[int, int]
+
+    @abstractmethod
+    def widen(self, rows: slice | Ints) -> Tensor: ...
+
+    def tiles(self) -> Iterator[Tensor]:
+        step = max(1, TILE_WEIGHTS // self.shape[1])
+        return (self.widen(slice(start, start + step)) for start in range(0, self.shape[0], step))
+
+    def multiply(self, x: Tensor, slots: Ints, adapters: Adapters) -> Tensor:
+        """`x @ self.T`, as changed by the adapter in each row's slot."""
+        y = torch.cat([x @ tile.T for tile in self.tiles()], dim=1)
+        for slot in set(slots.tolist()) & adapters.keys():
+            if self.name in adapters[slot]:
+                down, up = adapters[slot][self.name]
+                rows = torch.from_numpy(np.flatnonzero(slots == slot))
+                y[rows] += x[rows] @ down.T @ up.T
+        return y
+
+
+@dataclass(frozen=True, eq=False)
+class FloatMatrix(EagerMatrix):
     values: Tensor
 
     @classmethod
@@ -46,15 +70,34 @@ class EagerMatrix:
             filled += len(rows)
         if filled != shape[0]:
             raise ValueError(f"{name} has {shape[0]} rows, but {filled} arrived")
-        return cls(name, values)
+        return cls(name, shape, values)
 
-    def multiply(self, x: Tensor, slots: Ints, adapters: Adapters) -> Tensor:
-        """`x @ self.T`, as changed by the adapter in each row's slot."""
-        tiles = torch.split(self.values, max(1, TILE_WEIGHTS // self.values.shape[1]))
-        y = torch.cat([x @ tile.float().T for tile in tiles], dim=1)
-        for slot in set(slots.tolist()) & adapters.keys():
-            if self.name in adapters[slot]:
-                down, up = adapters[slot][self.name]
-                rows = torch.from_numpy(np.flatnonzero(slots == slot))
-                y[rows] += x[rows] @ down.T @ up.T
-        return y
+    def widen(self, rows: slice | Ints) -> Tensor:
+        return self.values[rows].float()
+
+
+@dataclass(frozen=True, eq=False)
+class QuantizedMatrix(EagerMatrix):
+    values: Quantized
+
+    @classmethod
+    def collect(cls, name: str, shape: tuple[int, int], groups: Iterable[Quantized]) -> Self:
+        values = Quantized.concatenate(list(groups))
+        if len(values) != shape[0]:
+            raise ValueError(f"{name} has {shape[0]} rows, but {len(values)} arrived")
+        return cls(name, shape, values)
+
+    def widen(self, rows: slice | Ints) -> Tensor:
+        with np.errstate(invalid="ignore"):  # a NaN is reported where it reaches a result
+            return torch.from_numpy(self.values[rows].dequantize(self.shape[1]))
+
+
+@dataclass(frozen=True, eq=False)
+class StackedMatrix(EagerMatrix):
+    parts: Sequence[EagerMatrix]
+
+    def widen(self, rows: slice | Ints) -> Tensor:
+        return torch.cat(list(self.tiles()))[rows]
+
+    def tiles(self) -> Iterator[Tensor]:
+        return (tile for part in self.parts for tile in part.tiles())

@@ -1,0 +1,132 @@
+"""Reading a GGUF file. The gguf package's reader maps the file, and takes seconds over a vocabulary."""
+
+import math
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from io import BufferedReader
+from typing import Any
+
+import numpy as np
+
+from truestep.checkpoints.gguf.blocks import BLOCK_FORMATS, Bytes
+from truestep.checkpoints.quantized import QuantizedTensor, Scheme
+from truestep.checkpoints.tensors import FLOAT_TYPES, StoredTensor, TensorFile
+from truestep.errors import CheckpointError
+from truestep.ops.quantized import Quantized
+
+U32, STRING, ARRAY, U64 = 4, 8, 9, 10
+NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))  # as struct codes
+
+
+@dataclass(frozen=True)
+class GgufTensor(StoredTensor):
+    # For queries and keys, a head's rows. llama.cpp puts rope's pairs side by side; we keep them apart.
+    paired_rows: int = 0
+
+    def _read_bytes(self, rows: slice) -> Bytes:
+        if not (head := self.paired_rows):
+            return super()._read_bytes(rows)
+        start, stop = rows.start - rows.start % head, rows.stop + -rows.stop % head
+        heads = super()._read_bytes(slice(start, stop))
+        apart = heads.reshape(-1, head // 2, 2, heads.shape[1]).swapaxes(1, 2).reshape(heads.shape)
+        return apart[rows.start - start : rows.stop - start]
+
+
+class BlockTensor(GgufTensor, QuantizedTensor):
+    @property
+    def scheme(self) -> Scheme:
+        return BLOCK_FORMATS[self.type_name].scheme
+
+    def quantized_groups(self) -> Iterator[Quantized]:
+        return (BLOCK_FORMATS[self.type_name].repack(self._read_bytes(rows)) for rows in self.spans())
+
+
+class GgufFile(TensorFile):
+    metadata: dict[str, Any]
+
+    def _read_header(self, file: BufferedReader, size: int) -> dict[str, StoredTensor]:
+        try:
+            return self._parse(_Fields(file, size))
+        except (ValueError, RecursionError) as error:
+            raise CheckpointError(
+                f"{self.name} is not a whole GGUF file: it may be truncated, still being written, "
+                f"or a Git LFS pointer ({error})"
+            ) from error
+
+    def _parse(self, fields: "_Fields") -> dict[str, StoredTensor]:
+        if fields.take(4) != b"GGUF":
+            raise ValueError("it does not start with GGUF")
+        if (version := fields.read(U32)) not in (2, 3):
+            kind = "big-endian" if version >> 24 else f"version {version}"
+            raise CheckpointError(f"{self.name} is {kind} GGUF; supported: versions 2 and 3, little-endian")
+        tensor_count, key_count = fields.count(), fields.count()
+        self.metadata = {fields.read(STRING): fields.read(fields.read(U32)) for _ in range(key_count)}
+        if self.metadata.get("split.count", 1) not in (0, 1):
+            raise CheckpointError(
+                f"{self.name} is one part of a split GGUF file: join them with llama-gguf-split --merge"
+            )
+        entries = [
+            (fields.read(STRING), fields.numbers(U64, fields.read(U32)), fields.read(U32), fields.read(U64))
+            for _ in range(tensor_count)
+        ]
+        alignment = self.metadata.get("general.alignment", 32)
+        if type(alignment) is not int or alignment < 1:
+            raise ValueError(f"general.alignment is {alignment!r}")
+        end = start = fields.position + -fields.position % alignment
+        tensors: dict[str, StoredTensor] = {}
+        for name, sizes, type_id, offset in sorted(entries, key=lambda entry: entry[3]):
+            if name in tensors or start + offset < end:
+                raise ValueError(f"{name} repeats or overlaps another tensor")
+            tensors[name] = self._describe_tensor(name, tuple(reversed(sizes)), type_id, start + offset)
+            end = start + offset + tensors[name].nbytes
+        return tensors
+
+    def _describe_tensor(self, name: str, shape: tuple[int, ...], type_id: int, offset: int) -> GgufTensor:
+        from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
+
+        type_name = next((kind.name for kind in GGMLQuantizationType if kind == type_id), str(type_id))
+        if type_name not in FLOAT_TYPES and type_name not in BLOCK_FORMATS:
+            supported = ", ".join([*FLOAT_TYPES, *BLOCK_FORMATS])
+            raise CheckpointError(f"{name} in {self.name} has type {type_name}; supported: {supported}")
+        weights, size = GGML_QUANT_SIZES[GGMLQuantizationType(type_id)]
+        if not shape or 0 in shape or shape[-1] % weights or (weights > 1 and len(shape) == 1):
+            raise ValueError(f"{name} cannot have shape {list(shape)} and type {type_name}")
+        kind = BlockTensor if type_name in BLOCK_FORMATS else GgufTensor
+        return kind(self, name, type_name, shape, offset, math.prod(shape) // weights * size)
+
+
+class _Fields:
+    """The header's values in turn. Every length is checked against the file before it is believed."""
+
+    def __init__(self, file: BufferedReader, size: int) -> None:
+        self.position = 0
+        self._file = file
+        self._size = size
+
+    def take(self, count: int) -> bytes:
+        self.position += count
+        if self.position > self._size or len(data := self._file.read(count)) != count:
+            raise ValueError("the header is longer than the file")
+        return data
+
+    def count(self) -> int:
+        if (count := int.from_bytes(self.take(8), "little")) > self._size:
+            raise ValueError("the header is longer than the file")
+        return count
+
+    def numbers(self, kind: int, count: int) -> list[Any]:
+        if kind not in NUMBERS:
+            raise ValueError(f"a value has the unknown type {kind}")
+        code = f"<{NUMBERS[kind]}"
+        return list(np.frombuffer(self.take(count * struct.calcsize(code)), code).tolist())
+
+    def read(self, kind: int) -> Any:
+        if kind == STRING:
+            return self.take(self.count()).decode(errors="replace")
+        if kind != ARRAY:
+            return self.numbers(kind, 1)[0]
+        kind, count = self.read(U32), self.count()
+        return (
+            [self.read(kind) for _ in range(count)] if kind in (STRING, ARRAY) else self.numbers(kind, count)
+        )
