@@ -4,7 +4,7 @@ BIN := .venv/bin
 CXX_FILES := $(wildcard native/*.cpp native/*.h native/*/*.cpp native/*/*.h)
 BUILD_INPUTS := pyproject.toml native/CMakeLists.txt $(CXX_FILES)
 
-.PHONY: serve test lint format
+.PHONY: serve test check-kernels lint format
 
 serve: .venv/installed
 	$(BIN)/truestep serve $(MODEL) $(FLAGS)
@@ -12,17 +12,20 @@ serve: .venv/installed
 test: lint
 	$(BIN)/pytest -q $(FLAGS)
 
+check-kernels:
+	tests/native/check.sh
+
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES) tests/native/*.cpp
 
 format: .venv/installed-dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
-	$(BIN)/clang-format -i $(CXX_FILES)
+	$(BIN)/clang-format -i $(CXX_FILES) tests/native/*.cpp
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

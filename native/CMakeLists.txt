@@ -7,8 +7,6 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 
 find_package(Threads REQUIRED)
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
-find_package(nanobind CONFIG REQUIRED)
 
 # Only explicit FMAs may fuse, or results would depend on the compiler's choices.
 add_library(core STATIC attention.cpp isa.cpp linear.cpp plan.cpp pool.cpp readout.cpp rowwise.cpp
@@ -29,9 +27,20 @@ endfunction()
 add_isa(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_isa(avx2 -mavx2 -mfma -mf16c)
-  add_isa(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+  add_isa(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_isa(neon -march=armv8.2-a+dotprod)
 endif()
 
+option(TRUESTEP_KERNEL_CHECK "Build the kernel check, which needs no Python, in place of the module" OFF)
+if(TRUESTEP_KERNEL_CHECK)
+  add_executable(kernel_check ../tests/native/kernel_check.cpp)
+  target_link_libraries(kernel_check PRIVATE core)
+  return()
+endif()
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_core module.cpp)
 target_link_libraries(_core PRIVATE core)
 install(TARGETS _core LIBRARY DESTINATION truestep/ops/native)

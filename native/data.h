@@ -4,27 +4,54 @@
 #include <cstddef>
 #include <cstdint>
 
+// The kernels share the functions marked so. Were one not inlined, the linker could give every caller the
+// copy that was compiled for the newest instruction set.
+#define TRUESTEP_INLINE inline __attribute__((always_inline))
+
 namespace truestep {
 
 // Outputs in a weight panel, tokens in a cache page, and the virtual lanes of every row reduction.
 constexpr int kLanes = 16;
 
-constexpr int ceil_div(int count, int size) { return (count + size - 1) / size; }
-constexpr int round_up(int count, int size) { return ceil_div(count, size) * size; }
+TRUESTEP_INLINE constexpr int ceil_div(int count, int size) { return (count + size - 1) / size; }
+TRUESTEP_INLINE constexpr int round_up(int count, int size) { return ceil_div(count, size) * size; }
 
-enum class Format { kFloat32, kFloat16, kBfloat16 };
+enum class Format { kFloat32, kFloat16, kBfloat16, kInt8, kInt4 };
 enum class Activation { kSilu, kGeluTanh, kGelu, kRelu };
 
-// Panels of 16 outputs: [outputs / 16][inputs][16], or [outputs / 16][inputs / 2][16][2] for bfloat16.
-// Zeros pad the outputs to whole strips, and the inputs to a multiple of 16.
+// Inputs to quantised weights are rounded to bytes, in blocks that share a scale.
+struct InputBlock {
+  static constexpr int kCodes = 32;
+  int8_t codes[kCodes];
+  float scale;
+  int32_t start;  // for the integer sums
+  float total;    // of the rounded inputs, which the weights' offset multiplies
+};
+
+// Panels of 16 outputs. Zeros pad the outputs to whole strips, and the inputs to 16 or to a group. A panel is
+//   float32, float16: [inputs][16]
+//   bfloat16:         [inputs / 2][16][2]
+//   int8:             scales [groups][16], any offsets likewise, then codes [inputs / 4][16][4]
+//   int4:             the same with codes [inputs / 8][16][4], plus 8; inputs 4 to 7 take the high nibbles
 struct Matrix {
   const std::byte* data;
   Format format;
   int outputs, inputs;
   size_t panel_bytes;
+
+  int group = 0;  // inputs that share a scale; 0 unless quantised
+  bool half_scales = false;
+  size_t offsets_at = 0, codes_at = 0;  // in a panel; 0 for no offsets
+  const int32_t* order = nullptr;       // the input that each column multiplies, if not its own
+
+  TRUESTEP_INLINE int block_inputs() const { return group < InputBlock::kCodes ? group : InputBlock::kCodes; }
+  TRUESTEP_INLINE size_t packed_row_bytes() const {
+    return group ? ceil_div(inputs, block_inputs()) * sizeof(InputBlock)
+                 : round_up(inputs, kLanes) * sizeof(float);
+  }
 };
 
-// Two panels: the least that a task computes. Rows that a linear op writes are padded to this.
+// Two panels: the least that a task computes. A linear op reads and writes up to a strip past a row.
 constexpr int kStrip = 2 * kLanes;
 
 struct Rows {
@@ -32,7 +59,8 @@ struct Rows {
   ptrdiff_t stride = 0;
   int count = 0, width = 0;
 
-  float* operator[](int row) const { return data + row * stride; }
+  TRUESTEP_INLINE float* operator[](int row) const { return data + row * stride; }
+  Rows from(int column) const { return {data ? data + column : nullptr, stride, count, width - column}; }
   Rows slice(int first, int rows) const { return {data ? (*this)[first] : nullptr, stride, rows, width}; }
 };
 
@@ -75,11 +103,11 @@ struct Pages {
   int block_pages;
   Format format;
 
-  std::byte* keys(int page) const {
+  TRUESTEP_INLINE std::byte* keys(int page) const {
     if (!blocks) return base + page * page_bytes;
     return base + blocks[page / block_pages] * block_bytes + page % block_pages * page_bytes;
   }
-  std::byte* values(int page) const { return keys(page) + page_bytes / 2; }
+  TRUESTEP_INLINE std::byte* values(int page) const { return keys(page) + page_bytes / 2; }
 };
 
 }  // namespace truestep

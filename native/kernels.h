@@ -9,13 +9,13 @@ namespace truestep {
 struct Tiling {
   int rows, tiles;
 
-  int first_row(int tile) const { return static_cast<int>(int64_t{rows} * tile / tiles); }
-  int height(int tile) const { return first_row(tile + 1) - first_row(tile); }
+  TRUESTEP_INLINE int first_row(int tile) const { return static_cast<int>(int64_t{rows} * tile / tiles); }
+  TRUESTEP_INLINE int height(int tile) const { return first_row(tile + 1) - first_row(tile); }
 };
 
 // Some tiles of rows times some strips of a matrix.
 struct Product {
-  const float* packed;  // from Kernels::pack, tile after tile
+  const std::byte* packed;  // from Kernels::pack, tile after tile
   Tiling tiling;
   int first_tile, last_tile, first_strip, last_strip;
   int next_strip;  // where this thread goes on, for prefetching
@@ -42,7 +42,7 @@ struct QueryTile {
 constexpr int kMaxHeadDim = 512;
 
 // A query's attention so far is its weighted sum of values, then the largest score and the weights' sum.
-constexpr int partial_floats(int head_dim) { return round_up(head_dim, kLanes) + kLanes; }
+TRUESTEP_INLINE constexpr int partial_floats(int head_dim) { return round_up(head_dim, kLanes) + kLanes; }
 
 // With d = (logit - max) * scale: the sums of exp(d) and of d * exp(d).
 struct Moments {
@@ -51,9 +51,9 @@ struct Moments {
 
 struct Kernels {
   const char* name;
-  int tile_rows;
+  int tile_rows;  // half as many for quantised weights
 
-  void (*pack)(Rows tile, float* packed);
+  void (*pack)(const Matrix&, Rows tile, std::byte* packed);
   void (*multiply)(const Product&);
   void (*unpack_row)(const Matrix&, int row, float* out);
 

@@ -10,19 +10,20 @@ constexpr size_t kBlockBytes = 600 << 10;
 
 void multiply(Machine& machine, const Matrix& weight, const float* bias, Rows x, Rows add, Rows out) {
   const Kernels& kernels = machine.kernels;
-  const Tiling tiling{x.count, ceil_div(x.count, kernels.tile_rows)};
-  const size_t row_floats = round_up(x.width, kLanes);
-  float* packed = machine.packed.get(x.count * row_floats);
+  const int tile_rows = weight.group ? kernels.tile_rows / 2 : kernels.tile_rows;
+  const Tiling tiling{x.count, ceil_div(x.count, tile_rows)};
+  const size_t row_bytes = weight.packed_row_bytes();
+  std::byte* packed = machine.packed.get<std::byte>(x.count * row_bytes);
   machine.pool.run(tiling.tiles, [&](int tile, int) {
     const int first = tiling.first_row(tile);
-    kernels.pack(x.slice(first, tiling.height(tile)), packed + first * row_floats);
+    kernels.pack(weight, x.slice(first, tiling.height(tile)), packed + first * row_bytes);
   });
 
-  const int block_tiles = std::max<int>(4, kBlockBytes / (row_floats * sizeof(float) * kernels.tile_rows));
+  const int block_tiles = std::max<int>(4, kBlockBytes / (row_bytes * tile_rows));
   const Tiling blocks{tiling.tiles, ceil_div(tiling.tiles, block_tiles)};
   const int strips = ceil_div(weight.outputs, kStrip);
   // A short tile computes two strips at once.
-  const int task_strips = tiling.tiles == 1 && 2 * x.count <= kernels.tile_rows ? 2 : 1;
+  const int task_strips = tiling.tiles == 1 && 2 * x.count <= tile_rows ? 2 : 1;
   const int columns = ceil_div(strips, task_strips);
   machine.pool.run(blocks.tiles * columns, [&](int task, int thread) {
     const int block = task / columns, strip = task % columns * task_strips;
@@ -37,7 +38,12 @@ void multiply(Machine& machine, const Matrix& weight, const float* bias, Rows x,
 
 void linear(Machine& machine, const Linear& layer, Rows x, const int32_t* slots, Rows add, Rows out) {
   if (x.count == 0) return;
-  multiply(machine, layer.weight, layer.bias, x, add, out);
+  int column = 0;
+  for (const Matrix& part : layer.parts) {  // each overwrites the padding that the one before it wrote
+    multiply(machine, part, layer.bias ? layer.bias + column : nullptr, x, add.from(column),
+             out.from(column));
+    column += part.outputs;
+  }
   if (layer.adapters->empty()) return;
   for (int first = 0, last = 0; first < x.count; first = last) {
     while (last < x.count && slots[last] == slots[first]) ++last;

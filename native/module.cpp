@@ -94,7 +94,9 @@ NB_MODULE(_core, m) {
   nb::enum_<Format>(m, "Format")
       .value("float32", Format::kFloat32)
       .value("float16", Format::kFloat16)
-      .value("bfloat16", Format::kBfloat16);
+      .value("bfloat16", Format::kBfloat16)
+      .value("int8", Format::kInt8)
+      .value("int4", Format::kInt4);
   nb::enum_<Activation>(m, "Activation")
       .value("silu", Activation::kSilu)
       .value("gelu_tanh", Activation::kGeluTanh)
@@ -107,10 +109,20 @@ NB_MODULE(_core, m) {
       .def("stop", [](Machine& self) { self.pool.stop(); });
 
   nb::class_<Matrix>(m, "Matrix")
-      .def("__init__", [](Matrix* self, Bytes panels, Format format, int outputs, int inputs) {
-        new (self)
-            Matrix{reinterpret_cast<std::byte*>(panels.data()), format, outputs, inputs, panels.shape(1)};
-      });
+      .def("__init__",
+           [](Matrix* self, Bytes panels, Format format, int outputs, int inputs) {
+             new (self) Matrix{reinterpret_cast<std::byte*>(panels.data()), format, outputs, inputs,
+                               panels.shape(1)};
+           })
+      .def(
+          "set_groups",
+          [](Matrix& self, int group, bool half_scales, size_t offsets_at, size_t codes_at,
+             std::optional<Array<int32_t>> order) {
+            self.group = group, self.half_scales = half_scales;
+            self.offsets_at = offsets_at, self.codes_at = codes_at;
+            self.order = order ? order->data() : nullptr;
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none().noconvert());
   nb::class_<Adapters>(m, "Adapters")
       .def(nb::init<>())
       .def("set", [](Adapters& self, int slot, Matrix down, Matrix up) { self[slot] = {down, up}; })
@@ -118,8 +130,9 @@ NB_MODULE(_core, m) {
   nb::class_<Linear>(m, "Linear")
       .def(
           "__init__",
-          [](Linear* self, Matrix weight, std::optional<Array<float>> bias, const Adapters& adapters) {
-            new (self) Linear{weight, bias ? bias->data() : nullptr, &adapters};
+          [](Linear* self, std::vector<Matrix> parts, std::optional<Array<float>> bias,
+             const Adapters& adapters) {
+            new (self) Linear{parts, bias ? bias->data() : nullptr, &adapters};
           },
           nb::arg(), nb::arg().none().noconvert(), nb::arg());
   nb::class_<CacheLayer>(m, "CacheLayer")

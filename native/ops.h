@@ -16,8 +16,8 @@ struct LowRank {
 using Adapters = std::map<int, LowRank>;
 
 struct Linear {
-  Matrix weight;
-  const float* bias;  // padded to whole strips, or null
+  std::vector<Matrix> parts;  // stacked; several only where formats differ
+  const float* bias;          // or null
   const Adapters* adapters;
 };
 

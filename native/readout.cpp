@@ -62,7 +62,7 @@ void read_row(const Kernels& kernels, std::span<const float> logits, const Reado
 
 void read_out(Machine& machine, const Linear& head, Rows hidden, const int32_t* slots,
               const Readouts& readouts) {
-  const int vocabulary = head.weight.outputs;
+  const int vocabulary = head.parts.at(0).outputs;
   check(readouts, vocabulary);
   const size_t stride = round_up(vocabulary, kStrip) + kLanes;  // odd in lines, so rows share no cache set
   const Tiling tiling{hidden.count, ceil_div(hidden.count, kLogitRows)};

@@ -1,52 +1,76 @@
 #pragma once
 
-#include "kernels/tile.h"
+#include "kernels/quantized.h"
 
 namespace truestep::TRUESTEP_ISA {
+
+// Floating-point weights, behind the same interface as Codes.
+template <class F>
+struct Reals {
+  using Element = typename F::Element;
+  static constexpr int kRowCost = 1;
+
+  static int fetches(const Matrix& weight) { return round_up(weight.inputs, kLanes) / 2; }
+
+  template <int Height, int Panels, class Fetch>
+  static TRUESTEP_INLINE void accumulate(Tile<Height, Panels>& tile, const Matrix& weight,
+                                         const std::byte* first_panel, const std::byte* packed, Fetch fetch) {
+    const Element* panels[Panels];
+    for (int p = 0; p < Panels; ++p) {
+      panels[p] = reinterpret_cast<const Element*>(first_panel + p * weight.panel_bytes);
+    }
+    tile.template add_chunks<F>(reinterpret_cast<const float*>(packed), panels,
+                                ceil_div(weight.inputs, kLanes),
+                                [&](auto) { fetch.template operator()<Panels * sizeof(Element) / 2>(); });
+  }
+
+  static float value(const Matrix&, const std::byte* panel, int k, int lane) {
+    return F::read(reinterpret_cast<const Element*>(panel), k, lane - lane % kWidth)[lane % kWidth];
+  }
+};
 
 template <class Run>
 TRUESTEP_INLINE void with_format(Format format, Run run) {
   switch (format) {
     case Format::kFloat32:
-      return run(Float32{});
+      return run(Reals<Float32>{});
     case Format::kFloat16:
-      return run(Float16{});
+      return run(Reals<Float16>{});
     case Format::kBfloat16:
-      return run(Bfloat16{});
+      return run(Reals<Bfloat16>{});
+    case Format::kInt8:
+      return run(Codes<false>{});
+    case Format::kInt4:
+      return run(Codes<true>{});
   }
 }
 
-template <class F>
-TRUESTEP_INLINE const typename F::Element* panel_of(const Matrix& weight, int panel) {
-  return reinterpret_cast<const typename F::Element*>(weight.data + panel * weight.panel_bytes);
-}
-
-inline void pack(Rows tile, float* packed) {
-  pack_rows(tile.count, tile.width, 1, packed, [&](int row) { return tile[row]; });
+inline void pack(const Matrix& weight, Rows tile, std::byte* packed) {
+  if (weight.group) return quantize_rows(weight, tile, reinterpret_cast<InputBlock*>(packed));
+  pack_rows(tile.count, tile.width, 1, reinterpret_cast<float*>(packed), [&](int row) { return tile[row]; });
 }
 
 // The weights that the next task will need, fetched evenly while this one computes.
 struct Lookahead {
-  const std::byte* next;
-  size_t step;  // bytes for each call of fetch
+  uintptr_t next;  // in 256ths of a byte, as is the step: rounding up to bytes would overshoot
+  size_t step;     // for each panel, at each fetch
 };
 
-template <class F, int Height, int Panels>
+template <class W, int Height, int Panels>
 __attribute__((noinline)) void multiply_tile(const Product& product, int first_row, int first_panel,
                                              Lookahead& lookahead) {
-  const int chunks = ceil_div(product.weight->inputs, kLanes);
-  const typename F::Element* panels[Panels];
-  for (int p = 0; p < Panels; ++p) panels[p] = panel_of<F>(*product.weight, first_panel + p);
-  const float* inputs = product.packed + ptrdiff_t{first_row} * chunks * kLanes;
-
+  const Matrix& weight = *product.weight;
   Tile<Height, Panels> tile;
   tile.clear();
-  const std::byte* next = lookahead.next;
+  uintptr_t next = lookahead.next;
   const size_t step = lookahead.step * Panels;
-  tile.template add_chunks<F>(inputs, panels, chunks, [&](auto) {
-    TRUESTEP_UNROLL for (int p = 0; p < Panels; ++p) __builtin_prefetch(next + p * 64, 0, 2);
-    next += step;
-  });
+  W::accumulate(tile, weight, weight.data + first_panel * weight.panel_bytes,
+                product.packed + first_row * weight.packed_row_bytes(), [&]<int Lines>() {
+                  TRUESTEP_UNROLL for (int line = 0; line < Lines; ++line) {
+                    __builtin_prefetch(reinterpret_cast<const void*>((next >> 8) + 64 * line), 0, 2);
+                  }
+                  next += step;
+                });
   lookahead.next = next;
 
   const int first = first_panel * kLanes;
@@ -58,17 +82,16 @@ __attribute__((noinline)) void multiply_tile(const Product& product, int first_r
 }
 
 inline void multiply(const Product& product) {
-  const int first = product.first_strip * 2, last = product.last_strip * 2;
   const Matrix& weight = *product.weight;
-  with_format(weight.format, [&]<class F>(F) {
-    const size_t tiles = product.last_tile - product.first_tile;
-    const size_t pair_bytes = 2 * kLanes * sizeof(typename F::Element);
-    Lookahead lookahead{weight.data + product.next_strip * 2 * weight.panel_bytes,
-                        (pair_bytes + tiles - 1) / tiles};
+  with_format(weight.format, [&]<class W>(W) {
+    const size_t fetches = size_t(W::fetches(weight)) * (product.last_tile - product.first_tile);
+    const std::byte* next = weight.data + product.next_strip * 2 * weight.panel_bytes;
+    Lookahead lookahead{reinterpret_cast<uintptr_t>(next) << 8, (weight.panel_bytes << 8) / fetches};
     for (int tile = product.first_tile; tile < product.last_tile; ++tile) {
-      with_height(product.tiling.height(tile), [&]<int Height>() {
-        for_panels<panels_for(Height)>(first, last, [&]<int Panels>(int panel) {
-          multiply_tile<F, Height, Panels>(product, product.tiling.first_row(tile), panel, lookahead);
+      with_height<kTileRows / W::kRowCost>(product.tiling.height(tile), [&]<int Height>() {
+        constexpr int kWidest = panels_for(Height * W::kRowCost);
+        for_panels<kWidest>(product.first_strip * 2, product.last_strip * 2, [&]<int Panels>(int panel) {
+          multiply_tile<W, Height, Panels>(product, product.tiling.first_row(tile), panel, lookahead);
         });
       });
     }
@@ -76,10 +99,11 @@ inline void multiply(const Product& product) {
 }
 
 inline void unpack_row(const Matrix& weight, int row, float* out) {
-  with_format(weight.format, [&]<class F>(F) {
-    const auto* panel = panel_of<F>(weight, row / kLanes);
-    const int lane = row % kLanes;
-    for (int k = 0; k < weight.inputs; ++k) out[k] = F::read(panel, k, lane - lane % kWidth)[lane % kWidth];
+  with_format(weight.format, [&]<class W>(W) {
+    const std::byte* panel = weight.data + row / kLanes * weight.panel_bytes;
+    for (int k = 0; k < weight.inputs; ++k) {
+      out[weight.order ? weight.order[k] : k] = W::value(weight, panel, k, row % kLanes);
+    }
   });
 }
 

@@ -7,13 +7,9 @@
 #include "kernels.h"
 #include TRUESTEP_SIMD
 
-#define TRUESTEP_INLINE inline __attribute__((always_inline))
 #define TRUESTEP_UNROLL _Pragma("GCC unroll 16")
 
 namespace truestep::TRUESTEP_ISA {
-
-using Bits = uint32_t __attribute__((vector_size(sizeof(Vec))));
-using Ints = int32_t __attribute__((vector_size(sizeof(Vec))));
 
 constexpr int kPanelVecs = kLanes / kWidth;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();

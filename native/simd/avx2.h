@@ -12,6 +12,8 @@ constexpr int kAccumulators = 12;
 constexpr int kTileRows = 6;
 
 using Vec = float __attribute__((vector_size(32)));
+using Bits = uint32_t __attribute__((vector_size(32)));
+using Ints = int32_t __attribute__((vector_size(32)));
 
 inline Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 
@@ -21,6 +23,20 @@ inline Vec load_halves(const uint16_t* from) {
 
 inline void store_halves(uint16_t* to, Vec x) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+constexpr int kByteBias = 0;
+
+inline Ints dot_nibbles(Ints sums, Bits weights, Bits inputs) {
+  const __m256i pairs = _mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs);
+  return sums + (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+}
+
+// The weights' signs move to the inputs, which are never -128. A pair then sums to at most
+// 2 * 128 * 127, so the instruction cannot saturate.
+inline Ints dot_bytes(Ints sums, Bits weights, Bits inputs) {
+  return dot_nibbles(sums, (Bits)_mm256_abs_epi8((__m256i)weights),
+                     (Bits)_mm256_sign_epi8((__m256i)inputs, (__m256i)weights));
 }
 
 }  // namespace truestep::avx2

@@ -12,6 +12,8 @@ constexpr int kAccumulators = 24;
 constexpr int kTileRows = 12;
 
 using Vec = float __attribute__((vector_size(64)));
+using Bits = uint32_t __attribute__((vector_size(64)));
+using Ints = int32_t __attribute__((vector_size(64)));
 
 inline Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 
@@ -23,6 +25,17 @@ inline Vec load_halves(const uint16_t* from) {
 inline void store_halves(uint16_t* to, Vec x) {
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
                       _mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+// VNNI multiplies unsigned by signed bytes, so weights get 128 added.
+constexpr int kByteBias = 128;
+
+inline Ints dot_nibbles(Ints sums, Bits weights, Bits inputs) {
+  return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)inputs);
+}
+
+inline Ints dot_bytes(Ints sums, Bits weights, Bits inputs) {
+  return dot_nibbles(sums, weights ^ 0x80808080u, inputs);
 }
 
 }  // namespace truestep::avx512

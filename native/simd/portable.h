@@ -11,6 +11,8 @@ constexpr int kAccumulators = 16;
 constexpr int kTileRows = 4;
 
 using Vec = float __attribute__((vector_size(16)));
+using Bits = uint32_t __attribute__((vector_size(16)));
+using Ints = int32_t __attribute__((vector_size(16)));
 
 inline Vec fma(Vec a, Vec b, Vec c) {
   return Vec{__builtin_fmaf(a[0], b[0], c[0]), __builtin_fmaf(a[1], b[1], c[1]),
@@ -41,5 +43,17 @@ inline Vec load_halves(const uint16_t* from) {
 inline void store_halves(uint16_t* to, Vec x) {
   for (int lane = 0; lane < kWidth; ++lane) to[lane] = to_half(x[lane]);
 }
+
+// To each lane, the dot functions add four products of a signed input byte and a weight: for dot_bytes a
+// signed byte plus kByteBias, and for dot_nibbles a number from 0 to 15.
+constexpr int kByteBias = 0;
+
+inline Ints dot_bytes(Ints sums, Bits weights, Bits inputs) {
+  for (int shift = 0; shift < 32; shift += 8)
+    sums += ((Ints)(weights << shift) >> 24) * ((Ints)(inputs << shift) >> 24);
+  return sums;
+}
+
+inline Ints dot_nibbles(Ints sums, Bits weights, Bits inputs) { return dot_bytes(sums, weights, inputs); }
 
 }  // namespace truestep::portable

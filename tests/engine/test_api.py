@@ -77,7 +77,8 @@ async def leave_async(engine):
 
 async def cancel(engine):
     task = asyncio.create_task(engine.agenerate("a", n=64, ignore_eos=True))
-    await asyncio.sleep(0)
+    while not metric(engine, "num_requests_running"):
+        await asyncio.sleep(0.001)
     task.cancel()
 
 

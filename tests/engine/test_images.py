@@ -21,7 +21,7 @@ from truestep import ConfigError, Engine, InvalidRequestError
 RESPONSE = [504, 2443, 2744, 253, 2382, 7419, 30]
 
 
-def ask(*images, text="What is this?"):
+def ask(*images, text="Describe the picture."):
     parts = [{"type": "image", "image": image} for image in images]
     return [{"role": "user", "content": [*parts, {"type": "text", "text": text}]}]
 

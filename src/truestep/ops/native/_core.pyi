@@ -17,6 +17,8 @@ class Format(Enum):
     float32 = 0
     float16 = 1
     bfloat16 = 2
+    int8 = 3
+    int4 = 4
 
 class Activation(Enum):
     silu = 0
@@ -30,13 +32,16 @@ class Machine:
 
 class Matrix:
     def __init__(self, panels: NDArray[np.uint8], format: Format, outputs: int, inputs: int, /) -> None: ...
+    def set_groups(
+        self, group: int, half_scales: bool, offsets_at: int, codes_at: int, order: Ints | None, /
+    ) -> None: ...
 
 class Adapters:
     def set(self, slot: int, down: Matrix, up: Matrix, /) -> None: ...
     def remove(self, slot: int, /) -> None: ...
 
 class Linear:
-    def __init__(self, weight: Matrix, bias: Floats | None, adapters: Adapters, /) -> None: ...
+    def __init__(self, parts: list[Matrix], bias: Floats | None, adapters: Adapters, /) -> None: ...
 
 class CacheLayer:
     @overload

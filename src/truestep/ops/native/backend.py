@@ -1,5 +1,5 @@
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -11,8 +11,9 @@ from truestep.ops.native.cache import NativeCache, block_bytes
 from truestep.ops.native.memory import Slabs
 from truestep.ops.native.program import NativeProgram
 from truestep.ops.native.recorder import Columns, Recorder
-from truestep.ops.native.weights import PackedMatrix, pack_matrix, pack_vector
+from truestep.ops.native.weights import PackedMatrix, pack_matrix, pack_quantized, pack_vector
 from truestep.ops.protocol import Cache, CacheSpec, Forward, LowRank, Matrix, Ops, Program, Vector
+from truestep.ops.quantized import Quantized
 from truestep.scores import Floats
 
 
@@ -35,6 +36,17 @@ class NativeBackend:
         self, name: str, shape: tuple[int, int], dtype: np.dtype[Any], rows: Iterable[NDArray[Any]]
     ) -> Matrix:
         return Matrix(pack_matrix(name, shape, dtype, rows, self._slabs.take))
+
+    def quantized_matrix(self, name: str, shape: tuple[int, int], rows: Iterable[Quantized]) -> Matrix:
+        return Matrix(pack_quantized(name, shape, rows, self._slabs.take))
+
+    def stack(self, name: str, parts: Sequence[Matrix]) -> Matrix:
+        packed = cast(Sequence[PackedMatrix], parts)
+        (inputs,) = {matrix.inputs for matrix in packed}
+        natives = [part for matrix in packed for part in matrix.parts]
+        return Matrix(
+            PackedMatrix(name, sum(matrix.outputs for matrix in packed), inputs, natives, [*packed])
+        )
 
     def vector(self, values: Floats) -> Vector:
         return Vector(pack_vector(values))
@@ -60,7 +72,7 @@ class NativeBackend:
         for name in self._adapter_weights.get(slot, ()):
             self._adapters[name].remove(slot)
         for name, (down, up) in packed.items():
-            self._adapters[name].set(slot, down.native, up.native)
+            self._adapters[name].set(slot, down.parts[0], up.parts[0])
         self._adapter_weights[slot] = packed
 
     def close(self) -> None:

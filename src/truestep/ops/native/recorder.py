@@ -62,7 +62,7 @@ class Recorder:
 
     def embed(self, table: PackedMatrix) -> Columns:
         self.borrowed.append(table)
-        return self._record("embed", table.native, width=table.inputs)
+        return self._record("embed", *table.parts, width=table.inputs)
 
     def inputs(self, width: int) -> Columns:
         return self._record("inputs", width=width)
@@ -128,16 +128,18 @@ class Recorder:
         if head is None:
             self.ops.append(Op("output", (x,), ""))
         else:
+            _require(len(head.parts) == 1, head.name)
             self.ops.append(Op("read_out", (self._layer(x, head, None), self.readout_rows(x)), ""))
 
     def _layer(self, x: Columns, weight: PackedMatrix, bias: Floats | None) -> _core.Linear:
         _require(x.width == weight.inputs and (bias is None or len(bias) == weight.outputs), weight.name)
         adapters = self._adapters[weight.name]
         self.borrowed += [weight, bias, adapters]
-        return _core.Linear(weight.native, bias, adapters)
+        return _core.Linear(weight.parts, bias, adapters)
 
     def _record(self, method: str, *arguments: object, width: int, readout: bool = False) -> Columns:
-        # One more line makes the stride odd in cache lines, so that rows do not share cache sets.
-        out = Columns(Buffer(round_up(width, STRIP) + LANES, readout), 0, width)
+        # Room for the strip that a linear op may write past the end. One more line makes the stride odd
+        # in cache lines, so that rows do not share cache sets.
+        out = Columns(Buffer(round_up(width, STRIP) + STRIP + LANES, readout), 0, width)
         self.ops.append(Op(method, (*arguments, out), self._scope))
         return out
