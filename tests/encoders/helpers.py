@@ -28,7 +28,7 @@ from truestep.engine.encoding.remote import RemoteEncoders
 from truestep.engine.encoding.worker import EncoderWorker
 from truestep.execution.runner import open_backend
 from truestep.execution.vision import VisionEncoder
-from truestep.models import load_parts
+from truestep.models import load_parts, tower_version
 from truestep.ops.protocol import LowRank
 from truestep.prompts.tokenizer import Tokenizer
 from truestep.prompts.vision import ImagePrompts
@@ -56,7 +56,7 @@ class Jobs:
         weights = Weights(checkpoint, self.backend)
         tower = load_parts(checkpoint.config, weights).tower
         assert tower is not None
-        self.weights = checkpoint.version
+        self.weights = tower_version(checkpoint)
         self._vision = VisionEncoder(tower, self.backend)
         self._images = ImagePrompts.load(model, checkpoint.config, _tokenizer(model), {}, 10**6)
         self._changes = load_adapter(str(lora), weights.sites, 256).tower_changes
