@@ -3,7 +3,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.models.harness import WIDE
 from tests.support.models import save_tiny_llama
+from truestep.checkpoints import tensors
 
 
 @pytest.fixture
@@ -15,3 +17,14 @@ def folder(tiny_model: Path, tmp_path: Path) -> Path:
 @pytest.fixture
 def sharded(tmp_path: Path) -> Path:
     return save_tiny_llama(tmp_path / "sharded", vocab_size=100, max_shard_size="100KB")
+
+
+@pytest.fixture(scope="session")
+def wide(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    return save_tiny_llama(tmp_path_factory.mktemp("wide"), **WIDE)
+
+
+@pytest.fixture
+def odd_spans(monkeypatch: pytest.MonkeyPatch) -> None:
+    """Reads that end inside a head, and inside a packed word."""
+    monkeypatch.setattr(tensors, "GROUP_BYTES", 2 * 256 * 75)

@@ -29,3 +29,10 @@ def load(folder: Path, progress: Callable[[int], None] | None = None) -> Weights
     weights = Weights(checkpoint, EagerBackend(threads=1), progress)
     load_model(checkpoint.config, weights)
     return weights
+
+
+def assert_same_values(model: Path, plain: Path) -> None:
+    ours, expected = Checkpoint.open(str(model)).tensors, load_file(plain / "model.safetensors")
+    assert ours.keys() == expected.keys()
+    for name, tensor in expected.items():
+        assert torch.equal(torch.tensor(ours[name].read()), tensor.float()), name

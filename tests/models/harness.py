@@ -19,6 +19,9 @@ BLOCK_SIZE = 16
 BLOCKS_EACH = 32
 SEQUENCES = 3
 VOCAB = 301  # scores do not need the tokenizer's whole vocabulary, and a small one keeps tests quick
+# Every input width is a multiple of 256, as ggml's K-quants need.
+WIDE = {"vocab_size": VOCAB, "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2}
+WIDE |= {"num_attention_heads": 4, "head_dim": 64}
 
 
 def random_ids(count: int, seed: int = 0) -> list[int]:

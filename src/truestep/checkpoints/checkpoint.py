@@ -67,7 +67,7 @@ class Checkpoint:
         root: Path | None = None,
         rounding: Rounding | None = None,
     ) -> Self:
-        """A folder, a GGUF file or a hub name. With `root`, a path below or relative to it, links resolved."""
+        """A folder, a GGUF file or a hub name. With `root`, a path below it, links resolved."""
         if found := Source.open_gguf(model, revision, root):
             source, file = found
             return cls(source, rounding, GgufModel(GgufFile(source.find(file) or source.folder / file, file)))

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 def serve(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub name or a checkpoint folder.")],
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub name, folder or GGUF file.")],
     **flags: Any,
 ) -> None:
     """Serve a model over an OpenAI-compatible HTTP API."""

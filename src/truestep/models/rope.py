@@ -51,7 +51,7 @@ def divided_rope(rope: Rope, divisors: list[float]) -> Rope:
     """A GGUF file holds Llama 3's scaling as its result: what each pair's frequency is divided by."""
     if len(divisors) != len(rope.frequencies) or not all(0 < divisor < math.inf for divisor in divisors):
         raise CheckpointError(f"rope_freqs must hold {len(rope.frequencies)} numbers above 0")
-    return replace(rope, frequencies=rope.frequencies / np.array(divisors, np.float32))
+    return replace(rope, frequencies=np.divide(rope.frequencies, divisors, dtype=np.float32))
 
 
 def sectioned_rope(parameters: Parameters, width: int, max_positions: int) -> Rope:

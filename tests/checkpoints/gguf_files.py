@@ -1,0 +1,87 @@
+"""GGUF files written by the gguf package."""
+
+import json
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+import torch
+from safetensors.torch import load_file
+
+from tests.checkpoints.editing import edit_tensors
+
+# The package cannot quantise to these, so they are random but for these float16 factors, by offset.
+K_FACTORS = {"Q4_K": {0: 2e-4, 2: 1.5e-3}, "Q5_K": {0: 1e-4, 2: 1.5e-3}, "Q6_K": {208: 5e-5}}
+VOCABULARY = {
+    "model": "gpt2",
+    "pre": "gpt-2",
+    "tokens": ["a", "b", "ab"],
+    "merges": ["a b"],
+    "eos_token_id": 2,
+}
+
+
+def encode(values: np.ndarray, type_name: str) -> np.ndarray:
+    kind = gguf.GGMLQuantizationType[type_name]
+    if type_name not in K_FACTORS:
+        return gguf.quantize(values, kind).view(np.uint8)
+    random = np.random.default_rng(values.view(np.uint32)[0, 0])
+    blocks = random.integers(0, 256, (values.size // 256, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8)
+    for at, size in K_FACTORS[type_name].items():
+        factors = size * random.uniform(0.8, 1.2, (len(blocks), 1))
+        blocks[:, at : at + 2] = factors.astype(np.float16).view(np.uint8)
+    return blocks.reshape(len(values), -1)
+
+
+def save_gguf(
+    source: Path,
+    folder: Path,
+    types: Mapping[str, str],
+    vocabulary: Mapping[str, Any] = VOCABULARY,
+    keys: Mapping[str, Any] = {},
+    extra: Mapping[str, np.ndarray] = {},
+) -> tuple[Path, Path]:
+    """The file, and a float32 model with the same values. `types` is by module, with "*" for the rest."""
+    plain, path = shutil.copytree(source, folder / "plain"), folder / "model.gguf"
+    config = json.loads((source / "config.json").read_text())
+    metadata = {
+        "llama.context_length": config["max_position_embeddings"],
+        "llama.embedding_length": config["hidden_size"],
+        "llama.block_count": config["num_hidden_layers"],
+        "llama.feed_forward_length": config["intermediate_size"],
+        "llama.attention.head_count": config["num_attention_heads"],
+        "llama.attention.head_count_kv": config["num_key_value_heads"],
+        "llama.attention.key_length": config["head_dim"],
+        "llama.attention.layer_norm_rms_epsilon": config["rms_norm_eps"],
+        "llama.rope.freq_base": config["rope_parameters"]["rope_theta"],
+        **{f"tokenizer.ggml.{key}": value for key, value in vocabulary.items()},
+        **keys,
+    }
+    writer = gguf.GGUFWriter(path, metadata.pop("general.architecture", "llama"))
+    for key, value in metadata.items():
+        if value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    names, values = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"]), {}
+    for name, tensor in load_file(source / "model.safetensors").items():
+        target, rows = names.get_name(name, (".weight", ".bias")), np.arange(len(tensor))
+        module = target.split(".")[-2]
+        if module in ("attn_q", "attn_k"):
+            rows = rows.reshape(-1, 2, config["head_dim"] // 2).swapaxes(1, 2).ravel()
+        if tensor.ndim == 1:
+            writer.add_tensor(target, tensor.float().numpy()[rows])
+            continue
+        kind = gguf.GGMLQuantizationType[types.get(module, types["*"])]
+        data = encode(tensor.float().numpy(), kind.name)
+        writer.add_tensor(target, data[rows], raw_dtype=kind)
+        values[name] = torch.tensor(gguf.dequantize(data, kind))
+    for name, tensor in extra.items():
+        writer.add_tensor(name, tensor)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    edit_tensors(plain / "model.safetensors", values)
+    return path, plain
