@@ -12,6 +12,9 @@ from truestep.errors import ConfigError
 # The attention kernels read the cache in pages of this many tokens.
 PAGE_TOKENS = 16
 
+NGRAM = "ngram"
+SPECULATIVE_TOKENS = 8
+
 BackendName = Literal["native", "eager"]
 CacheType = Literal["auto", "float16", "float32"]
 Quantization = Literal["none", "int8", "int4"]
@@ -76,6 +79,10 @@ class EngineConfig:
     quantization_ignore: Sequence[str] = setting(
         (), "Modules to leave unquantised, as patterns like '*.down_proj'."
     )
+    speculate: str | None = setting(None, f"Guess tokens ahead: {NGRAM}, or a draft model's name or folder.")
+    num_speculative_tokens: int | None = setting(
+        None, f"The most tokens to guess for a sequence in one step. Default: {SPECULATIVE_TOKENS}."
+    )
     max_model_len: int | None = setting(None, "Tokens in a prompt plus its reply. Default: the model's.")
     max_num_seqs: int = setting(64, "Sequences that run together.")
     max_num_batched_tokens: int = setting(512, "Tokens computed in one step.")
@@ -110,7 +117,7 @@ class EngineConfig:
                 raise ConfigError(f"{flag(entry.name)} must be one of {options}, not {value!r}")
         _require_positive(
             self,
-            *("threads", "max_model_len", "max_num_seqs"),
+            *("threads", "max_model_len", "max_num_seqs", "num_speculative_tokens"),
             *("max_num_batched_tokens", "block_size", "kv_cache_tokens", "max_encoder_batch"),
         )
         if self.block_size % PAGE_TOKENS:
@@ -128,5 +135,9 @@ class EngineConfig:
         for name in ("allowed_media_domains", "encoder_url", "quantization_ignore"):
             if isinstance(getattr(self, name), str):
                 raise ConfigError(f"{name} takes a list, not one string")
+        if self.speculate is not None and not (isinstance(self.speculate, str) and self.speculate):
+            raise ConfigError(f"--speculate takes {NGRAM} or a draft model, as text, not {self.speculate!r}")
+        if self.num_speculative_tokens and not self.speculate:
+            raise ConfigError("--num-speculative-tokens needs --speculate")
         if self.isa != "auto" and self.backend != "native":
             raise ConfigError(f"--isa applies to the native back end, not to {self.backend}")

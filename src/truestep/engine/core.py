@@ -10,7 +10,7 @@ from typing import Any
 from truestep.checkpoints.adapters import load_adapter
 from truestep.checkpoints.checkpoint import Checkpoint
 from truestep.checkpoints.rounding import Rounding
-from truestep.config import EngineConfig, flag, parse_size
+from truestep.config import NGRAM, EngineConfig, flag, parse_size
 from truestep.engine.adapters import version_with
 from truestep.engine.call import Call
 from truestep.engine.candidates import Candidates, candidate_tables
@@ -37,7 +37,8 @@ class EngineCore:
         self.tokenizer = _load_tokenizer(checkpoint)
         image_prompts = _image_prompts(config, checkpoint, self.tokenizer)
         score_bytes = cached_scores.bytes_per_token(config.limits.max_logprobs) * config.enable_prefix_caching
-        self._runner = runner = Runner(config, checkpoint, score_bytes, show_progress)
+        draft = _open_draft(config, self.tokenizer)
+        self._runner = runner = Runner(config, checkpoint, draft, score_bytes, show_progress)
         self._loop = Loop(config, runner, self.tokenizer, image_prompts)
         self._updating = threading.Lock()  # there is room for only one more copy of the weights
         atexit.register(self.close)  # a step must not be in native code when the interpreter ends
@@ -197,6 +198,20 @@ def _load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
     if checkpoint.gguf_metadata:
         return Tokenizer.from_gguf(checkpoint.gguf_metadata, checkpoint.name)
     return Tokenizer.load(checkpoint.folder)
+
+
+def _open_draft(config: EngineConfig, tokenizer: Tokenizer) -> Checkpoint | None:
+    if config.speculate is None or config.speculate == NGRAM:
+        return None
+    try:
+        checkpoint = Checkpoint.open(config.speculate, rounding=Rounding.of(config))
+        check_supported(checkpoint.config)
+        fingerprint = _load_tokenizer(checkpoint).fingerprint
+    except CheckpointError as error:
+        raise CheckpointError(f"--speculate takes {NGRAM} or a draft model: {error}") from error
+    if fingerprint != tokenizer.fingerprint:
+        raise CheckpointError(f"the draft model {config.speculate} has another tokenizer than {config.model}")
+    return checkpoint
 
 
 def _image_prompts(config: EngineConfig, checkpoint: Checkpoint, tokenizer: Tokenizer) -> ImagePrompts | None:

@@ -18,6 +18,7 @@ from truestep.engine.encoding.factory import open_encoder
 from truestep.engine.encoding.protocol import Encoder, Encoding
 from truestep.engine.job import Job
 from truestep.engine.metrics import Metrics
+from truestep.engine.speculator import Speculator
 from truestep.errors import (
     CheckpointError,
     EngineStoppedError,
@@ -72,6 +73,7 @@ class Loop:
                 runner.backend.close()
                 raise
         self._pace = Pace()
+        self._speculator = Speculator(config, self.scheduler, runner, self._executor, self.metrics)
         self._jobs: dict[Call, Job] = {}
         self._owners: dict[Sequence, Job] = {}  # of the sequences in the scheduler
         self._news: set[Call] = set()
@@ -129,6 +131,7 @@ class Loop:
     def forget_all(self) -> None:
         """Only between steps."""
         self.scheduler.pool.forget_all()
+        self._speculator.drafter.forget_all()
         self.embeddings.clear()
 
     def _await(self, start: Callable[[Future[T]], None]) -> T:
@@ -207,24 +210,27 @@ class Loop:
 
     def _drop(self, job: Job, sequences: list[Sequence]) -> None:
         self.scheduler.remove({seq for seq in sequences if self._owners.pop(seq, None)})
+        self._speculator.drafter.retain(self.scheduler.running)
         for seq in sequences:
             del job.outputs[seq]
             if claim := job.claims.pop(seq, None):
                 self.embeddings.release(claim)
 
     def _step(self) -> None:
+        self._speculator.propose()
         started, preemptions = time.perf_counter(), self.scheduler.preemptions
         sequences, step = self.scheduler.schedule(self._pace.tokens)
         scheduled = time.perf_counter()
         results = self._executor.submit(step).result()
         computed = time.perf_counter()
-        rows = [len(chunk.token_ids) for chunk in step.chunks]
-        gains = [self.scheduler.update(*outcome) for outcome in zip(sequences, rows, results, strict=True)]
-        for seq, gained, result in zip(sequences, gains, results, strict=True):
+        rows = sum(len(chunk.token_ids) for chunk in step.chunks)
+        outcomes = self._speculator.review(sequences, step, results, computed - scheduled)
+        gains = [self.scheduler.update(*outcome) for outcome in outcomes]
+        for (seq, _, result), gained in zip(outcomes, gains, strict=True):
             if seq in self._owners:  # else a sibling's anomaly has just ended its call
                 self._deliver(seq, gained, result, started)
-        self._pace.observe(sum(rows), computed - scheduled)
-        self.metrics.computed_tokens.inc(sum(rows))
+        self._pace.observe(rows, computed - scheduled)
+        self.metrics.computed_tokens.inc(rows)
         self.metrics.preemptions.inc(self.scheduler.preemptions - preemptions)
         self.metrics.record_stage("schedule", scheduled - started)
         self.metrics.record_stage("deliver", time.perf_counter() - computed)

@@ -37,12 +37,21 @@ class Metrics:
         self.generated_tokens = counter("generation_tokens", "Tokens sampled.")
         self.preemptions = counter("num_preemptions", "Choices put back in the queue to make room.")
         self.anomalies = counter("anomalies", "Choices failed by NaN or Inf.")
+        self._drafts = counter("spec_decode_num_drafts", "Times that a choice had guesses checked.")
+        self._drafted = counter("spec_decode_num_draft_tokens", "Guessed tokens that were checked.")
+        self._accepted = counter("spec_decode_num_accepted_tokens", "Guessed tokens that were right.")
         self._images = counter("images", "Images in prompts: encoded, or found in the cache.", "source")
         self.image_bytes = gauge("encoder_cache_bytes", "Memory that the embeddings of images take.")
         self.finished = counter("request_success", "Choices that ended, by reason.", "finished_reason")
 
     def record_image(self, cached: bool) -> None:
         self._images.labels("cache" if cached else "encoder").inc()
+
+    def record_draft(self, drafted: int, accepted: int) -> None:
+        if drafted:
+            self._drafts.inc()
+            self._drafted.inc(drafted)
+            self._accepted.inc(accepted)
 
     def record_stage(self, stage: str, seconds: float) -> None:
         self._stages.labels(stage).observe(seconds)

@@ -8,7 +8,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from truestep.batch import ChunkResult, Step
+from truestep.batch import Chunk, ChunkResult, Step
 from truestep.execution.packing import pack, unpack
 from truestep.execution.runner import Runner
 
@@ -25,6 +25,10 @@ class Executor:
 
     def submit(self, step: Step) -> Future[list[ChunkResult]]:
         return self.between_steps(partial(self._run, step))
+
+    def submit_draft(self, chunks: list[Chunk]) -> Future[tuple[list[ChunkResult], float]]:
+        assert self._runner.draft
+        return self.between_steps(partial(self._runner.draft.run, chunks))
 
     def between_steps(self, job: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()

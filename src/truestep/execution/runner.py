@@ -13,6 +13,7 @@ from truestep.checkpoints.weights import Site, Weights
 from truestep.config import EngineConfig
 from truestep.errors import CheckpointError, ConfigError
 from truestep.execution import host, sizing
+from truestep.execution.draft import DraftModel
 from truestep.execution.vision import VisionEncoder
 from truestep.models import Model, bytes_to_load, check_supported, has_tower, load_parts, tower_version
 from truestep.models.decoder import Decoder
@@ -47,7 +48,12 @@ def open_backend(config: EngineConfig) -> Backend:
 
 class Runner:
     def __init__(
-        self, config: EngineConfig, checkpoint: Checkpoint, extra_token_bytes: int, show_progress: bool
+        self,
+        config: EngineConfig,
+        checkpoint: Checkpoint,
+        draft: Checkpoint | None,
+        extra_token_bytes: int,
+        show_progress: bool,
     ) -> None:
         """`extra_token_bytes` is what the caller keeps beside each cached token, out of the same budget."""
         check_supported(checkpoint.config)
@@ -55,10 +61,13 @@ class Runner:
         self.backend = open_backend(config)
         try:
             weight_bytes = bytes_to_load(checkpoint, tower=self._loads_tower)
-            room = sizing.room_after_weights(config, host.available_memory(), weight_bytes)
-            with progress_bar(weight_bytes, show_progress) as progress:
+            draft_bytes = bytes_to_load(draft, tower=False) if draft else 0
+            room = sizing.room_after_weights(config, host.available_memory(), weight_bytes, draft_bytes)
+            with progress_bar(weight_bytes + draft_bytes, show_progress) as progress:
                 weights = Weights(checkpoint, self.backend, progress)
                 parts = load_parts(checkpoint.config, weights, tower=self._loads_tower)
+                size = draft_bytes / weight_bytes
+                self.draft = DraftModel(draft, self.backend, progress, size) if draft else None
             decoder = parts.decoder
             assert decoder
             room -= sizing.working_bytes(config, decoder.hidden_size, decoder.vocab_size)
@@ -67,10 +76,15 @@ class Runner:
             dtype = np.dtype("float16" if config.kv_cache_dtype == "auto" else config.kv_cache_dtype)
             spec = CacheSpec(decoder.cache_layers, config.block_size, dtype)
             block_bytes = self.backend.block_bytes(spec) + config.block_size * extra_token_bytes
+            if self.draft:  # its cache has as many blocks
+                room -= sizing.working_bytes(config, self.draft.decoder.hidden_size, decoder.vocab_size)
+                block_bytes += self.backend.block_bytes(self.draft.cache_spec(spec))
             self.blocks = sizing.cache_blocks(config, room, block_bytes)
             self.cache_bytes = self.blocks * block_bytes
             self.cache = self.backend.cache(spec, self.blocks)
             self.model = self._compile(checkpoint, weights, parts)
+            if self.draft:
+                self.draft.compile(self.backend, spec, self.blocks)
         except BaseException:
             self.backend.close()
             raise
@@ -91,7 +105,7 @@ class Runner:
 
     def free(self) -> None:
         """Give the memory back now, whoever still refers to this runner. The back end is closed already."""
-        for name in ("model", "cache", "backend"):
+        for name in ("model", "draft", "cache", "backend"):
             vars(self).pop(name, None)
 
     def _compile(self, checkpoint: Checkpoint, weights: Weights, parts: Model) -> LoadedModel:

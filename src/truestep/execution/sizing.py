@@ -8,17 +8,18 @@ def mebibytes(count: float) -> str:
     return f"{count / 2**20:,.0f} MiB"
 
 
-def room_after_weights(config: EngineConfig, available: int, weight_bytes: int) -> int:
-    """Refuses, before any are loaded, weights that will not fit."""
+def room_after_weights(config: EngineConfig, available: int, weight_bytes: int, draft_bytes: int = 0) -> int:
+    """Refuses, before any are loaded, weights that will not fit. A draft model's are never updated."""
     copies = 2 if config.enable_updates else 1
     allowed = int(available * config.max_memory_utilization)
-    if copies * weight_bytes >= allowed:
+    if copies * weight_bytes + draft_bytes >= allowed:
         twice = ", twice to allow updates," if config.enable_updates else ","
+        draft = f" and the draft model {mebibytes(draft_bytes)}," if draft_bytes else ""
         raise ConfigError(
-            f"the weights need {mebibytes(weight_bytes)}{twice} but --max-memory-utilization "
+            f"the weights need {mebibytes(weight_bytes)}{twice}{draft} but --max-memory-utilization "
             f"{config.max_memory_utilization} of the available {mebibytes(available)} is {mebibytes(allowed)}"
         )
-    return allowed - copies * weight_bytes
+    return allowed - copies * weight_bytes - draft_bytes
 
 
 def working_bytes(config: EngineConfig, hidden_size: int, vocab_size: int) -> int:

@@ -1,0 +1,178 @@
+"""The n-gram index, and the policy under costs that the tests choose."""
+
+import random
+from math import log
+
+import numpy as np
+import pytest
+
+from truestep.batch import ChunkResult
+from truestep.request import SamplingParams
+from truestep.scheduling.block_pool import BlockPool
+from truestep.scheduling.sequence import Sequence
+from truestep.scheduling.speculation.costs import PROBE_EVERY, StepCosts
+from truestep.scheduling.speculation.model import Draft, ModelDrafter
+from truestep.scheduling.speculation.ngram import NgramDrafter, NgramIndex
+from truestep.scores import Scores
+
+
+def indexed(tokens):
+    index = NgramIndex()
+    for token in tokens:
+        index.push(token)
+    return index
+
+
+def sequence(prompt, max_tokens=10_000):
+    return Sequence(prompt_ids=list(prompt), sampling=SamplingParams(max_tokens=max_tokens), seed=0)
+
+
+def speedup(drafter, sequences, truth, other_cost=lambda: 0):
+    """Generates `truth(position)` to the end, at the costs that the policy expects."""
+    costs, cost, plain = StepCosts(), 0, 0
+    while live := [seq for seq in sequences if len(seq.output_ids) < seq.sampling.max_tokens]:
+        rooms = {seq: min(8, seq.sampling.max_tokens - len(seq.output_ids) - 1) for seq in live}
+        drafts = drafter.propose(rooms, len(live))
+        cost += costs(len(live) + sum(map(len, drafts)))
+        for seq, draft in zip(live, drafts, strict=True):
+            assert len(draft) <= rooms[seq]
+            seq.draft_ids = draft
+            gained = seq.advance(0, [truth(seq.length + ahead) for ahead in range(len(draft) + 1)])
+            plain += len(gained) * costs(len(sequences)) / len(sequences)
+    drafter.retain([])
+    return plain / (cost + other_cost())
+
+
+class FakeDraft:
+    """Costs a tenth of the target, and predicts that each token is its position, where `knows` says so."""
+
+    def __init__(self, knows=lambda position: True, confidence=0.9, max_positions=10_000):
+        self.knows, self.confidence, self.steps = knows, confidence, []
+        draft = Draft(
+            run=self.run, size=0.1, max_positions=max_positions, max_rows=512, target_vocab_size=10**6
+        )
+        self.drafter = ModelDrafter(StepCosts(), draft, BlockPool(1024, 16), True)
+
+    def run(self, chunks):
+        self.steps.append(chunks)
+        results = []
+        for chunk in chunks:
+            position, drawn = chunk.position + len(chunk.token_ids), Scores.zeros(len(chunk.draws))
+            drawn.token_ids[:], drawn.token_logprobs[:] = (
+                position * self.knows(position),
+                log(self.confidence),
+            )
+            results.append(ChunkResult(drawn[:0], drawn, None))
+        return results, 0.0
+
+    @property
+    def rows(self):
+        return [sum(len(chunk.token_ids) for chunk in chunks) for chunks in self.steps]
+
+    def speedup(self, *sequences):
+        before = len(self.steps)
+        ratio = speedup(self.drafter, sequences, int, lambda: 0.1 * sum(map(StepCosts(), self.rows[before:])))
+        assert self.drafter.pool.used == 0
+        self.drafter.pool.check_integrity([])
+        return ratio
+
+
+def test_the_longest_match_wins_over_the_latest():
+    assert indexed([1, 2, 3, 4, 5, 9, 3, 7, 1, 2, 3]).continuation(2) == [4, 5]
+    assert indexed([1, 2, 3]).continuation(4) == []
+    assert indexed([9, 1, 2, 1, 2]).continuation(5) == [1, 2, 1, 2, 1]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_match_is_real_and_short_ones_are_the_longest(seed):
+    rng, index = random.Random(seed), NgramIndex()
+    for _ in range(120):
+        index.push(rng.randrange(5))
+        text = bytes(index.tokens)
+        assert text[: index.source].endswith(text[len(text) - index.matched :])
+        assert index.matched >= max((n for n in (1, 2, 3) if text[-n:] in text[:-1]), default=0)
+
+
+def test_a_stronger_match_earns_a_longer_draft():
+    lengths = []
+    for matched in (0, 1, 4, 12):
+        seq = sequence([*range(40), 99, *range(matched)])
+        lengths += map(len, NgramDrafter(StepCosts()).propose({seq: 8}, 1))
+    assert lengths[0] == 0 and lengths == sorted(set(lengths))
+
+
+def test_ngram_speeds_up_a_copy_with_edits():
+    def edited(position):
+        return position % 200 if position % 25 else 1000 + position
+
+    assert speedup(NgramDrafter(StepCosts()), [sequence(range(200), 200)], edited) > 2.5
+
+
+@pytest.mark.parametrize("streams", [1, 16])
+@pytest.mark.parametrize("kinds", [8, 50])
+def test_ngram_costs_little_when_matches_mislead(streams, kinds):
+    text = np.random.default_rng(0).integers(0, kinds, 300).tolist()
+    sequences = [sequence(text[:100], 200) for _ in range(streams)]
+    assert speedup(NgramDrafter(StepCosts()), sequences, text.__getitem__) > 0.97
+
+
+def test_load_shortens_drafts():
+    chances = [0.8, 0.64, 0.5, 0.4, 0.3]
+    one, four, many = (max(StepCosts().plan([chances] * n, n).lengths) for n in (1, 4, 16))
+    assert one > four > many == 0
+
+
+@pytest.mark.parametrize(("knee", "lengths"), [(1, range(1)), (4, range(2, 5)), (16, range(7, 9))])
+def test_costs_are_learned_while_the_machine_drifts(knee, lengths):
+    costs, rng, chances = StepCosts(), random.Random(0), [0.9**n for n in range(1, 9)]
+    for step in range(20 * PROBE_EVERY):
+        rows = 1 + costs.plan([chances[: rng.randrange(9)]], 1).lengths[0]
+        costs.observe(1, rows, max(1, rows / knee) * (1 + step / 500) * rng.uniform(0.95, 1.05))
+    assert costs.plan([chances], 1).lengths[0] in lengths
+
+
+def test_a_good_draft_pays_and_stops_early_when_unsure():
+    sure, unsure = FakeDraft(confidence=0.99), FakeDraft(confidence=0.1)
+    assert sure.speedup(sequence(range(30), 100)) > 2
+    for draft in (sure, unsure):
+        draft.steps.clear()
+        draft.drafter.propose({sequence(range(10)): 8}, 1)
+    assert len(sure.steps) > 4 and len(unsure.steps) <= 2
+
+
+def test_sequences_draft_together():
+    draft = FakeDraft()
+    draft.speedup(sequence(range(10), 40), sequence(range(5, 20), 40))
+    assert len(draft.steps[0]) == len(draft.steps[1]) == 2
+
+
+def test_a_bad_draft_costs_little_and_comes_back_when_it_improves():
+    draft = FakeDraft(knows=lambda position: position > 300)
+    assert all(draft.speedup(sequence(range(30), 200)) > 0.95 for _ in range(3))
+    assert draft.speedup(sequence(range(290), 300)) > 1.5
+
+
+def test_the_draft_rests_under_load_and_for_short_replies_to_long_prompts():
+    draft = FakeDraft()
+    assert draft.speedup(*(sequence(range(30), 50) for _ in range(16))) == pytest.approx(1)
+    draft.speedup(sequence(range(1000), 30))
+    assert not draft.steps
+    assert draft.speedup(sequence(range(1000), 400)) > 1.5
+    assert max(draft.rows) < 150
+
+
+def test_the_draft_reuses_its_cache_until_it_is_reset():
+    draft, first_rows = FakeDraft(), []
+    for reset in (False, False, True):
+        if reset:
+            draft.drafter.forget_all()
+        draft.steps.clear()
+        draft.speedup(sequence(range(70), 30))
+        first_rows.append(draft.rows[0])
+    assert first_rows == [70, 6, 70]
+
+
+def test_the_draft_stays_within_its_context():
+    draft = FakeDraft(max_positions=40)
+    draft.speedup(sequence(range(20), 60))
+    assert max(chunk.position + len(chunk.token_ids) for (chunk,) in draft.steps) == 40
