@@ -20,12 +20,12 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES) tests/native/*.cpp
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES) tests/native/*.cpp benchmarks/*.cpp
 
 format: .venv/installed-dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
-	$(BIN)/clang-format -i $(CXX_FILES) tests/native/*.cpp
+	$(BIN)/clang-format -i $(CXX_FILES) tests/native/*.cpp benchmarks/*.cpp
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

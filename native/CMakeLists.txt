@@ -41,6 +41,6 @@ endif()
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
-nanobind_add_module(_core module.cpp)
+nanobind_add_module(_core NOSTRIP module.cpp)
 target_link_libraries(_core PRIVATE core)
 install(TARGETS _core LIBRARY DESTINATION truestep/ops/native)

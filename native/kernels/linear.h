@@ -66,8 +66,11 @@ __attribute__((noinline)) void multiply_tile(const Product& product, int first_r
   const size_t step = lookahead.step * Panels;
   W::accumulate(tile, weight, weight.data + first_panel * weight.panel_bytes,
                 product.packed + first_row * weight.packed_row_bytes(), [&]<int Lines>() {
-                  TRUESTEP_UNROLL for (int line = 0; line < Lines; ++line) {
-                    __builtin_prefetch(reinterpret_cast<const void*>((next >> 8) + 64 * line), 0, 2);
+                  const char* from = reinterpret_cast<const char*>(next >> 8);
+                  __builtin_prefetch(from, 0, 2);
+                  if (step > 64 << 8) {  // with many tiles to spread over, one line at a time is enough
+                    TRUESTEP_UNROLL for (int line = 1; line < Lines; ++line)
+                        __builtin_prefetch(from + 64 * line, 0, 2);
                   }
                   next += step;
                 });
