@@ -278,6 +278,8 @@ class Loop:
         else:
             self.weights_version = model.version
             self.forget_all()
+            if self.encoder:
+                self.encoder.expect(model.tower_version)
             swapped.set_result(None)
         held, self._held = self._held, []
         for call in held:

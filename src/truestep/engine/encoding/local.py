@@ -47,6 +47,9 @@ class LocalEncoder:
     def states(self) -> None:
         return None
 
+    def expect(self, weights: str) -> None:
+        """The local tower is replaced together with the decoder."""
+
     def check_available(self) -> None:
         if self._closed:
             raise EngineStoppedError("the encoder is closed")

@@ -42,6 +42,9 @@ class Encoder(Protocol):
     def states(self) -> list[dict[str, Any]] | None:
         """Those of the workers, if there are any."""
 
+    def expect(self, weights: str) -> None:
+        """Hear of updated weights, before the first image for them comes."""
+
     def check_available(self) -> None:
         """Raise if an image submitted now could not be encoded."""
 
