@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import typer
 
-from truestep.cli.encoder import encoder
 from truestep.cli.bench import bench
+from truestep.cli.encoder import encoder
 from truestep.cli.flags import repeat_mapping_flags
 from truestep.cli.serve import serve
 from truestep.config import EngineConfig
