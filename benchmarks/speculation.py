@@ -34,9 +34,11 @@ returned to the box outside the post office, and no fines will be charged. The s
 move to the school hall, and will still start at ten on Monday. Members who have reserved a book will get a \
 message when it is ready to collect. We expect the work to take six weeks, and we will open again on the \
 first Monday in June. Thank you for your patience, and please ask our staff if you have any questions."""
+# The instruction comes last: given it first, this model copies the text unchanged, which is too easy.
 EDITS = [
-    f"Rename the variable `price` to `amount` in this function.\n\n```python\n{CODE}\n```",
-    f'Repeat this text, but replace "Monday" with "Friday".\n\n{NOTICE}',
+    f'Text:\n{NOTICE}\n\nRewrite the whole text, changing "library" to "museum" and "Monday" to "Friday".',
+    f"```python\n{CODE}\n```\n\n"
+    'Rewrite the whole function, changing "order" to "item" and "total" to "cost".',
 ]
 QUESTIONS = [
     "Why is the sky blue?",
