@@ -91,6 +91,8 @@ def test_answers_keep_their_bits(start, tiny_model, other, tmp_path, method, see
     adapters = {"lora_modules": {"tuned": str(save_lora(tiny_model, tmp_path))}} if seed == 0 else {}
     plain, engine = start(**adapters), start(speculate=speculate, **settings | adapters)
     requests = random_requests(seed, "tuned" if adapters else None)
+    if "kv_cache_tokens" in settings:  # these start together, and then outgrow the cache
+        requests.insert(0, request(ids(3), n=3, max_tokens=60, logit_bias=FEW))
     expected = answers(plain, requests)
     for _ in ("cold", "cached"):
         assert answers(engine, requests) == expected
