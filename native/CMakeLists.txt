@@ -11,7 +11,7 @@ find_package(Threads REQUIRED)
 # Only explicit FMAs may fuse, or results would depend on the compiler's choices.
 add_library(core STATIC attention.cpp isa.cpp linear.cpp plan.cpp pool.cpp readout.cpp rowwise.cpp
   sampling.cpp)
-target_compile_options(core PUBLIC -ffp-contract=off -fno-math-errno PRIVATE -Wall -Wextra)
+target_compile_options(core PUBLIC -ffp-contract=off -fno-math-errno PRIVATE -Wall -Wextra -Wno-psabi)
 target_include_directories(core PUBLIC .)
 target_link_libraries(core PUBLIC Threads::Threads)
 
@@ -20,7 +20,7 @@ function(add_isa name)
   add_library(${name} OBJECT kernels/kernels.cpp)
   target_include_directories(${name} PRIVATE .)
   target_compile_definitions(${name} PRIVATE TRUESTEP_ISA=${name} TRUESTEP_SIMD="simd/${name}.h")
-  target_compile_options(${name} PRIVATE -ffp-contract=off -fno-math-errno -Wall -Wextra ${ARGN})
+  target_compile_options(${name} PRIVATE -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-psabi ${ARGN})
   target_sources(core PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()
 

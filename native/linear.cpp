@@ -5,8 +5,8 @@
 namespace truestep {
 namespace {
 
-// A block of packed rows stays in the L2 cache, or close to it, while all the weights stream past it.
-constexpr size_t kBlockBytes = 600 << 10;
+// A block of packed rows stays in the L2 cache while all the weights stream past it.
+constexpr size_t kBlockBytes = 384 << 10;
 
 void multiply(Machine& machine, const Matrix& weight, const float* bias, Rows x, Rows add, Rows out) {
   const Kernels& kernels = machine.kernels;
@@ -19,7 +19,7 @@ void multiply(Machine& machine, const Matrix& weight, const float* bias, Rows x,
     kernels.pack(weight, x.slice(first, tiling.height(tile)), packed + first * row_bytes);
   });
 
-  const int block_tiles = std::max<int>(4, kBlockBytes / (row_bytes * tile_rows));
+  const int block_tiles = std::max<int>(3, kBlockBytes / (row_bytes * tile_rows));
   const Tiling blocks{tiling.tiles, ceil_div(tiling.tiles, block_tiles)};
   const int strips = ceil_div(weight.outputs, kStrip);
   // A short tile computes two strips at once.

@@ -83,13 +83,17 @@ int sample(const Kernels& kernels, std::span<const float> logits, const Readout&
   const float peak = kernels.maximum(logits.data(), count);
   if (readout.temperature == 0) return std::ranges::find(logits, peak) - logits.begin();
 
+  if (readout.top_k > 0 && readout.top_k < count) {
+    // By logit: at a high enough temperature, all weights round to 1.
+    top_tokens(logits, readout.top_k, scratch.tokens);
+    const float least = scratch.tokens[readout.top_k - 1].value;
+    std::ranges::transform(logits, scratch.values,
+                           [=](float logit) { return logit < least ? -INFINITY : logit; });
+    logits = {scratch.values, logits.size()};
+  }
   kernels.exponentiate(logits.data(), count, peak, 1 / readout.temperature, scratch.values);
   const std::span<const float> weights(scratch.values, count);
-  float floor = std::max(readout.min_p, FLT_MIN);  // every filter keeps the weights above some floor
-  if (readout.top_k > 0 && readout.top_k < count) {
-    top_tokens(weights, readout.top_k, scratch.tokens);
-    floor = std::max(floor, scratch.tokens[readout.top_k - 1].value);
-  }
+  float floor = std::max(readout.min_p, FLT_MIN);  // the other filters keep the weights above some floor
   if (readout.top_p < 1) floor = nucleus_floor(weights, floor, readout.top_p, scratch.tokens);
   return race(weights, floor, readout.key);
 }

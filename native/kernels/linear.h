@@ -60,6 +60,16 @@ template <class W, int Height, int Panels>
 __attribute__((noinline)) void multiply_tile(const Product& product, int first_row, int first_panel,
                                              Lookahead& lookahead) {
   const Matrix& weight = *product.weight;
+  const int first = first_panel * kLanes;
+  const Rows add = product.add, out = product.out;
+  // These lines lie a row apart, which no hardware prefetcher foresees.
+  for (int row = first_row; row < first_row + Height; ++row) {
+    for (int i = first; i < first + Panels * kLanes; i += kLanes) {
+      __builtin_prefetch(out[row] + i, 1, 2);
+      if (add.data) __builtin_prefetch(add[row] + i, 0, 2);
+    }
+  }
+
   Tile<Height, Panels> tile;
   tile.clear();
   uintptr_t next = lookahead.next;
@@ -76,9 +86,7 @@ __attribute__((noinline)) void multiply_tile(const Product& product, int first_r
                 });
   lookahead.next = next;
 
-  const int first = first_panel * kLanes;
   const float* bias = product.bias;
-  const Rows add = product.add, out = product.out;
   if (bias) tile.each([&](Vec& sum, int, int i) { sum += load(bias + first + i); });
   if (add.data) tile.each([&](Vec& sum, int row, int i) { sum += load(add[first_row + row] + first + i); });
   tile.each([&](Vec& sum, int row, int i) { store(out[first_row + row] + first + i, sum); });

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Generator, Mapping, Sequence
-from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from truestep.batch import NO_ADAPTER
 from truestep.engine.encoding.protocol import Encoding
 from truestep.errors import EngineStoppedError
+from truestep.execution.host import usable_cpus
 from truestep.images import Image
 from truestep.scores import Floats
 
@@ -90,15 +91,16 @@ class LocalEncoder:
             return batch
 
     def _run(self, batch: list[Task]) -> None:
+        wanted = [task for task in batch if not task[1].cancelled()]
+        with ThreadPoolExecutor(usable_cpus(), "truestep-preprocess") as pool:  # resizing releases the GIL
+            outcomes = [pool.submit(self._preprocess, encoding.image) for encoding, _ in wanted]
         pixels, futures = [], []
-        for task in batch:
-            encoding, future = task
-            if not future.cancelled():
-                try:
-                    pixels.append(self._preprocess(encoding.image))
-                    futures.append(future)
-                except Exception as error:  # one bad image fails alone
-                    _fail([task], error)
+        for task, outcome in zip(wanted, outcomes, strict=True):
+            if error := outcome.exception():  # one bad image fails alone
+                _fail([task], error)
+            else:
+                pixels.append(outcome.result())
+                futures.append(task[1])
         slices = self._encode(pixels, _slot(batch[0][0]))
         while not all(future.done() for future in futures):
             if self._closed:
@@ -120,7 +122,7 @@ def _slot(encoding: Encoding) -> int:
     return encoding.adapter.slot if encoding.adapter else NO_ADAPTER
 
 
-def _fail(tasks: list[Task], error: Exception) -> None:
+def _fail(tasks: list[Task], error: BaseException) -> None:
     for _, future in tasks:
         with suppress(InvalidStateError):
             future.set_exception(error)

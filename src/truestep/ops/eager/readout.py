@@ -47,8 +47,8 @@ def sample(logits: Floats, readout: np.void) -> int:
     weights = np.exp((logits - logits[best]) / readout["temperature"])
     tokens = np.flatnonzero((weights >= readout["min_p"]) & (weights > 0))
     if 0 < readout["top_k"] < len(tokens):
-        threshold = np.partition(weights[tokens], -readout["top_k"])[-readout["top_k"]]
-        tokens = tokens[weights[tokens] >= threshold]
+        threshold = np.partition(logits[tokens], -readout["top_k"])[-readout["top_k"]]
+        tokens = tokens[logits[tokens] >= threshold]
     if readout["top_p"] < 1:
         descending = np.sort(weights[tokens])[::-1]
         mass = descending.cumsum(dtype=np.float64)
