@@ -60,6 +60,7 @@ class Limits:
     max_lora_rank: int = setting(256, "The rank of an adapter.")
     max_images: int = setting(32, "Images in one prompt.")
     max_image_pixels: int = setting(64_000_000, "Pixels in one image, checked before it is decoded.")
+    max_image_patches: int = setting(8192, "Patches that attend together, in one image or tile.")
     max_image_bytes: int = setting(32 << 20, "Bytes in one image file.")
 
     def __post_init__(self) -> None:

@@ -22,7 +22,7 @@ from truestep.batch import NO_ADAPTER
 from truestep.checkpoints.adapters import load_adapter
 from truestep.checkpoints.checkpoint import Checkpoint
 from truestep.checkpoints.weights import Weights
-from truestep.config import EngineConfig
+from truestep.config import EngineConfig, Limits
 from truestep.engine.encoding.protocol import Encoding, TowerAdapter
 from truestep.engine.encoding.remote import RemoteEncoders
 from truestep.engine.encoding.worker import EncoderWorker
@@ -58,7 +58,7 @@ class Jobs:
         assert tower is not None
         self.weights = tower_version(checkpoint)
         self._vision = VisionEncoder(tower, self.backend)
-        self._images = ImagePrompts.load(model, checkpoint.config, _tokenizer(model), {}, 10**6)
+        self._images = ImagePrompts.load(model, checkpoint.config, _tokenizer(model), {}, Limits())
         self._changes = load_adapter(str(lora), weights.sites, 256).tower_changes
 
     def adapter(self, scale: int = 1) -> TowerAdapter:

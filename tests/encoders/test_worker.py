@@ -84,6 +84,7 @@ def test_malformed_adapters_are_refused(jobs: Jobs, worker: Worker) -> None:
     [
         ({"limits": Limits(max_image_bytes=100)}, "--max-image-bytes"),
         ({"limits": Limits(max_image_pixels=100)}, "--max-image-pixels"),
+        ({"limits": Limits(max_image_patches=1)}, "--max-image-patches"),
         ({"max_adapter_size": 100}, "--max-adapter-size"),
     ],
 )

@@ -162,3 +162,11 @@ def test_the_real_model_is_within_tolerance():
     assert "red" in reply.text.lower()
     assert errors.max() < 0.02
     assert errors.mean() < 0.002
+
+
+def test_an_image_with_too_many_patches_is_refused(start, tmp_path):
+    engine, image = start(save_tiny_vlm(tmp_path, "qwen3_vl"), max_image_patches=64), random_image(100, 100)
+    with pytest.raises(InvalidRequestError, match=r"--max-image-patches.*lower max_pixels"):
+        score(engine, image)
+    assert not encoded(engine)
+    score(engine, image, mm_processor_kwargs={"max_pixels": 1024})

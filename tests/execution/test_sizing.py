@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 
 from truestep import ConfigError, Engine
@@ -31,6 +33,14 @@ def test_the_tightest_bound_sizes_the_cache(settings, blocks):
 def test_a_cache_that_cannot_fit_names_the_bound(settings, named):
     with pytest.raises(ConfigError, match=named):
         sizing.cache_blocks(config(**settings), 1050, 100)
+
+
+def test_whole_images_get_room_for_the_most_patches_allowed():
+    def room(width, tile=None):
+        tower = SimpleNamespace(patch_width=width, tile_patches=tile)
+        return sizing.image_bytes(config(encoder_cache_size=0), tower) >> 20
+
+    assert [room(1280), room(32), room(768, tile=1024)] == [800, 256, 256]
 
 
 def test_sizes():

@@ -153,6 +153,18 @@ def test_slices_are_bounded_and_leave_the_bits_alone(native, tiny, monkeypatch, 
     assert MOST_ROWS / 2 <= max(rows) <= MOST_ROWS
 
 
+def test_only_full_attention_takes_a_large_image_whole(native, tiny, monkeypatch):
+    tower = LoadedModel(native, tiny("qwen2_5_vl")).tower
+    encoder, images = VisionEncoder(tower, native), [preprocess(tiny("qwen2_5_vl"), IMAGES[3])]
+    (whole,) = finish(encoder.encode(images, NO_ADAPTER))
+    rows, run = [], NativeProgram.run
+    monkeypatch.setattr(NativeProgram, "run", lambda self, x: rows.append(len(x.token_ids)) or run(self, x))
+    monkeypatch.setattr("truestep.execution.vision.ENOUGH_ROWS", 16)
+    assert_array_equal(finish(encoder.encode(images, NO_ADAPTER))[0], whole)
+    full = sum(not (stage.windowed or stage.row_wise) for stage in tower.stages)
+    assert rows.count(len(images[0]["pixel_values"])) == full
+
+
 def test_a_real_model_equals_transformers(native):
     image, options = random_image(80, 45).resize((800, 450)), {"do_image_splitting": False}
     chat = [{"role": "user", "content": [{"type": "image"}, TEXT]}]

@@ -22,6 +22,7 @@ from tests.support.vision import (
     reference_rope_positions,
     save_tiny_vlm,
 )
+from truestep.config import Limits
 from truestep.errors import CheckpointError, ConfigError, InvalidRequestError
 from truestep.prompts import pictures, vision
 from truestep.prompts.chat import image_references
@@ -66,7 +67,8 @@ class Model:
         self.tiled = self.token == "<image>"
 
     def load(self, folder=None, **defaults):
-        return ImagePrompts.load(folder or self.folder, self.config, self.tokenizer, defaults, 1_000_000)
+        limits = Limits(max_image_pixels=1_000_000)
+        return ImagePrompts.load(folder or self.folder, self.config, self.tokenizer, defaults, limits)
 
     def open(self, *sizes, **options):
         return [self.prompts.open(random_image(*size), options) for size in sizes]
@@ -357,7 +359,7 @@ assert not {"PIL", "httpx", "transformers"} & set(sys.modules)
 from transformers import AutoConfig
 for folder in map(Path, sys.argv[1:]):
     config = AutoConfig.from_pretrained(folder)
-    prompts = vision.ImagePrompts.load(folder, config, tokenizer.Tokenizer.load(folder), {}, 1000)
+    prompts = vision.ImagePrompts.load(folder, config, tokenizer.Tokenizer.load(folder), {}, Limits())
     image = prompts.open(np.zeros((9, 9), np.uint8))
     assert prompts.encode_chat([{"role": "user", "content": [{"type": "image"}]}], [image]).images
     assert prompts.preprocess(image)["pixel_values"].size

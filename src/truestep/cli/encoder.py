@@ -20,7 +20,7 @@ FLAGS = {
     *("host", "port", "api_key", "drain_seconds", "max_adapter_size", "spare_adapters"),
     *("revision", "backend", "isa", "threads", "max_memory_utilization", "debug_anomalies"),
     *("quantization", "quantization_ignore", "encoder_cache_size", "max_encoder_batch"),
-    *("max_waiting_calls", "max_lora_rank", "max_image_pixels", "max_image_bytes"),
+    *("max_waiting_calls", "max_lora_rank", "max_image_pixels", "max_image_patches", "max_image_bytes"),
 }
 
 

@@ -216,8 +216,8 @@ def _open_draft(config: EngineConfig, tokenizer: Tokenizer) -> Checkpoint | None
 
 def _image_prompts(config: EngineConfig, checkpoint: Checkpoint, tokenizer: Tokenizer) -> ImagePrompts | None:
     if has_tower(checkpoint.config):
-        defaults, max_pixels = config.mm_processor_kwargs or {}, config.limits.max_image_pixels
-        return ImagePrompts.load(checkpoint.folder, checkpoint.config, tokenizer, defaults, max_pixels)
+        defaults = config.mm_processor_kwargs or {}
+        return ImagePrompts.load(checkpoint.folder, checkpoint.config, tokenizer, defaults, config.limits)
     for name in ("mm_processor_kwargs", "encoder_url"):
         if getattr(config, name):
             raise ConfigError(f"{flag(name)} is for vision models, and {config.model} takes no images")

@@ -72,7 +72,7 @@ class Runner:
             assert decoder
             room -= sizing.working_bytes(config, decoder.hidden_size, decoder.vocab_size)
             if has_tower(checkpoint.config):
-                room -= sizing.image_bytes(config)
+                room -= sizing.image_bytes(config, parts.tower)
             dtype = np.dtype("float16" if config.kv_cache_dtype == "auto" else config.kv_cache_dtype)
             spec = CacheSpec(decoder.cache_layers, config.block_size, dtype)
             block_bytes = self.backend.block_bytes(spec) + config.block_size * extra_token_bytes

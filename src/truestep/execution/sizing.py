@@ -2,6 +2,10 @@
 
 from truestep.config import EngineConfig, parse_size
 from truestep.errors import ConfigError
+from truestep.models.tower import Tower
+
+# A layer's activations, for each patch and unit of width: about 100 KB a patch in Qwen's towers.
+PATCH_BYTES = 80
 
 
 def mebibytes(count: float) -> str:
@@ -27,9 +31,13 @@ def working_bytes(config: EngineConfig, hidden_size: int, vocab_size: int) -> in
     return 4 * (32 * hidden_size * config.max_num_batched_tokens + 128 * vocab_size) + (128 << 20)
 
 
-def image_bytes(config: EngineConfig) -> int:
+def image_bytes(config: EngineConfig, tower: Tower | None) -> int:
     """The cache of embeddings, and the pixels and activations of the images being encoded."""
-    return parse_size(config.encoder_cache_size) + (0 if config.encoder_url else 256 << 20)
+    embeddings = parse_size(config.encoder_cache_size)
+    if tower is None:  # encoder workers run it
+        return embeddings
+    patches = tower.tile_patches or config.limits.max_image_patches
+    return embeddings + max(256 << 20, PATCH_BYTES * tower.patch_width * patches)
 
 
 def cache_blocks(config: EngineConfig, room: int, block_bytes: int) -> int:

@@ -50,12 +50,16 @@ class VisionEncoder:
         for stage in self._tower.stages:
             program = self._programs[stage.forward]
             if stage.part is not None:
-                parts[stage.part] = _run(program, x.reshape(sum(tokens), -1), slot, tokens)
+                merged = x.reshape(sum(tokens), -1)
+                parts[stage.part] = yield from _run_slices(program, merged, slot, _even(len(merged), len(x)))
+            elif stage.row_wise:
+                x = yield from _run_slices(program, x, slot, _even(len(x), len(x)))
             elif visible is not None and stage.in_steps:
                 x = _run_padded([self._programs[step] for step in stage.in_steps], x, slot, visible)
+                yield
             else:
-                x = _run(program, x, slot, windows if stage.windowed else lengths, positions)
-            yield
+                slices = _whole_windows(windows) if stage.windowed else [lengths]
+                x = yield from _run_slices(program, x, slot, slices, positions)
         return np.split(np.hstack([parts[part] for part in sorted(parts)]), np.cumsum(tokens)[:-1])
 
 
@@ -75,6 +79,37 @@ def _gather(cut: Iterable[tuple[int, Patches]]) -> Iterator[Group]:
             group, rows = [], 0
     if group:
         yield group
+
+
+def _even(rows: int, patches: int) -> list[list[int]]:
+    """Slices of rows that do not see each other, and that hold this many patches in all."""
+    count = min(rows, max(1, patches // ENOUGH_ROWS))
+    return [[(rows + index) // count] for index in range(count)]
+
+
+def _whole_windows(windows: Sequence[int]) -> list[list[int]]:
+    slices: list[list[int]] = [[]]
+    rows = 0
+    for length in windows:
+        if rows >= ENOUGH_ROWS:
+            slices.append([])
+            rows = 0
+        slices[-1].append(length)
+        rows += length
+    return slices
+
+
+def _run_slices(
+    program: Program, x: Floats, slot: int, slices: Iterable[Sequence[int]], positions: Ints | None = None
+) -> Generator[None, None, Floats]:
+    """Each slice is the lengths of its segments."""
+    outputs, start = [], 0
+    for lengths in slices:
+        rows = slice(start, start + sum(lengths))
+        outputs.append(_run(program, x[rows], slot, lengths, None if positions is None else positions[rows]))
+        start = rows.stop
+        yield
+    return _join(outputs)
 
 
 def _run(

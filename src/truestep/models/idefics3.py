@@ -48,6 +48,8 @@ def load_tower(config: Any, weights: Weights) -> Tower:
     projection = Linear.load(weights, f"{CONNECTOR}.modality_projection", {"proj": outputs}, merged, False)
     return Tower(
         width=outputs,
+        patch_width=width,
+        tile_patches=side**2,
         patches_per_token=merge**2,
         cut=TileCutter(patch, merge, side, positions),
         stages=[

@@ -64,6 +64,7 @@ def load_tower(config: Any, weights: Weights) -> Tower:
     )
     return Tower(
         width=vision.out_hidden_size,
+        patch_width=width,
         patches_per_token=merge**2,
         cut=partial(_cut, vision, window),
         stages=[*stages, chain_stage(merged, norm, mlp, part=0)],

@@ -78,6 +78,7 @@ def load_tower(config: Any, weights: Weights) -> Tower:
     stages += [chain_stage(width, norm), chain_stage(merged, mlp, part=0)]
     return Tower(
         width=vision.out_hidden_size * (1 + len(tapped)),
+        patch_width=width,
         patches_per_token=unit,
         cut=partial(_cut, vision, positions),
         stages=stages,

@@ -31,6 +31,7 @@ class Stage:
 
     forward: Forward
     windowed: bool = False
+    row_wise: bool = False  # no row sees another
     # It reads each token's patches as one row, and its output is this run of the embeddings' columns.
     part: int | None = None
     # The same work, cut before and after attention, for patches with padding.
@@ -40,6 +41,8 @@ class Stage:
 @dataclass(frozen=True, kw_only=True)
 class Tower:
     width: int  # of an image's embeddings
+    patch_width: int  # of a patch, between layers
+    tile_patches: int | None = None  # None if it takes whole images of any size
     patches_per_token: int
     cut: Callable[[Pixels], Iterable[Patches]]
     stages: Sequence[Stage]
@@ -87,7 +90,7 @@ def patch_stage(convolution: Linear, pixels: int, position_width: int = 0) -> St
         patches, positions = ops.split(x, [pixels, position_width])
         return convolution(ops, patches, add=positions)
 
-    return Stage(forward)
+    return Stage(forward, row_wise=True)
 
 
 def chain_stage(width: int, *blocks: Callable[[Ops, Rows], Rows], part: int | None = None) -> Stage:
@@ -99,7 +102,7 @@ def chain_stage(width: int, *blocks: Callable[[Ops, Rows], Rows], part: int | No
             x = block(ops, x)
         return x
 
-    return Stage(forward, part=part)
+    return Stage(forward, row_wise=True, part=part)
 
 
 def merge_order(height: int, width: int, merge: int) -> tuple[NDArray[np.intp], NDArray[np.intp]]:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from truestep.config import Limits
 from truestep.errors import CheckpointError, ConfigError, InvalidRequestError
 from truestep.images import Image, PlacedImage, Prompt
 from truestep.prompts import pictures
@@ -45,7 +46,7 @@ class ImagePrompts:
         placeholder: int,
         chat_template: str | None,
         defaults: Options,
-        max_pixels: int,
+        limits: Limits,
     ) -> None:
         self._processor = processor
         self._layout = layout
@@ -53,7 +54,7 @@ class ImagePrompts:
         self._placeholder = placeholder
         self._placeholder_text = tokenizer.token_text(placeholder)
         self._chat_template = chat_template
-        self._max_pixels = max_pixels
+        self._max_pixels, self._max_patches = limits.max_image_pixels, limits.max_image_patches
         self._memo: OrderedDict[bytes, _Content] = OrderedDict()
         self._memo_lock = threading.Lock()
         self._defaults = layout.defaults
@@ -64,7 +65,7 @@ class ImagePrompts:
 
     @classmethod
     def load(
-        cls, folder: Path, model_config: Any, tokenizer: Tokenizer, defaults: Options, max_pixels: int
+        cls, folder: Path, model_config: Any, tokenizer: Tokenizer, defaults: Options, limits: Limits
     ) -> "ImagePrompts":
         """`model_config` is transformers' config of the whole model, not only of its decoder."""
         import transformers
@@ -90,7 +91,7 @@ class ImagePrompts:
             placeholder=placeholder,
             chat_template=template.get("default") if isinstance(template, dict) else template,
             defaults=defaults,
-            max_pixels=max_pixels,
+            limits=limits,
         )
 
     def options(self, mm_processor_kwargs: Options | None = None) -> Options:
@@ -113,6 +114,12 @@ class ImagePrompts:
         key = hashlib.sha256(json.dumps([content, options], sort_keys=True).encode()).hexdigest()
         image = Image(data=data, width=content.width, height=content.height, options=options, key=key)
         self._layout.runs(image)  # refuses a shape that the processor would fail on
+        if (patches := self._layout.patches(image)) > self._max_patches:
+            raise InvalidRequestError(
+                f"the {image.width}×{image.height} image has {patches} patches that attend together, but "
+                f"the limit is {self._max_patches} (--max-image-patches): {self._layout.fewer_patches}",
+                "mm_processor_kwargs",
+            )
         return image
 
     def token_count(self, image: Image) -> int:

@@ -58,8 +58,8 @@ class EncoderWorker:
             raise CheckpointError(
                 f"{config.model} (model_type {checkpoint.config.model_type!r}) has no vision tower to serve"
             )
-        tokenizer, max_pixels = Tokenizer.load(checkpoint.folder), config.limits.max_image_pixels
-        self._images = ImagePrompts.load(checkpoint.folder, checkpoint.config, tokenizer, {}, max_pixels)
+        tokenizer = Tokenizer.load(checkpoint.folder)
+        self._images = ImagePrompts.load(checkpoint.folder, checkpoint.config, tokenizer, {}, config.limits)
         tower_bytes = bytes_to_load(checkpoint, decoder=False)
         sizing.room_after_weights(config, host.available_memory(), tower_bytes)
         with ExitStack() as stack:

@@ -14,12 +14,16 @@ class Layout(Protocol):
     """Predicts, from an image's size and options alone, what transformers' processor makes of it."""
 
     defaults: Options  # the checkpoint's, with every option present
+    fewer_patches: str  # what a caller can do about too many
 
     def override(self, options: Options, changes: Options) -> Options:
         """`options` with a caller's `changes`, checked, and spelled in one way."""
 
     def runs(self, image: Image) -> tuple[int, int]:
         """How many runs of placeholders the image takes, and their length. Refuses one it cannot take."""
+
+    def patches(self, image: Image) -> int:
+        """How many of the image's patches attend together."""
 
     def expansion(self, image: Image) -> list[int]:
         """The ids that replace the image's one placeholder."""

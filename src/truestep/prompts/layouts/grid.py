@@ -19,9 +19,12 @@ _ALIASES = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
 
 
 class GridLayout:
+    fewer_patches = "lower max_pixels (and min_pixels, if it is higher) in mm_processor_kwargs"
+
     def __init__(self, processor: Any, config: Any, tokenizer: Tokenizer) -> None:
         self._placeholder: int = config.image_token_id
         self._cell: int = processor.patch_size * processor.merge_size
+        self._cell_patches: int = processor.merge_size**2
         size = {edge: processor.size[edge] for edge in sorted(_ALIASES.values())}
         self._max_pixels: int = max(MAX_PIXELS, *size.values())
         self.defaults: Options = {
@@ -49,6 +52,9 @@ class GridLayout:
     def runs(self, image: Image) -> tuple[int, int]:
         rows, columns = self._grid(image)
         return 1, rows * columns
+
+    def patches(self, image: Image) -> int:
+        return self.runs(image)[1] * self._cell_patches
 
     def expansion(self, image: Image) -> list[int]:
         return [self._placeholder] * self.runs(image)[1]

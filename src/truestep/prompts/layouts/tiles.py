@@ -15,6 +15,8 @@ _BORDER = "<fake_token_around_image>"
 
 
 class TileLayout:
+    fewer_patches = "this model's tiles have one size, so raise the limit"
+
     def __init__(self, processor: Any, config: Any, tokenizer: Tokenizer) -> None:
         # As special tokens, the two ends of an expansion never merge with the text beside them. So putting
         # its ids in place of a placeholder gives what the processor gets by expanding the text.
@@ -23,6 +25,7 @@ class TileLayout:
         self._tokenizer = tokenizer
         self._placeholder = tokenizer.token_text(config.image_token_id)
         self._tile: int = processor.max_image_size["longest_edge"]
+        self._tile_patches: int = (self._tile // config.vision_config.patch_size) ** 2
         self._tile_tokens: int = (self._tile // config.vision_config.patch_size // config.scale_factor) ** 2
         self.defaults: Options = {
             "do_image_splitting": bool(processor.do_image_splitting),
@@ -53,6 +56,9 @@ class TileLayout:
     def runs(self, image: Image) -> tuple[int, int]:
         rows, columns = self._split(image)
         return rows * columns + 1, self._tile_tokens
+
+    def patches(self, image: Image) -> int:
+        return self._tile_patches
 
     def expansion(self, image: Image) -> list[int]:
         rows, columns = self._split(image)
