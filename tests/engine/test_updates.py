@@ -140,6 +140,18 @@ def test_a_bad_checkpoint_leaves_the_old_one_serving(start, other_model, tmp_pat
         start().update_weights(other_model)
 
 
+@pytest.mark.parametrize("quantization", ["none", "int8"])
+def test_one_bad_number_refuses_an_update(start, other_model, tmp_path, quantization):
+    engine, table = start(enable_updates=True, quantization=quantization), "model.embed_tokens.weight"
+    for name, index, value, message in (
+        (table, (500, 3), float("nan"), table),
+        (table, (500, 3), -float("inf"), table),
+        ("model.norm.weight", slice(None), 3e38, "give NaN or Inf"),
+    ):
+        with pytest.raises(CheckpointError, match=message):
+            engine.update_weights(edited_copy(other_model, tmp_path / str(value), name, index, value))
+
+
 def test_old_weights_are_freed_at_once(start, other_model):
     engine = start(enable_updates=True)
     answer(engine).result()

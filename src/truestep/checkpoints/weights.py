@@ -1,7 +1,7 @@
 """Moving a checkpoint's tensors into a back end, as a model asks for them."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any, TypeVar
@@ -15,9 +15,10 @@ from truestep.checkpoints.quantized import QuantizedTensor, Scheme
 from truestep.checkpoints.tensors import StoredTensor
 from truestep.errors import CheckpointError
 from truestep.ops.protocol import Backend, Matrix, Vector
+from truestep.ops.quantized import Quantized
 from truestep.scores import Floats
 
-Group = TypeVar("Group", bound=Sized)
+Group = TypeVar("Group", bound=NDArray[Any] | Quantized)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,15 +39,21 @@ class Weights:
     """Checks each tensor against the shape that the model expects, and that none is left over.
 
     `progress` is called with counts of bytes, which add up to the loaded size of the selected tensors.
+    `require_finite` refuses a tensor with NaN or Inf as it is read.
     """
 
     def __init__(
-        self, checkpoint: Checkpoint, backend: Backend, progress: Callable[[int], None] | None = None
+        self,
+        checkpoint: Checkpoint,
+        backend: Backend,
+        progress: Callable[[int], None] | None = None,
+        require_finite: bool = False,
     ) -> None:
         self.sites: dict[str, Site] = {}
         self._checkpoint = checkpoint
         self._backend = backend
         self._progress = progress or (lambda count: None)
+        self._require_finite = require_finite
         self._selection = Selection()
         self._tensors = checkpoint.tensors
         self._unused = dict(self._tensors)
@@ -174,8 +181,19 @@ class Weights:
 
     def _counted(self, tensor: StoredTensor, groups: Iterable[Group]) -> Iterator[Group]:
         for rows in groups:
+            if self._require_finite and not _is_finite(rows):
+                raise CheckpointError(f"{tensor} has NaN or Inf")
             self._progress(len(rows) * tensor.loaded_bytes // tensor.shape[0])
             yield rows
+
+
+def _is_finite(rows: NDArray[Any] | Quantized) -> bool:
+    if isinstance(rows, Quantized):
+        return _is_finite(rows.scales) and (rows.offsets is None or _is_finite(rows.offsets))
+    # Inf is the exponent's bits alone. Integers are much faster than np.isfinite on 16-bit floats.
+    word = f"u{rows.itemsize}"
+    exponent = np.array(np.inf, rows.dtype).view(word)
+    return bool((rows.view(word) & exponent).max(initial=0) != exponent)
 
 
 def _scheme(tensor: StoredTensor) -> Scheme | None:

@@ -286,7 +286,7 @@ class Loop:
             self._start(call)
 
     def _probe(self) -> str | None:
-        """Run one token through the idle model: training that diverged still saves well-formed files."""
+        """Run one token through the idle model: weights that have diverged may be finite, yet overflow."""
         pool = self.scheduler.pool
         seq = Sequence(prompt_ids=[0], sampling=SamplingParams(), seed=0, blocks=[pool.allocate()])
         (result,) = self._executor.submit(Step([seq.chunk(1)], [])).result()

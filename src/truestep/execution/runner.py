@@ -91,7 +91,7 @@ class Runner:
 
     def load_replacement(self, checkpoint: Checkpoint) -> LoadedModel:
         """Load other weights for the same model, beside those in use."""
-        weights = Weights(checkpoint, self.backend)
+        weights = Weights(checkpoint, self.backend, require_finite=True)
         parts = load_parts(checkpoint.config, weights, tower=self._loads_tower)
         assert parts.decoder
         ours, theirs = _layout(self.model.decoder, self.model.sites), _layout(parts.decoder, weights.sites)
