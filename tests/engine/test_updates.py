@@ -152,6 +152,14 @@ def test_one_bad_number_refuses_an_update(start, other_model, tmp_path, quantiza
             engine.update_weights(edited_copy(other_model, tmp_path / str(value), name, index, value))
 
 
+def test_an_update_keeps_the_stop_tokens(start, tiny_model, other_model, tmp_path):
+    served = shutil.copytree(tiny_model, tmp_path / "served")
+    (served / "generation_config.json").write_text('{"eos_token_id": [2, 77]}')
+    engine = start(served, enable_updates=True)
+    engine.update_weights(other_model)
+    assert engine.generate(PROMPT, max_tokens=4, logit_bias={77: 100}).token_ids == [77]
+
+
 def test_old_weights_are_freed_at_once(start, other_model):
     engine = start(enable_updates=True)
     answer(engine).result()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from rich.console import Console
@@ -101,7 +101,8 @@ class Runner:
                     f"{checkpoint.name} is not the served architecture: "
                     f"{name} is {theirs.get(name)}, not {ours.get(name)}"
                 )
-        return self._compile(checkpoint, weights, parts)
+        # Stop tokens go with the tokenizer and template, which stay; a trainer may not save them.
+        return replace(self._compile(checkpoint, weights, parts), eos_token_ids=self.model.eos_token_ids)
 
     def free(self) -> None:
         """Give the memory back now, whoever still refers to this runner. The back end is closed already."""
