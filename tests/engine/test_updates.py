@@ -73,6 +73,9 @@ def test_adapter_mistakes_leave_the_engine_serving(start, adapters, tmp_path, mo
         lambda: answer(engine, adapter="c"),
         lambda: answer(engine, adapter=["a"]),
         lambda: engine.unload_adapter("c"),
+        lambda: engine.unload_adapter(None),
+        lambda: engine.unload_adapter(["a"]),
+        lambda: engine.load_adapter(None, adapters["b"]),
         lambda: engine.load_adapter("a", adapters["b"]),
     ):
         with pytest.raises(InvalidRequestError):

@@ -67,7 +67,7 @@ class EngineCore:
             )
             self.prompter = Prompter(config, self.tokenizer, image_prompts, self.max_model_len, any_path)
             if config.adapter_path:
-                self.load_adapter(None, config.adapter_path)
+                self._load_adapter(None, config.adapter_path)
             for name, path in config.lora_modules.items():
                 self.load_adapter(name, path)
         except BaseException:
@@ -146,16 +146,12 @@ class EngineCore:
             for tail, table in zip(tails, candidate_tables(candidates, list(map(len, tails))), strict=True)
         ]
 
-    def load_adapter(
-        self, name: str | None, path: str, replace: bool = False, root: Path | None = None
-    ) -> None:
-        """The name None stands for the served model."""
-        if name == "":
-            raise InvalidRequestError("an adapter needs a name", "lora_name")
-        adapter = load_adapter(path, self._sites, self.config.limits.max_lora_rank, root)
-        self._loop.between_steps(lambda: self._loop.adapters.load(name, adapter, replace))
+    def load_adapter(self, name: str, path: str, replace: bool = False, root: Path | None = None) -> None:
+        _check_adapter_name(name)
+        self._load_adapter(name, path, replace, root)
 
     def unload_adapter(self, name: str) -> None:
+        _check_adapter_name(name)
         self._loop.between_steps(lambda: self._loop.adapters.unload(name))
 
     def update_weights(self, path: str, version: str | None = None, root: Path | None = None) -> str:
@@ -181,6 +177,13 @@ class EngineCore:
         with self._updating:
             self._runner.free()
 
+    def _load_adapter(
+        self, name: str | None, path: str, replace: bool = False, root: Path | None = None
+    ) -> None:
+        """The name None stands for the served model."""
+        adapter = load_adapter(path, self._sites, self.config.limits.max_lora_rank, root)
+        self._loop.between_steps(lambda: self._loop.adapters.load(name, adapter, replace))
+
     def _context_length(self) -> tuple[int, str]:
         most, source = min(
             (self._runner.model.decoder.max_positions, "the model's limit"),
@@ -192,6 +195,11 @@ class EngineCore:
         if self.config.max_model_len > most:
             raise ConfigError(f"--max-model-len {self.config.max_model_len} is above {most} ({source})")
         return self.config.max_model_len, "--max-model-len"
+
+
+def _check_adapter_name(name: object) -> None:
+    if not (isinstance(name, str) and name):
+        raise InvalidRequestError(f"an adapter needs a name, as text, not {name!r:.40}", "lora_name")
 
 
 def _load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
