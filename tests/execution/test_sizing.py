@@ -55,3 +55,13 @@ def test_an_engine_fits_a_small_container(tiny_model, monkeypatch):
     with Engine(tiny_model) as engine:
         assert "1 thread)" in engine._core.description
         assert 2**27 < engine._core._runner.cache_bytes < 0.8 * 2**29 - 2**27
+
+
+def test_engines_in_one_process_share_the_memory(tiny_model, monkeypatch):
+    monkeypatch.setattr(host, "available_memory", lambda: 2**29)
+    with Engine(tiny_model, threads=1) as first, Engine(tiny_model, threads=1) as second:
+        assert second._core._runner.blocks * 16 == second._core.max_model_len == first._core.max_model_len
+        assert first._core._runner.blocks > second._core._runner.blocks
+    for explicit in ({"kv_cache_tokens": 16}, {"max_cache_size": 900}):
+        assert sizing.room_beside_others(config(**explicit), 1000, 950, 100) == 1000
+    assert [sizing.room_beside_others(config(), room, 950, 100) for room in (2000, 70)] == [1050, 70]

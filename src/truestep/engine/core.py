@@ -27,6 +27,8 @@ from truestep.prompts.vision import ImagePrompts
 from truestep.request import Request, SamplingParams, Scoring
 from truestep.scheduling import cached_scores
 
+_open_engines: set["EngineCore"] = set()
+
 
 class EngineCore:
     def __init__(self, config: EngineConfig, show_progress: bool = False, any_path: bool = False) -> None:
@@ -38,9 +40,11 @@ class EngineCore:
         image_prompts = _image_prompts(config, checkpoint, self.tokenizer)
         score_bytes = cached_scores.bytes_per_token(config.limits.max_logprobs) * config.enable_prefix_caching
         draft = _open_draft(config, self.tokenizer)
-        self._runner = runner = Runner(config, checkpoint, draft, score_bytes, show_progress)
+        promised = sum(other._untouched_cache_bytes() for other in _open_engines.copy())
+        self._runner = runner = Runner(config, checkpoint, draft, score_bytes, promised, show_progress)
         self._loop = Loop(config, runner, self.tokenizer, image_prompts)
         self._updating = threading.Lock()  # there is room for only one more copy of the weights
+        _open_engines.add(self)
         atexit.register(self.close)  # a step must not be in native code when the interpreter ends
         self.registry = self._loop.metrics.registry
         self.vocab_size = runner.model.decoder.vocab_size
@@ -176,6 +180,10 @@ class EngineCore:
         self._loop.close()
         with self._updating:
             self._runner.free()
+        _open_engines.discard(self)
+
+    def _untouched_cache_bytes(self) -> int:
+        return self._runner.cache_bytes // self._runner.blocks * self._loop.scheduler.pool.untouched
 
     def _load_adapter(
         self, name: str | None, path: str, replace: bool = False, root: Path | None = None

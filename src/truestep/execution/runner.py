@@ -53,9 +53,13 @@ class Runner:
         checkpoint: Checkpoint,
         draft: Checkpoint | None,
         extra_token_bytes: int,
+        promised_bytes: int,
         show_progress: bool,
     ) -> None:
-        """`extra_token_bytes` is what the caller keeps beside each cached token, out of the same budget."""
+        """`extra_token_bytes` is what the caller keeps beside each cached token, out of the same budget.
+
+        `promised_bytes` is what other engines' caches have yet to take.
+        """
         check_supported(checkpoint.config)
         self._loads_tower = not config.encoder_url
         self.backend = open_backend(config)
@@ -79,6 +83,8 @@ class Runner:
             if self.draft:  # its cache has as many blocks
                 room -= sizing.working_bytes(config, self.draft.decoder.hidden_size, decoder.vocab_size)
                 block_bytes += self.backend.block_bytes(self.draft.cache_spec(spec))
+            context_blocks = -(-(config.max_model_len or decoder.max_positions) // config.block_size)
+            room = sizing.room_beside_others(config, room, promised_bytes, context_blocks * block_bytes)
             self.blocks = sizing.cache_blocks(config, room, block_bytes)
             self.cache_bytes = self.blocks * block_bytes
             self.cache = self.backend.cache(spec, self.blocks)

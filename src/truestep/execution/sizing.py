@@ -40,6 +40,13 @@ def image_bytes(config: EngineConfig, tower: Tower | None) -> int:
     return embeddings + max(256 << 20, PATCH_BYTES * tower.patch_width * patches)
 
 
+def room_beside_others(config: EngineConfig, room: int, promised: int, context_bytes: int) -> int:
+    """Other engines' caches take memory only as they fill, so what is `promised` them still looks free."""
+    if config.kv_cache_tokens or config.max_cache_size is not None:
+        return room
+    return max(room - promised, min(room, context_bytes))
+
+
 def cache_blocks(config: EngineConfig, room: int, block_bytes: int) -> int:
     source = "--max-memory-utilization"
     if config.max_cache_size is not None and parse_size(config.max_cache_size) < room:

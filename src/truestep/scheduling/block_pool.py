@@ -49,7 +49,11 @@ class BlockPool:
 
     @property
     def free(self) -> int:
-        return self.capacity - self._created + len(self._empty)
+        return self.untouched + len(self._empty)
+
+    @property
+    def untouched(self) -> int:
+        return self.capacity - self._created
 
     @property
     def cached(self) -> int:
