@@ -1,6 +1,10 @@
 """The Python interface: sync, async and streaming."""
 
 import asyncio
+import gc
+import subprocess
+import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -88,3 +92,39 @@ def test_giving_up_stops_the_work(engine, give_up):
         asyncio.run(coroutine)
     assert_idle(engine)
     assert metric(engine, "request_success_total", finished_reason="abort") == 64
+
+
+FORKING = """
+import os, signal, sys
+sys.modules["torch"] = None
+from truestep import Engine, EngineStoppedError
+closed, left_open = (Engine(sys.argv[1], threads=2, kv_cache_tokens=64) for _ in range(2))
+stream = closed.stream([5], max_tokens=9)
+if not os.fork():
+    signal.alarm(20)
+    for use in (lambda: left_open.generate([5]), lambda: list(stream)):
+        try:
+            use()
+            sys.exit(1)
+        except EngineStoppedError:
+            closed.close()
+    sys.exit(0)
+assert os.wait()[1] == 0 and list(stream)
+"""
+
+
+def test_a_forked_process_is_refused_and_can_exit(tiny_model):
+    subprocess.run([sys.executable, "-c", FORKING, tiny_model], check=True, timeout=120)
+
+
+def test_a_dropped_engine_is_freed_after_its_streams(tiny_model):
+    stream = truestep.Engine(tiny_model, threads=1, kv_cache_tokens=64).stream([5], PARAMS)
+    gc.collect()
+    assert len(list(stream)) == 6
+    core, streams = stream._core, [stream]
+    del stream
+    core._loop._inbox.put(streams.clear)  # the last reference goes on the engine's own thread
+    deadline = time.monotonic() + 10
+    while hasattr(core._runner, "cache"):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)

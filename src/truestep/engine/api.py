@@ -1,6 +1,9 @@
 """The Python interface."""
 
+import _thread
 import asyncio
+import threading
+import weakref
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from os import PathLike, fspath
@@ -32,16 +35,20 @@ _CHAT_OPTIONS = (
 class Stream:
     """Deltas as they are produced, for `for` or `async for`. Leaving the loop stops the work."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, engine: "Engine", call: Call) -> None:
+        self._engine = engine  # a dropped engine is closed
+        self._core = engine._core
         self._call = call
 
     def __iter__(self) -> Iterator[Delta]:
+        self._core.require_own_process()
         try:
             yield from self._call
         finally:
             self.close()
 
     async def __aiter__(self) -> AsyncIterator[Delta]:
+        self._core.require_own_process()
         try:
             async for delta in self._call:
                 yield delta
@@ -67,6 +74,8 @@ class Engine:
         self._running: EngineCore | None = EngineCore(
             EngineConfig(model=fspath(model), limits=limits, **known), show_progress, any_path=True
         )
+        self._finalizer = weakref.finalize(self, _close_soon, self._core)
+        self._finalizer.atexit = False  # the core sees to that
 
     def __enter__(self) -> Self:
         return self
@@ -84,6 +93,7 @@ class Engine:
         """End the threads and free the memory. Unfinished calls fail."""
         core, self._running = self._running, None
         if core:
+            self._finalizer.detach()
             core.close()
 
     @property
@@ -120,7 +130,7 @@ class Engine:
     def stream(
         self, prompt: Prompt | Prompts, params: SamplingParams | None = None, **options: Any
     ) -> Stream:
-        return Stream(self._generate(self._prompts(prompt, options), params, options))
+        return Stream(self, self._generate(self._prompts(prompt, options), params, options))
 
     @overload
     def chat(self, messages: Messages, params: SamplingParams | None = ..., **options: Any) -> Completion: ...
@@ -147,7 +157,7 @@ class Engine:
         return completions if _is_many_chats(messages) else completions[0]
 
     def stream_chat(self, messages: Messages, params: SamplingParams | None = None, **options: Any) -> Stream:
-        return Stream(self._generate(self._chats(messages, options), params, options))
+        return Stream(self, self._generate(self._chats(messages, options), params, options))
 
     def score(
         self,
@@ -191,6 +201,7 @@ class Engine:
     def _core(self) -> EngineCore:
         if self._running is None:
             raise EngineStoppedError("the engine is closed")
+        self._running.require_own_process()
         return self._running
 
     def _prompts(self, prompt: Any, options: dict[str, Any]) -> list[images.Prompt]:
@@ -237,6 +248,11 @@ class Engine:
             raise InvalidRequestError("give either one prompt or one list of messages", "prompt")
         (context,) = self._chats(messages, options) if prompt is None else self._prompts(prompt, options)
         return self._core.scoring_requests(context, responses, **options)
+
+
+def _close_soon(core: EngineCore) -> None:
+    # The collector may run on a thread that closing joins, or under any lock: even one `Thread.start` needs.
+    _thread.start_new_thread(threading.Thread(target=core.close, daemon=True).start, ())
 
 
 def _plain(prompt: Any) -> Any:

@@ -1,6 +1,7 @@
 """A loaded, running engine, in terms of requests. The server and the public `Engine` both sit on it."""
 
 import atexit
+import os
 import threading
 from collections.abc import Sequence
 from dataclasses import replace as changed
@@ -34,6 +35,7 @@ class EngineCore:
     def __init__(self, config: EngineConfig, show_progress: bool = False, any_path: bool = False) -> None:
         """`any_path` lets images name any local file, for a caller who owns the machine."""
         self.config = config
+        self._pid = os.getpid()
         checkpoint = Checkpoint.open(config.model, config.revision, rounding=Rounding.of(config))
         check_supported(checkpoint.config)
         self.tokenizer = _load_tokenizer(checkpoint)
@@ -93,6 +95,10 @@ class EngineCore:
     @property
     def encoders(self) -> list[dict[str, Any]] | None:
         return self._loop.encoder.states if self._loop.encoder else None
+
+    def require_own_process(self) -> None:
+        if os.getpid() != self._pid:
+            raise EngineStoppedError("an engine's threads do not survive a fork: start one in this process")
 
     def check_choices(self, count: int) -> None:
         self._validator.check_choices(count)
@@ -176,11 +182,13 @@ class EngineCore:
         self._loop.between_steps(self._loop.forget_all)
 
     def close(self) -> None:
-        atexit.unregister(self.close)
+        if os.getpid() != self._pid:  # a forked copy has no threads to end, and its locks may be held
+            return
         self._loop.close()
         with self._updating:
             self._runner.free()
         _open_engines.discard(self)
+        atexit.unregister(self.close)  # last, so that an exit waits for a close on another thread
 
     def _untouched_cache_bytes(self) -> int:
         return self._runner.cache_bytes // self._runner.blocks * self._loop.scheduler.pool.untouched
