@@ -12,10 +12,11 @@ from truestep.errors import (
     NumericalError,
     OverloadedError,
     TruestepError,
+    UnknownModelError,
 )
 
 if TYPE_CHECKING:
-    from truestep.engine.api import Engine
+    from truestep.engine.api import Engine, Stream
     from truestep.prompts.tokenizer import tokenizer_fingerprint
     from truestep.request import Choice, Completion, Delta, SamplingParams
     from truestep.scores import Scores
@@ -34,13 +35,15 @@ __all__ = [
     "OverloadedError",
     "SamplingParams",
     "Scores",
+    "Stream",
     "TruestepError",
+    "UnknownModelError",
     "tokenizer_fingerprint",
 ]
 
 # Imported on first use: the command line must set up its process before numpy and transformers load.
 _HOMES = {
-    "Engine": "engine.api",
+    **dict.fromkeys(("Engine", "Stream"), "engine.api"),
     "tokenizer_fingerprint": "prompts.tokenizer",
     "Scores": "scores",
     **dict.fromkeys(("Choice", "Completion", "Delta", "SamplingParams"), "request"),

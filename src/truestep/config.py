@@ -116,6 +116,8 @@ class EngineConfig:
             if get_origin(entry.type) is Literal and value not in get_args(entry.type):
                 options = ", ".join(get_args(entry.type))
                 raise ConfigError(f"{flag(entry.name)} must be one of {options}, not {value!r}")
+            if entry.type is bool and not isinstance(value, bool):
+                raise ConfigError(f"{flag(entry.name)} must be true or false, not {value!r}")
         _require_positive(
             self,
             *("threads", "max_model_len", "max_num_seqs", "num_speculative_tokens"),

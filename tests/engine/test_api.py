@@ -128,3 +128,30 @@ def test_a_dropped_engine_is_freed_after_its_streams(tiny_model):
     while hasattr(core._runner, "cache"):
         assert time.monotonic() < deadline
         time.sleep(0.01)
+
+
+def test_a_closed_stream_ends(engine):
+    async def read(stream):
+        return [delta async for delta in stream]
+
+    stream = engine.stream("a", ignore_eos=True)
+    for _ in stream:
+        break
+    assert_idle(engine)
+    assert isinstance(stream, truestep.Stream)
+    while stream._call._deltas:  # each read finds one unread delta, and the last finds the abort
+        assert list(stream) == []
+    assert list(stream) == asyncio.run(read(stream)) == []
+
+
+def test_mistaken_options_are_named(start, engine):
+    for name in ("max_token", "ignore_eos", "skip_special_tokens", "params"):
+        with pytest.raises(truestep.InvalidRequestError) as caught:
+            engine.generate("a", **{name: "false"})
+        assert caught.value.param == name
+    with pytest.raises(truestep.InvalidRequestError, match="topk"):
+        engine.score("a", ["b"], topk=3)
+    with pytest.raises(truestep.UnknownModelError):
+        engine.generate("a", adapter="absent")
+    with pytest.raises(truestep.ConfigError, match="enable-prefix-caching"):
+        start(enable_prefix_caching="false")

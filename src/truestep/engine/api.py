@@ -24,6 +24,7 @@ Prompts = list[str] | list[list[int]]
 Messages = Sequence[Mapping[str, Any]]
 
 _CALL_OPTIONS = ("adapter", "priority", "cache_salt")
+_SCORE_OPTIONS = ("top_k", "temperature", "candidates", *_CALL_OPTIONS)
 _CHAT_OPTIONS = (
     "add_generation_prompt",
     "continue_final_message",
@@ -39,11 +40,18 @@ class Stream:
         self._engine = engine  # a dropped engine is closed
         self._core = engine._core
         self._call = call
+        self._closed = False
 
     def __iter__(self) -> Iterator[Delta]:
         self._core.require_own_process()
         try:
-            yield from self._call
+            for delta in self._call:
+                if self._closed:
+                    return
+                yield delta
+        except EngineStoppedError:
+            if not self._closed:
+                raise
         finally:
             self.close()
 
@@ -51,11 +59,18 @@ class Stream:
         self._core.require_own_process()
         try:
             async for delta in self._call:
+                if self._closed:
+                    return
                 yield delta
+        except EngineStoppedError:
+            if not self._closed:
+                raise
         finally:
             self.close()
 
     def close(self) -> None:
+        """Stop the work. Any reading, now or later, ends."""
+        self._closed = True
         self._call.abort()
 
 
@@ -234,6 +249,9 @@ class Engine:
         self, prompts: list[images.Prompt], params: SamplingParams | None, options: dict[str, Any]
     ) -> Call:
         shared = _take(options, _CALL_OPTIONS)
+        _refuse_unknown(options, [option.name for option in fields(SamplingParams)])
+        if not isinstance(params, SamplingParams | None):
+            raise InvalidRequestError(f"params must be SamplingParams, not {type(params).__name__}", "params")
         sampling = replace(params or SamplingParams(), **options)
         return self._core.submit([Request.from_prompt(p, sampling=sampling, **shared) for p in prompts])
 
@@ -247,6 +265,7 @@ class Engine:
         if (prompt is None) == (messages is None) or _is_many(prompt) or _is_many_chats(messages):
             raise InvalidRequestError("give either one prompt or one list of messages", "prompt")
         (context,) = self._chats(messages, options) if prompt is None else self._prompts(prompt, options)
+        _refuse_unknown(options, _SCORE_OPTIONS)
         return self._core.scoring_requests(context, responses, **options)
 
 
@@ -267,6 +286,12 @@ def _is_many_chats(messages: object) -> bool:
 
 def _take(options: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
     return {name: options.pop(name) for name in names if name in options}
+
+
+def _refuse_unknown(options: dict[str, Any], known: Sequence[str]) -> None:
+    for name in options:
+        if name not in known:
+            raise InvalidRequestError(f"this call has no option named {name}", name)
 
 
 def _is_many(prompt: object) -> bool:

@@ -26,6 +26,12 @@ def _integer(name: str, value: object, least: int, most: int = _LARGEST, limit: 
     return int(value)
 
 
+def _boolean(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise InvalidRequestError(f"{name} must be true or false, not {value!r:.40}", name)
+    return bool(value)
+
+
 def _number(name: str, value: object, least: float, most: float = math.inf, above: bool = False) -> float:
     try:
         number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
@@ -136,6 +142,8 @@ class Validator:
             seed=_integer("seed", seed, -(2**63), 2**64 - 1),
             stop=self._stop_strings(given.stop),
             stop_token_ids=sorted(stop_ids),
+            ignore_eos=_boolean("ignore_eos", given.ignore_eos),
+            skip_special_tokens=_boolean("skip_special_tokens", given.skip_special_tokens),
             logprobs=self._optional_top_k("logprobs", given.logprobs),
             prompt_logprobs=self._optional_top_k("prompt_logprobs", given.prompt_logprobs),
         )
