@@ -181,3 +181,8 @@ def test_refusals(start, other, tmp_path):
     file.write_text(json.dumps(tokenizer))
     with pytest.raises(CheckpointError, match="another tokenizer"):
         start(speculate=str(file.parent))
+
+
+def test_ignore_patterns_need_not_match_the_draft(start, other):
+    engine = start(speculate=other, quantization="int8", quantization_ignore=["model.layers.2.*"])
+    assert len(engine.generate(ids(5), max_tokens=4, ignore_eos=True).token_ids) == 4

@@ -51,7 +51,11 @@ class Checkpoint:
         scheme = self._settings.get("quantization_config")
         self._packing = Packing.parse(scheme, self.name) if scheme else None
         if rounding and (stored_as := self._quantized_as()):
-            raise ConfigError(f"--quantization needs 16- or 32-bit weights, but {self.name} is {stored_as}")
+            if rounding.strict:
+                raise ConfigError(
+                    f"--quantization needs 16- or 32-bit weights, but {self.name} is {stored_as}"
+                )
+            self._rounding = None
         self.config = _parse_config(self._settings, self.name)
         self.eos_token_ids = self._read_eos_token_ids()
         if not source.on_hub:

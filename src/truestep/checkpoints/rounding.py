@@ -48,13 +48,13 @@ class RoundedTensor(QuantizedTensor):
 class Rounding:
     bits: Literal[4, 8]
     ignore: tuple[str, ...] = ()
+    strict: bool = True  # else it applies where it can: the flags were written for another model
 
     @classmethod
-    def of(cls, config: EngineConfig) -> Self | None:
+    def of(cls, config: EngineConfig, strict: bool = True) -> Self | None:
         if config.quantization != "none":
-            return cls(
-                4 if config.quantization == "int4" else 8, tuple(sorted({*config.quantization_ignore}))
-            )
+            ignore = tuple(sorted({*config.quantization_ignore}))
+            return cls(4 if config.quantization == "int4" else 8, ignore, strict)
         if config.quantization_ignore:
             raise ConfigError("--quantization-ignore needs --quantization int8 or int4")
         return None
@@ -83,7 +83,8 @@ class Rounding:
     def _find_ignored(self, modules: list[str]) -> set[str]:
         ignored: set[str] = set()
         for pattern in self.ignore:
-            if not (matches := [module for module in modules if fnmatchcase(module, pattern)]):
+            matches = [module for module in modules if fnmatchcase(module, pattern)]
+            if self.strict and not matches:
                 raise ConfigError(
                     f"--quantization-ignore {pattern!r} matches no matrix of this model; "
                     f"their names are like {modules[len(modules) // 2]}"

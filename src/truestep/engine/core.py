@@ -228,7 +228,7 @@ def _open_draft(config: EngineConfig, tokenizer: Tokenizer) -> Checkpoint | None
     if config.speculate is None or config.speculate == NGRAM:
         return None
     try:
-        checkpoint = Checkpoint.open(config.speculate, rounding=Rounding.of(config))
+        checkpoint = Checkpoint.open(config.speculate, rounding=Rounding.of(config, strict=False))
         check_supported(checkpoint.config)
         fingerprint = _load_tokenizer(checkpoint).fingerprint
     except CheckpointError as error:
