@@ -92,3 +92,8 @@ def test_inconsistent_tensors_are_named(packed, part, tensor, message):
 def test_it_is_not_quantised_twice(packed):
     with pytest.raises(ConfigError, match=r"--quantization needs .* is gptq"):
         Checkpoint.open(str(packed), rounding=Rounding(8))
+
+
+def test_a_quantised_draft_loads_as_it_is(packed):
+    draft = Checkpoint.open(str(packed), rounding=Rounding(8, strict=False))
+    assert draft.version == Checkpoint.open(str(packed)).version

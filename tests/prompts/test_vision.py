@@ -354,6 +354,7 @@ import sys
 sys.modules["torch"] = None
 from pathlib import Path
 import numpy as np
+from truestep.config import Limits
 from truestep.prompts import media, tokenizer, vision
 assert not {"PIL", "httpx", "transformers"} & set(sys.modules)
 from transformers import AutoConfig

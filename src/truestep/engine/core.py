@@ -18,7 +18,7 @@ from truestep.engine.candidates import Candidates, candidate_tables
 from truestep.engine.loop import Loop
 from truestep.engine.prompting import Prompter
 from truestep.engine.validation import Validator
-from truestep.errors import CheckpointError, ConfigError, InvalidRequestError
+from truestep.errors import CheckpointError, ConfigError, EngineStoppedError, InvalidRequestError
 from truestep.execution.runner import Runner
 from truestep.execution.sizing import mebibytes
 from truestep.images import Prompt
