@@ -7,6 +7,9 @@
 namespace truestep {
 namespace {
 
+// With more rows than this, the weights arrive faster than they are used.
+constexpr size_t kMemoryBoundRows = 8;
+
 void require(bool condition, const char* problem) {
   if (!condition) throw std::out_of_range(problem);
 }
@@ -91,8 +94,11 @@ void Plan::readout_rows(View x, View out) {
 }
 
 void Plan::linear(const Linear& layer, View x, View residual, View out) {
+  weights_.push_back(layer.parts.front());
+  const size_t next = weights_.size();
   add(out, [=, this](const Step&) {
     truestep::linear(machine_, layer, at(x), slots_of(x), at(residual), at(out));
+    read_ahead(next);
   });
 }
 
@@ -124,6 +130,7 @@ void Plan::attention(const AttentionShape& shape, const CacheLayer& cache, View 
 }
 
 void Plan::read_out(const Linear& head, View x) {
+  weights_.push_back(head.parts.front());
   add({}, [=, this](const Step& step) {
     require(step.readouts.rows.size() == size_t(at(x).count), "each output row needs one readout");
     truestep::read_out(machine_, head, at(x), slots_of(x), step.readouts);
@@ -136,6 +143,12 @@ void Plan::output(View x) {
     require(step.hidden.count == from.count && step.hidden.width == from.width, "the output does not fit");
     for (int row = 0; row < from.count; ++row) std::copy_n(from[row], from.width, step.hidden[row]);
   });
+}
+
+void Plan::read_ahead(size_t matrix) const {
+  if (matrix == weights_.size() || step_->tokens.size() > kMemoryBoundRows) return;
+  const Matrix& weight = weights_[matrix];
+  machine_.pool.read_ahead(weight.data, weight.outputs / kLanes * weight.panel_bytes);
 }
 
 void Plan::find_anomalies(int op) const {

@@ -55,11 +55,13 @@ class Plan {
   Rows at(View view) const;
   const int32_t* slots_of(View view) const;
   void place_embeddings(View out) const;
+  void read_ahead(size_t matrix) const;
   void find_anomalies(int op) const;
 
   Machine& machine_;
   const size_t row_floats_;
   std::vector<Op> ops_;
+  std::vector<Matrix> weights_;  // in the order of use
   const Step* step_ = nullptr;
   float* arena_ = nullptr;
   std::vector<int32_t> readout_slots_;

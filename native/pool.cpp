@@ -85,9 +85,22 @@ void Pool::work(int thread) {
 
 void Pool::serve(int thread) {
   std::fesetenv(FE_DFL_ENV);  // threads inherit flush-to-zero, which some libraries turn on
+  uintptr_t ahead = 0, next = 0, end = 0;
   for (uint64_t seen = 0; !stopping_;) {
     const auto called = [&] { return round_ != seen || stopping_; };
-    if (!spin_until(called)) {
+    const auto read_until_called = [&] {
+      while (!called()) {
+        if (const uintptr_t latest = ahead_; latest != ahead) {
+          const size_t share = ahead_share_;
+          ahead = latest, next = ahead + thread * share, end = next + share;
+        }
+        if (next >= end) return false;
+        for (int line = 0; line < 16; ++line, next += 64)
+          __builtin_prefetch(reinterpret_cast<void*>(next), 0, 2);
+      }
+      return true;
+    };
+    if (!spin_until(read_until_called)) {
       std::unique_lock lock(mutex_);
       ++sleepers_;
       wake_.wait(lock, called);

@@ -37,6 +37,13 @@ class Pool {
     return static_cast<uint32_t>(range) < range >> 32 ? static_cast<int>(range) : -1;
   }
 
+  // Until they have tasks, workers prefetch their shares of this memory, so that the bus is not idle while
+  // the caller works alone. It is only a hint: the memory need not stay mapped.
+  void read_ahead(const std::byte* begin, size_t bytes) {
+    ahead_share_.store(bytes / threads(), std::memory_order_relaxed);
+    ahead_.store(reinterpret_cast<uintptr_t>(begin), std::memory_order_release);
+  }
+
  private:
   struct alignas(64) Share {
     std::atomic<uint64_t> range{0};  // the next index in the low half, and the end in the high half
@@ -52,6 +59,8 @@ class Pool {
   void (*call_)(const void*, int, int) = nullptr;
   alignas(64) std::atomic<int> unfinished_{0};
   alignas(64) std::atomic<uint64_t> round_{0};
+  std::atomic<uintptr_t> ahead_{0};
+  std::atomic<size_t> ahead_share_{0};
   std::atomic<int> sleepers_{0};
   std::atomic<bool> stopping_{false};
   std::mutex mutex_;

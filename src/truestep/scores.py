@@ -1,7 +1,8 @@
 """Log-probabilities for a run of tokens."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Any, Self
 
 import numpy as np
@@ -47,7 +48,7 @@ class Scores:
         return len(self.token_ids)
 
     def __getitem__(self, rows: slice) -> Self:
-        return type(self)(*(column[rows] for column in self._columns()))
+        return type(self)(*[column[rows] for column in self._columns()])
 
     def __setitem__(self, rows: slice, source: Self) -> None:
         """Copy rows in. The source may have more top tokens and candidates than fit."""
@@ -66,5 +67,8 @@ class Scores:
             candidate_logprobs=self.candidate_logprobs[:, :candidates],
         )
 
-    def _columns(self) -> Iterator[NDArray[Any]]:
-        return (getattr(self, name) for name in self.__slots__)
+    def _columns(self) -> tuple[NDArray[Any], ...]:
+        return _COLUMNS(self)  # type: ignore[no-any-return]
+
+
+_COLUMNS = attrgetter(*Scores.__slots__)

@@ -1,6 +1,7 @@
 """Prometheus metrics, under vLLM's names where it has them."""
 
 import time
+from functools import cache
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
@@ -27,7 +28,7 @@ class Metrics:
         self.between_tokens = seconds("inter_token_latency", "Between a choice's tokens.")
         self.end_to_end = seconds("e2e_request_latency", "From arrival to a choice's end.")
         self.queue_time = seconds("request_queue_time", "From arrival to a choice's first step.")
-        self._stages = seconds("stage", "Time in each stage of a step.", "stage")
+        self._stage = cache(seconds("stage", "Time in each stage of a step.", "stage").labels)
         self.running = gauge("num_requests_running", "Choices that hold cache blocks.")
         self.waiting = gauge("num_requests_waiting", "Choices that are queued.")
         self.blocks = gauge("kv_cache_blocks", "Cache blocks: free, used, or cached for reuse.", "state")
@@ -54,7 +55,7 @@ class Metrics:
             self._accepted.inc(accepted)
 
     def record_stage(self, stage: str, seconds: float) -> None:
-        self._stages.labels(stage).observe(seconds)
+        self._stage(stage).observe(seconds)
 
 
 class Meter:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,7 +36,7 @@ class Quantized:
         return replace(
             parts[0],
             codes=np.concatenate([part.codes for part in parts]),
-            scales=np.concatenate([part.scales for part in parts]),
+            scales=cast(Floats, np.concatenate([part.scales for part in parts])),
             offsets=np.concatenate(offsets) if offsets else None,
         )
 

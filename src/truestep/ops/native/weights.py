@@ -69,7 +69,7 @@ def pack_quantized(
         _interleave(group.scales, target[:, :scale_bytes])
         if group.offsets is not None:
             _interleave(group.offsets, target[:, offsets_at:codes_at])
-        words = np.ascontiguousarray(group.codes).view(np.uint32)
+        words: NDArray[Any] = np.ascontiguousarray(group.codes).view(np.uint32)
         if group.bits == 4:
             nibbles = words & 0x0F0F0F0F ^ 0x08080808  # adds 8 to each code
             words = nibbles[:, 0::2] | nibbles[:, 1::2] << 4
