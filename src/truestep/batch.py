@@ -7,12 +7,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from truestep.request import SamplingParams, Scoring
+from truestep.request import Mask, SamplingParams, Scoring
 from truestep.scores import Floats, Ints, Scores
 
 ROPE_AXES = 3
 NO_ADAPTER = -1
 SAMPLE = -1  # a readout's target when the token is to be drawn
+
+
+def pending_token(readout: int) -> int:
+    """Stands for the token that this readout of the last launched batch draws. It is its own inverse."""
+    return -1 - readout
+
 
 # A run of consecutive rows from one sequence.
 SEGMENT = np.dtype(
@@ -96,7 +102,7 @@ def _none(dtype: DTypeLike, dimensions: int = 1) -> NDArray[Any]:
 class Batch:
     """Rows from many sequences, packed without padding."""
 
-    token_ids: Ints  # [rows]
+    token_ids: Ints  # [rows]; a negative one is a `pending_token`
     rope_positions: Ints  # [rows, ROPE_AXES]; apart from cache positions, which images make differ
     adapter_slots: Ints  # [rows]
     segments: Records  # SEGMENT
@@ -105,6 +111,10 @@ class Batch:
     readouts: Records = field(default_factory=lambda: _none(READOUT))  # one for each readout row
     adjustments: Records = field(default_factory=lambda: _none(ADJUSTMENT))
     candidates: Ints = field(default_factory=lambda: _none(np.int32, 2))  # [readouts, most candidates]
+    # The readouts that may sample only some tokens, in order. Masks apply with the adjustments.
+    masked_readouts: Ints = field(default_factory=lambda: _none(np.int32))
+    masks: Mask = field(default_factory=lambda: _none(np.uint32, 2))  # one row for each
+    state_slots: Ints = field(default_factory=lambda: _none(np.int32))  # [segments], for a recurrent model
     # Rows whose input is given, in order, in place of their token's embedding.
     embedded_rows: Ints = field(default_factory=lambda: _none(np.int32))
     embeddings: Floats = field(default_factory=lambda: _none(np.float32, 2))

@@ -15,6 +15,7 @@ PAGE_TOKENS = 16
 NGRAM = "ngram"
 SPECULATIVE_TOKENS = 8
 
+Task = Literal["auto", "generate", "embed"]
 BackendName = Literal["native", "eager"]
 CacheType = Literal["auto", "float16", "float32"]
 Quantization = Literal["none", "int8", "int4"]
@@ -57,6 +58,8 @@ class Limits:
     max_logprobs: int = setting(256, "Top log-probabilities, or candidates, at one position.")
     max_score_entries: int = setting(16_000_000, "Positions × top log-probabilities in one call.")
     max_waiting_calls: int = setting(1024, "Unfinished calls; more are refused until some end.")
+    max_embedding_inputs: int = setting(2048, "Texts to embed in one call.")
+    max_schema_depth: int = setting(32, "Nested levels in a JSON schema.")
     max_lora_rank: int = setting(256, "The rank of an adapter.")
     max_images: int = setting(32, "Images in one prompt.")
     max_image_pixels: int = setting(64_000_000, "Pixels in one image, checked before it is decoded.")
@@ -73,9 +76,11 @@ class EngineConfig:
 
     model: str
     revision: str | None = setting(None, "The branch, tag or commit of a hub model.")
+    task: Task = setting("auto", "generate (and score) or embed; auto goes by the checkpoint's files.")
     backend: BackendName = setting("native", "native (C++ kernels) or eager (PyTorch).")
     isa: IsaName = setting("auto", "The native back end's instruction set; auto takes the fastest.")
     threads: int | None = setting(None, "Compute threads. Default: the cores this process may use.")
+    tensor_parallel_size: int = setting(1, "Processes that each hold a share of every layer.")
     quantization: Quantization = setting("none", "Quantise 16- and 32-bit weights as they load.")
     quantization_ignore: Sequence[str] = setting(
         (), "Modules to leave unquantised, as patterns like '*.down_proj'."
@@ -120,7 +125,7 @@ class EngineConfig:
                 raise ConfigError(f"{flag(entry.name)} must be true or false, not {value!r}")
         _require_positive(
             self,
-            *("threads", "max_model_len", "max_num_seqs", "num_speculative_tokens"),
+            *("threads", "tensor_parallel_size", "max_model_len", "max_num_seqs", "num_speculative_tokens"),
             *("max_num_batched_tokens", "block_size", "kv_cache_tokens", "max_encoder_batch"),
         )
         if self.block_size % PAGE_TOKENS:

@@ -1,13 +1,18 @@
 """What callers ask of the engine, and what they get back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self
+from typing import Any, Literal, Protocol, Self
+
+import numpy as np
+from numpy.typing import NDArray
 
 from truestep.images import PlacedImage, Prompt
-from truestep.scores import Ints, Scores
+from truestep.scores import Floats, Ints, Scores
 
 FinishReason = Literal["stop", "length"]
+PoolingMode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
+Mask = NDArray[np.uint32]  # token t is allowed if bit t % 32 of word t // 32 is set; it covers the vocabulary
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +37,23 @@ class SamplingParams:
     logprobs: int | None = None  # score each new token, with this many top alternatives
     prompt_logprobs: int | None = None  # the same for each prompt token after the first
     skip_special_tokens: bool = True
+    # One of {"json": schema}, {"json_object": True}, {"regex": ...}, {"choice": [...]} and {"grammar": ...}.
+    structured_outputs: Mapping[str, Any] | None = None
+
+
+class Constraint(Protocol):
+    """Follows one choice through a grammar."""
+
+    def mask(self, output_ids: Sequence[int]) -> Mask | None:
+        """The tokens that may come next, or None if these have left the grammar. It rolls back as needed."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pooling:
+    """Asks for one vector from the prompt's hidden states: the modes' results, end to end."""
+
+    modes: Sequence[PoolingMode]
+    skip: int = 0  # leading tokens that the modes over all tokens leave out
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,13 +73,20 @@ class Request:
     prompt_ids: Sequence[int]
     sampling: SamplingParams
     scoring: Scoring | None = None  # takes the place of sampling.prompt_logprobs
+    pooling: Pooling | None = None  # for an embedding model; sampling.max_tokens is then 0
+    grammar: Callable[[], Constraint] | None = None  # sampling.structured_outputs, compiled
     adapter: str | None = None  # None is the served model
     priority: int = 0  # lower runs first
     cache_salt: str | None = None
-    # Resuming: the tokens that choice 0 already produced elsewhere.
-    output_ids: Sequence[int] = ()
+    # Only these choices run, each after the tokens that it produced elsewhere. A choice's first delta starts
+    # with the text of those tokens.
+    resumed: Mapping[int, Sequence[int]] | None = None
     images: Sequence[PlacedImage] = ()
     rope_positions: Ints | None = None  # of the first tokens; later ones count on from the largest
+
+    @property
+    def choices(self) -> Sequence[int]:
+        return range(self.sampling.n) if self.resumed is None else sorted(self.resumed)
 
     @classmethod
     def from_prompt(cls, prompt: Prompt, **rest: Any) -> Self:
@@ -78,6 +107,7 @@ class Delta:
     stop_reason: str | int | None  # the stop string or stop token id that ended the choice
     cached_tokens: int  # prompt tokens that this choice did not compute
     weights_version: str
+    pooled: Floats | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,6 +130,7 @@ class Completion:
     choices: list[Choice]
     cached_tokens: int
     weights_version: str
+    pooled: Floats | None = None
 
     @property
     def text(self) -> str:

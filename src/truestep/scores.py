@@ -68,7 +68,7 @@ class Scores:
         )
 
     def _columns(self) -> tuple[NDArray[Any], ...]:
-        return _COLUMNS(self)  # type: ignore[no-any-return]
+        return _COLUMNS(self)
 
 
 _COLUMNS = attrgetter(*Scores.__slots__)

@@ -26,7 +26,7 @@ from truestep.config import EngineConfig, Limits
 from truestep.engine.encoding.protocol import Encoding, TowerAdapter
 from truestep.engine.encoding.remote import RemoteEncoders
 from truestep.engine.encoding.worker import EncoderWorker
-from truestep.execution.runner import open_backend
+from truestep.execution.backends import open_backend
 from truestep.execution.vision import VisionEncoder
 from truestep.models import load_parts, tower_version
 from truestep.ops.protocol import LowRank

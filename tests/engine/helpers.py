@@ -17,9 +17,9 @@ def ids(count: int, seed: int = 0) -> list[int]:
     return np.random.default_rng(seed).integers(100, VOCAB, count).tolist()
 
 
-def request(prompt_ids, adapter=None, output_ids=(), **sampling) -> Request:
+def request(prompt_ids, adapter=None, resumed=None, **sampling) -> Request:
     sampling = SamplingParams(**{"seed": 0, "logprobs": 2, "ignore_eos": True} | sampling)
-    return Request(prompt_ids=prompt_ids, sampling=sampling, adapter=adapter, output_ids=output_ids)
+    return Request(prompt_ids=prompt_ids, sampling=sampling, adapter=adapter, resumed=resumed)
 
 
 def submit(engine: Engine, *arguments, **options):

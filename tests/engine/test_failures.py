@@ -138,7 +138,7 @@ def test_closing_fails_calls_and_leaves_no_threads_or_memory(start, tiny_model):
     start().generate("Starts the tokenizer's own threads", max_tokens=1)
     before, engine = threads(), start(threads=3, enable_updates=True)
     core = engine._core
-    memory = [weakref.ref(core._runner.cache), weakref.ref(core._runner.model.decoder.head)]
+    memory = [weakref.ref(core._runner.cache), weakref.ref(core._runner.model.decoder.head.weight)]
     call = submit(engine, [1], n=128)
     next(iter(call))
     gc.disable()

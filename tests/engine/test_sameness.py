@@ -62,9 +62,12 @@ def test_a_resumed_choice_goes_on_as_it_would_have(start):
     whole = list(submit(start(), ids(20), **options))
     for cut in (1, 6, 11):
         done = [delta.token_ids[0] for delta in whole[:cut]]
-        rest = submit(start(), ids(20), output_ids=done, **options)
-        assert [(d.text, d.scores, d.finish_reason) for d in rest] == [
-            (d.text, d.scores, d.finish_reason) for d in whole[cut:]
+        rest = submit(start(), ids(20), resumed={0: done}, **options)
+        rest = list(rest)
+        assert rest[0].text == "".join(delta.text for delta in whole[: cut + 1])
+        assert [d.text for d in rest[1:]] == [d.text for d in whole[cut + 1 :]]
+        assert [(d.scores, d.finish_reason) for d in rest] == [
+            (d.scores, d.finish_reason) for d in whole[cut:]
         ]
 
 

@@ -166,7 +166,7 @@ def test_an_update_keeps_the_stop_tokens(start, tiny_model, other_model, tmp_pat
 def test_old_weights_are_freed_at_once(start, other_model):
     engine = start(enable_updates=True)
     answer(engine).result()
-    old = weakref.ref(engine._core._runner.model.decoder.head)
+    old = weakref.ref(engine._core._runner.model.decoder.head.weight)
     gc.disable()
     try:
         engine.update_weights(other_model)

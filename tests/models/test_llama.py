@@ -39,7 +39,7 @@ VARIANTS = {
 def test_scores_equal_transformers(backend, tmp_path, variant):
     folder = save_tiny_llama(tmp_path, vocab_size=VOCAB, **VARIANTS[variant])
     model = LoadedModel(backend, folder)
-    assert (model.decoder.head is model.decoder.table) == (variant == "tied")
+    assert (model.decoder.head.weight is model.decoder.table) == (variant == "tied")
     assert_close(model.logprobs(Chunk(IDS)), reference_logprobs(folder, IDS))
 
 
@@ -58,7 +58,7 @@ def test_a_head_stored_in_a_tied_checkpoint(backend, tmp_path, head):
         del tensors["model.embed_tokens.weight"]
     save_file(tensors, folder / "model.safetensors")
     model = LoadedModel(backend, folder)
-    assert (model.decoder.head is model.decoder.table) == (head != "different")
+    assert (model.decoder.head.weight is model.decoder.table) == (head != "different")
     assert_close(model.logprobs(Chunk(IDS)), reference_logprobs(folder, IDS))
 
 

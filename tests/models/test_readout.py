@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 
 from tests.models.harness import Chunk, make_batch
 from truestep.batch import ADJUSTMENT, READOUT, SAMPLE
+from truestep.ops.protocol import Head
 
 LOGITS = np.log([0.1, 0.4, 0.2, 0.2, 0.06, 0.04]).astype(np.float32)
 DRAWS = 400
@@ -28,7 +29,7 @@ def read(backend, logits=LOGITS, rows=DRAWS, adjustments=(), **settings):
         embedded_rows=np.arange(rows, dtype=np.int32),
         embeddings=np.ones((rows, 1), np.float32),
     )
-    return backend.compile(lambda ops: ops.readout_rows(ops.inputs(1)), head, None).run(batch)
+    return backend.compile(lambda ops: ops.readout_rows(ops.inputs(1)), Head(head), None).run(batch)
 
 
 def test_scores(backend):

@@ -13,7 +13,7 @@ from truestep.batch import ADJUSTMENT, SAMPLE
 from truestep.errors import ConfigError
 from truestep.ops.native import _core
 from truestep.ops.native.backend import NativeBackend
-from truestep.ops.protocol import Attention, CacheSpec, LowRank, Rope
+from truestep.ops.protocol import Attention, CacheSpec, Head, LowRank, Rope
 from truestep.ops.quantized import Quantized, quantize
 
 ISAS = _core.supported_isas()
@@ -288,7 +288,7 @@ def test_readouts_at_every_row_count():
         readouts[name] = rng.choice(values, 150)
 
     def compute(backend):
-        program = backend.compile(lambda ops: ops.inputs(9), matrix(backend, head), None)
+        program = backend.compile(lambda ops: ops.inputs(9), Head(matrix(backend, head)), None)
         whole = program.run(feed(x, readouts=readouts)).scores
         for count in range(1, 71):
             assert program.run(feed(x[-count:], readouts=readouts[-count:])).scores == whole[-count:]
@@ -319,7 +319,7 @@ def test_a_bad_index_is_refused(backend, name, column, value):
     spec = Attention(heads=1, kv_heads=1, head_dim=8, scale=1, layer=0)
     cache = backend.cache(CacheSpec([spec], 16, np.dtype(np.float16)), SEQUENCES * BLOCKS_EACH)
     table = matrix(backend, normal(301, 8))
-    program = backend.compile(lambda ops: ops.attention(*[ops.embed(table)] * 3, spec), table, cache)
+    program = backend.compile(lambda ops: ops.attention(*[ops.embed(table)] * 3, spec), Head(table), cache)
     good = make_batch(Chunk([1, 2, 3]), adjustments=np.zeros(1, ADJUSTMENT))
     before, bad = program.run(good).scores, getattr(good, name).copy()
     bad[column] = value

@@ -5,9 +5,12 @@ from collections.abc import Sequence
 
 import typer
 
+from truestep.cli.batch import batch
 from truestep.cli.bench import bench
+from truestep.cli.chat import chat
 from truestep.cli.encoder import encoder
 from truestep.cli.flags import repeat_mapping_flags
+from truestep.cli.gateway import gateway
 from truestep.cli.serve import serve
 from truestep.config import EngineConfig
 from truestep.errors import TruestepError
@@ -15,7 +18,10 @@ from truestep.errors import TruestepError
 # Plain help, because the boxed kind cuts long flags short on an 80-column terminal.
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 app.command()(serve)
+app.command()(chat)
+app.command()(batch)
 app.command()(bench)
+app.command()(gateway)
 app.command()(encoder)
 
 

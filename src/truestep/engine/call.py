@@ -85,7 +85,7 @@ class Call:
     def _assemble(self) -> list[Completion]:
         if self._error:
             raise self._error
-        parts: list[list[list[Delta]]] = [[[] for _ in range(r.sampling.n)] for r in self.requests]
+        parts: list[dict[int, list[Delta]]] = [{index: [] for index in r.choices} for r in self.requests]
         while self._deltas:
             delta = self._deltas.popleft()
             parts[delta.prompt_index][delta.index].append(delta)
@@ -96,8 +96,9 @@ class Call:
                 choices=[_join(deltas) for deltas in choices],
                 cached_tokens=min(deltas[0].cached_tokens for deltas in choices),
                 weights_version=choices[0][0].weights_version,
+                pooled=choices[0][0].pooled,
             )
-            for request, choices in zip(self.requests, parts, strict=True)
+            for request, choices in zip(self.requests, ([*part.values()] for part in parts), strict=True)
         ]
 
 

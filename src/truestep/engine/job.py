@@ -24,7 +24,7 @@ class Job:
         self.outputs: dict[Sequence, tuple[Output, Meter]] = {}  # of those started and not ended
         self.claims: dict[Sequence, Claim] = {}
         self.unstarted = deque(
-            (index, choice) for index, r in enumerate(call.requests) for choice in range(r.sampling.n)
+            (index, choice) for index, r in enumerate(call.requests) for choice in r.choices
         )
         self._model = model
         self._tokenizer = tokenizer
@@ -38,7 +38,7 @@ class Job:
         eos_ids = frozenset() if sampling.ignore_eos else self._model.eos_token_ids
         seq = Sequence(
             prompt_ids=request.prompt_ids,
-            output_ids=list(request.output_ids),
+            output_ids=list(request.resumed[choice]) if request.resumed else [],
             sampling=sampling,
             seed=sampling.seed,
             choice=choice,

@@ -21,12 +21,11 @@ class Output:
         self._count = 0
         self._finish_reason: FinishReason | None = None if seq.generates else "length"
         self._stop_reason: str | int | None = None
-        for token in seq.output_ids:
-            self._push(token)
+        self._replayed = "".join(map(self._push, seq.output_ids))
 
     def advance(self, token_ids: list[int], drawn: Scores) -> Delta:
         """Tokens after the one that ends the sequence are dropped."""
-        seq, text, kept = self._seq, "", 0
+        seq, text, kept = self._seq, "" if self._started else self._replayed, 0
         while kept < len(token_ids) and not self._finish_reason:
             text += self._push(token_ids[kept])
             kept += 1

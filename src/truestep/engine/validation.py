@@ -99,9 +99,6 @@ class Validator:
                 f"but --encoder-cache-size is {self.encoder_cache_bytes:,}",
                 "prompt",
             )
-        output_ids = self.token_ids("output_ids", request.output_ids)
-        if output_ids and (sampling.n > 1 or len(output_ids) >= (sampling.max_tokens or 0)):
-            raise InvalidRequestError("only one unfinished choice can be resumed", "output_ids")
         scoring = request.scoring
         if scoring is None and sampling.prompt_logprobs is not None:
             scoring = Scoring(top_k=sampling.prompt_logprobs)
@@ -111,11 +108,19 @@ class Validator:
         return replace(
             request,
             prompt_ids=self.token_ids("prompt", request.prompt_ids),
-            output_ids=output_ids,
+            resumed=request.resumed and self._resumed(request.resumed, sampling),
             sampling=sampling,
             scoring=scoring and self._scoring(scoring, length),
             priority=_integer("priority", request.priority, -_LARGEST),
         )
+
+    def _resumed(self, given: Mapping[int, Sequence[int]], sampling: SamplingParams) -> dict[int, list[int]]:
+        resumed = {
+            _integer("resume", i, 0, sampling.n - 1): self.token_ids("resume", given[i]) for i in given
+        }
+        if any(ids and len(ids) >= (sampling.max_tokens or 0) for ids in resumed.values()):
+            raise InvalidRequestError("a choice that has reached max_tokens cannot be resumed", "resume")
+        return resumed
 
     def _sampling(self, given: SamplingParams, prompt_length: int) -> SamplingParams:
         max_tokens = self.room_for(given.max_tokens, prompt_length)

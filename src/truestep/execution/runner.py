@@ -11,39 +11,27 @@ from rich.progress import DownloadColumn, Progress
 from truestep.checkpoints.checkpoint import Checkpoint
 from truestep.checkpoints.weights import Site, Weights
 from truestep.config import EngineConfig
-from truestep.errors import CheckpointError, ConfigError
+from truestep.errors import CheckpointError
 from truestep.execution import host, sizing
+from truestep.execution.backends import open_backend
 from truestep.execution.draft import DraftModel
 from truestep.execution.vision import VisionEncoder
 from truestep.models import Model, bytes_to_load, check_supported, has_tower, load_parts, tower_version
-from truestep.models.decoder import Decoder
-from truestep.ops.protocol import Backend, CacheSpec, Program
+from truestep.models.family import TextModel
+from truestep.ops.protocol import CacheSpec, Program
 
 
 @dataclass(frozen=True, kw_only=True)
 class LoadedModel:
     """One version of the weights. Replacing `Runner.model` replaces all of it at once."""
 
-    decoder: Decoder
+    decoder: TextModel
     program: Program
     vision: VisionEncoder | None
     sites: dict[str, Site]
     eos_token_ids: frozenset[int]
     tower_version: str
     version: str  # a hash of the content, unless an update named the weights
-
-
-def open_backend(config: EngineConfig) -> Backend:
-    threads = config.threads or host.usable_cpus()
-    if config.backend == "native":
-        from truestep.ops.native.backend import NativeBackend
-
-        return NativeBackend(threads, config.isa, config.debug_anomalies)
-    try:
-        from truestep.ops.eager.backend import EagerBackend
-    except ModuleNotFoundError as error:
-        raise ConfigError("--backend eager needs PyTorch: install truestep's `torch` extra") from error
-    return EagerBackend(threads, config.debug_anomalies)
 
 
 class Runner:
@@ -129,12 +117,12 @@ class Runner:
         )
 
 
-def _layout(decoder: Decoder, sites: dict[str, Site]) -> dict[str, object]:
+def _layout(decoder: TextModel, sites: dict[str, Site]) -> dict[str, object]:
     """All that the cache, the loaded adapters and requests already checked rely on."""
     return {
         "the vocabulary size": decoder.vocab_size,
         "the context length": decoder.max_positions,
-        "the number of layers": len(decoder.layers),
+        "the number of attention layers": len(decoder.cache_layers),
         **{name: (site.matrix, len(site.outputs), site.inputs) for name, site in sites.items()},
         **{f"the attention of layer {layer.layer}": layer for layer in decoder.cache_layers},
     }

@@ -1,24 +1,15 @@
 """Model families, found by the `model_type` of their config."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from truestep.checkpoints.checkpoint import Checkpoint
-from truestep.checkpoints.naming import Naming, Selection
+from truestep.checkpoints.naming import Selection
 from truestep.checkpoints.weights import Weights
 from truestep.errors import CheckpointError
-from truestep.models import idefics3, llama, qwen2_5_vl, qwen3_vl, qwen_vision
-from truestep.models.decoder import Decoder
+from truestep.models import bert, idefics3, llama, qwen2_5_vl, qwen3_vl, qwen_vision
+from truestep.models.family import Family, TextModel
 from truestep.models.tower import Tower
-
-
-@dataclass(frozen=True)
-class Family:
-    load_decoder: Callable[[Any, Weights], Decoder]
-    load_tower: Callable[[Any, Weights], Tower] | None = None
-    naming: Naming = field(default_factory=Naming)
-
 
 FAMILIES = {
     "llama": Family(llama.load_decoder),
@@ -26,12 +17,13 @@ FAMILIES = {
     "smolvlm": Family(idefics3.load_decoder, idefics3.load_tower, idefics3.NAMING),
     "qwen2_5_vl": Family(qwen2_5_vl.load_decoder, qwen2_5_vl.load_tower, qwen_vision.NAMING),
     "qwen3_vl": Family(qwen3_vl.load_decoder, qwen3_vl.load_tower, qwen_vision.NAMING),
+    **bert.FAMILIES,
 }
 
 
 @dataclass(frozen=True)
 class Model:
-    decoder: Decoder | None
+    decoder: TextModel | None
     tower: Tower | None
 
 
@@ -46,6 +38,10 @@ def check_supported(config: Any) -> None:
 
 def has_tower(config: Any) -> bool:
     return _family(config).load_tower is not None
+
+
+def generates(config: Any) -> bool:
+    return _family(config).generates
 
 
 def bytes_to_load(checkpoint: Checkpoint, *, decoder: bool = True, tower: bool = True) -> int:
@@ -66,12 +62,12 @@ def load_parts(config: Any, weights: Weights, *, decoder: bool = True, tower: bo
     weights.select(Selection(family.naming, decoder, tower))
     # A part that is left out is built too, from empty handles: that checks its tensors and lists its sites.
     built_tower = family.load_tower(config, weights) if family.load_tower else None
-    built_decoder = family.load_decoder(config, weights)
+    built_decoder = family.load_text(config, weights)
     weights.finish()
     return Model(built_decoder if decoder else None, built_tower if tower else None)
 
 
-def load_model(config: Any, weights: Weights) -> Decoder:
+def load_model(config: Any, weights: Weights) -> TextModel:
     """The decoder alone."""
     decoder = load_parts(config, weights, tower=False).decoder
     assert decoder is not None

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from truestep.models.blocks import GatedMlp, RmsNorm, SelfAttention
-from truestep.ops.protocol import Attention, Matrix, Ops, Rope, Rows
+from truestep.ops.protocol import Attention, Head, Matrix, Ops, Recurrence, Rope, Rows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +32,7 @@ class Decoder:
     rope: Rope
     layers: Sequence[Layer]
     norm: RmsNorm
-    head: Matrix
+    head: Head | None  # None for an embedding model
     deepstack: int = 0  # after each of this many layers, image rows gain further columns of their embeddings
 
     @property
@@ -43,6 +43,10 @@ class Decoder:
     @property
     def cache_layers(self) -> list[Attention]:
         return [layer.attention.spec for layer in self.layers]
+
+    @property
+    def recurrences(self) -> list[Recurrence]:
+        return []
 
     def forward(self, ops: Ops, layers: range | None = None) -> Rows:
         """The readout rows, ready for the head; or every row, if `layers` stops before the end."""

@@ -10,7 +10,7 @@ from truestep.errors import CheckpointError
 from truestep.models.blocks import GatedMlp, Linear, RmsNorm, SelfAttention, find_activation
 from truestep.models.checks import require_multiple, require_sizes
 from truestep.models.decoder import Decoder, Layer
-from truestep.ops.protocol import Attention, Rope
+from truestep.ops.protocol import Attention, Head, Rope
 
 SIZES = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
@@ -46,7 +46,7 @@ class Dense:
             rope=self.rope,
             layers=layers,
             norm=RmsNorm.load(weights, f"{self.prefix}.norm", width, config.rms_norm_eps),
-            head=head,
+            head=Head(head),
             deepstack=self.deepstack,
         )
 

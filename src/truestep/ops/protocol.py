@@ -16,7 +16,7 @@ Rows = NewType("Rows", object)  # float32 activations: one row for each token, o
 Matrix = NewType("Matrix", object)  # [outputs, inputs] weights
 Vector = NewType("Vector", object)
 
-Activation = Literal["silu", "gelu_tanh", "gelu", "relu"]
+Activation = Literal["silu", "gelu_tanh", "gelu", "relu", "sigmoid"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +29,50 @@ class Attention:
     scale: float
     layer: int | None  # its place in the cache; None is bidirectional within a segment, with no cache
     window: int | None = None  # a token sees this many positions, its own included
+    softcap: float | None = None  # scaled scores become `softcap * tanh(scores / softcap)`
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recurrence:
+    """One gated delta net layer, and so the state that each sequence keeps for it, in float32."""
+
+    key_heads: int
+    value_heads: int  # a multiple of key_heads; neighbours share a key head
+    key_dim: int
+    value_dim: int
+    taps: int  # of the convolution
+    layer: int  # its place in a state
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaWeights:
+    convolution: Vector  # [channels, taps], oldest tap first
+    log_rate: Vector  # [value_heads]
+    step_bias: Vector  # [value_heads]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experts:
+    """Gated MLPs of one shape. A row goes to the `top_k` with the highest logits; ties go to the first."""
+
+    gate_up: Sequence[Matrix]  # each [2 * inner, width], gates first
+    down: Sequence[Matrix]  # each [width, inner]
+    activation: Activation
+    top_k: int
+    renormalize: bool  # the softmax is over the chosen experts, not all of them
+
+
+@dataclass(frozen=True)
+class Head:
+    """Logits are `x @ weight.T + bias`, then `softcap * tanh(logits / softcap)`."""
+
+    weight: Matrix
+    bias: Vector | None = None
+    softcap: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -57,6 +101,9 @@ class Ops(Protocol):
     def embed(self, table: Matrix) -> Rows:
         """Each token's row of the table, unless the batch gives that row's embedding (its first columns)."""
 
+    def embed_positions(self, table: Matrix) -> Rows:
+        """The table's row for each token's first rope position."""
+
     def add_embeddings(self, x: Rows, part: int) -> Rows:
         """x, with the `part`th run of x's width of the batch's embeddings added to the rows that have one."""
 
@@ -71,6 +118,13 @@ class Ops(Protocol):
 
     def linear(self, x: Rows, weight: Matrix, bias: Vector | None = None, add: Rows | None = None) -> Rows:
         """`x @ weight.T + bias + add`, plus the change that each row's adapter makes to this matrix."""
+
+    def add(self, x: Rows, y: Rows) -> Rows: ...
+
+    def scale(self, x: Rows, factor: float) -> Rows: ...
+
+    def experts(self, x: Rows, logits: Rows, experts: Experts, add: Rows | None = None) -> Rows:
+        """Each row's chosen experts, weighted by the softmax of its logits, summed by index, plus `add`."""
 
     def rms_norm(self, x: Rows, weight: Vector, eps: float) -> Rows:
         """Normalise each group of `len(weight)` columns."""
@@ -89,6 +143,15 @@ class Ops(Protocol):
     def attention(self, q: Rows, k: Rows, v: Rows, spec: Attention) -> Rows:
         """Write k and v to the cache, then attend to what the cache holds, rounded as it is there."""
 
+    def delta_net(self, qkv: Rows, a: Rows, b: Rows, weights: DeltaWeights, spec: Recurrence) -> Rows:
+        """Carry each segment's state through its rows. A segment at position 0 starts from zeros.
+
+        q, k and v are the SiLU of a causal convolution of `qkv`; each head of q and k is divided by
+        `sqrt(its sum of squares + 1e-6)`. Then, for each value head, with its `[key_dim, value_dim]` state:
+        `S *= exp(-exp(log_rate) * softplus(a + step_bias))`, `S += outer(k, sigmoid(b) * (v - k @ S))`,
+        and the output is `q @ S / sqrt(key_dim)`.
+        """
+
 
 Forward = Callable[[Ops], Rows]
 
@@ -100,22 +163,36 @@ class CacheSpec:
     layers: Sequence[Attention]
     block_size: int
     dtype: np.dtype[np.floating[Any]]
+    recurrences: Sequence[Recurrence] = ()
 
 
 class Cache(Protocol):
-    """Paged keys and values. Memory is committed as blocks are first written."""
+    """Paged keys and values, and slots of recurrent state. Memory is committed as it is first written."""
 
     def copy_block(self, source: int, destination: int) -> None: ...
+
+    def copy_state(self, source: int, destination: int) -> None: ...
 
 
 class Program(Protocol):
     def run(self, batch: Batch) -> StepResult: ...
+
+    def launch(self, batch: Batch) -> Callable[[], StepResult]:
+        """Start a batch. Any thread may call the result once, to wait for it, even after the next launch."""
 
 
 class Backend(Protocol):
     @property
     def description(self) -> str:
         """For the start-up line, such as `native (avx2, 8 threads)`."""
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether `launch` returns before the work is done, and fills in a batch's pending tokens."""
+
+    @property
+    def arithmetic(self) -> str | None:
+        """Back ends with the same text give the same bits, whatever the batch. None promises nothing."""
 
     def matrix(
         self, name: str, shape: tuple[int, int], dtype: np.dtype[Any], rows: Iterable[NDArray[Any]]
@@ -132,9 +209,11 @@ class Backend(Protocol):
 
     def block_bytes(self, spec: CacheSpec) -> int: ...
 
-    def cache(self, spec: CacheSpec, blocks: int) -> Cache: ...
+    def state_bytes(self, spec: CacheSpec) -> int: ...
 
-    def compile(self, forward: Forward, head: Matrix | None, cache: Cache | None) -> Program:
+    def cache(self, spec: CacheSpec, blocks: int, states: int = 0) -> Cache: ...
+
+    def compile(self, forward: Forward, head: Head | None, cache: Cache | None) -> Program:
         """With a head, the program reads out the logits of forward's rows; without, it returns them."""
 
     def set_adapter(self, slot: int, changes: Mapping[str, LowRank]) -> None:

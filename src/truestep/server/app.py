@@ -12,6 +12,7 @@ from truestep.server.middleware import Envelope, FollowClient, RequireKey
 from truestep.server.routes import (
     chat,
     completions,
+    embeddings,
     scoring,
     sglang,
     status,
@@ -23,7 +24,7 @@ from truestep.server.routes import (
 from truestep.server.settings import ServerSettings
 from truestep.server.threads import PromptThreads
 
-FAMILIES = (completions, chat, scoring, views, token_generate, sglang, tokens, status, updates)
+FAMILIES = (completions, chat, embeddings, scoring, views, token_generate, sglang, tokens, status, updates)
 
 
 def create_app(engine: EngineCore, settings: ServerSettings) -> FastAPI:

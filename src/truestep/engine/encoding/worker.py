@@ -22,7 +22,7 @@ from truestep.engine.encoding.protocol import Encoding
 from truestep.engine.encoding.uploads import UploadedAdapters, check_changes
 from truestep.errors import CheckpointError, EngineStoppedError, OverloadedError, TruestepError
 from truestep.execution import host, sizing
-from truestep.execution.runner import open_backend
+from truestep.execution.backends import open_backend
 from truestep.execution.vision import VisionEncoder
 from truestep.images import Image
 from truestep.models import bytes_to_load, has_tower, load_parts, tower_version

@@ -1,6 +1,6 @@
 """The PyTorch back end: slower than the native one, and plain enough to check it against."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -20,7 +20,7 @@ from truestep.ops.eager.weights import (
     StackedMatrix,
     adapter_tensors,
 )
-from truestep.ops.protocol import Cache, CacheSpec, Forward, LowRank, Matrix, Program, Rows, Vector
+from truestep.ops.protocol import Cache, CacheSpec, Forward, Head, LowRank, Matrix, Program, Rows, Vector
 from truestep.ops.quantized import Quantized
 from truestep.scores import Floats, Scores
 
@@ -28,6 +28,9 @@ TILE_LOGITS = 1 << 22  # held at a time: 16 MB
 
 
 class EagerBackend:
+    overlaps = False
+    arithmetic = None
+
     def __init__(self, threads: int, debug_anomalies: bool = False) -> None:
         torch.set_num_threads(threads)
         self._threads = threads
@@ -58,11 +61,16 @@ class EagerBackend:
         width = sum(2 * layer.kv_heads * layer.head_dim for layer in spec.layers)
         return spec.block_size * width * spec.dtype.itemsize
 
-    def cache(self, spec: CacheSpec, blocks: int) -> Cache:
+    def state_bytes(self, spec: CacheSpec) -> int:
+        return 0
+
+    def cache(self, spec: CacheSpec, blocks: int, states: int = 0) -> Cache:
         return EagerCache(spec, blocks)
 
-    def compile(self, forward: Forward, head: Matrix | None, cache: Cache | None) -> Program:
-        return EagerProgram(forward, head, cast(EagerCache | None, cache), self._adapters, self._debug)
+    def compile(self, forward: Forward, head: Head | None, cache: Cache | None) -> Program:
+        return EagerProgram(
+            forward, head and head.weight, cast(EagerCache | None, cache), self._adapters, self._debug
+        )
 
     def set_adapter(self, slot: int, changes: Mapping[str, LowRank]) -> None:
         if changes:
@@ -90,6 +98,10 @@ class EagerProgram:
         hidden = x.values.contiguous().numpy()
         finite = np.asarray(np.isfinite(hidden).all(axis=1))
         return StepResult(scores=Scores.zeros(0), finite=finite, hidden=hidden, anomalies=ops.anomalies)
+
+    def launch(self, batch: Batch) -> Callable[[], StepResult]:
+        result = self.run(batch)
+        return lambda: result
 
     def _read_out(self, ops: EagerOps, x: EagerRows, head: Matrix, batch: Batch) -> StepResult:
         count = len(batch.readouts)

@@ -12,12 +12,15 @@ from truestep.ops.native.memory import Slabs
 from truestep.ops.native.program import NativeProgram
 from truestep.ops.native.recorder import Columns, Recorder
 from truestep.ops.native.weights import PackedMatrix, pack_matrix, pack_quantized, pack_vector
-from truestep.ops.protocol import Cache, CacheSpec, Forward, LowRank, Matrix, Ops, Program, Vector
+from truestep.ops.protocol import Cache, CacheSpec, Forward, Head, LowRank, Matrix, Ops, Program, Vector
 from truestep.ops.quantized import Quantized
 from truestep.scores import Floats
 
 
 class NativeBackend:
+    overlaps = False
+    arithmetic = "native"
+
     def __init__(self, threads: int, isa: str = "auto", debug_anomalies: bool = False) -> None:
         supported = _core.supported_isas()
         if isa == "auto":
@@ -54,13 +57,16 @@ class NativeBackend:
     def block_bytes(self, spec: CacheSpec) -> int:
         return block_bytes(spec)
 
-    def cache(self, spec: CacheSpec, blocks: int) -> Cache:
+    def state_bytes(self, spec: CacheSpec) -> int:
+        return 0
+
+    def cache(self, spec: CacheSpec, blocks: int, states: int = 0) -> Cache:
         return NativeCache(spec, blocks)
 
-    def compile(self, forward: Forward, head: Matrix | None, cache: Cache | None) -> Program:
+    def compile(self, forward: Forward, head: Head | None, cache: Cache | None) -> Program:
         recorder = Recorder(cast(NativeCache | None, cache), self._adapters)
         output = cast(Columns, forward(cast(Ops, recorder)))
-        recorder.finish(output, cast(PackedMatrix | None, head))
+        recorder.finish(output, cast(PackedMatrix | None, head and head.weight))
         return NativeProgram(self._machine, recorder, output if head is None else None, self._debug_anomalies)
 
     def set_adapter(self, slot: int, changes: Mapping[str, LowRank]) -> None:

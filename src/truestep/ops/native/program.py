@@ -1,7 +1,7 @@
 """Turns recorded ops into a native plan, and runs it."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -64,6 +64,10 @@ class NativeProgram:
         if first_bad_op is not None:
             result.anomalies.update(self._name_anomalies(batch, first_bad_op))
         return result
+
+    def launch(self, batch: Batch) -> Callable[[], StepResult]:
+        result = self.run(batch)
+        return lambda: result
 
     def _name_anomalies(self, batch: Batch, first_bad_op: Ints) -> dict[int, str]:
         names = {}

@@ -1,0 +1,6 @@
+"""`truestep batch`."""
+
+
+def batch() -> None:
+    """Run a file of requests."""
+    raise NotImplementedError

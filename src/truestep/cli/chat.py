@@ -1,0 +1,6 @@
+"""`truestep chat`."""
+
+
+def chat() -> None:
+    """Chat in the terminal."""
+    raise NotImplementedError

@@ -1,0 +1,6 @@
+"""`truestep gateway`."""
+
+
+def gateway() -> None:
+    """One address for a fleet of servers."""
+    raise NotImplementedError

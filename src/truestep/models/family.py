@@ -1,0 +1,40 @@
+"""What the engine needs of a family."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from truestep.checkpoints.naming import Naming
+from truestep.checkpoints.weights import Weights
+from truestep.models.tower import Tower
+from truestep.ops.protocol import Attention, Head, Ops, Recurrence, Rows
+
+
+class TextModel(Protocol):
+    """A decoder; or a text encoder, which has no cache layers and so takes each prompt in one step."""
+
+    @property
+    def vocab_size(self) -> int: ...
+    @property
+    def hidden_size(self) -> int: ...
+    @property
+    def max_positions(self) -> int: ...
+    @property
+    def image_width(self) -> int: ...
+    @property
+    def head(self) -> Head | None: ...
+    @property
+    def cache_layers(self) -> Sequence[Attention]: ...
+    @property
+    def recurrences(self) -> Sequence[Recurrence]: ...
+
+    def forward(self, ops: Ops) -> Rows:
+        """The readout rows' last hidden states."""
+
+
+@dataclass(frozen=True)
+class Family:
+    load_text: Callable[[Any, Weights], TextModel]
+    load_tower: Callable[[Any, Weights], Tower] | None = None
+    naming: Naming = field(default_factory=Naming)
+    generates: bool = True

@@ -1,0 +1,1 @@
+"""Files of requests, run in process or against a server."""
