@@ -64,9 +64,10 @@ def _open_weights(source: Source) -> TensorFile:
 
 def _as_named_by(tensors: Iterable[str], sites: Mapping[str, Site]) -> Mapping[str, Site]:
     """The sites under the names that they had when the adapter was made, which its patterns also use."""
-    former = {site.former_name: site for site in sites.values()}
+    namings = zip(*(site.spellings for site in sites.values()), strict=True)
     modules = {name["module"] for name in map(TENSOR_NAME.fullmatch, tensors) if name}
-    return former if len(modules & former.keys()) > len(modules & sites.keys()) else sites
+    names = max(namings, key=lambda names: len(modules.intersection(names)))
+    return dict(zip(names, sites.values(), strict=True))
 
 
 def _pair_up(

@@ -94,7 +94,9 @@ class Checkpoint:
         """Under their current names, and rounded if that was asked for."""
         tensors: dict[str, StoredTensor] = {}
         for name, tensor in self.tensors.items():
-            if (other := tensors.setdefault(naming.current(name), tensor)) is not tensor:
+            if naming.matches(current := naming.current(name), naming.ignored):
+                continue
+            if (other := tensors.setdefault(current, tensor)) is not tensor:
                 raise CheckpointError(f"{other} and {tensor} are two names for one tensor")
         return self._rounding.apply(tensors, naming, is_tied(self.config)) if self._rounding else tensors
 

@@ -106,7 +106,7 @@ class LoraConfig:
 def _refuse_unsupported(fields: Mapping[str, Any]) -> None:
     allowed = {
         "peft_type": ("LORA",),
-        "task_type": ("CAUSAL_LM", None),
+        "task_type": ("CAUSAL_LM", "FEATURE_EXTRACTION", None),
         "bias": ("none", None),
     }
     for name, values in allowed.items():

@@ -1,31 +1,47 @@
 """What a family calls its modules."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+
+HEAD = "lm_head"
 
 
 @dataclass(frozen=True)
 class Naming:
-    """Models ask for modules by their names in transformers 5. Files and adapters may use former ones."""
+    """Models ask for modules by their names in transformers 5. Files and adapters may use other ones."""
 
+    base: str = ""  # the prefix that is absent when the model was saved without its head
     tower: tuple[str, ...] = ()  # the prefixes of the vision tower and its connector
     renamed: Mapping[str, str] = field(default_factory=dict)  # prefix now -> former prefix; first match wins
+    endings: Mapping[str, str] = field(default_factory=dict)  # a tensor's former ending -> its ending now
+    # Shell patterns, which a name matches with or without `base`.
+    ignored: tuple[str, ...] = ()  # tensors that have no part in what we compute
+    exact: tuple[str, ...] = ()  # modules that --quantization leaves alone
 
     def current(self, name: str) -> str:
+        for former, now in self.endings.items():
+            if name.endswith(former):
+                name = name.removesuffix(former) + now
         if not name.startswith(tuple(self.renamed)):
             for now, former in self.renamed.items():
                 if name.startswith(former):
                     return now + name.removeprefix(former)
-        return name
+        return name if name.startswith(self.base) or is_head(name) else self.base + name
 
-    def former(self, name: str) -> str:
-        for now, former in self.renamed.items():
-            if name.startswith(now):
-                return former + name.removeprefix(now)
-        return name
+    def spellings(self, module: str) -> tuple[str, str, str]:
+        """Its name now, in earlier versions of transformers, and in a model without a head."""
+        formers = (
+            old + module.removeprefix(now) for now, old in self.renamed.items() if module.startswith(now)
+        )
+        return module, next(formers, module), module.removeprefix(self.base)
 
     def in_tower(self, name: str) -> bool:
         return self.current(name).startswith(self.tower)
+
+    def matches(self, name: str, patterns: Iterable[str]) -> bool:
+        forms = (name, name.removeprefix(self.base))
+        return any(fnmatchcase(form, pattern) for pattern in patterns for form in forms)
 
 
 @dataclass(frozen=True)
@@ -35,6 +51,13 @@ class Selection:
     naming: Naming = field(default_factory=Naming)
     decoder: bool = True
     tower: bool = True
+    head: bool = True
 
     def includes(self, name: str) -> bool:
-        return self.tower if self.naming.in_tower(name) else self.decoder
+        if self.naming.in_tower(name):
+            return self.tower
+        return self.decoder and (self.head or not is_head(name))
+
+
+def is_head(name: str) -> bool:
+    return name.partition(".")[0] == HEAD

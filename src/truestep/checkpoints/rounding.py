@@ -10,14 +10,13 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from truestep.checkpoints.naming import Naming
+from truestep.checkpoints.naming import HEAD, Naming
 from truestep.checkpoints.quantized import QuantizedTensor, Scheme
 from truestep.checkpoints.tensors import StoredTensor
 from truestep.config import EngineConfig
 from truestep.errors import ConfigError
 from truestep.ops.quantized import GROUP, Quantized, quantize
 
-HEAD = "lm_head"
 TABLE = "embed_tokens"
 PIECE_WEIGHTS = 1 << 17  # rounded at a time: the float32 copies stay in a core's own cache
 THREADS = 2
@@ -73,7 +72,7 @@ class Rounding:
             ignored |= vocabulary  # one matrix under two names
         rounded = dict(tensors)
         for module in modules:
-            if module not in ignored:
+            if module not in ignored and not naming.matches(module, naming.exact):
                 # Four bits cost these more quality than any other matrix.
                 bits = 8 if module in vocabulary or naming.in_tower(module) else self.bits
                 source = tensors[f"{module}.weight"]

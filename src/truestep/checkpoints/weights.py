@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from truestep.checkpoints.checkpoint import Checkpoint
-from truestep.checkpoints.naming import Selection
+from truestep.checkpoints.naming import Selection, is_head
 from truestep.checkpoints.quantized import QuantizedTensor, Scheme
 from truestep.checkpoints.tensors import StoredTensor
 from truestep.errors import CheckpointError
@@ -30,7 +30,7 @@ class Site:
     matrix_outputs: int
     inputs: int
     stored: StoredTensor
-    former_name: str  # the module's, in adapters made with earlier versions of transformers
+    spellings: tuple[str, ...]  # the module's name under each naming that an adapter may use
     in_tower: bool
     is_embedding: bool = False
 
@@ -62,7 +62,7 @@ class Weights:
     def select(self, selection: Selection) -> None:
         """Before anything is loaded. Tensors left out are still checked, but give empty handles."""
         self._selection, self._tensors = selection, self._checkpoint.tensors_to_load(selection.naming)
-        self._unused = dict(self._tensors)
+        self._unused = {name: x for name, x in self._tensors.items() if selection.head or not is_head(name)}
 
     def matrix(self, modules: Mapping[str, int], *row_shape: int) -> Matrix:
         """The weights of these modules, each with the given number of outputs, stacked into one matrix."""
@@ -79,7 +79,7 @@ class Weights:
                 matrix_outputs=total,
                 inputs=inputs,
                 stored=parts[-1],
-                former_name=naming.former(module),
+                spellings=naming.spellings(module),
                 in_tower=naming.in_tower(module),
             )
             start += outputs
@@ -94,9 +94,15 @@ class Weights:
     def vector(self, tensors: Mapping[str, int]) -> Vector:
         """These tensors, each of the given length, end to end."""
         parts = [self._take(name, length) for name, length in tensors.items()]
-        if not self._selection.includes(parts[0].name):
+        if not self._selection.includes(next(iter(tensors))):
             return Vector(None)
         return self._backend.vector(self._read(parts))
+
+    def table(self, module: str, rows: int, width: int) -> Matrix:
+        """A matrix whose rows are looked up, which adapters do not change."""
+        table = self.matrix({module: rows}, width)
+        self.sites[module] = replace(self.sites[module], is_embedding=True)
+        return table
 
     def host_table(self, module: str, rows: int, width: int) -> Floats:
         """A table that the model looks up by itself, outside the back end."""
@@ -105,8 +111,10 @@ class Weights:
 
     def table_and_head(
         self, table: str, head: str, vocab_size: int, width: int, tied: bool
-    ) -> tuple[Matrix, Matrix]:
-        """The embedding table and the output matrix: one handle twice, if they are tied."""
+    ) -> tuple[Matrix, Matrix | None]:
+        """The embedding table and, if selected, the output matrix: one handle twice, if they are tied."""
+        if not self._selection.head:
+            return self.table(table, vocab_size, width), None
         stored_table, stored_head = (self._unused.get(f"{module}.weight") for module in (table, head))
         if tied and stored_table and stored_head:
             # Like transformers, believe the tensors over the config when the two differ.
@@ -118,7 +126,7 @@ class Weights:
             matrices = (self.matrix({kept: vocab_size}, width),) * 2
             site = self.sites[kept]
             for module in (table, head):
-                self.sites[module] = replace(site, former_name=self._selection.naming.former(module))
+                self.sites[module] = replace(site, spellings=self._selection.naming.spellings(module))
         else:
             matrices = self.matrix({table: vocab_size}, width), self.matrix({head: vocab_size}, width)
         self.sites[table] = replace(self.sites[table], is_embedding=True)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from truestep.checkpoints.checkpoint import Checkpoint
-from truestep.checkpoints.naming import Selection
+from truestep.checkpoints.naming import Naming, Selection
 from truestep.checkpoints.weights import Weights
 from truestep.errors import CheckpointError
 from truestep.models import bert, idefics3, llama, qwen2_5_vl, qwen3_vl, qwen_vision
@@ -12,7 +12,7 @@ from truestep.models.family import Family, TextModel
 from truestep.models.tower import Tower
 
 FAMILIES = {
-    "llama": Family(llama.load_decoder),
+    "llama": Family(llama.load_decoder, naming=Naming(base="model.")),
     "idefics3": Family(idefics3.load_decoder, idefics3.load_tower, idefics3.NAMING),
     "smolvlm": Family(idefics3.load_decoder, idefics3.load_tower, idefics3.NAMING),
     "qwen2_5_vl": Family(qwen2_5_vl.load_decoder, qwen2_5_vl.load_tower, qwen_vision.NAMING),
@@ -44,9 +44,11 @@ def generates(config: Any) -> bool:
     return _family(config).generates
 
 
-def bytes_to_load(checkpoint: Checkpoint, *, decoder: bool = True, tower: bool = True) -> int:
+def bytes_to_load(
+    checkpoint: Checkpoint, *, decoder: bool = True, tower: bool = True, head: bool = True
+) -> int:
     """The memory that the weights will take, which is also what `load_parts` reports as progress."""
-    selection = Selection(_family(checkpoint.config).naming, decoder, tower)
+    selection = Selection(_family(checkpoint.config).naming, decoder, tower, head)
     tensors = checkpoint.tensors_to_load(selection.naming)
     return sum(tensor.loaded_bytes for name, tensor in tensors.items() if selection.includes(name))
 
@@ -56,10 +58,12 @@ def tower_version(checkpoint: Checkpoint) -> str:
     return checkpoint.tower_version(_family(checkpoint.config).naming)
 
 
-def load_parts(config: Any, weights: Weights, *, decoder: bool = True, tower: bool = True) -> Model:
+def load_parts(
+    config: Any, weights: Weights, *, decoder: bool = True, tower: bool = True, head: bool = True
+) -> Model:
     """Build the parts asked for, and check that the whole model has a use for every tensor."""
     family = _family(config)
-    weights.select(Selection(family.naming, decoder, tower))
+    weights.select(Selection(family.naming, decoder, tower, head))
     # A part that is left out is built too, from empty handles: that checks its tensors and lists its sites.
     built_tower = family.load_tower(config, weights) if family.load_tower else None
     built_decoder = family.load_text(config, weights)

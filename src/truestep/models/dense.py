@@ -46,7 +46,7 @@ class Dense:
             rope=self.rope,
             layers=layers,
             norm=RmsNorm.load(weights, f"{self.prefix}.norm", width, config.rms_norm_eps),
-            head=Head(head),
+            head=None if head is None else Head(head),
             deepstack=self.deepstack,
         )
 

@@ -18,7 +18,7 @@ from truestep.models.tower import Patches, Pixels, Tower, TowerLayer, chain_stag
 from truestep.scores import Floats
 
 VISION, CONNECTOR = "model.vision_model", "model.connector"
-NAMING = Naming(tower=(f"{VISION}.", f"{CONNECTOR}."))
+NAMING = Naming(base="model.", tower=(f"{VISION}.", f"{CONNECTOR}."))
 SIZES = (
     *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
     *("num_channels", "image_size", "patch_size"),

@@ -18,7 +18,7 @@ from truestep.ops.protocol import Rope
 from truestep.scores import Floats, Ints
 
 VISION, TEXT = "model.visual", "model.language_model"
-NAMING = Naming(tower=(f"{VISION}.",), renamed={f"{VISION}.": "visual.", f"{TEXT}.": "model."})
+NAMING = Naming(base="model.", tower=(f"{VISION}.",), renamed={f"{VISION}.": "visual.", f"{TEXT}.": "model."})
 EPS = 1e-6  # the config has no field for it
 SIZES = (
     *("hidden_size", "intermediate_size", "depth", "num_heads", "out_hidden_size"),
