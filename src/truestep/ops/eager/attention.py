@@ -1,37 +1,13 @@
-"""The paged cache, and attention over it."""
+"""Attention, over the paged cache or within a segment."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from truestep.batch import Batch
-from truestep.ops.eager.weights import torch_dtype
-from truestep.ops.protocol import Attention, CacheSpec
+from truestep.ops.eager.cache import EagerCache
+from truestep.ops.protocol import Attention
 
 TILE_QUERIES = 128  # so that a long prompt never holds queries × keys scores
-
-
-class EagerCache:
-    def __init__(self, spec: CacheSpec, blocks: int) -> None:
-        self.block_size = spec.block_size
-        # Each is [slots, keys or values, heads, head_dim]. They start unwritten, so the system commits
-        # their pages only as blocks are used.
-        self.layers = {
-            layer.layer: torch.empty(
-                (blocks * spec.block_size, 2, layer.kv_heads, layer.head_dim), dtype=torch_dtype(spec.dtype)
-            )
-            for layer in spec.layers
-        }
-
-    def copy_block(self, source: int, destination: int) -> None:
-        for store in self.layers.values():
-            blocks = torch.unflatten(store, 0, (-1, self.block_size))
-            blocks[destination] = blocks[source]
-
-    def slots(self, batch: Batch, table: int, start: int, stop: int) -> Tensor:
-        """Where a sequence keeps these positions."""
-        blocks, offsets = np.divmod(np.arange(start, stop), self.block_size)
-        return torch.from_numpy(batch.blocks[table + blocks].astype(np.int64) * self.block_size + offsets)
 
 
 def causal_attention(q: Tensor, kv: Tensor, spec: Attention, batch: Batch, cache: EagerCache) -> Tensor:
@@ -76,6 +52,8 @@ def bidirectional_attention(q: Tensor, kv: Tensor, spec: Attention, batch: Batch
 def _attend(q: Tensor, kv: Tensor, spec: Attention, masked: Tensor | None = None) -> Tensor:
     groups = torch.unflatten(q, 1, (spec.kv_heads, -1))
     scores = torch.einsum("qhgd,khd->hgqk", groups, kv[:, 0]) * spec.scale
+    if spec.softcap:
+        scores = spec.softcap * torch.tanh(scores / spec.softcap)
     if masked is not None:
         scores.masked_fill_(masked, -torch.inf)
     return torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), kv[:, 1]).flatten(1, 2)

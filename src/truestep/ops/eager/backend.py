@@ -1,5 +1,6 @@
 """The PyTorch back end: slower than the native one, and plain enough to check it against."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
@@ -9,14 +10,16 @@ import torch
 from numpy.typing import NDArray
 
 from truestep.batch import Batch, StepResult
-from truestep.ops.eager.attention import EagerCache
+from truestep.ops.eager.cache import EagerCache, state_shapes
 from truestep.ops.eager.ops import EagerOps, EagerRows, unwrap
 from truestep.ops.eager.readout import read_out
 from truestep.ops.eager.weights import (
     Adapters,
     EagerMatrix,
     FloatMatrix,
+    Join,
     QuantizedMatrix,
+    Shard,
     StackedMatrix,
     adapter_tensors,
 )
@@ -30,6 +33,7 @@ TILE_LOGITS = 1 << 22  # held at a time: 16 MB
 class EagerBackend:
     overlaps = False
     arithmetic = None
+    device = torch.device("cpu")
 
     def __init__(self, threads: int, debug_anomalies: bool = False) -> None:
         torch.set_num_threads(threads)
@@ -54,23 +58,31 @@ class EagerBackend:
         shape = (sum(matrix.shape[0] for matrix in matrices), matrices[0].shape[1])
         return Matrix(StackedMatrix(name, shape, matrices))
 
+    def shard(self, part: Matrix, join: Join, first_row: int = 0) -> Matrix:
+        """A matrix that processes share. Its product, or rows, are joined before a bias or sum is added.
+
+        Experts are joined once, after their weighted sum, as the first one's `down` says.
+        """
+        return Matrix(Shard(part, join, first_row))
+
     def vector(self, values: Floats) -> Vector:
         return Vector(torch.tensor(values, dtype=torch.float32))
+
+    def free_device_memory(self) -> int | None:
+        return None
 
     def block_bytes(self, spec: CacheSpec) -> int:
         width = sum(2 * layer.kv_heads * layer.head_dim for layer in spec.layers)
         return spec.block_size * width * spec.dtype.itemsize
 
     def state_bytes(self, spec: CacheSpec) -> int:
-        return 0
+        return 4 * sum(math.prod(shape) for layer in spec.recurrences for shape in state_shapes(layer))
 
     def cache(self, spec: CacheSpec, blocks: int, states: int = 0) -> Cache:
-        return EagerCache(spec, blocks)
+        return EagerCache(spec, blocks, states)
 
     def compile(self, forward: Forward, head: Head | None, cache: Cache | None) -> Program:
-        return EagerProgram(
-            forward, head and head.weight, cast(EagerCache | None, cache), self._adapters, self._debug
-        )
+        return EagerProgram(forward, head, cast(EagerCache | None, cache), self._adapters, self._debug)
 
     def set_adapter(self, slot: int, changes: Mapping[str, LowRank]) -> None:
         if changes:
@@ -85,7 +97,7 @@ class EagerBackend:
 @dataclass(frozen=True)
 class EagerProgram:
     forward: Forward
-    head: Matrix | None
+    head: Head | None
     cache: EagerCache | None
     adapters: Adapters
     debug: bool
@@ -103,18 +115,18 @@ class EagerProgram:
         result = self.run(batch)
         return lambda: result
 
-    def _read_out(self, ops: EagerOps, x: EagerRows, head: Matrix, batch: Batch) -> StepResult:
+    def _read_out(self, ops: EagerOps, x: EagerRows, head: Head, batch: Batch) -> StepResult:
         count = len(batch.readouts)
         widest = int(batch.readouts["top_logprobs"].max(initial=0))
         scores = Scores.zeros(count, widest, batch.candidates.shape[1])
         finite = np.zeros(count, np.bool_)
-        step = max(1, TILE_LOGITS // cast(EagerMatrix, head).shape[0])
+        step = max(1, TILE_LOGITS // Shard.of(head.weight).part.shape[0])
         for start in range(0, count, step):
             tile = EagerRows(x.values[start : start + step], x.rows[start : start + step])
             with ops.scope("the head"):
-                logits = unwrap(ops.linear(Rows(tile), head)).values.numpy()
-            for index, row in enumerate(logits, start):
-                finite[index] = np.isfinite(row).all()
-                if finite[index]:
-                    read_out(row, batch, index, scores)
+                logits = unwrap(ops.linear(Rows(tile), head.weight, head.bias)).values
+            if head.softcap:
+                logits = head.softcap * torch.tanh(logits / head.softcap)
+            for index, row in enumerate(logits.numpy(), start):
+                finite[index] = np.isfinite(row).all() and read_out(row, batch, index, scores)
         return StepResult(scores=scores, finite=finite, anomalies=ops.anomalies)

@@ -12,9 +12,21 @@ from torch import Tensor
 from torch.nn import functional
 
 from truestep.batch import Batch
-from truestep.ops.eager.attention import EagerCache, bidirectional_attention, causal_attention
-from truestep.ops.eager.weights import Adapters, EagerMatrix
-from truestep.ops.protocol import Activation, Attention, Matrix, Rope, Rows, Vector
+from truestep.ops.eager.attention import bidirectional_attention, causal_attention
+from truestep.ops.eager.cache import EagerCache
+from truestep.ops.eager.recurrence import delta_net
+from truestep.ops.eager.weights import Adapters, Shard
+from truestep.ops.protocol import (
+    Activation,
+    Attention,
+    DeltaWeights,
+    Experts,
+    Matrix,
+    Recurrence,
+    Rope,
+    Rows,
+    Vector,
+)
 from truestep.scores import Ints
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -22,6 +34,7 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
+    "sigmoid": torch.sigmoid,
 }
 
 
@@ -33,6 +46,29 @@ class EagerRows:
 
 def unwrap(x: Rows) -> EagerRows:
     return cast(EagerRows, x)
+
+
+def required(cache: EagerCache | None) -> EagerCache:
+    if cache is None:
+        raise ValueError("this program needs a cache")
+    return cache
+
+
+def look_up(table: Matrix, rows: Ints) -> Tensor:
+    shard = Shard.of(table)
+    if shard.part is table:
+        return cast(Tensor, shard.part.widen(rows.copy()))
+    own = rows - shard.first_row
+    nearest = own.clip(0, shard.part.shape[0] - 1)
+    return shard.join(torch.where(torch.from_numpy(own == nearest)[:, None], shard.part.widen(nearest), 0))
+
+
+def route(logits: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
+    """Each row's experts, and their shares of its output."""
+    chosen = logits.argsort(dim=1, descending=True, stable=True)[:, : experts.top_k]
+    if experts.renormalize:
+        return chosen, logits.gather(1, chosen).softmax(1)
+    return chosen, logits.softmax(1).gather(1, chosen)
 
 
 class EagerOps:
@@ -57,10 +93,14 @@ class EagerOps:
         batch = self._batch
         tokens = batch.token_ids.copy()
         tokens[batch.embedded_rows] = 0  # such a row's token need not be in the table
-        x = cast(EagerMatrix, table).widen(tokens)
+        x = look_up(table, tokens)
         if len(batch.embedded_rows):
             x[torch.tensor(batch.embedded_rows)] = torch.tensor(batch.embeddings[:, : x.shape[1]])
         return self._result("embed", x, self._every_row)
+
+    def embed_positions(self, table: Matrix) -> Rows:
+        x = look_up(table, self._batch.rope_positions[:, 0])
+        return self._result("embed_positions", x, self._every_row)
 
     def add_embeddings(self, x: Rows, part: int) -> Rows:
         batch, y = self._batch, unwrap(x).values.clone()
@@ -84,12 +124,33 @@ class EagerOps:
     def linear(self, x: Rows, weight: Matrix, bias: Vector | None = None, add: Rows | None = None) -> Rows:
         rows = unwrap(x).rows
         slots = self._batch.adapter_slots[rows]
-        y = cast(EagerMatrix, weight).multiply(unwrap(x).values, slots, self._adapters)
+        shard = Shard.of(weight)
+        y = shard.join(shard.part.multiply(unwrap(x).values, slots, self._adapters))
         if bias is not None:
             y += cast(Tensor, bias)
         if add is not None:
             y += unwrap(add).values
         return self._result("linear", y, rows)
+
+    def add(self, x: Rows, y: Rows) -> Rows:
+        return self._result("add", unwrap(x).values + unwrap(y).values, unwrap(x).rows)
+
+    def scale(self, x: Rows, factor: float) -> Rows:
+        return self._result("scale", unwrap(x).values * factor, unwrap(x).rows)
+
+    def experts(self, x: Rows, logits: Rows, experts: Experts, add: Rows | None = None) -> Rows:
+        inputs, rows = unwrap(x).values, unwrap(x).rows
+        chosen, shares = route(unwrap(logits).values, experts)
+        y = torch.zeros_like(inputs)
+        for expert in sorted(set(chosen.flatten().tolist())):
+            mine, ranks = torch.where(chosen == expert)
+            slots = self._batch.adapter_slots[rows[mine.numpy()]]
+            gate_up, down = (Shard.of(each[expert]).part for each in (experts.gate_up, experts.down))
+            gate, up = gate_up.multiply(inputs[mine], slots, self._adapters).chunk(2, dim=1)
+            inner = ACTIVATIONS[experts.activation](gate) * up
+            y[mine] += down.multiply(inner, slots, self._adapters) * shares[mine, ranks, None]
+        y = Shard.of(experts.down[0]).join(y)
+        return self._result("experts", y if add is None else y + unwrap(add).values, rows)
 
     def rms_norm(self, x: Rows, weight: Vector, eps: float) -> Rows:
         gain = cast(Tensor, weight)
@@ -125,11 +186,18 @@ class EagerOps:
         kv = torch.stack([keys, values], dim=1)
         if spec.layer is None:
             y = bidirectional_attention(queries, kv, spec, self._batch)
-        elif self._cache is None:
-            raise ValueError("this program needs a cache")
         else:
-            y = causal_attention(queries, kv, spec, self._batch, self._cache)
+            y = causal_attention(queries, kv, spec, self._batch, required(self._cache))
         return self._result("attention", y.flatten(1), self._every_row)
+
+    def delta_net(self, qkv: Rows, a: Rows, b: Rows, weights: DeltaWeights, spec: Recurrence) -> Rows:
+        inputs = (unwrap(qkv).values, unwrap(a).values, unwrap(b).values)
+        y = delta_net(*inputs, weights, spec, self._batch, required(self._cache))
+        return self._result("delta_net", y, self._every_row)
+
+    def apply(self, x: Rows, function: Callable[[Tensor], Tensor]) -> Rows:
+        """For collectives. The function keeps the rows, and leaves its argument as it was."""
+        return self._result("apply", function(unwrap(x).values), unwrap(x).rows)
 
     def _result(self, op: str, values: Tensor, rows: Ints) -> Rows:
         if self._debug:

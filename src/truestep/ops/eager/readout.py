@@ -10,13 +10,19 @@ LARGEST = np.finfo(np.float32).max
 
 
 @np.errstate(over="ignore", divide="ignore")  # extreme settings overflow, to values that are right
-def read_out(logits: Floats, batch: Batch, index: int, scores: Scores) -> None:
-    """Fill one row of the scores, from finite logits."""
+def read_out(logits: Floats, batch: Batch, index: int, scores: Scores) -> bool:
+    """Fill one row of the scores, from finite logits. False if there is no token left to draw."""
     readout = batch.readouts[index]
     token = int(readout["target"])
     if token == SAMPLE:
         adjustments = batch.adjustments[readout["adjustments_begin"] : readout["adjustments_end"]]
-        token = sample(adjust(logits, adjustments), readout)
+        adjusted = adjust(logits, adjustments)
+        for mask in batch.masks[batch.masked_readouts == index]:
+            allowed = np.unpackbits(mask.view(np.uint8), count=len(logits), bitorder="little")
+            adjusted[allowed == 0] = -np.inf
+        if adjusted.max() == -np.inf:
+            return False
+        token = sample(adjusted, readout)
     shifted = np.maximum((logits - logits.max()) / readout["score_temperature"], -LARGEST)
     logprobs = shifted - np.float32(np.log(np.exp(shifted).sum(dtype=np.float64)))
     top = _best(logits, int(readout["top_logprobs"]))
@@ -28,6 +34,7 @@ def read_out(logits: Floats, batch: Batch, index: int, scores: Scores) -> None:
     scores.top_logprobs[index, : len(top)] = logprobs[top]
     if batch.candidates.size:
         scores.candidate_logprobs[index] = logprobs[batch.candidates[index]]
+    return True
 
 
 def adjust(logits: Floats, adjustments: Records) -> Floats:
@@ -42,7 +49,7 @@ def adjust(logits: Floats, adjustments: Records) -> Floats:
 
 def sample(logits: Floats, readout: np.void) -> int:
     best = int(logits.argmax())
-    if readout["temperature"] == 0 or logits[best] == -np.inf:
+    if readout["temperature"] == 0:
         return best
     weights = np.exp((logits - logits[best]) / readout["temperature"])
     tokens = np.flatnonzero((weights >= readout["min_p"]) & (weights > 0))

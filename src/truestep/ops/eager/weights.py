@@ -1,7 +1,7 @@
 """Weights as PyTorch tensors."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from truestep.ops.protocol import LowRank
+from truestep.ops.protocol import LowRank, Matrix
 from truestep.ops.quantized import Quantized
 from truestep.scores import Ints
 
@@ -101,3 +101,20 @@ class StackedMatrix(EagerMatrix):
 
     def tiles(self) -> Iterator[Tensor]:
         return (tile for part in self.parts for tile in part.tiles())
+
+
+Join = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Shard:
+    """One process's part of a matrix. `join` makes the whole result from this part's, and may reuse it."""
+
+    part: Any
+    join: Join
+    first_row: int  # of a table: the rows that other parts hold are zeros here
+
+    @classmethod
+    def of(cls, matrix: Matrix) -> "Shard":
+        """A whole matrix is its own only shard."""
+        return matrix if isinstance(matrix, Shard) else cls(matrix, lambda whole: whole, 0)
