@@ -8,16 +8,19 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal, get_args, get_origin
 
 from truestep.errors import ConfigError
+from truestep.gpus import gpu_is_usable, parse_gpus
 
 # The attention kernels read the cache in pages of this many tokens.
 PAGE_TOKENS = 16
 
 NGRAM = "ngram"
 SPECULATIVE_TOKENS = 8
+CPU_STEP_TOKENS, GPU_STEP_TOKENS = 512, 4096
 
 Task = Literal["auto", "generate", "embed"]
-BackendName = Literal["native", "eager"]
-CacheType = Literal["auto", "float16", "float32"]
+BackendName = Literal["auto", "native", "eager", "cuda"]
+FloatType = Literal["auto", "bfloat16", "float16", "float32"]
+AttentionBackend = Literal["auto", "triton", "sdpa"]
 Quantization = Literal["none", "int8", "int4"]
 IsaName = Literal["auto", "avx512", "avx2", "neon", "portable"]
 
@@ -47,6 +50,15 @@ def _require_positive(settings: object, *names: str) -> None:
             raise ConfigError(f"{flag(name)} must be a whole number of at least 1, not {value!r}")
 
 
+def _graph_sizes(given: object) -> tuple[int, ...]:
+    """The command line gives them as text."""
+    if not isinstance(given, list | tuple | range) or not all(
+        re.fullmatch(r"[1-9][0-9]{0,5}", str(size)) for size in given
+    ):
+        raise ConfigError(f"--cudagraph-capture-sizes takes a list of row counts, like 1 2 4, not {given!r}")
+    return tuple(sorted(set(map(int, given))))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Limits:
     """Caps on what one call may ask for. Each is checked before the work is done."""
@@ -72,12 +84,20 @@ class Limits:
 
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig:
-    """What to load, and how to run it."""
+    """What to load, and how to run it. Once made, it names its back end and its step's tokens."""
 
     model: str
     revision: str | None = setting(None, "The branch, tag or commit of a hub model.")
     task: Task = setting("auto", "generate (and score) or embed; auto goes by the checkpoint's files.")
-    backend: BackendName = setting("native", "native (C++ kernels) or eager (PyTorch).")
+    device: str = setting("auto", "cpu, cuda, or a GPU for each rank, like cuda:0,1; auto prefers a GPU.")
+    backend: BackendName = setting("auto", "native (C++) or eager (PyTorch) on a CPU; cuda on a GPU.")
+    dtype: FloatType = setting("auto", "The type that a GPU computes in; auto is the checkpoint's.")
+    attention_backend: AttentionBackend = setting("auto", "A GPU's attention: triton (auto), or sdpa.")
+    enforce_eager: bool = setting(False, "Do not use CUDA graphs.")
+    cudagraph_capture_sizes: Sequence[int] = setting(
+        (), "The rows in each CUDA graph. Default: 1 2 4 8 16 24 32 48 64 and upward."
+    )
+    batch_invariant: bool = setting(False, "On a GPU too, give the same bits whatever the batch (slower).")
     isa: IsaName = setting("auto", "The native back end's instruction set; auto takes the fastest.")
     threads: int | None = setting(None, "Compute threads. Default: the cores this process may use.")
     tensor_parallel_size: int = setting(1, "Processes that each hold a share of every layer.")
@@ -91,9 +111,13 @@ class EngineConfig:
     )
     max_model_len: int | None = setting(None, "Tokens in a prompt plus its reply. Default: the model's.")
     max_num_seqs: int = setting(64, "Sequences that run together.")
-    max_num_batched_tokens: int = setting(512, "Tokens computed in one step.")
+    max_num_batched_tokens: int = setting(
+        None, f"Tokens computed in one step. Default: {CPU_STEP_TOKENS}, or {GPU_STEP_TOKENS} on a GPU."
+    )
     block_size: int = setting(16, "Tokens in a cache block; a multiple of 16.")
-    kv_cache_dtype: CacheType = setting("auto", "The type of cached keys and values; auto is float16.")
+    kv_cache_dtype: FloatType = setting(
+        "auto", "Of cached keys and values; auto is float16, or a GPU's --dtype."
+    )
     kv_cache_tokens: int | None = setting(None, "The cache's exact capacity, in tokens.")
     max_cache_size: int | str | None = setting(None, "A cap on the cache's memory, such as 4GiB.")
     max_memory_utilization: float = setting(0.8, "The share of the available memory that may be used.")
@@ -110,10 +134,21 @@ class EngineConfig:
     encoder_cache_size: int | str = setting("512MiB", "Memory for the embeddings of images.")
     max_encoder_batch: int = setting(8, "Images that are encoded together.")
     encoder_url: Sequence[str] = setting((), "Encoder workers that take the images; no tower is loaded here.")
+    discover_encoders: bool = False  # no tower is loaded, and encoder workers are given later
     encoder_api_key: str | None = setting(None, "The workers' key. Default: --api-key.")
     encoder_timeout: float = setting(300.0, "Seconds that a worker may take over one image.")
     debug_anomalies: bool = setting(False, "Name the first op and layer that produce a NaN or Inf (slow).")
     limits: Limits = field(default_factory=Limits)
+
+    @property
+    def remote_encoders(self) -> bool:
+        """Whether workers encode the images, and so no tower is loaded here."""
+        return bool(self.encoder_url) or self.discover_encoders
+
+    @property
+    def gpus(self) -> tuple[int, ...]:
+        """The index of each rank's GPU; none on a CPU."""
+        return parse_gpus(self.device, self.tensor_parallel_size) if self.backend == "cuda" else ()
 
     def __post_init__(self) -> None:
         for entry in fields(self):
@@ -147,5 +182,45 @@ class EngineConfig:
             raise ConfigError(f"--speculate takes {NGRAM} or a draft model, as text, not {self.speculate!r}")
         if self.num_speculative_tokens and not self.speculate:
             raise ConfigError("--num-speculative-tokens needs --speculate")
+        self._settle("backend", self._choose_backend())
+        self._settle("cudagraph_capture_sizes", _graph_sizes(self.cudagraph_capture_sizes))
+        if not self.max_num_batched_tokens:
+            self._settle("max_num_batched_tokens", GPU_STEP_TOKENS if self.gpus else CPU_STEP_TOKENS)
+        self._require_backend_support()
+
+    def _settle(self, name: str, value: object) -> None:
+        object.__setattr__(self, name, value)
+
+    def _choose_backend(self) -> str:
+        if self.device != "cpu":
+            parse_gpus(self.device, self.tensor_parallel_size)
+        if self.device == "auto":
+            if self.backend != "auto":
+                return self.backend
+            return "cuda" if self.isa == "auto" and gpu_is_usable() else "native"
+        possible = ("native", "eager") if self.device == "cpu" else ("cuda",)
+        if self.backend not in ("auto", *possible):
+            raise ConfigError(f"--backend {self.backend} does not run on --device {self.device}")
+        return possible[0] if self.backend == "auto" else self.backend
+
+    def _require_backend_support(self) -> None:
         if self.isa != "auto" and self.backend != "native":
             raise ConfigError(f"--isa applies to the native back end, not to {self.backend}")
+        needs_gpu = {
+            f"--dtype {self.dtype}": self.dtype not in ("auto", "float32"),
+            "--kv-cache-dtype bfloat16": self.kv_cache_dtype == "bfloat16",
+            "--attention-backend": self.attention_backend != "auto",
+            "--cudagraph-capture-sizes": bool(self.cudagraph_capture_sizes),
+        }
+        for name, given in needs_gpu.items():
+            if given and self.backend != "cuda":
+                raise ConfigError(f"{name} needs a GPU, but the {self.backend} back end runs on the CPU")
+        sdpa = self.attention_backend == "sdpa"
+        if self.batch_invariant and (sdpa or self.backend == "eager"):
+            other = "--attention-backend sdpa" if sdpa else "--backend eager"
+            raise ConfigError(f"--batch-invariant cannot be kept with {other}")
+        if self.cudagraph_capture_sizes and (sdpa or self.enforce_eager or self.debug_anomalies):
+            raise ConfigError(
+                "--cudagraph-capture-sizes needs graphs, which --enforce-eager, --debug-anomalies "
+                "and --attention-backend sdpa turn off"
+            )

@@ -1,17 +1,55 @@
-"""Picks the back end."""
+"""Picks the back end, and the types that it works in."""
 
-from truestep.config import EngineConfig
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from typing import cast
+
+from truestep.checkpoints.checkpoint import Checkpoint
+from truestep.checkpoints.quantized import QuantizedTensor
+from truestep.config import EngineConfig, FloatType
 from truestep.errors import ConfigError
 from truestep.execution import host
 from truestep.ops.protocol import Backend
 
 
-def open_backend(config: EngineConfig) -> Backend:
-    threads = config.threads or host.usable_cpus()
+def with_types(config: EngineConfig, checkpoint: Checkpoint) -> EngineConfig:
+    """The same settings, with what `auto` means for `dtype` and `kv_cache_dtype`."""
+    dtype = config.dtype
+    if dtype == "auto":
+        dtype = _stored_type(checkpoint) if config.gpus else "float32"
+    cache_type = config.kv_cache_dtype
+    if cache_type == "auto":
+        cache_type = dtype if config.gpus else "float16"
+    return replace(config, dtype=dtype, kv_cache_dtype=cache_type)
+
+
+def _stored_type(checkpoint: Checkpoint) -> FloatType:
+    """That of most of the matrices that are not quantised."""
+    sizes: Counter[str] = Counter()
+    for tensor in checkpoint.tensors.values():
+        if len(tensor.shape) > 1 and not isinstance(tensor, QuantizedTensor):
+            sizes[tensor.dtype.name] += tensor.loaded_bytes
+    floats = [name for name, _ in sizes.most_common() if "float" in name]
+    return cast(FloatType, floats[0]) if floats else "bfloat16"
+
+
+def open_backend(
+    config: EngineConfig, on_death: Callable[[BaseException], None] = lambda error: None
+) -> Backend:
+    """For a GPU, the settings come from `with_types`. `on_death` hears of a worker process that ends."""
+    return open_rank(config, 0)
+
+
+def open_rank(config: EngineConfig, rank: int) -> Backend:
+    """One process's back end."""
+    threads = max(1, (config.threads or host.usable_cpus()) // config.tensor_parallel_size)
     if config.backend == "native":
         from truestep.ops.native.backend import NativeBackend
 
         return NativeBackend(threads, config.isa, config.debug_anomalies)
+    if config.backend == "cuda":
+        raise ConfigError("the cuda back end is not built yet")
     try:
         from truestep.ops.eager.backend import EagerBackend
     except ModuleNotFoundError as error:
