@@ -16,6 +16,11 @@ from truestep.prompts.chat import Message, normalize_messages
 from truestep.prompts.length import LengthBound
 from truestep.prompts.spelling import Spelling
 
+# Nearly any text has a token in this many characters.
+_CHARACTERS_PER_TOKEN = 8
+# Cutting a text at a space does not change the tokens this far before the cut.
+_SETTLED_TOKENS = 256
+
 
 def tokenizer_fingerprint(tokenizer: Any) -> str:
     """A digest that two transformers tokenizers share when their ids mean the same tokens.
@@ -98,6 +103,42 @@ class Tokenizer:
         self._check(text, max_tokens, "prompt")
         return self._encode(text, add_special_tokens)
 
+    def encode_batch(self, texts: Sequence[str], max_tokens: int, param: str) -> list[list[int]]:
+        """Each text's ids. A text far beyond `max_tokens` may lose an end that `truncate` would cut."""
+        for text in texts:
+            self._check(text, None, param)
+        starts = [self._long_enough_start(text, max_tokens + _SETTLED_TOKENS) for text in texts]
+        return [encoding.ids for encoding in self._backend.encode_batch_fast(starts)]
+
+    @cached_property
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens that go before a text, and after it."""
+        encoding = self._backend.encode("a")
+        own = [index for index, text in enumerate(encoding.sequence_ids) if text is not None]
+        return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else (encoding.ids, [])
+
+    def truncate(self, ids: list[int], length: int) -> list[int]:
+        """Cut on the tokenizer's `truncation_side`, keeping the special tokens there."""
+        before, after = self.frame
+        if self._tokenizer.truncation_side == "left":
+            kept = before if ids[: len(before)] == before else []
+            return [*kept, *ids[len(ids) - length + len(kept) :]]
+        kept = after if ids[len(ids) - len(after) :] == after else []
+        return [*ids[: length - len(kept)], *kept]
+
+    def is_special(self, token_id: int) -> bool:
+        return token_id in self._tokenizer.all_special_ids
+
+    def lowercasing(self) -> "Tokenizer":
+        """A copy that reads text in lower case, but still knows its special tokens."""
+        from tokenizers import normalizers
+
+        other = copy.deepcopy(self._tokenizer)
+        backend = other.backend_tokenizer
+        rest = [] if backend.normalizer is None else [backend.normalizer]
+        backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *rest])
+        return Tokenizer(other)
+
     def encode_chat(
         self,
         messages: Sequence[Message],
@@ -177,6 +218,17 @@ class Tokenizer:
         # The batch call releases the GIL, and its fast form skips the offsets.
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
+
+    def _long_enough_start(self, text: str, tokens: int) -> str:
+        """Tokenising a whole book takes seconds, and a hundred times its size in memory."""
+        size = tokens * _CHARACTERS_PER_TOKEN
+        while 2 * size < len(text) and self._tokenizer.truncation_side != "left":
+            if (size := text.find(" ", size)) < 0:
+                break
+            if len(self._encode(text[:size], add_special_tokens=False)) > tokens:
+                return text[:size]
+            size *= 4
+        return text
 
     def _check(self, text: str, max_tokens: int | None, param: str) -> None:
         try:

@@ -1,0 +1,155 @@
+"""Texts to pooling requests, and their results to vectors, by the checkpoint's recipe."""
+
+from collections.abc import Iterable, Sequence
+from numbers import Integral
+
+import numpy as np
+
+from truestep.batch import ROPE_AXES
+from truestep.checkpoints.sentence import Recipe
+from truestep.config import Limits
+from truestep.errors import InvalidRequestError
+from truestep.prompts.tokenizer import Tokenizer
+from truestep.request import Completion, Pooling, Request, SamplingParams
+from truestep.scores import Floats, Ints
+
+Input = str | Sequence[int]
+
+NO_SAMPLING = SamplingParams(max_tokens=0, seed=0)
+SMALLEST_NORM = 1e-12  # as in PyTorch: a vector of zeros stays one
+
+
+class Embedder:
+    """`requests` blocks while it tokenises. `width` is that of the model's hidden states."""
+
+    def __init__(
+        self, recipe: Recipe, tokenizer: Tokenizer, max_model_len: int, width: int, limits: Limits
+    ) -> None:
+        self.recipe = recipe
+        self.width = width * len(recipe.modes)
+        self._tokenizer = tokenizer.lowercasing() if recipe.lower_case else tokenizer
+        self._max_tokens = max_model_len
+        self._max_inputs = limits.max_embedding_inputs
+
+    def requests(
+        self,
+        inputs: Sequence[Input],
+        *,
+        prompt_name: str | None = None,
+        truncate: bool | int = False,
+        dimensions: int | None = None,
+        adapter: str | None = None,
+        priority: int = 0,
+        cache_salt: str | None = None,
+    ) -> list[Request]:
+        """One for each input. Ids get no prompt and no special tokens. `dimensions` is only checked."""
+        self._check_inputs(inputs)
+        self._kept_dimensions(dimensions)
+        prompt, limit = self._prompt(prompt_name), self._length_limit(truncate)
+        texts = [prompt + item for item in inputs if isinstance(item, str)]
+        if prompt_name is not None and len(texts) < len(inputs):
+            raise InvalidRequestError("prompt_name applies to texts, not to token ids", "prompt_name")
+        encoded = iter(self._tokenizer.encode_batch(texts, limit, "input"))
+        prompt_tokens = self._unpooled_tokens(prompt)
+        requests = []
+        for index, item in enumerate(inputs):
+            ids, skip = (next(encoded), prompt_tokens) if isinstance(item, str) else (list(item), 0)
+            if len(ids) > limit:
+                if truncate is False:
+                    raise self._too_long(index, item, ids)
+                ids = self._tokenizer.truncate(ids, limit)
+            requests.append(
+                Request(
+                    prompt_ids=ids,
+                    sampling=NO_SAMPLING,
+                    pooling=Pooling(modes=self.recipe.modes, skip=max(0, min(skip, len(ids) - 1))),
+                    rope_positions=self._positions(ids),
+                    adapter=adapter,
+                    priority=priority,
+                    cache_salt=cache_salt,
+                )
+            )
+        return requests
+
+    def vectors(self, completions: Sequence[Completion], dimensions: int | None = None) -> Floats:
+        """`[inputs, dimensions]`. Vectors are cut first, so that those of a normalising model stay units."""
+        kept = self._kept_dimensions(dimensions)
+        vectors = np.empty((len(completions), kept), np.float32)
+        for vector, completion in zip(vectors, completions, strict=True):
+            assert completion.pooled is not None
+            cut = completion.pooled[:kept]
+            vector[:] = _unit(cut) if self.recipe.normalize else cut
+        return vectors
+
+    def _check_inputs(self, inputs: Sequence[Input]) -> None:
+        if not len(inputs):
+            raise InvalidRequestError("there is no input", "input")
+        if len(inputs) > self._max_inputs:
+            raise InvalidRequestError(
+                f"the call has {len(inputs)} inputs, but the limit is {self._max_inputs} "
+                "(--max-embedding-inputs)",
+                "input",
+            )
+        for index, item in enumerate(inputs):
+            if isinstance(item, bytes) or not isinstance(item, Sequence | np.ndarray):
+                raise InvalidRequestError(f"input {index} must be a text or a list of token ids", "input")
+            if not len(item):
+                raise InvalidRequestError(f"input {index} is empty", "input")
+
+    def _prompt(self, name: str | None) -> str:
+        prompts = self.recipe.prompts
+        if name is None:
+            return prompts.get(self.recipe.default_prompt_name or "", "")
+        if not isinstance(name, str) or name not in prompts:
+            known = f"this model's are {', '.join(prompts)}" if prompts else "this model has none"
+            raise InvalidRequestError(f"there is no prompt named {name!r:.80}: {known}", "prompt_name")
+        return prompts[name]
+
+    def _unpooled_tokens(self, prompt: str) -> int:
+        """The prompt's tokens, with the special ones before them, if the recipe leaves them out."""
+        if self.recipe.include_prompt or not prompt:
+            return 0
+        ids = self._tokenizer.encode(prompt)
+        return len(ids) - self._tokenizer.is_special(ids[-1]) if ids else 0
+
+    def _length_limit(self, truncate: bool | int) -> int:
+        if isinstance(truncate, bool):
+            return self._max_tokens
+        shortest = sum(map(len, self._tokenizer.frame)) + 1
+        return _count("truncate", truncate, shortest, self._max_tokens)
+
+    def _kept_dimensions(self, dimensions: int | None) -> int:
+        if dimensions is None:
+            return min(self.recipe.truncate_dim or self.width, self.width)
+        return _count("dimensions", dimensions, 1, self.width)
+
+    def _too_long(self, index: int, item: Input, ids: list[int]) -> InvalidRequestError:
+        # A long text is not read to its end.
+        count = f"at least {len(ids)}" if isinstance(item, str) else len(ids)
+        return InvalidRequestError(
+            f"input {index} has {count} tokens, but the limit is {self._max_tokens}: shorten it, "
+            "or ask for truncation (truncate_prompt_tokens: -1, or in Python truncate=True)",
+            "input",
+        )
+
+    def _positions(self, ids: Iterable[int]) -> Ints | None:
+        if (padding := self.recipe.position_padding) is None:
+            return None
+        counted = np.array([token != padding for token in ids], np.bool_)
+        positions = (padding + counted * counted.cumsum()).astype(np.int32)
+        return positions.repeat(ROPE_AXES).reshape(-1, ROPE_AXES)
+
+
+def _count(name: str, value: object, least: int, most: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
+        raise InvalidRequestError(
+            f"{name} must be a whole number from {least} to {most}, not {value!r:.40}", name
+        )
+    return int(value)
+
+
+def _unit(vector: Floats) -> Floats:
+    """A running sum has one order on every CPU, which `sum` and `dot` do not."""
+    wide = vector.astype(np.float64)
+    norm = np.sqrt(np.cumsum(wide * wide)[-1])
+    return (wide / max(float(norm), SMALLEST_NORM)).astype(np.float32)
