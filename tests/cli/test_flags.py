@@ -14,7 +14,9 @@ from truestep.server.listener import listen, reserve
 from truestep.server.settings import ServerSettings
 
 SETTINGS = [entry for kind in (ServerSettings, EngineConfig, Limits) for entry in fields(kind)]
-FLAGS = [flag(entry.name) for entry in SETTINGS if entry.name not in ("model", "limits", "enable_updates")]
+FLAGS = [
+    flag(entry.name) for entry in SETTINGS if "help" in entry.metadata and entry.name != "enable_updates"
+]
 
 
 @pytest.fixture
@@ -100,6 +102,63 @@ def test_the_key_may_come_from_the_environment(parse, monkeypatch):
     assert main(["serve", "m"]) == 1
 
 
+def test_variables_set_every_kind_of_flag_and_flags_win(parse, monkeypatch):
+    variables = {
+        "MODEL": "m",
+        "PORT": "1",
+        "MAX_N": "2",
+        "ENABLE_PREFIX_CACHING": "false",
+        "LORA_MODULES": "a=p 'b=my folder'",
+        "MM_PROCESSOR_KWARGS": '{"x": 1}',
+    }
+    for name, value in variables.items():
+        monkeypatch.setenv(f"TRUESTEP_{name}", value)
+    config, settings = parse("--max-n 3")
+    assert settings == ServerSettings(port=1)
+    assert config == EngineConfig(
+        model="m",
+        limits=Limits(max_n=3),
+        enable_prefix_caching=False,
+        lora_modules={"a": "p", "b": "my folder"},
+        mm_processor_kwargs={"x": 1},
+    )
+
+
+@pytest.mark.parametrize("setting", ["PORT=x", "PORT=70000", "BACKEND=gpu", "SSL_CERTFILE=", "ENCODER_URL='"])
+def test_a_bad_variable_is_named(parse, monkeypatch, capsys, setting):
+    name, value = f"TRUESTEP_{setting}".split("=")
+    monkeypatch.setenv(name, value)
+    assert main(["serve", "m"]) != 0
+    assert name in capsys.readouterr().err
+
+
+def test_kubernetes_variables_pass_and_a_misspelt_one_gets_a_warning(parse, monkeypatch, capsys):
+    monkeypatch.setenv("TRUESTEP_PORT", "tcp://10.0.0.1:80")
+    monkeypatch.setenv("TRUESTEP_SERVICE_HOST", "10.0.0.1")
+    monkeypatch.setenv("TRUESTEP_APIKEY", "secret")
+    assert parse("m")[1] == ServerSettings()
+    assert (
+        capsys.readouterr().err == "warning: TRUESTEP_APIKEY sets nothing: did you mean TRUESTEP_API_KEY?\n"
+    )
+
+
+def test_the_help_is_grouped_by_topic_and_keeps_the_key_secret(monkeypatch, capsys):
+    monkeypatch.setenv("TRUESTEP_API_KEY", "sesame")
+    assert main(["serve", "--help"]) == 0
+    shown = capsys.readouterr().out
+    sections = dict(section.split(":\n", 1) for section in shown.split("\n\n") if ":\n  " in section[:20])
+    assert "--ssl-keyfile" in sections["TLS"] and "--block-size" in sections["Cache"]
+    assert "sesame" not in shown
+
+
+def test_the_version_is_the_installed_one(capsys, monkeypatch, tmp_path):
+    (tmp_path / "truestep-9.8.dist-info").mkdir()
+    (tmp_path / "truestep-9.8.dist-info/METADATA").write_text("Name: truestep\nVersion: 9.8\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert main(["--version"]) == 0
+    assert capsys.readouterr().out == "truestep 9.8\n"
+
+
 @pytest.mark.parametrize(
     "mistake",
     [
@@ -113,6 +172,8 @@ def test_the_key_may_come_from_the_environment(parse, monkeypatch):
         *("--api-key=", "--lora-modules a", "--lora-modules a=p a=q", "--lora-modules m=p"),
         *("--mm-processor-kwargs {", "--mm-processor-kwargs [1]", "--view-order a,,b", "--view-order a,a"),
         *("--num-views 0", "--num-views 3 --view-order a,b"),
+        *("--ssl-keyfile k", "--ssl-certfile /no/such/file", f"--ssl-certfile {__file__}"),
+        *("--ssl-cert-reqs 3", "--ssl-cert-reqs 2", "--ssl-ca-certs c"),
     ],
 )
 def test_a_mistake_is_one_line_that_names_the_flag(parse, capsys, mistake):

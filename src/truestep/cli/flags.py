@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import MISSING, Field, fields
+from fnmatch import fnmatchcase
 from inspect import Parameter
 from types import NoneType, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
@@ -11,6 +12,26 @@ import typer
 
 from truestep.config import flag
 from truestep.errors import ConfigError
+
+PAIRS = "NAME=PATH..."
+
+# The sections of `--help`, in order, each with patterns of the fields in it. The first match counts.
+TOPICS = {
+    "Server": "host port served_model_name api_key update_root drain_seconds access_log",
+    "TLS": "ssl_*",
+    "Fleet": "gateway* advertise*",
+    "Model": "revision task adapter_path lora_modules quantization* max_model_len *_parser",
+    "Compute": "backend device isa threads tensor_parallel_size max_num_* *specula* debug_anomalies",
+    "GPU": "dtype attention_backend enforce_eager cudagraph_* batch_invariant",
+    "Cache": "max_memory_utilization max_cache_size kv_cache_* block_size enable_prefix_caching",
+    "Images": "mm_* *media_* encoder_* max_encoder_batch view_order num_views",
+    "Limits": "max_*",
+}
+
+
+def _topic(name: str) -> str | None:
+    matches = (topic for topic, patterns in TOPICS.items() for x in patterns.split() if fnmatchcase(name, x))
+    return next(matches, None)
 
 
 def _flag_fields(settings: type) -> Iterator[Field[Any]]:
@@ -32,7 +53,7 @@ def _is_json(entry: Field[Any]) -> bool:
 def _metavar(entry: Field[Any]) -> str | None:
     if _is_json(entry):
         return "JSON"
-    return "NAME=PATH..." if _is_mapping(entry) else "TEXT..." if _is_list(entry) else None
+    return PAIRS if _is_mapping(entry) else "TEXT..." if _is_list(entry) else None
 
 
 def _flag_type(annotation: Any) -> Any:
@@ -55,6 +76,7 @@ def parameters(settings: type, *, without: Sequence[str] = ()) -> Iterator[Param
             f"{name}/--no-{name[2:]}" if entry.type is bool else name,
             help=entry.metadata["help"],
             metavar=_metavar(entry),
+            rich_help_panel=entry.metadata.get("topic") or _topic(entry.name),
         )
         yield Parameter(
             entry.name,
@@ -101,25 +123,3 @@ def _pairs(name: str, items: Sequence[str]) -> dict[str, str]:
             raise ConfigError(f"{flag(name)} names {key!r} twice")
         pairs[key] = value
     return pairs
-
-
-def repeat_mapping_flags(settings: type, arguments: Sequence[str]) -> list[str]:
-    """Turn `--flag a b`, as vLLM takes it, into `--flag a --flag b`, as typer does."""
-    entries = {flag(entry.name): entry for entry in _flag_fields(settings)}
-    repeated = list(arguments[:1])  # the command
-    current, has_value, has_model = "", True, False
-    for argument in arguments[1:]:
-        entry = entries.get(current)
-        if argument.startswith("-"):
-            current, equals, _ = argument.partition("=")
-            switch = entries.get(current.replace("--no-", "--", 1))
-            has_value = bool(equals) or (switch is not None and switch.type is bool)
-        elif not has_value:
-            has_value = True
-        # Only its place tells a list's value from the model's name.
-        elif entry and ((_is_mapping(entry) and "=" in argument) or (_is_list(entry) and has_model)):
-            repeated.append(current)
-        else:
-            current, has_model = "", True
-        repeated.append(argument)
-    return repeated

@@ -2,31 +2,40 @@
 
 import sys
 from collections.abc import Sequence
+from typing import Annotated
 
 import typer
 
 from truestep.cli.batch import batch
 from truestep.cli.bench import bench
 from truestep.cli.chat import chat
+from truestep.cli.command import Command
 from truestep.cli.encoder import encoder
-from truestep.cli.flags import repeat_mapping_flags
 from truestep.cli.gateway import gateway
 from truestep.cli.serve import serve
-from truestep.config import EngineConfig
 from truestep.errors import TruestepError
+from truestep.version import version
 
 # Plain help, because the boxed kind cuts long flags short on an 80-column terminal.
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-app.command()(serve)
-app.command()(chat)
-app.command()(batch)
-app.command()(bench)
-app.command()(gateway)
-app.command()(encoder)
+for command in (serve, chat, batch, gateway, encoder):
+    app.command(cls=Command)(command)
+app.command()(bench)  # it calls other people's servers, so our variables must not reach it
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print("truestep", version())
+        raise typer.Exit
 
 
 @app.callback()
-def _describe() -> None:
+def _describe(
+    _: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit."),
+    ] = False,
+) -> None:
     """Fast inference for language models that gives the same bits every time."""
 
 
@@ -34,7 +43,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status. A mistake is one line, not a traceback."""
     arguments = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
-        status = app(repeat_mapping_flags(EngineConfig, arguments), "truestep", standalone_mode=False)
+        status = app(list(arguments), "truestep", standalone_mode=False)
     except typer.TyperException as error:
         return _fail(error.format_message(), 2)
     except TruestepError as error:

@@ -3,12 +3,11 @@
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
-from starlette.middleware import Middleware
 
-from truestep.config import parse_size
 from truestep.engine.core import EngineCore
 from truestep.server.errors import error_reply
-from truestep.server.middleware import Envelope, FollowClient, RequireKey
+from truestep.server.middleware import standard_middleware
+from truestep.server.page import page_routes
 from truestep.server.routes import (
     chat,
     completions,
@@ -28,15 +27,10 @@ FAMILIES = (completions, chat, embeddings, scoring, views, token_generate, sglan
 
 
 def create_app(engine: EngineCore, settings: ServerSettings) -> FastAPI:
-    guards = [] if settings.api_key is None else [Middleware(RequireKey, settings.api_key)]
     app = FastAPI(
         title="truestep",
         openapi_url=None,  # FastAPI's own /docs page loads scripts from other hosts
-        middleware=[
-            Middleware(Envelope),
-            *guards,
-            Middleware(FollowClient, parse_size(settings.max_body_size)),
-        ],
+        middleware=standard_middleware(settings),
         # FastAPI answers these two itself, in its own format, unless told otherwise.
         exception_handlers={HTTPException: _refuse, RequestValidationError: _refuse},
     )
@@ -46,6 +40,7 @@ def create_app(engine: EngineCore, settings: ServerSettings) -> FastAPI:
     app.state.threads = PromptThreads(engine.config.limits.max_waiting_calls)
     for family in FAMILIES:
         app.include_router(family.router)
+    app.router.routes += page_routes()
     return app
 
 

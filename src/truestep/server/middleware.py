@@ -3,16 +3,77 @@
 import asyncio
 import hashlib
 import hmac
+import logging
 import re
+import time
 import uuid
+from urllib.parse import quote
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from truestep.config import parse_size
 from truestep.server.errors import error_reply
+from truestep.server.page import PAGE_PATHS
+from truestep.server.settings import HttpSettings
 
-OPEN_PATHS = frozenset({"/health"})
+log = logging.getLogger(__name__)
+
+OPEN_PATHS = PAGE_PATHS | {"/health", "/openapi.json"}
+# Machines ask for these every few seconds, so only their failures are logged.
+POLLED_PATHS = frozenset({"/health", "/metrics", "/identity"})
+# nginx's status for a client that left before its reply began.
+CLIENT_LEFT = 499
+
+
+def standard_middleware(settings: HttpSettings, polled: frozenset[str] = POLLED_PATHS) -> list[Middleware]:
+    """The layers around the routes of a server or a gateway, outermost first."""
+    return [
+        *([Middleware(AccessLog, polled)] if settings.access_log else []),
+        Middleware(Envelope),
+        *([] if settings.api_key is None else [Middleware(RequireKey, settings.api_key)]),
+        Middleware(FollowClient, parse_size(settings.max_body_size)),
+    ]
+
+
+class AccessLog:
+    """Logs one line as each request ends. Its body, query and key stay out of it."""
+
+    def __init__(self, app: ASGIApp, polled: frozenset[str] = POLLED_PATHS) -> None:
+        self.app = app
+        self.polled = polled
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started = time.perf_counter()
+        head: Message = {"status": CLIENT_LEFT, "headers": []}
+        size, whole = 0, False
+
+        async def send_and_note(message: Message) -> None:
+            nonlocal head, size, whole
+            if message["type"] == "http.response.start":
+                head = message
+            else:
+                size += len(message.get("body", b""))
+                whole = not message.get("more_body", False)
+            await send(message)
+
+        try:
+            await self.app(scope, receive, send_and_note)
+        finally:
+            if head["status"] >= 400 or scope["path"] not in self.polled:
+                log.info(
+                    "%s %s %s %d %.3fs %dB id=%s%s",
+                    (scope.get("client") or "-")[0],
+                    scope["method"],
+                    quote(scope["path"][:200], errors="replace"),  # so that it cannot forge a line
+                    head["status"],
+                    time.perf_counter() - started,
+                    size,
+                    Headers(raw=head["headers"]).get("x-request-id", "-"),
+                    "" if whole else " unfinished",
+                )
 
 
 class Envelope:

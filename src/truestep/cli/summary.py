@@ -1,0 +1,33 @@
+"""What a server says of itself as it starts."""
+
+import ipaddress
+import logging
+import resource
+import sys
+from contextlib import suppress
+
+from truestep.execution.host import available_memory
+from truestep.server.settings import HttpSettings
+from truestep.version import version
+
+log = logging.getLogger(__name__)
+
+
+def log_summary(description: str, settings: HttpSettings) -> None:
+    """`description` names what is served: for an engine, its model, back end, threads and cache."""
+    log.info("truestep %s: %s", version(), description)
+    # Linux counts kibibytes, and macOS bytes.
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    log.info("Memory: %s MiB taken to start, %s MiB still available", *_mebibytes(peak, available_memory()))
+    if settings.api_key is None and settings.ssl_cert_reqs != 2 and not _is_loopback(settings.host):
+        log.warning("Whoever can reach %s can use this server: set --api-key", settings.host)
+
+
+def _mebibytes(*counts: int) -> list[str]:
+    return [f"{count >> 20:,}" for count in counts]
+
+
+def _is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
