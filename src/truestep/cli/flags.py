@@ -19,7 +19,7 @@ PAIRS = "NAME=PATH..."
 TOPICS = {
     "Server": "host port served_model_name api_key update_root drain_seconds access_log",
     "TLS": "ssl_*",
-    "Fleet": "gateway* advertise*",
+    "Fleet": "register* advertise_url discover_encoders",
     "Model": "revision task adapter_path lora_modules quantization* max_model_len *_parser",
     "Compute": "backend device isa threads tensor_parallel_size max_num_* *specula* debug_anomalies",
     "GPU": "dtype attention_backend enforce_eager cudagraph_* batch_invariant",
