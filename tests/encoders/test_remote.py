@@ -266,3 +266,49 @@ def test_proxies_in_the_environment_are_ignored(
         monkeypatch.setenv("no_proxy", "")
         with jobs.connect(worker.url) as remote:
             jobs.run(remote, jobs.make(0))
+
+
+def test_workers_may_join_and_leave(jobs: Jobs, worker: Worker, spare: Worker) -> None:
+    registry = CollectorRegistry()
+    with jobs.connect(registry=registry) as remote:
+        with pytest.raises(EncoderUnavailableError, match="None has joined"):
+            remote.check_available()
+        remote.set_workers([worker.url])
+        with worker.busy():
+            futures = [remote.submit(jobs.make(seed)) for seed in range(20)]
+            eventually(lambda: worker.metric("requests") == 16)
+            remote.set_workers([spare.url, f"{spare.url}/"])
+            assert [state["url"] for state in remote.states] == [spare.url]
+            futures[-1].result(PATIENCE)  # it was waiting for the first worker
+        for seed, future in enumerate(futures):
+            jobs.check(jobs.make(seed), future)
+        assert (worker.metric("images_total"), spare.metric("images_total")) == (16, 4)
+        labelled = {sample.labels["worker"] for family in registry.collect() for sample in family.samples}
+        assert labelled == {spare.url}
+        with pytest.raises(InvalidRequestError, match="an encoder's URL must look like"):
+            remote.set_workers([worker.url, "nonsense"])
+        assert [state["url"] for state in remote.states] == [spare.url]
+    with pytest.raises(EngineStoppedError):
+        remote.set_workers([])
+
+
+def test_a_dropped_worker_that_fails_hands_its_images_on(
+    jobs: Jobs, worker: Worker, spare: Worker, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    with jobs.connect() as remote, worker.busy():
+        remote.set_workers([worker.url])
+        future = remote.submit(jobs.make(0))
+        eventually(lambda: worker.metric("requests") == 1)
+        remote.set_workers([spare.url])
+        monkeypatch.setattr(worker.core, "_closed", True)
+        jobs.check(jobs.make(0), future)
+
+
+def test_configured_workers_stay_and_wrong_ones_are_set_aside(
+    jobs: Jobs, worker: Worker, other_vlm: Path
+) -> None:
+    with working(other_vlm) as other, jobs.connect(worker.url) as remote:
+        remote.set_workers([other.url])
+        assert [state["live"] for state in remote.states] == [True, False]
+        remote.set_workers([])
+        jobs.run(remote, jobs.make(0))

@@ -19,7 +19,7 @@ def open_encoder(
     prompts: ImagePrompts,
     registry: CollectorRegistry,
 ) -> Encoder:
-    if config.encoder_url:
+    if config.remote_encoders:
         from truestep.engine.encoding.remote import RemoteEncoders  # brings in an HTTP client
 
         return RemoteEncoders(config, runner.model.tower_version, registry)

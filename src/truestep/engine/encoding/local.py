@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from truestep.batch import NO_ADAPTER
 from truestep.engine.encoding.protocol import Encoding
-from truestep.errors import EngineStoppedError
+from truestep.errors import EngineStoppedError, InvalidRequestError
 from truestep.execution.host import usable_cpus
 from truestep.images import Image
 from truestep.scores import Floats
@@ -47,6 +47,9 @@ class LocalEncoder:
     @property
     def states(self) -> None:
         return None
+
+    def set_workers(self, urls: Sequence[str]) -> None:
+        raise InvalidRequestError("this engine has its own vision tower, so it takes no encoder workers")
 
     def expect(self, weights: str) -> None:
         """The local tower is replaced together with the decoder."""

@@ -1,4 +1,4 @@
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -41,6 +41,9 @@ class Encoder(Protocol):
     @property
     def states(self) -> list[dict[str, Any]] | None:
         """Those of the workers, if there are any."""
+
+    def set_workers(self, urls: Sequence[str]) -> None:
+        """Replace the workers that were found while serving. It blocks while the new ones are probed."""
 
     def expect(self, weights: str) -> None:
         """Hear of updated weights, before the first image for them comes."""

@@ -6,9 +6,11 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
-from typing import Any
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
 
 import httpx
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
@@ -24,13 +26,16 @@ log = logging.getLogger(__name__)
 
 # An image leaves its favourite worker once that has this many times the mean load.
 LOAD_BOUND = 1.25
+OUTCOMES = ("encoded", "failed", "refused", "cancelled")
+
+T = TypeVar("T")
 
 
 class RemoteEncoders:
     """Its methods are for any thread. The requests run on an event loop of its own."""
 
     def __init__(self, config: EngineConfig, weights: str, registry: CollectorRegistry) -> None:
-        urls = dict.fromkeys(map(_checked_url, config.encoder_url))
+        self._configured = _checked_urls(config.encoder_url)
         self._timeout = config.encoder_timeout
         self._http = httpx.AsyncClient(
             headers=_authorization(config.encoder_api_key),
@@ -40,16 +45,19 @@ class RemoteEncoders:
         )
         self._changed = asyncio.Event()  # a worker's load or state
         self._turn = asyncio.Lock()  # images get a worker in the order they came
-        wanted = Identity.here(weights, config.backend)
-        self._links = [Link(url, self._http, wanted, self._changed.set) for url in urls]
-        self._metrics = _Metrics(registry, self._links)
+        self._listing = asyncio.Lock()  # lists take effect in the order they came
+        self._wanted = Identity.here(weights, config.backend)
+        self._links: list[Link] = []  # replaced, never edited, because other threads read it
+        # Those too, and dropped ones that still hold images.
+        self._watched: dict[Link, asyncio.Task[None]] = {}
+        self._metrics = _Metrics(registry)
         self._closing = threading.Lock()
         self._closed = False
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="truestep-encoders", daemon=True)
         self._thread.start()
         try:
-            asyncio.run_coroutine_threadsafe(self._start(), self._loop).result()
+            self._run(partial(self._replace_links, self._configured, strict=True)).result()
         except BaseException:
             self.close()
             raise
@@ -71,14 +79,21 @@ class RemoteEncoders:
         """Tell it of updated weights, so that `states` is right before the next image comes."""
         with self._closing:
             if not self._closed:
-                for link in self._links:
-                    self._loop.call_soon_threadsafe(link.expect, weights)
+                self._loop.call_soon_threadsafe(self._expect, weights)
 
     def submit(self, encoding: Encoding) -> Future[Floats]:
-        with self._closing:
-            if self._closed:
-                raise EngineStoppedError("the encoder is closed")
-            return asyncio.run_coroutine_threadsafe(self._encode(encoding), self._loop)
+        return self._run(partial(self._encode, encoding))
+
+    def set_workers(self, urls: Sequence[str]) -> None:
+        """Use these workers beside those of --encoder-url. Returns once the new ones have been probed.
+
+        A worker that is dropped gets no more images, but finishes those that it holds.
+        """
+        try:
+            wanted = _checked_urls([*self._configured, *urls])
+        except ConfigError as error:
+            raise InvalidRequestError(str(error).replace("--encoder-url", "an encoder's URL", 1)) from None
+        self._run(partial(self._replace_links, wanted)).result()
 
     def close(self) -> None:
         with self._closing:
@@ -90,14 +105,49 @@ class RemoteEncoders:
         self._thread.join()
         self._loop.close()
 
-    async def _start(self) -> None:
-        await asyncio.gather(*(link.probe() for link in self._links))
+    def _run(self, job: Callable[[], Awaitable[T]]) -> Future[T]:
+        async def until_closed() -> T:
+            try:
+                return await job()
+            except asyncio.CancelledError:
+                if self._closed:
+                    raise EngineStoppedError("the encoder is closed") from None
+                raise
+
+        with self._closing:
+            if self._closed:
+                raise EngineStoppedError("the encoder is closed")
+            return asyncio.run_coroutine_threadsafe(until_closed(), self._loop)
+
+    async def _replace_links(self, urls: Sequence[str], strict: bool = False) -> None:
+        async with self._listing:
+            known = {link.url: link for link in self._watched}
+            links = [known.get(url) or Link(url, self._http, self._wanted, self._changed.set) for url in urls]
+            new = [link for link in links if link not in self._links]
+            # The old list serves meanwhile, so that no image finds every worker unprobed.
+            await asyncio.gather(*(link.probe() for link in new))
+            for link in new:
+                link.expect(self._wanted.weights)
+                if problem := link.problem(link.wanted.weights):
+                    if strict and link.misconfigured:
+                        raise ConfigError(f"--encoder-url {link.url} is refused: {problem}")
+                    log.warning("The encoder at %s will be used once it is up: %s", link.url, problem)
+                if link not in self._watched:
+                    self._watched[link] = asyncio.create_task(link.watch())
+                    self._metrics.follow(link)
+            self._links = links
+            self._forget_dropped()
+            self._changed.set()
+
+    def _forget_dropped(self) -> None:
+        for link in [link for link in self._watched if link not in self._links and not link.load]:
+            self._watched.pop(link).cancel()
+            self._metrics.forget(link)
+
+    def _expect(self, weights: str) -> None:
+        self._wanted = replace(self._wanted, weights=weights)
         for link in self._links:
-            if problem := link.problem(link.wanted.weights):
-                if link.misconfigured:
-                    raise ConfigError(f"--encoder-url {link.url} is refused: {problem}")
-                log.warning("The encoder at %s will be used once it is up: %s", link.url, problem)
-        self._watchers = [asyncio.create_task(link.watch()) for link in self._links]
+            link.expect(weights)
 
     async def _stop(self) -> None:
         tasks = asyncio.all_tasks() - {asyncio.current_task()}
@@ -108,31 +158,25 @@ class RemoteEncoders:
 
     async def _encode(self, encoding: Encoding) -> Floats:
         failures: dict[Link, str] = {}
-        try:
-            await self._follow_weights(encoding.weights)
-            while link := await self._choose(encoding, failures):
-                try:
-                    return await self._attempt(link, encoding)
-                except WorkerError as error:
-                    failures[link] = str(error)
-        except asyncio.CancelledError:
-            if self._closed:
-                raise EngineStoppedError("the encoder is closed") from None
-            raise
+        await self._follow_weights(encoding.weights)
+        while link := await self._choose(encoding, failures):
+            try:
+                return await self._attempt(link, encoding)
+            except WorkerError as error:
+                failures[link] = str(error)
         raise self._unavailable(failures, encoding.weights)
 
     async def _follow_weights(self, weights: str) -> None:
         """After an update, the workers may have been restarted with the new weights, unseen."""
-        for link in self._links:
-            link.expect(weights)
+        self._expect(weights)
         if all(link.problem(weights) for link in self._links):
             await asyncio.gather(*(link.probe() for link in self._links if not link.problem(None)))
 
     async def _choose(self, encoding: Encoding, failures: dict[Link, str]) -> Link | None:
         """Waits while every worker that could take the image is full."""
-        ranked = sorted(self._links, key=lambda link: _affinity(link.url, encoding.image.key))
         async with self._turn:
-            while live := [x for x in ranked if x not in failures and not x.problem(encoding.weights)]:
+            while live := [x for x in self._links if x not in failures and not x.problem(encoding.weights)]:
+                live.sort(key=lambda link: _affinity(link.url, encoding.image.key))
                 if free := [link for link in live if link.load < link.capacity]:
                     bound = math.ceil(LOAD_BOUND * (sum(link.load for link in live) + 1) / len(live))
                     return next((link for link in free if link.load < bound), free[0])
@@ -152,14 +196,16 @@ class RemoteEncoders:
             raise
         finally:
             self._metrics.requests.labels(link.url, outcome).inc()
+            self._forget_dropped()
 
     def _unavailable(self, failures: dict[Link, str], weights: str | None) -> EncoderUnavailableError:
-        causes = (f"{link.url}: {failures.get(link) or link.problem(weights)}" for link in self._links)
-        return EncoderUnavailableError(f"no encoder worker can take the image. {'; '.join(causes)}")
+        problems = {link: link.problem(weights) for link in self._links} | failures
+        causes = "; ".join(f"{link.url}: {problem}" for link, problem in problems.items())
+        return EncoderUnavailableError(f"no encoder worker can take the image. {causes or 'None has joined'}")
 
 
 class _Metrics:
-    def __init__(self, registry: CollectorRegistry, links: Sequence[Link]) -> None:
+    def __init__(self, registry: CollectorRegistry) -> None:
         prefix, labels = "truestep:encoder_worker", ["worker"]
         self.requests = Counter(
             f"{prefix}_requests", "Images sent, by outcome.", [*labels, "outcome"], registry=registry
@@ -173,19 +219,28 @@ class _Metrics:
         )
         self._live = Gauge(f"{prefix}_live", "1 if the worker is in use.", labels, registry=registry)
         self._load = Gauge(f"{prefix}_in_flight", "Images that the worker holds.", labels, registry=registry)
-        for link in links:
-            self._follow(link)
 
-    def _follow(self, link: Link) -> None:
+    def follow(self, link: Link) -> None:
         self._live.labels(link.url).set_function(lambda: not link.problem(link.wanted.weights))
         self._load.labels(link.url).set_function(lambda: link.load)
-        for outcome in ("encoded", "failed", "refused", "cancelled"):
+        self.seconds.labels(link.url)
+        for outcome in OUTCOMES:
             self.requests.labels(link.url, outcome)
+
+    def forget(self, link: Link) -> None:
+        for metric in (self._live, self._load, self.seconds):
+            metric.remove(link.url)
+        for outcome in OUTCOMES:
+            self.requests.remove(link.url, outcome)
 
 
 def _affinity(url: str, key: str) -> bytes:
     """Rendezvous hashing: every replica ranks the workers alike, and a lost one moves only its own images."""
     return hashlib.sha256(f"{url} {key}".encode()).digest()
+
+
+def _checked_urls(texts: Sequence[str]) -> list[str]:
+    return list(dict.fromkeys(map(_checked_url, texts)))
 
 
 def _checked_url(text: str) -> str:
