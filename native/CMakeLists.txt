@@ -9,11 +9,21 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 find_package(Threads REQUIRED)
 
 # Only explicit FMAs may fuse, or results would depend on the compiler's choices.
-add_library(core STATIC attention.cpp isa.cpp linear.cpp plan.cpp pool.cpp readout.cpp rowwise.cpp
-  sampling.cpp)
+add_library(core STATIC attention.cpp delta_net.cpp experts.cpp isa.cpp linear.cpp plan.cpp pool.cpp
+  readout.cpp rowwise.cpp sampling.cpp)
 target_compile_options(core PUBLIC -ffp-contract=off -fno-math-errno PRIVATE -Wall -Wextra -Wno-psabi)
 target_include_directories(core PUBLIC .)
 target_link_libraries(core PUBLIC Threads::Threads)
+
+# Builds from the same sources give the same bits, so a hash of the sources names the arithmetic.
+file(GLOB sources CONFIGURE_DEPENDS CMakeLists.txt *.cpp *.h kernels/*.cpp kernels/*.h simd/*.h)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${sources})
+set(hash "")
+foreach(source ${sources})
+  file(SHA256 ${source} own)
+  string(SHA256 hash "${hash}${own}")
+endforeach()
+set_source_files_properties(isa.cpp PROPERTIES COMPILE_DEFINITIONS TRUESTEP_SOURCE_HASH="${hash}")
 
 # The same kernel source, once for each instruction set, each in a namespace of that name.
 function(add_isa name)

@@ -114,7 +114,7 @@ void attention(Machine& machine, const AttentionShape& shape, const CacheLayer& 
   const auto tile_at = [&](int index) {
     const auto [source, first, count] = tasks[index];
     const Segment& segment = segments[source / shape.kv_heads];
-    QueryTile tile{sources[source], count, dim, shape.scale, {}, {}, {}, {}};
+    QueryTile tile{sources[source], count, dim, shape.scale, shape.softcap, {}, {}, {}, {}};
     for (int i = 0; i < count; ++i) {
       const int offset = (first + i) / group, position = start_of(segment) + offset;
       const int column = (source % shape.kv_heads * group + (first + i) % group) * dim;

@@ -17,7 +17,7 @@ TRUESTEP_INLINE constexpr int ceil_div(int count, int size) { return (count + si
 TRUESTEP_INLINE constexpr int round_up(int count, int size) { return ceil_div(count, size) * size; }
 
 enum class Format { kFloat32, kFloat16, kBfloat16, kInt8, kInt4 };
-enum class Activation { kSilu, kGeluTanh, kGelu, kRelu };
+enum class Activation { kSilu, kGeluTanh, kGelu, kRelu, kSigmoid };
 
 // Inputs to quantised weights are rounded to bytes, in blocks that share a scale.
 struct InputBlock {
@@ -92,6 +92,18 @@ struct AttentionShape {
   float scale;
   int window;  // 0 for none
   bool causal;
+  float softcap = 0;  // 0 for none
+};
+
+// A sequence's state is its last taps - 1 inputs, then [value_heads][value_dim / 32][key_dim][32].
+struct DeltaShape {
+  int key_heads, value_heads, key_dim, value_dim, taps;
+
+  int channels() const { return 2 * key_heads * key_dim + value_heads * value_dim; }
+  size_t history_floats() const { return round_up((taps - 1) * channels(), kLanes); }
+  size_t state_floats() const {
+    return history_floats() + size_t(value_heads) * key_dim * round_up(value_dim, kStrip);
+  }
 };
 
 // One sequence's keys and values for one head of one layer. A page holds 16 tokens: keys as

@@ -37,4 +37,6 @@ std::vector<const Kernels*> supported_kernels() {
   return found;
 }
 
+const char* source_hash() { return TRUESTEP_SOURCE_HASH; }
+
 }  // namespace truestep

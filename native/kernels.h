@@ -18,7 +18,7 @@ struct Product {
   const std::byte* packed;  // from Kernels::pack, tile after tile
   Tiling tiling;
   int first_tile, last_tile, first_strip, last_strip;
-  int next_strip;  // where this thread goes on, for prefetching
+  const std::byte* next;  // the weights with which this thread goes on, for prefetching
   const Matrix* weight;
   const float* bias;  // or null
   Rows add, out;      // add.data may be null
@@ -33,7 +33,7 @@ constexpr int kSpan = 256;
 struct QueryTile {
   Pages pages;
   int count, head_dim;
-  float scale;
+  float scale, softcap;
   const float* query[kMaxTileRows];
   float* out[kMaxTileRows];
   int begin[kMaxTileRows], end[kMaxTileRows];
@@ -43,6 +43,15 @@ constexpr int kMaxHeadDim = 512;
 
 // A query's attention so far is its weighted sum of values, then the largest score and the weights' sum.
 TRUESTEP_INLINE constexpr int partial_floats(int head_dim) { return round_up(head_dim, kLanes) + kLanes; }
+
+// A strip of one value head's state, and a sequence's rows to carry it through.
+struct DeltaStrip {
+  float* state;  // [key_dim][32]
+  int key_dim, columns;
+  Rows inputs;
+  int query, key, value, decay, strength;  // where they are in a row of the inputs
+  Rows out;
+};
 
 // With d = (logit - max) * scale: the sums of exp(d) and of d * exp(d).
 struct Moments {
@@ -68,6 +77,10 @@ struct Kernels {
   void (*merge)(const QueryTile&, const float* partials, float* totals);
   void (*finish)(const QueryTile&, const float* totals);
 
+  void (*recur)(const DeltaStrip&);
+
+  void (*soft_cap)(float* x, int count, float cap);
+  void (*mask)(const float* logits, const uint32_t* allowed, int count, float* out);
   bool (*all_finite)(const float* x, int count);
   float (*maximum)(const float* x, int count);
   int (*count_above)(const float* x, int count, float threshold);

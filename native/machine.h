@@ -52,6 +52,7 @@ struct Machine {
   Pool pool;
   std::mutex running;  // one plan at a time
   Scratch activations, packed, low_rank, partials, uncached_pages, logits, sampling;
+  Scratch expert_rows, expert_inner, delta_rows;
 };
 
 }  // namespace truestep

@@ -31,6 +31,13 @@ std::span<T> values(nb::handle owner, const char* name, ptrdiff_t expected = -1)
   return {array.data(), array.size()};
 }
 
+template <class T>
+ptrdiff_t columns(nb::handle owner, const char* name) {
+  const Array<T> array = field<T>(owner, name);
+  if (array.ndim() != 2) throw nb::type_error(name);
+  return array.shape(1);
+}
+
 template <class Record>
 std::span<const Record> records(nb::handle owner, const char* name) {
   const nb::object array = owner.attr(name);
@@ -47,8 +54,10 @@ Rows rows_of(const Array<float>& array) {
 Readouts readouts_of(nb::handle batch, nb::handle result) {
   const auto rows = records<Readout>(batch, "readouts");
   const nb::object scores = result.attr("scores");
-  const ptrdiff_t count = rows.size(), top = field<int32_t>(scores, "top_ids").shape(1);
-  const ptrdiff_t candidates = field<const int32_t>(batch, "candidates").shape(1);
+  const ptrdiff_t count = rows.size(), top = columns<int32_t>(scores, "top_ids");
+  const ptrdiff_t candidates = columns<const int32_t>(batch, "candidates");
+  const auto masked = values<const int32_t>(batch, "masked_readouts");
+  const ptrdiff_t mask_words = columns<const uint32_t>(batch, "masks");
   return {
       rows,
       records<Adjustment>(batch, "adjustments"),
@@ -59,7 +68,10 @@ Readouts readouts_of(nb::handle batch, nb::handle result) {
        values<float>(scores, "entropy", count).data(), values<int32_t>(scores, "top_ids", count * top).data(),
        values<float>(scores, "top_logprobs", count * top).data(),
        values<float>(scores, "candidate_logprobs", count * candidates).data(),
-       values<bool>(result, "finite", count).data(), int(top)}};
+       values<bool>(result, "finite", count).data(), int(top)},
+      masked,
+      values<const uint32_t>(batch, "masks", masked.size() * mask_words).data(),
+      int(mask_words)};
 }
 
 // Reads a Batch and fills a StepResult, with the GIL released.
@@ -71,6 +83,7 @@ void run(Plan& plan, nb::handle batch, nb::handle result, std::optional<Array<in
   step.adapter_slots = values<const int32_t>(batch, "adapter_slots", rows).data();
   step.segments = records<Segment>(batch, "segments");
   step.blocks = values<const int32_t>(batch, "blocks");
+  step.state_slots = values<const int32_t>(batch, "state_slots");
   step.readout_rows = values<const int32_t>(batch, "readout_rows");
   step.embeddings = rows_of(field<float>(batch, "embeddings"));
   step.embedded_rows = values<const int32_t>(batch, "embedded_rows", step.embeddings.count);
@@ -85,6 +98,7 @@ void run(Plan& plan, nb::handle batch, nb::handle result, std::optional<Array<in
 
 NB_MODULE(_core, m) {
   m.attr("MAX_HEAD_DIM") = kMaxHeadDim;
+  m.attr("SOURCE_HASH") = source_hash();
   m.def("supported_isas", [] {
     std::vector<std::string> names;
     for (const Kernels* kernels : supported_kernels()) names.push_back(kernels->name);
@@ -101,7 +115,8 @@ NB_MODULE(_core, m) {
       .value("silu", Activation::kSilu)
       .value("gelu_tanh", Activation::kGeluTanh)
       .value("gelu", Activation::kGelu)
-      .value("relu", Activation::kRelu);
+      .value("relu", Activation::kRelu)
+      .value("sigmoid", Activation::kSigmoid);
 
   nb::class_<Machine>(m, "Machine")
       .def("__init__", [](Machine* self, size_t isa,
@@ -135,23 +150,41 @@ NB_MODULE(_core, m) {
             new (self) Linear{parts, bias ? bias->data() : nullptr, &adapters};
           },
           nb::arg(), nb::arg().none().noconvert(), nb::arg());
+  nb::class_<Experts>(m, "Experts")
+      .def(nb::init<std::vector<Linear>, std::vector<Linear>, Activation, int, bool>());
   nb::class_<CacheLayer>(m, "CacheLayer")
       .def("__init__", [](CacheLayer* self) { new (self) CacheLayer{nullptr, 0, 0, 0, Format::kFloat32}; })
       .def("__init__", [](CacheLayer* self, Bytes blocks, size_t offset, int block_pages, Format format) {
         new (self) CacheLayer{reinterpret_cast<std::byte*>(blocks.data()) + offset, blocks.shape(1),
                               int(blocks.shape(0)), block_pages, format};
       });
-  nb::class_<AttentionShape>(m, "AttentionShape").def(nb::init<int, int, int, float, int, bool>());
+  nb::class_<AttentionShape>(m, "AttentionShape").def(nb::init<int, int, int, float, int, bool, float>());
+  nb::class_<DeltaShape>(m, "DeltaShape")
+      .def(nb::init<int, int, int, int, int>())
+      .def_prop_ro("state_floats", &DeltaShape::state_floats);
+  nb::class_<DeltaNet>(m, "DeltaNet")
+      .def("__init__", [](DeltaNet* self, DeltaShape shape, Array<float> convolution, Array<float> log_rate,
+                          Array<float> step_bias) {
+        new (self) DeltaNet{shape, convolution.data(), log_rate.data(), step_bias.data()};
+      });
+  nb::class_<StateLayer>(m, "StateLayer")
+      .def("__init__", [](StateLayer* self, Array<float> slots, size_t offset) {
+        new (self) StateLayer{slots.data() + offset, slots.shape(1), int(slots.shape(0))};
+      });
   nb::class_<Rope>(m, "Rope").def(nb::init<std::vector<float>, std::vector<int>, float>());
   nb::class_<View>(m, "View").def(nb::init<>()).def(nb::init<size_t, int, int, int, bool>());
 
   nb::class_<Plan>(m, "Plan")
       .def(nb::init<Machine&, size_t>(), nb::keep_alive<1, 2>())
       .def("embed", &Plan::embed)
+      .def("embed_positions", &Plan::embed_positions)
       .def("inputs", &Plan::inputs)
       .def("add_embeddings", &Plan::add_embeddings)
       .def("readout_rows", &Plan::readout_rows)
       .def("linear", &Plan::linear)
+      .def("experts", &Plan::experts)
+      .def("add", &Plan::add)
+      .def("scale", &Plan::scale)
       .def("rms_norm", [](Plan& self, View x, Array<float> weight, float eps,
                           View out) { self.rms_norm(x, {weight.data(), weight.size()}, eps, out); })
       .def("layer_norm", [](Plan& self, View x, Array<float> weight, Array<float> bias, float eps,
@@ -160,6 +193,7 @@ NB_MODULE(_core, m) {
       .def("rope_angles", &Plan::rope_angles)
       .def("rope", &Plan::rope)
       .def("attention", &Plan::attention)
+      .def("delta_net", &Plan::delta_net)
       .def("read_out", &Plan::read_out)
       .def("output", &Plan::output)
       .def("run", &run, nb::arg(), nb::arg(), nb::arg().none().noconvert());

@@ -1,12 +1,22 @@
 // The ops that a plan replays. Each splits its outputs into tasks for the pool, and never splits a sum.
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <span>
 
 #include "machine.h"
 
 namespace truestep {
+
+// Calls visit(row) in tasks of about 8,000 values: fewer are not worth another thread's time.
+template <class Visit>
+void for_rows(Machine& machine, Rows rows, Visit visit) {
+  const int task_rows = ceil_div(8192, rows.width);
+  machine.pool.run(ceil_div(rows.count, task_rows), [&](int task, int) {
+    for (int row = task * task_rows; row < std::min(rows.count, (task + 1) * task_rows); ++row) visit(row);
+  });
+}
 
 struct LowRank {
   Matrix down, up;
@@ -21,7 +31,25 @@ struct Linear {
   const Adapters* adapters;
 };
 
-void linear(Machine&, const Linear&, Rows x, const int32_t* adapter_slots, Rows add, Rows out);
+struct LinearCall {
+  const Linear& layer;
+  Rows x;
+  const int32_t* adapter_slots;
+  Rows add, out;
+};
+
+// The threads share out all the calls' tasks at once.
+void linear(Machine&, std::span<const LinearCall>);
+inline void linear(Machine& machine, const LinearCall& call) { linear(machine, {&call, 1}); }
+
+struct Experts {
+  std::vector<Linear> gate_up, down;
+  Activation activation;
+  int top_k;
+  bool renormalize;
+};
+
+void experts(Machine&, const Experts&, Rows x, Rows logits, const int32_t* adapter_slots, Rows add, Rows out);
 
 // One layer's part of every block: [kv head][page of the block].
 struct CacheLayer {
@@ -34,6 +62,22 @@ struct CacheLayer {
 void attention(Machine&, const AttentionShape&, const CacheLayer&, std::span<const Segment>,
                std::span<const int32_t> blocks, Rows q, Rows k, Rows v, Rows out);
 
+struct DeltaNet {
+  DeltaShape shape;
+  const float* convolution;  // [taps][channels]
+  const float *log_rate, *step_bias;
+};
+
+// One layer's part of every state slot.
+struct StateLayer {
+  float* base;
+  size_t slot_floats;
+  int slots;
+};
+
+void delta_net(Machine&, const DeltaNet&, const StateLayer&, std::span<const Segment>,
+               std::span<const int32_t> state_slots, Rows qkv, Rows a, Rows b, Rows out);
+
 struct Rope {
   std::vector<float> frequencies;
   std::vector<int> axes;
@@ -41,6 +85,8 @@ struct Rope {
 };
 
 void embed(Machine&, const Matrix& table, const int32_t* tokens, Rows out);
+void add(Machine&, Rows x, Rows y, Rows out);
+void scale(Machine&, Rows x, float factor, Rows out);
 void rms_norm(Machine&, Rows x, std::span<const float> weight, float eps, Rows out);
 void layer_norm(Machine&, Rows x, const float* weight, const float* bias, float eps, Rows out);
 void activate(Machine&, Activation, Rows x, Rows times, Rows out);
@@ -65,8 +111,13 @@ struct Readouts {
   const int32_t* candidates;
   int candidate_width;
   Results results;
+  std::span<const int32_t> masked = {};  // the readouts that have a mask, in order
+  const uint32_t* masks = nullptr;
+  int mask_words = 0;
 };
 
-void read_out(Machine&, const Linear& head, Rows hidden, const int32_t* adapter_slots, const Readouts&);
+// A softcap of 0 is none.
+void read_out(Machine&, const Linear& head, float softcap, Rows hidden, const int32_t* adapter_slots,
+              const Readouts&);
 
 }  // namespace truestep

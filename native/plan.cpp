@@ -60,22 +60,31 @@ void Plan::place_embeddings(View out) const {
 }
 
 void Plan::embed(const Matrix& table, View out) {
-  add(out, [=, this](const Step& step) {
+  append(out, [=, this](const Step& step) {
     require(all_below(step.tokens, table.outputs), "a token is outside the vocabulary");
     truestep::embed(machine_, table, step.tokens.data(), at(out));
     place_embeddings(out);
   });
 }
 
+void Plan::embed_positions(const Matrix& table, View out) {
+  append(out, [=, this](const Step& step) {
+    std::vector<int32_t> positions(step.tokens.size());
+    for (size_t row = 0; row < positions.size(); ++row) positions[row] = step.rope_positions[row * kRopeAxes];
+    require(all_below(positions, table.outputs), "a position is outside the model's table");
+    truestep::embed(machine_, table, positions.data(), at(out));
+  });
+}
+
 void Plan::inputs(View out) {
-  add(out, [=, this](const Step& step) {
+  append(out, [=, this](const Step& step) {
     require(step.embedded_rows.size() == step.tokens.size(), "every row needs an embedding");
     place_embeddings(out);
   });
 }
 
 void Plan::add_embeddings(View x, int part, View out) {
-  add(out, [=, this](const Step& step) {
+  append(out, [=, this](const Step& step) {
     const Rows from = at(x), to = at(out), given = step.embeddings;
     require(given.count == 0 || given.width >= (part + 1) * to.width, "the embeddings are too narrow");
     for (int row = 0; row < to.count; ++row) std::copy_n(from[row], to.width, to[row]);
@@ -87,7 +96,7 @@ void Plan::add_embeddings(View x, int part, View out) {
 }
 
 void Plan::readout_rows(View x, View out) {
-  add(out, [=, this](const Step& step) {
+  append(out, [=, this](const Step& step) {
     const Rows from = at(x), to = at(out);
     for (int i = 0; i < to.count; ++i) std::copy_n(from[step.readout_rows[i]], to.width, to[i]);
   });
@@ -96,49 +105,71 @@ void Plan::readout_rows(View x, View out) {
 void Plan::linear(const Linear& layer, View x, View residual, View out) {
   weights_.push_back(layer.parts.front());
   const size_t next = weights_.size();
-  add(out, [=, this](const Step&) {
-    truestep::linear(machine_, layer, at(x), slots_of(x), at(residual), at(out));
+  append(out, [=, this](const Step&) {
+    truestep::linear(machine_, {layer, at(x), slots_of(x), at(residual), at(out)});
     read_ahead(next);
   });
 }
 
+void Plan::experts(const Experts& experts, View x, View logits, View residual, View out) {
+  append(out, [=, this](const Step&) {
+    truestep::experts(machine_, experts, at(x), at(logits), slots_of(x), at(residual), at(out));
+  });
+}
+
+void Plan::add(View x, View y, View out) {
+  append(out, [=, this](const Step&) { truestep::add(machine_, at(x), at(y), at(out)); });
+}
+
+void Plan::scale(View x, float factor, View out) {
+  append(out, [=, this](const Step&) { truestep::scale(machine_, at(x), factor, at(out)); });
+}
+
 void Plan::rms_norm(View x, std::span<const float> weight, float eps, View out) {
-  add(out, [=, this](const Step&) { truestep::rms_norm(machine_, at(x), weight, eps, at(out)); });
+  append(out, [=, this](const Step&) { truestep::rms_norm(machine_, at(x), weight, eps, at(out)); });
 }
 
 void Plan::layer_norm(View x, const float* weight, const float* bias, float eps, View out) {
-  add(out, [=, this](const Step&) { truestep::layer_norm(machine_, at(x), weight, bias, eps, at(out)); });
+  append(out, [=, this](const Step&) { truestep::layer_norm(machine_, at(x), weight, bias, eps, at(out)); });
 }
 
 void Plan::activate(Activation function, View x, View times, View out) {
-  add(out, [=, this](const Step&) { truestep::activate(machine_, function, at(x), at(times), at(out)); });
+  append(out, [=, this](const Step&) { truestep::activate(machine_, function, at(x), at(times), at(out)); });
 }
 
 void Plan::rope_angles(const Rope& rope, View out) {
-  add(out,
-      [=, this](const Step& step) { truestep::rope_angles(machine_, rope, step.rope_positions, at(out)); });
+  append(out, [=, this](const Step& step) {
+    truestep::rope_angles(machine_, rope, step.rope_positions, at(out));
+  });
 }
 
 void Plan::rope(View x, View angles, int head_dim, View out) {
-  add(out, [=, this](const Step&) { truestep::rope(machine_, at(x), at(angles), head_dim, at(out)); });
+  append(out, [=, this](const Step&) { truestep::rope(machine_, at(x), at(angles), head_dim, at(out)); });
 }
 
 void Plan::attention(const AttentionShape& shape, const CacheLayer& cache, View q, View k, View v, View out) {
-  add(out, [=, this](const Step& step) {
+  append(out, [=, this](const Step& step) {
     truestep::attention(machine_, shape, cache, step.segments, step.blocks, at(q), at(k), at(v), at(out));
   });
 }
 
-void Plan::read_out(const Linear& head, View x) {
+void Plan::delta_net(const DeltaNet& net, const StateLayer& states, View qkv, View a, View b, View out) {
+  append(out, [=, this](const Step& step) {
+    truestep::delta_net(machine_, net, states, step.segments, step.state_slots, at(qkv), at(a), at(b),
+                        at(out));
+  });
+}
+
+void Plan::read_out(const Linear& head, float softcap, View x) {
   weights_.push_back(head.parts.front());
-  add({}, [=, this](const Step& step) {
+  append({}, [=, this](const Step& step) {
     require(step.readouts.rows.size() == size_t(at(x).count), "each output row needs one readout");
-    truestep::read_out(machine_, head, at(x), slots_of(x), step.readouts);
+    truestep::read_out(machine_, head, softcap, at(x), slots_of(x), step.readouts);
   });
 }
 
 void Plan::output(View x) {
-  add({}, [=, this](const Step& step) {
+  append({}, [=, this](const Step& step) {
     const Rows from = at(x);
     require(step.hidden.count == from.count && step.hidden.width == from.width, "the output does not fit");
     for (int row = 0; row < from.count; ++row) std::copy_n(from[row], from.width, step.hidden[row]);

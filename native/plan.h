@@ -18,7 +18,7 @@ struct Step {
   std::span<const int32_t> tokens;
   const int32_t *rope_positions, *adapter_slots;
   std::span<const Segment> segments;
-  std::span<const int32_t> blocks, readout_rows, embedded_rows;
+  std::span<const int32_t> blocks, state_slots, readout_rows, embedded_rows;
   Rows embeddings;
   Readouts readouts;
   Rows hidden;            // receives the output of a plan without a head
@@ -30,17 +30,22 @@ class Plan {
   Plan(Machine& machine, size_t row_floats) : machine_(machine), row_floats_(row_floats) {}
 
   void embed(const Matrix& table, View out);
+  void embed_positions(const Matrix& table, View out);
   void inputs(View out);
   void add_embeddings(View x, int part, View out);
   void readout_rows(View x, View out);
   void linear(const Linear& layer, View x, View residual, View out);
+  void experts(const Experts& experts, View x, View logits, View residual, View out);
+  void add(View x, View y, View out);
+  void scale(View x, float factor, View out);
   void rms_norm(View x, std::span<const float> weight, float eps, View out);
   void layer_norm(View x, const float* weight, const float* bias, float eps, View out);
   void activate(Activation function, View x, View times, View out);
   void rope_angles(const Rope& rope, View out);
   void rope(View x, View angles, int head_dim, View out);
   void attention(const AttentionShape& shape, const CacheLayer& cache, View q, View k, View v, View out);
-  void read_out(const Linear& head, View x);
+  void delta_net(const DeltaNet& net, const StateLayer& states, View qkv, View a, View b, View out);
+  void read_out(const Linear& head, float softcap, View x);
   void output(View x);
 
   void run(const Step& step);
@@ -51,7 +56,7 @@ class Plan {
     std::function<void(const Step&)> run;
   };
 
-  void add(View out, std::function<void(const Step&)> run) { ops_.push_back({out, std::move(run)}); }
+  void append(View out, std::function<void(const Step&)> run) { ops_.push_back({out, std::move(run)}); }
   Rows at(View view) const;
   const int32_t* slots_of(View view) const;
   void place_embeddings(View out) const;

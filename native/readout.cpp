@@ -25,20 +25,36 @@ void check(const Readouts& readouts, int vocabulary) {
     valid &= 0 <= id && id < vocabulary;
   }
   if (!valid) throw std::out_of_range("a readout is outside the vocabulary");
+
+  int previous = -1;
+  for (int row : readouts.masked) {
+    valid &= previous < row && size_t(row) < readouts.rows.size();
+    valid &= readouts.mask_words >= ceil_div(vocabulary, 32);
+    previous = row;
+  }
+  if (!valid) throw std::out_of_range("a mask has no readout, or does not cover the vocabulary");
 }
 
-void read_row(const Kernels& kernels, std::span<const float> logits, const Readouts& readouts, size_t row,
-              RowScratch scratch) {
+const uint32_t* mask_of(const Readouts& readouts, int row) {
+  const auto found = std::ranges::lower_bound(readouts.masked, row);
+  if (found == readouts.masked.end() || *found != row) return nullptr;
+  return readouts.masks + (found - readouts.masked.begin()) * readouts.mask_words;
+}
+
+void read_row(const Kernels& kernels, std::span<float> logits, float softcap, const Readouts& readouts,
+              size_t row, RowScratch scratch) {
   const Readout& readout = readouts.rows[row];
   const Results& out = readouts.results;
   const int count = logits.size();
   out.finite[row] = kernels.all_finite(logits.data(), count);
   if (!out.finite[row]) return;
+  if (softcap) kernels.soft_cap(logits.data(), count, softcap);
 
   const auto adjustments = readouts.adjustments.subspan(readout.adjustments_begin,
                                                         readout.adjustments_end - readout.adjustments_begin);
-  const int token =
-      readout.target < 0 ? sample(kernels, logits, readout, adjustments, scratch) : readout.target;
+  const int token = readout.target < 0
+                        ? sample(kernels, logits, readout, adjustments, mask_of(readouts, row), scratch)
+                        : readout.target;
 
   const float peak = kernels.maximum(logits.data(), count), scale = 1 / readout.score_temperature;
   const Moments moments = kernels.exponentiate(logits.data(), count, peak, scale, scratch.values);
@@ -60,7 +76,7 @@ void read_row(const Kernels& kernels, std::span<const float> logits, const Reado
 
 }  // namespace
 
-void read_out(Machine& machine, const Linear& head, Rows hidden, const int32_t* slots,
+void read_out(Machine& machine, const Linear& head, float softcap, Rows hidden, const int32_t* slots,
               const Readouts& readouts) {
   const int vocabulary = head.parts.at(0).outputs;
   check(readouts, vocabulary);
@@ -70,10 +86,10 @@ void read_out(Machine& machine, const Linear& head, Rows hidden, const int32_t* 
   for (int tile = 0; tile < tiling.tiles; ++tile) {
     const int first = tiling.first_row(tile), rows = tiling.height(tile);
     const Rows logits{machine.logits.get(rows * stride), ptrdiff_t(stride), rows, vocabulary};
-    linear(machine, head, hidden.slice(first, rows), slots + first, {}, logits);
+    linear(machine, {head, hidden.slice(first, rows), slots + first, {}, logits});
     machine.pool.run(rows, [&](int row, int thread) {
       float* mine = scratch + 3 * stride * thread;
-      read_row(machine.kernels, {logits[row], size_t(vocabulary)}, readouts, first + row,
+      read_row(machine.kernels, {logits[row], size_t(vocabulary)}, softcap, readouts, first + row,
                {mine, reinterpret_cast<Token*>(mine + stride)});
     });
   }

@@ -4,21 +4,20 @@
 #include "scalar_math.h"
 
 namespace truestep {
-namespace {
-
-// Tasks of about 8,000 values: fewer are not worth another thread's time.
-template <class Visit>
-void for_rows(Machine& machine, Rows out, Visit visit) {
-  const int task_rows = ceil_div(8192, out.width);
-  machine.pool.run(ceil_div(out.count, task_rows), [&](int task, int) {
-    for (int row = task * task_rows; row < std::min(out.count, (task + 1) * task_rows); ++row) visit(row);
-  });
-}
-
-}  // namespace
 
 void embed(Machine& machine, const Matrix& table, const int32_t* tokens, Rows out) {
   for_rows(machine, out, [&](int row) { machine.kernels.unpack_row(table, tokens[row], out[row]); });
+}
+
+void add(Machine& machine, Rows x, Rows y, Rows out) {
+  for_rows(machine, out,
+           [&](int row) { std::transform(x[row], x[row] + x.width, y[row], out[row], std::plus{}); });
+}
+
+void scale(Machine& machine, Rows x, float factor, Rows out) {
+  for_rows(machine, out, [&](int row) {
+    std::transform(x[row], x[row] + x.width, out[row], [factor](float value) { return value * factor; });
+  });
 }
 
 void rms_norm(Machine& machine, Rows x, std::span<const float> weight, float eps, Rows out) {

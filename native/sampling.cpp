@@ -71,7 +71,8 @@ void top_tokens(std::span<const float> values, int k, Token* best) {
 }
 
 int sample(const Kernels& kernels, std::span<const float> logits, const Readout& readout,
-           std::span<const Adjustment> adjustments, RowScratch scratch) {
+           std::span<const Adjustment> adjustments, const uint32_t* mask, RowScratch scratch) {
+  const std::span<const float> own = logits;
   const int count = logits.size();
   if (!adjustments.empty()) {
     std::ranges::copy(logits, scratch.values);
@@ -80,7 +81,13 @@ int sample(const Kernels& kernels, std::span<const float> logits, const Readout&
     }
     logits = {scratch.values, logits.size()};
   }
+  if (mask) {
+    kernels.mask(logits.data(), mask, count, scratch.values);
+    logits = {scratch.values, logits.size()};
+  }
   const float peak = kernels.maximum(logits.data(), count);
+  if (peak == -INFINITY && mask && !adjustments.empty())
+    return sample(kernels, own, readout, {}, mask, scratch);
   if (readout.temperature == 0) return std::ranges::find(logits, peak) - logits.begin();
 
   if (readout.top_k > 0 && readout.top_k < count) {

@@ -21,7 +21,8 @@ struct RowScratch {
 // The k largest values, best first and lower id first among equals, written to `best`.
 void top_tokens(std::span<const float> values, int k, Token* best);
 
+// `mask` has a bit for each token, or is null. If the bans leave none of its tokens, it alone applies.
 int sample(const Kernels&, std::span<const float> logits, const Readout&, std::span<const Adjustment>,
-           RowScratch);
+           const uint32_t* mask, RowScratch);
 
 }  // namespace truestep

@@ -20,6 +20,14 @@ inline double log(double x) {
   return exponent * 0.69314718055994531 + log_ratio((fraction - 1) / (fraction + 1));
 }
 
+inline double exp(double x) {
+  if (!(std::abs(x) < 700)) return x < 0 ? 0 : x * INFINITY;  // which keeps NaN
+  const double n = std::floor(x * 1.4426950408889634 + 0.5), r = x - n * 0.69314718055994531;
+  double series = 1;
+  for (int k = 11; k > 0; --k) series = 1 + series * r * (1.0 / k);
+  return std::ldexp(series, static_cast<int>(n));
+}
+
 // -log(1 - x), which stays accurate for tiny x.
 inline double exponential_quantile(double x) { return x < 0.25 ? log_ratio(x / (2 - x)) : -log(1 - x); }
 

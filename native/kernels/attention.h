@@ -93,10 +93,14 @@ struct SpanAttention {
   void soften(int q) {
     if (begin[q] >= end[q]) return;
     const int first = begin[q] / kLanes * kLanes, last = round_up(end[q], kLanes);
-    for (int i = first; i < begin[q]; ++i) *score(q, i) = -kInfinity;
-    for (int i = end[q]; i < last; ++i) *score(q, i) = -kInfinity;
     float* const from = score(q, first);
     const auto at = [&](int part, int i) { return from + (i - part * kWidth) * Height + part * kWidth; };
+    if (const float cap = tile.softcap) {
+      for_lanes(last - first,
+                [&](int part, int i) { store(at(part, i), soft_capped(load(at(part, i)), cap)); });
+    }
+    for (int i = first; i < begin[q]; ++i) *score(q, i) = -kInfinity;
+    for (int i = end[q]; i < last; ++i) *score(q, i) = -kInfinity;
     Lanes peaks(-kInfinity), sums;
     for_lanes(last - first,
               [&](int part, int i) { peaks.parts[part] = max(load(at(part, i)), peaks.parts[part]); });

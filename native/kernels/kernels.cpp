@@ -1,6 +1,7 @@
 // Compiled once for each instruction set. The linker keeps one copy of an inline function that several
 // objects define, so code here stays in its own namespace and uses no standard containers or algorithms.
 #include "kernels/attention.h"
+#include "kernels/delta_net.h"
 #include "kernels/linear.h"
 #include "kernels/rowwise.h"
 
@@ -25,6 +26,9 @@ extern const Kernels kKernels{
     .attend = attend,
     .merge = merge,
     .finish = finish,
+    .recur = recur,
+    .soft_cap = soft_cap,
+    .mask = mask,
     .all_finite = all_finite,
     .maximum = maximum,
     .count_above = count_above,

@@ -96,8 +96,7 @@ inline void multiply(const Product& product) {
   const Matrix& weight = *product.weight;
   with_format(weight.format, [&]<class W>(W) {
     const size_t fetches = size_t(W::fetches(weight)) * (product.last_tile - product.first_tile);
-    const std::byte* next = weight.data + product.next_strip * 2 * weight.panel_bytes;
-    Lookahead lookahead{reinterpret_cast<uintptr_t>(next) << 8, (weight.panel_bytes << 8) / fetches};
+    Lookahead lookahead{reinterpret_cast<uintptr_t>(product.next) << 8, (weight.panel_bytes << 8) / fetches};
     for (int tile = product.first_tile; tile < product.last_tile; ++tile) {
       with_height<kTileRows / W::kRowCost>(product.tiling.height(tile), [&]<int Height>() {
         constexpr int kWidest = panels_for(Height * W::kRowCost);

@@ -67,6 +67,8 @@ inline void activate(Activation function, const float* x, const float* times, in
       return apply([](Vec v) { return gelu(v); });
     case Activation::kRelu:
       return apply([](Vec v) { return max(Vec{}, v); });
+    case Activation::kSigmoid:
+      return apply([](Vec v) { return 1.0f / (1.0f + exp(-v)); });
   }
 }
 
@@ -77,6 +79,21 @@ inline void rotate(const float* head, const float* angles, int pairs, float* out
     const Vec cos = load_up_to(angles + i, left), sin = load_up_to(angles + pairs + i, left);
     store_up_to(out + i, left, fma(a, cos, -(b * sin)));
     store_up_to(out + pairs + i, left, fma(b, cos, a * sin));
+  }
+}
+
+inline void soft_cap(float* x, int count, float cap) {
+  for (int i = 0; i < count; i += kWidth) {
+    store_up_to(x + i, count - i, soft_capped(load_up_to(x + i, count - i), cap));
+  }
+}
+
+inline void mask(const float* logits, const uint32_t* allowed, int count, float* out) {
+  Bits own;
+  for (int lane = 0; lane < kWidth; ++lane) own[lane] = 1u << lane;
+  for (int i = 0; i < count; i += kWidth) {
+    const Bits set = own & allowed[i / 32] >> i % 32;
+    store_up_to(out + i, count - i, set == 0 ? splat(-kInfinity) : load_up_to(logits + i, count - i));
   }
 }
 

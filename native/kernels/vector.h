@@ -94,4 +94,13 @@ TRUESTEP_INLINE Vec exp(Vec x) {
   return x < -80.0f ? Vec{} : series * power;
 }
 
+// cap * tanh(x / cap). Near 0, where the exponential form would cancel, the series takes over.
+TRUESTEP_INLINE Vec soft_capped(Vec x, float cap) {
+  const Vec u = x * (1 / cap), square = u * u;
+  constexpr float kTaylor[] = {-17.0f / 315, 2.0f / 15, -1.0f / 3, 1};
+  Vec series = splat(62.0f / 2835);
+  TRUESTEP_UNROLL for (float term : kTaylor) series = fma(series, square, splat(term));
+  return square < 0.09f ? x * series : cap - 2 * cap / (1.0f + exp(u + u));
+}
+
 }  // namespace truestep::TRUESTEP_ISA

@@ -3,7 +3,7 @@
 #include <cmath>
 #include <cstdio>
 #include <cstring>
-#include <memory>
+#include <deque>
 #include <numeric>
 #include <random>
 
@@ -36,6 +36,7 @@ class Check {
       for (int rows : {1, 2, 5, 13}) check_attention(format, rows);
     }
     for (int width : {2, 14, 16, 38, 100}) check_rowwise(width);
+    for (int rows : {1, 3, 20}) check_experts(rows), check_delta_net(rows);
     check_readout();
     return hash_;
   }
@@ -82,18 +83,18 @@ class Check {
       if (below(2)) weight.offsets_at = weight.codes_at, weight.codes_at += kLanes * groups * 4;
       weight.panel_bytes =
           weight.codes_at + kLanes * groups * weight.group / (format == Format::kInt4 ? 2 : 1);
-      order_.resize(inputs);
-      std::iota(order_.rbegin(), order_.rend(), 0);
-      if (below(2)) weight.order = order_.data();
+      std::vector<int32_t>& order = orders_.emplace_back(inputs);
+      std::iota(order.rbegin(), order.rend(), 0);
+      if (below(2)) weight.order = order.data();
     }
-    panels_ = std::vector<std::byte>(round_up(outputs, kStrip) / kLanes * weight.panel_bytes);
-    fill_finite(panels_.data(), panels_.size());
-    for (size_t i = 0; weight.group && i < panels_.size(); ++i) {
+    std::vector<std::byte>& panels =
+        panels_.emplace_back(round_up(outputs, kStrip) / kLanes * weight.panel_bytes);
+    fill_finite(panels.data(), panels.size());
+    for (size_t i = 0; weight.group && i < panels.size(); ++i) {
       const int extreme = format == Format::kInt8 ? 0x80 : 0xff;
-      if (i % weight.panel_bytes >= weight.codes_at)
-        panels_[i] = std::byte(saturating ? extreme : below(256));
+      if (i % weight.panel_bytes >= weight.codes_at) panels[i] = std::byte(saturating ? extreme : below(256));
     }
-    weight.data = panels_.data();
+    weight.data = panels.data();
     return weight;
   }
 
@@ -105,7 +106,7 @@ class Check {
     if (saturating) std::fill(x.values.begin(), x.values.end(), rows % 8 ? 3.0f : -3.0f);
     const Block bias = reals(1, outputs, kStrip);
     const Adapters none;
-    linear(machine_, {{weight}, bias.view.data, &none}, x.view, nullptr, add.view, out.view);
+    linear(machine_, {Linear{{weight}, bias.view.data, &none}, x.view, nullptr, add.view, out.view});
     absorb(out.view);
     const int32_t token = below(outputs);
     embed(machine_, weight, &token, x.view.slice(0, 1));
@@ -119,7 +120,7 @@ class Check {
     std::vector<std::byte> pages(blocks * block_bytes, std::byte{0xff});  // stale NaNs
     std::vector<int32_t> table(blocks);
     std::iota(table.rbegin(), table.rend(), 0);
-    const AttentionShape shape{heads, kv_heads, dim, 0.3f, rows == 5 ? 40 : 0, true};
+    const AttentionShape shape{heads, kv_heads, dim, 0.3f, rows == 5 ? 40 : 0, true, rows == 2 ? 5.0f : 0};
     for (const Segment segment : {Segment{0, 254, 0, 0, 0}, Segment{0, rows, 254, 254, 0}}) {
       const Block q = reals(segment.rows, heads * dim), out(segment.rows, heads * dim);
       const Block k = reals(segment.rows, kv_heads * dim), v = reals(segment.rows, kv_heads * dim);
@@ -133,6 +134,34 @@ class Check {
     }
   }
 
+  void check_experts(int rows) {
+    constexpr int kWidth = 37, kInner = 21, kCount = 5;
+    const Adapters none;
+    Experts mixture{{}, {}, Activation::kSilu, 2, rows == 3};
+    for (int expert = 0; expert < kCount; ++expert) {  // one of each format
+      mixture.gate_up.push_back({{matrix(Format(expert), 2 * kInner, kWidth, false)}, nullptr, &none});
+      mixture.down.push_back({{matrix(Format(expert), kWidth, kInner, false)}, nullptr, &none});
+    }
+    const Block x = reals(rows, kWidth), logits = reals(rows, kCount), out(rows, kWidth);
+    experts(machine_, mixture, x.view, logits.view, std::vector<int32_t>(rows).data(), x.view, out.view);
+    absorb(out.view);
+  }
+
+  void check_delta_net(int rows) {
+    const DeltaShape shape{2, 4, 1 + below(20), 1 + below(70), 1 + below(4)};
+    const Block convolution = reals(shape.taps, shape.channels()), by_head = reals(2, 4);
+    std::vector<float> states(2 * shape.state_floats(), NAN);
+    const int32_t slot = 1;
+    for (const Segment segment : {Segment{0, 2, 0, 0, 0}, Segment{0, rows, 2, 2, 0}}) {
+      const Block qkv = reals(segment.rows, shape.channels()), a = reals(segment.rows, 4);
+      const Block b = reals(segment.rows, 4), out(segment.rows, 4 * shape.value_dim);
+      delta_net(machine_, {shape, convolution.view.data, by_head.view[0], by_head.view[1]},
+                {states.data(), shape.state_floats(), 2}, {&segment, 1}, {&slot, 1}, qkv.view, a.view, b.view,
+                out.view);
+      absorb(out.view);
+    }
+  }
+
   void check_rowwise(int width) {
     Block x = reals(3, width);
     const Block weight = reals(2, width), out(3, width), angles(3, width);
@@ -141,8 +170,8 @@ class Check {
     absorb(out.view);
     layer_norm(machine_, x.view, weight.view[0], weight.view[1], 1e-5f, out.view);
     absorb(out.view);
-    for (Activation function :
-         {Activation::kSilu, Activation::kGeluTanh, Activation::kGelu, Activation::kRelu}) {
+    for (Activation function : {Activation::kSilu, Activation::kGeluTanh, Activation::kGelu,
+                                Activation::kRelu, Activation::kSigmoid}) {
       activate(machine_, function, x.view, x.view, out.view);
       absorb(out.view);
     }
@@ -166,20 +195,26 @@ class Check {
     bool finite[kRows];
     const Adapters none;
     const Rows f = floats.view;
-    read_out(machine_, {{head}, nullptr, &none}, reals(kRows, 9).view, slots,
+    const int32_t masked[] = {1, 2};
+    std::vector<uint32_t> masks(2 * 10);
+    for (uint32_t& word : masks) word = random_();
+    read_out(machine_, {{head}, nullptr, &none}, 20, reals(kRows, 9).view, slots,
              {rows,
               adjustments,
               candidates,
               1,
-              {ints[0], f[0], ints[1], f[1], ints[2], f[2], f[3], finite, kTop}});
+              {ints[0], f[0], ints[1], f[1], ints[2], f[2], f[3], finite, kTop},
+              masked,
+              masks.data(),
+              10});
     absorb(ints, sizeof ints);
     absorb(f);
   }
 
   Machine machine_;
   std::mt19937 random_{1};
-  std::vector<std::byte> panels_;
-  std::vector<int32_t> order_;
+  std::deque<std::vector<std::byte>> panels_;
+  std::deque<std::vector<int32_t>> orders_;
   uint64_t hash_ = 0xcbf29ce484222325;
 };
 

@@ -1,63 +1,29 @@
 """The native kernels: right against numpy, and the same bits whatever the rows, threads and ISA."""
 
+import re
 from contextlib import closing
 from dataclasses import replace
 
-import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from tests.models.harness import BLOCKS_EACH, SEQUENCES, Chunk, make_batch
+from tests.ops.native_harness import (
+    ISAS,
+    WEIGHT_TYPES,
+    apply,
+    assert_same_bits,
+    feed,
+    matrix,
+    normal,
+    on_every_machine,
+)
 from truestep.batch import ADJUSTMENT, SAMPLE
-from truestep.errors import ConfigError
-from truestep.ops.native import _core
+from truestep.errors import CheckpointError, ConfigError
 from truestep.ops.native.backend import NativeBackend
 from truestep.ops.protocol import Attention, CacheSpec, Head, LowRank, Rope
 from truestep.ops.quantized import Quantized, quantize
-
-ISAS = _core.supported_isas()
-MACHINES = [(isa, 2) for isa in ISAS] + [(ISAS[0], threads) for threads in (1, 3, 4, 5)]
-WEIGHT_TYPES = [np.float32, np.float16, ml_dtypes.bfloat16]
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng([seed, *shape]).normal(size=shape).astype(np.float32)
-
-
-def matrix(backend, values, name="matrix"):
-    return backend.matrix(name, values.shape, values.dtype, [values])
-
-
-def feed(x, *chunks, **fields):
-    rows = np.arange(len(x), dtype=np.int32)
-    chunks = chunks or [Chunk([0] * len(x))]
-    return make_batch(*chunks, embedded_rows=rows, embeddings=np.ascontiguousarray(x), **fields)
-
-
-def apply(backend, x, forward):
-    program = backend.compile(lambda ops: forward(ops, ops.inputs(x.shape[1])), None, None)
-    return program.run(feed(x)).hidden
-
-
-def assert_same_bits(got, expected):
-    assert_array_equal(got.view(np.uint32), expected.view(np.uint32))
-
-
-def on_every_machine(compute):
-    """The result of the portable kernels, which every ISA and thread count must equal."""
-    results = []
-    for isa, threads in [("portable", 1), *MACHINES]:
-        with closing(NativeBackend(threads, isa)) as backend:
-            results.append(compute(backend))
-        assert_same_bits(results[-1], results[0])
-    return results[0]
-
-
-@pytest.fixture
-def backend():
-    with closing(NativeBackend(2)) as backend:
-        yield backend
 
 
 @pytest.mark.parametrize("dtype", WEIGHT_TYPES)
@@ -187,6 +153,29 @@ def test_row_wise_ops(width):
         assert_allclose(got, wide * gate * wide, rtol=1e-5, atol=tolerance + 1e-30)
 
 
+def test_sigmoid_add_and_scale():
+    x = 10 * normal(9, 2 * 21)
+    x[0] *= 100
+    got = on_every_machine(lambda b: apply(b, x, lambda ops, x: ops.activate(x, "sigmoid")))
+    assert_allclose(got, (1 + np.tanh(x.astype(np.float64) / 2)) / 2, atol=2e-7)
+    got = on_every_machine(
+        lambda b: apply(b, x, lambda ops, x: ops.scale(ops.add(*ops.split(x, [21, 21])), 0.3))
+    )
+    assert_same_bits(got, (x[:, :21] + x[:, 21:]) * np.float32(0.3))
+
+
+def test_positions_are_looked_up_within_their_table(backend):
+    table = normal(20, 7)
+    no_layers = backend.cache(CacheSpec([], 16, np.dtype(np.float16)), 4)
+    no_layers.copy_block(0, 3)
+    program = backend.compile(lambda ops: ops.embed_positions(matrix(backend, table)), None, no_layers)
+    got = program.run(make_batch(Chunk([0] * 3, 17), Chunk([0] * 2))).hidden
+    assert_same_bits(got, table[[17, 18, 19, 0, 1]])
+    for position in (-1, 20):
+        with pytest.raises(IndexError, match="position"):
+            program.run(make_batch(Chunk([0]), rope_positions=np.full((1, 3), position, np.int32)))
+
+
 def test_rope_at_far_positions_on_three_axes():
     x, axes = normal(20, 2 * 42), np.arange(19, dtype=np.int32) % 3
     rope = Rope(frequencies=np.geomspace(1, 1e-5, 19, dtype=np.float32), axes=axes, magnitude=1.5)
@@ -220,11 +209,20 @@ def attend(backend, x, spec, dtype, sizes, block_size=16):
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "dim", "window", "length"),
-    [(3, 1, 10, None, 790), (2, 2, 16, 300, 790), (7, 1, 24, 5, 530), (1, 1, 136, None, 270)],
+    ("heads", "kv_heads", "dim", "window", "length", "cap"),
+    [
+        (3, 1, 10, None, 790, None),
+        (2, 2, 16, 300, 790, None),
+        (7, 1, 24, 5, 530, None),
+        (1, 1, 136, None, 270, None),
+        (2, 1, 80, 100, 270, 1.5),
+        (1, 1, 256, None, 270, 50),
+    ],
 )
-def test_attention_across_spans(backend, dtype, heads, kv_heads, dim, window, length):
-    spec = Attention(heads=heads, kv_heads=kv_heads, head_dim=dim, scale=dim**-0.5, layer=0, window=window)
+def test_attention_across_spans(backend, dtype, heads, kv_heads, dim, window, length, cap):
+    spec = Attention(
+        heads=heads, kv_heads=kv_heads, head_dim=dim, scale=dim**-0.5, layer=0, window=window, softcap=cap
+    )
     x = normal(length, (heads + 2 * kv_heads) * dim)
     got = on_every_machine(lambda b: attend(b, x, spec, dtype, [255, 1, 1, length - 259, 1]))
     for sizes, block_size in [([], 48), ([1] * (length - 1), 32)]:
@@ -233,9 +231,34 @@ def test_attention_across_spans(backend, dtype, heads, kv_heads, dim, window, le
     q, k, v = np.split(x.reshape(length, -1, dim).transpose(1, 0, 2), [heads, heads + kv_heads])
     k, v = (part.astype(dtype).astype(np.float64).repeat(heads // kv_heads, axis=0) for part in (k, v))
     distance = np.arange(length)[:, None] - np.arange(length)
-    weights = np.exp(spec.scale * q @ k.mT) * ((distance >= 0) & (distance < (window or length)))
+    scores = spec.scale * q @ k.mT
+    weights = np.exp(cap * np.tanh(scores / cap) if cap else scores) * (
+        (distance >= 0) & (distance < (window or length))
+    )
     expected = (weights / weights.sum(axis=2, keepdims=True) @ v).transpose(1, 0, 2)
     assert_allclose(got, expected.reshape(length, -1), atol=1e-5)
+
+
+@pytest.mark.parametrize(("dim", "window"), [(32, None), (96, None), (20, 9)])
+def test_attention_without_a_cache_stays_within_segments(backend, dim, window):
+    spec = Attention(heads=2, kv_heads=2, head_dim=dim, scale=dim**-0.5, layer=None, window=window)
+    counts = [1, 15, 16, 47, 270]
+    x = normal(sum(counts), 6 * dim)
+
+    def compute(backend, x, counts):
+        program = backend.compile(
+            lambda ops: ops.attention(*ops.split(ops.inputs(6 * dim), [2 * dim] * 3), spec), None, None
+        )
+        return program.run(feed(x, *(Chunk([0] * count) for count in counts))).hidden
+
+    whole = on_every_machine(lambda backend: compute(backend, x, counts))
+    for rows, got in zip(*(np.split(part, np.cumsum(counts)[:-1]) for part in (x, whole)), strict=True):
+        assert_same_bits(compute(backend, rows, [len(rows)]), got)
+        q, k, v = rows.astype(np.float64).reshape(-1, 3, 2, dim).transpose(1, 2, 0, 3)
+        distance = abs(np.arange(len(rows))[:, None] - np.arange(len(rows)))
+        weights = np.exp(spec.scale * q @ k.mT) * (distance < (window or len(rows)))
+        expected = (weights / weights.sum(axis=2, keepdims=True) @ v).transpose(1, 0, 2)
+        assert_allclose(got, expected.reshape(len(rows), -1), atol=1e-5)
 
 
 @pytest.mark.parametrize("isa", ISAS)
@@ -297,6 +320,97 @@ def test_readouts_at_every_row_count():
     on_every_machine(compute)
 
 
+@pytest.mark.parametrize("cap", [None, 2.0, 30.0, 1e4])
+def test_a_head_adds_its_bias_and_then_caps(cap):
+    weight, bias, x = normal(301, 9), normal(301), normal(6, 9)
+    x[5, 0] = np.inf
+
+    def compute(backend):
+        head = Head(matrix(backend, weight), backend.vector(bias), cap)
+        result = backend.compile(lambda ops: ops.inputs(9), head, None).run(feed(x))
+        assert result.finite.tolist() == [True] * 5 + [False]  # the cap must not hide an Inf
+        return result.scores.candidate_logprobs[:5]
+
+    logits = x[:5].astype(np.float64) @ weight.T + bias
+    logits = cap * np.tanh(logits / cap) if cap else logits
+    expected = logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
+    assert_allclose(on_every_machine(compute), expected, atol=1e-5)
+
+
+def as_masks(allowed):
+    padded = np.pad(allowed, ((0, 0), (0, -allowed.shape[1] % 32)), constant_values=True)
+    return np.packbits(padded, axis=1, bitorder="little").view(np.uint32)
+
+
+def test_a_mask_bans_tokens_as_adjustments_do():
+    head, x, rng = normal(333, 9), normal(100, 9), np.random.default_rng(0)
+    readouts = feed(x).readouts
+    readouts["key"], readouts["target"], readouts["top_logprobs"] = np.arange(100), SAMPLE, 3
+    for name, values in {"temperature": [0, 2], "top_k": [0, 7], "top_p": [1, 0.8]}.items():
+        readouts[name] = rng.choice(values, 100)
+    masked = np.flatnonzero(rng.random(100) < 0.7).astype(np.int32)
+    allowed = np.ones((100, 333), bool)
+    allowed[masked] = rng.random((len(masked), 333)) < rng.choice([0.003, 0.3], (len(masked), 1))
+    allowed[:, 332] = True
+    bans = np.array([(token, 1, -np.inf) for token in np.nonzero(~allowed)[1]], ADJUSTMENT)
+    banning, ends = readouts.copy(), np.cumsum((~allowed).sum(axis=1))
+    banning["adjustments_begin"][1:], banning["adjustments_end"] = ends[:-1], ends
+
+    def compute(backend):
+        run = backend.compile(lambda ops: ops.inputs(9), Head(matrix(backend, head)), None).run
+        got = run(feed(x, readouts=readouts, masked_readouts=masked, masks=as_masks(allowed[masked]))).scores
+        assert got == run(feed(x, readouts=banning, adjustments=bans)).scores
+        assert_same_bits(got.top_logprobs, run(feed(x, readouts=readouts)).scores.top_logprobs)
+        return got.token_ids
+
+    assert allowed[np.arange(100), on_every_machine(compute)].all()
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_mask_outranks_bans_that_leave_nothing(backend, temperature):
+    program = backend.compile(lambda ops: ops.inputs(9), Head(matrix(backend, normal(301, 9))), None)
+    allowed = np.zeros((3, 301), bool)
+    allowed[:2, 70] = allowed[1, 80] = True
+    batch = feed(
+        normal(3, 9),
+        adjustments=np.array([(70, 1, -np.inf)], ADJUSTMENT),
+        masked_readouts=np.arange(3, dtype=np.int32),
+        masks=as_masks(allowed),
+    )
+    settings = {"target": SAMPLE, "temperature": temperature, "top_k": 5, "top_p": 0.5, "adjustments_end": 1}
+    for name, value in settings.items():
+        batch.readouts[name] = value
+    assert program.run(batch).scores.token_ids.tolist() == [70, 80, 0]
+
+
+@pytest.mark.parametrize(
+    ("masked", "shape"),
+    [([-1], (1, 10)), ([3], (1, 10)), ([1, 1], (2, 10)), ([0], (1, 9)), ([0, 1], (1, 10))],
+)
+def test_a_mask_that_does_not_fit_is_refused(backend, masked, shape):
+    program = backend.compile(lambda ops: ops.inputs(9), Head(matrix(backend, normal(301, 9))), None)
+    with pytest.raises(IndexError, match="mask"):
+        program.run(feed(normal(3, 9), masked_readouts=np.int32(masked), masks=np.ones(shape, np.uint32)))
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda ops, x: ops.add(x, ops.readout_rows(x)),
+        lambda ops, x: ops.add(*ops.split(x, [3, 5])),
+        lambda ops, x: ops.split(x, [9, -1])[0],
+        lambda ops, x: ops.scale(ops.split(x, [0, 8])[0], 2),
+        lambda ops, x: ops.rope_angles(Rope(frequencies=np.ones(1, np.float32), axes=np.int32([3]))),
+        lambda ops, x: ops.attention(
+            *[ops.readout_rows(x)] * 3, Attention(heads=1, kv_heads=1, head_dim=8, scale=1, layer=None)
+        ),
+    ],
+)
+def test_shapes_that_do_not_fit_are_refused(backend, forward):
+    with pytest.raises(CheckpointError, match="do not fit"):
+        apply(backend, normal(2, 8), forward)
+
+
 @pytest.mark.parametrize(
     ("name", "column", "value"),
     [
@@ -326,6 +440,12 @@ def test_a_bad_index_is_refused(backend, name, column, value):
     with pytest.raises(IndexError):
         program.run(replace(good, **{name: bad}))
     assert program.run(good).scores == before
+
+
+def test_the_arithmetic_is_named_for_the_sources_alone(backend):
+    with closing(NativeBackend(1, "portable")) as other:
+        assert other.arithmetic == backend.arithmetic
+    assert re.fullmatch("native [0-9a-f]{16}", backend.arithmetic)
 
 
 def test_an_isa_that_the_cpu_lacks_is_refused():

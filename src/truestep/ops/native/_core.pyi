@@ -10,6 +10,7 @@ from truestep.batch import Batch, StepResult
 from truestep.scores import Floats, Ints
 
 MAX_HEAD_DIM: int
+SOURCE_HASH: str
 
 def supported_isas() -> list[str]: ...
 
@@ -25,6 +26,7 @@ class Activation(Enum):
     gelu_tanh = 1
     gelu = 2
     relu = 3
+    sigmoid = 4
 
 class Machine:
     def __init__(self, isa: int, threads: int, /) -> None: ...
@@ -43,6 +45,17 @@ class Adapters:
 class Linear:
     def __init__(self, parts: list[Matrix], bias: Floats | None, adapters: Adapters, /) -> None: ...
 
+class Experts:
+    def __init__(
+        self,
+        gate_up: list[Linear],
+        down: list[Linear],
+        activation: Activation,
+        top_k: int,
+        renormalize: bool,
+        /,
+    ) -> None: ...
+
 class CacheLayer:
     @overload
     def __init__(self) -> None: ...
@@ -51,8 +64,31 @@ class CacheLayer:
 
 class AttentionShape:
     def __init__(
-        self, heads: int, kv_heads: int, head_dim: int, scale: float, window: int, causal: bool, /
+        self,
+        heads: int,
+        kv_heads: int,
+        head_dim: int,
+        scale: float,
+        window: int,
+        causal: bool,
+        softcap: float,
+        /,
     ) -> None: ...
+
+class DeltaShape:
+    def __init__(
+        self, key_heads: int, value_heads: int, key_dim: int, value_dim: int, taps: int, /
+    ) -> None: ...
+    @property
+    def state_floats(self) -> int: ...
+
+class DeltaNet:
+    def __init__(
+        self, shape: DeltaShape, convolution: Floats, log_rate: Floats, step_bias: Floats, /
+    ) -> None: ...
+
+class StateLayer:
+    def __init__(self, slots: Floats, offset: int, /) -> None: ...
 
 class Rope:
     def __init__(self, frequencies: list[float], axes: list[int], magnitude: float, /) -> None: ...

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from truestep.errors import ConfigError
 from truestep.ops.native import _core
-from truestep.ops.native.cache import NativeCache, block_bytes
+from truestep.ops.native.cache import NativeCache, block_bytes, state_bytes
 from truestep.ops.native.memory import Slabs
 from truestep.ops.native.program import NativeProgram
 from truestep.ops.native.recorder import Columns, Recorder
@@ -19,7 +19,7 @@ from truestep.scores import Floats
 
 class NativeBackend:
     overlaps = False
-    arithmetic = "native"
+    arithmetic = f"native {_core.SOURCE_HASH[:16]}"
 
     def __init__(self, threads: int, isa: str = "auto", debug_anomalies: bool = False) -> None:
         supported = _core.supported_isas()
@@ -58,15 +58,15 @@ class NativeBackend:
         return block_bytes(spec)
 
     def state_bytes(self, spec: CacheSpec) -> int:
-        return 0
+        return state_bytes(spec)
 
     def cache(self, spec: CacheSpec, blocks: int, states: int = 0) -> Cache:
-        return NativeCache(spec, blocks)
+        return NativeCache(spec, blocks, states)
 
     def compile(self, forward: Forward, head: Head | None, cache: Cache | None) -> Program:
         recorder = Recorder(cast(NativeCache | None, cache), self._adapters)
         output = cast(Columns, forward(cast(Ops, recorder)))
-        recorder.finish(output, cast(PackedMatrix | None, head and head.weight))
+        recorder.finish(output, head)
         return NativeProgram(self._machine, recorder, output if head is None else None, self._debug_anomalies)
 
     def set_adapter(self, slot: int, changes: Mapping[str, LowRank]) -> None:

@@ -82,7 +82,7 @@ def pack_quantized(
 
 def pack_vector(values: Floats) -> Floats:
     """A copy whose buffer goes on for a strip, since a bias is read in strips."""
-    return np.pad(values.astype(np.float32), (0, STRIP))[: len(values)]
+    return np.pad(values.astype(np.float32).ravel(), (0, STRIP))[: values.size]
 
 
 def _allocate_panels(outputs: int, panel_bytes: int, allocate: Allocate) -> Bytes:
