@@ -61,6 +61,7 @@ class Draw:
 
     key: int
     adjustments: Records
+    mask: Mask | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -71,6 +72,7 @@ class Chunk:
     position: int
     write_from: int
     blocks: list[int]
+    state_slot: int | None = None
     adapter_slot: int
     rope_positions: Ints | None = None  # if they are not the cache positions
     embedded: Sequence[tuple[Ints, Floats]] = ()  # rows of this chunk, with the inputs given for them
@@ -79,19 +81,26 @@ class Chunk:
     targets: list[int]  # those tokens
     sampling: SamplingParams
     draws: list[Draw]  # from the last rows, one each
+    pooled: range = range(0)  # the positions whose hidden states are wanted
+
+    @property
+    def readouts(self) -> int:
+        return len(self.scored) + len(self.draws)
 
 
 @dataclass(frozen=True, slots=True)
 class ChunkResult:
     scored: Scores
     drawn: Scores
-    anomaly: str | None  # set if the logits were not finite
+    anomaly: str | None  # set if the output was not finite
+    hidden: Floats | None = None
 
 
 @dataclass(frozen=True)
 class Step:
     chunks: list[Chunk]
     block_copies: list[tuple[int, int]]  # (source, destination), made in order before anything else
+    state_copies: Sequence[tuple[int, int]] = ()  # likewise
 
 
 def _none(dtype: DTypeLike, dimensions: int = 1) -> NDArray[Any]:
@@ -128,3 +137,4 @@ class StepResult:
     finite: NDArray[np.bool_]  # False where the logits held a NaN or Inf; the scores are then void
     hidden: Floats | None = None  # from a program without a head
     anomalies: dict[int, str] = field(default_factory=dict)  # when debugging: segment -> first bad op
+    graphed: bool = False  # a CUDA graph was replayed

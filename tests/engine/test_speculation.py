@@ -50,7 +50,7 @@ def answers(engine, requests):
 
 def assert_all_returned(engine):
     assert_idle(engine)
-    if pool := getattr(engine._core._loop._speculator.drafter, "pool", None):
+    if pool := getattr(engine._core._loop.stepper.speculator.drafter, "pool", None):
         pool.check_integrity([])
 
 
@@ -141,7 +141,7 @@ def test_a_draft_that_gives_nan_only_stops_drafting(start, tiny_model, tmp_path)
 def test_nan_from_a_wrong_guess_does_not_fail_the_request(start, tiny_model, tmp_path, monkeypatch):
     broken = edited_copy(tiny_model, tmp_path / "nan", "model.embed_tokens.weight", 77, float("nan"))
     engine, requests = start(broken, speculate="ngram"), [request(ids(20), max_tokens=8)]
-    drafter = engine._core._loop._speculator.drafter
+    drafter = engine._core._loop.stepper.speculator.drafter
     monkeypatch.setattr(drafter, "propose", lambda rooms, _: [[77] * room for room in rooms.values()])
     assert answers(engine, requests) == answers(start(broken), requests)
     assert steps(engine) == 9

@@ -4,12 +4,14 @@ from itertools import accumulate
 
 import numpy as np
 
-from truestep.batch import Chunk, ChunkResult
+from truestep.batch import Chunk, ChunkResult, pending_token
 from truestep.request import SamplingParams, Scoring
 from truestep.scheduling.block_pool import BlockPool
 from truestep.scheduling.draws import random_key
+from truestep.scheduling.pooler import Pooler
 from truestep.scheduling.scheduler import Scheduler
 from truestep.scheduling.sequence import Sequence
+from truestep.scheduling.states import States
 from truestep.scores import Scores
 
 SIZE = 4  # small blocks and few kinds of token make boundaries and shared prefixes common
@@ -35,6 +37,10 @@ def score(before: list[int], targets: list[int], scoring: Scoring) -> Scores:
     return scores
 
 
+def hidden(rows: list[int]) -> np.ndarray:
+    return np.array([[state % 1009 / 7, state % 10**9 / 3] for state in rows], np.float32)
+
+
 def continuation(seq: Sequence, count: int) -> list[int]:
     """The first tokens of the sequence's reply, if it ran alone with no cache."""
     tokens = list(seq.prompt_ids)
@@ -44,9 +50,27 @@ def continuation(seq: Sequence, count: int) -> list[int]:
 
 
 class Simulation:
-    def __init__(self, blocks=64, max_sequences=8, max_tokens=16, prefix_caching=True):
+    def __init__(
+        self,
+        blocks=64,
+        max_sequences=8,
+        max_tokens=16,
+        prefix_caching=True,
+        *,
+        slots=0,
+        stride=16,
+        overlaps=False,
+        whole_prompts=False,
+    ):
         self.pool = BlockPool(blocks, SIZE)
-        self.scheduler = Scheduler(self.pool, max_sequences, max_tokens, prefix_caching)
+        recurrent = States(slots, SIZE, stride if prefix_caching else None) if slots else None
+        self.scheduler = Scheduler(
+            self.pool, max_sequences, max_tokens, prefix_caching, recurrent, whole_prompts
+        )
+        self.overlaps, self.whole_prompts = overlaps, whole_prompts
+        self.flight, self.last_drawn, self.steps_ahead = None, [], 0
+        self.fed: dict[Sequence, list[int]] = {}
+        self.slots = [None] * slots
         self.max_sequences, self.max_tokens = max_sequences, max_tokens
         self.memory = [[None] * SIZE for _ in range(blocks)]
         self.live: list[Sequence] = []
@@ -69,32 +93,63 @@ class Simulation:
 
     def step(self, paced_tokens=1000, glitch=False) -> dict[Sequence, int]:
         """With `glitch`, the first chunk writes NaN, as it would not if it were computed again."""
-        sequences, step = self.scheduler.schedule(paced_tokens)
-        shares = {seq: len(chunk.token_ids) for seq, chunk in zip(sequences, step.chunks, strict=True)}
-        assert 0 < sum(shares.values()) <= self.max_tokens
+        oldest = self.flight
+        if oldest:
+            plan = self.scheduler.schedule_after(oldest[0], paced_tokens)
+            self.steps_ahead += bool(plan and plan.sequences)
+        else:
+            plan = self.scheduler.schedule(paced_tokens)
+            assert plan.sequences
+        self.flight = (plan, self._compute(plan, glitch)) if plan and plan.sequences else None
+        if not self.overlaps:
+            oldest, self.flight = self.flight, None
+        shares = self._land(*oldest) if oldest else {}
+        self.check()
+        return shares
+
+    def _compute(self, plan, glitch: bool) -> list[ChunkResult]:
+        """A device does all of one step before the next."""
+        sequences, step = plan
+        rows = [len(chunk.token_ids) for chunk in step.chunks]
+        assert all(rows) and (sum(rows) <= self.max_tokens or (self.whole_prompts and len(rows) == 1))
         assert len(self.scheduler.running) <= self.max_sequences
-        self.rows += sum(shares.values())
+        self.rows += sum(rows)
         for source, destination in step.block_copies:
             self.memory[destination] = list(self.memory[source])
+        for source, destination in step.state_copies:
+            self.slots[destination] = self.slots[source]
+        truths = []
         for index, (seq, chunk) in enumerate(zip(sequences, step.chunks, strict=True)):
-            self._write(seq, chunk, glitch and index == 0)
-        results = [self._read(seq, chunk) for seq, chunk in zip(sequences, step.chunks, strict=True)]
-        for seq, result in zip(sequences, results, strict=True):
-            self.scheduler.update(seq, shares[seq], result)
-        for seq, result in zip(sequences, results, strict=True):
+            own = [
+                token if token >= 0 else self.last_drawn[pending_token(token)] for token in chunk.token_ids
+            ]
+            before = self.fed.get(seq, [])[: chunk.position]  # some may still be unknown to the scheduler
+            self.fed[seq] = before + seq.tokens(len(before), chunk.position) + own
+            truths.append(states(seq, self.fed[seq]))
+            self._write(seq, chunk, truths[-1], glitch and index == 0)
+        results = [self._read(*pair) for pair in zip(step.chunks, truths, strict=True)]
+        self.last_drawn = [token for r in results for part in (r.scored, r.drawn) for token in part.token_ids]
+        return results
+
+    def _land(self, plan, results: list[ChunkResult]) -> dict[Sequence, int]:
+        outcomes = [
+            each for each in zip(plan.sequences, plan.step.chunks, results, strict=True) if each[0].blocks
+        ]
+        for seq, chunk, result in outcomes:
+            self.scheduler.update(seq, len(chunk.token_ids), result)
+        for seq, _, result in outcomes:
             if result.anomaly:
                 self.failed.append(seq)
                 self.remove(seq)
             elif (
                 len(seq.output_ids) >= seq.sampling.max_tokens if seq.generates else seq.computed == seq.goal
-            ):
+            ) or seq.stop_ids.intersection(result.drawn.token_ids[:1].tolist()):
                 self._finish(seq)
-        self.check()
-        return shares
+        return {seq: len(chunk.token_ids) for seq, chunk, _ in outcomes}
 
     def drain(self):
         for _ in range(5000):
-            if not self.live:
+            if not self.live and not self.flight:
                 return
             self.step()
         raise AssertionError("the scheduler has stalled")
@@ -104,9 +159,13 @@ class Simulation:
         assert sorted(self.scheduler.running + self.scheduler.waiting) == sorted(self.live)
         assert self.live or self.pool.used == 0
 
-    def _write(self, seq: Sequence, chunk: Chunk, glitch: bool):
+    def _write(self, seq: Sequence, chunk: Chunk, truth: list[int], glitch: bool):
         stop = chunk.position + len(chunk.token_ids)
-        truth = states(seq, seq.tokens(0, chunk.position) + chunk.token_ids)
+        assert not self.whole_prompts or (chunk.position, stop) == (0, seq.length)
+        if self.slots:
+            held = self.slots[chunk.state_slot] if chunk.position else None
+            assert not chunk.position or held in (truth[chunk.position - 1], NAN), "a wrong state"
+            self.slots[chunk.state_slot] = NAN if glitch or held == NAN else truth[-1]
         for position in range(max(chunk.position, chunk.write_from), stop):
             index, slot = divmod(position, SIZE)
             block = seq.blocks[index]
@@ -114,10 +173,9 @@ class Simulation:
             assert block.parent is None or slot >= len(block.tokens), "a write over published tokens"
             self.memory[chunk.blocks[index]][slot] = NAN if glitch else truth[position]
 
-    def _read(self, seq: Sequence, chunk: Chunk) -> ChunkResult:
+    def _read(self, chunk: Chunk, truth: list[int]) -> ChunkResult:
         stop = chunk.position + len(chunk.token_ids)
         held = [slot for block in chunk.blocks for slot in self.memory[block]][:stop]
-        truth = states(seq, seq.tokens(0, stop))
         assert all(slot in (right, NAN) for slot, right in zip(held, truth, strict=True)), "a wrong hit"
         rows = [*(position - 1 for position in chunk.scored), *range(stop - len(chunk.draws), stop)]
         assert all(chunk.position <= row < stop for row in rows)
@@ -126,12 +184,21 @@ class Simulation:
         drawn = Scores.zeros(len(chunk.draws))
         for index, (row, draw) in enumerate(zip(rows[len(chunk.scored) :], chunk.draws, strict=True)):
             drawn.token_ids[index] = sample(truth[row], draw.key)
-        return ChunkResult(scored, drawn, "the logits" if rows and NAN in held[: rows[-1] + 1] else None)
+        rows += chunk.pooled
+        poisoned = rows and (
+            NAN in held[: rows[-1] + 1] or (self.slots and self.slots[chunk.state_slot] == NAN)
+        )
+        pooled = hidden([truth[row] for row in chunk.pooled]) if chunk.pooled else None
+        return ChunkResult(scored, drawn, "the logits" if poisoned else None, pooled)
 
     def _finish(self, seq: Sequence):
         assert seq.output_ids == continuation(seq, len(seq.output_ids))
         if scoring := seq.scoring:
             before = states(seq, seq.prompt_ids)[scoring.start - 1 : -1]
             assert seq.prompt_scores == score(before, seq.prompt_ids[scoring.start :], scoring)
+        if seq.pooling:
+            alone = Pooler(seq.pooling, seq.length)
+            alone.add(alone.positions.start, hidden(states(seq, seq.prompt_ids))[alone.positions])
+            assert np.array_equal(seq.pooler.vector, alone.vector)
         self.finished.append(seq)
         self.remove(seq)

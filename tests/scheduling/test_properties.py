@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from tests.scheduling.simulation import KINDS, SIZE, Simulation, continuation
-from truestep.request import Scoring
+from truestep.request import Pooling, Scoring
 
-HISTORIES = int(os.environ.get("TRUESTEP_TEST_HISTORIES", 40))
+HISTORIES = int(os.environ.get("TRUESTEP_TEST_HISTORIES", 12))
 
 
 def arrive(sim: Simulation, rng: random.Random, known: list[list[int]]):
@@ -27,6 +27,10 @@ def arrive(sim: Simulation, rng: random.Random, known: list[list[int]]):
             candidates=np.zeros((len(prompt) - start, 1), np.int32) if rng.random() < 0.1 else None,
         )
     max_tokens = min(rng.choice([0, 1, 5, 14]), room - len(prompt))
+    if sim.whole_prompts or rng.random() < 0.1:
+        modes = rng.sample(["cls", "max", "mean", "weightedmean", "lasttoken"], rng.choice([1, 2]))
+        sim.add(prompt, 0, pooling=Pooling(modes=modes, skip=rng.choice([0, 2])))
+        return
     for choice in range(rng.choice([1, 1, 3])):
         seq = sim.add(
             prompt,
@@ -34,6 +38,7 @@ def arrive(sim: Simulation, rng: random.Random, known: list[list[int]]):
             seed=rng.randrange(2),
             choice=choice,
             scoring=scoring,
+            stop_ids=frozenset([0] * (rng.random() < 0.2)),
             priority=rng.choice([0, 0, 0, -1, 1]),
             namespace=rng.choice("0001"),
         )
@@ -48,12 +53,23 @@ def draft(sim: Simulation, rng: random.Random):
             seq.draft_ids = [token if rng.random() < 0.8 else (token + 1) % KINDS for token in right]
 
 
+@pytest.mark.parametrize("model", ["attention", "recurrent", "encoder"])
+@pytest.mark.parametrize("overlaps", [False, True])
 @pytest.mark.parametrize("glitches", [False, True])
 @pytest.mark.parametrize("blocks", [3, 8, 14, 60])
-def test_every_history_gives_each_sequence_its_solo_result(blocks, glitches):
+def test_every_history_gives_each_sequence_its_solo_result(blocks, glitches, overlaps, model):
+    steps_ahead = 0
     for seed in range(HISTORIES):
         rng, known = random.Random(seed), [[0]]
-        sim = Simulation(blocks, rng.choice([1, 3, 8]), rng.choice([1, 5, 16, 64]), rng.random() < 0.9)
+        sim = Simulation(
+            blocks,
+            rng.choice([1, 3, 8]),
+            rng.choice([1, 5, 16, 64]),
+            rng.random() < 0.9 and model != "encoder",
+            slots=rng.choice([1, 3, 12]) * (model == "recurrent"),
+            overlaps=overlaps,
+            whole_prompts=model == "encoder",
+        )
         for _ in range(60):
             if rng.random() < 0.3 and len(sim.live) < 10:
                 arrive(sim, rng, known)
@@ -61,12 +77,14 @@ def test_every_history_gives_each_sequence_its_solo_result(blocks, glitches):
                 sim.remove(*rng.sample(sim.live, min(len(sim.live), rng.randint(1, 3))))
             if rng.random() < 0.02:
                 sim.pool.forget_all()
-            if rng.random() < 0.3:
+            if rng.random() < 0.3 and model == "attention" and not overlaps:
                 draft(sim, rng)
             sim.check()
-            if sim.live:
+            if sim.live or sim.flight:
                 sim.step(rng.choice([2, 1000]), glitch=glitches and rng.random() < 0.1)
         sim.drain()
         assert glitches or not sim.failed, seed
         sim.pool.forget_all()
         assert sim.pool.free == blocks, seed
+        steps_ahead += sim.steps_ahead
+    assert bool(steps_ahead) == overlaps or blocks == 3

@@ -17,7 +17,7 @@ from truestep.engine.candidates import Candidates
 from truestep.engine.core import EngineCore
 from truestep.errors import ConfigError, EngineStoppedError, InvalidRequestError
 from truestep.request import Completion, Delta, Request, SamplingParams
-from truestep.scores import Scores
+from truestep.scores import Floats, Scores
 
 Prompt = str | Sequence[int]
 Prompts = list[str] | list[list[int]]
@@ -25,6 +25,7 @@ Messages = Sequence[Mapping[str, Any]]
 
 _CALL_OPTIONS = ("adapter", "priority", "cache_salt")
 _SCORE_OPTIONS = ("top_k", "temperature", "candidates", *_CALL_OPTIONS)
+_EMBED_OPTIONS = ("prompt_name", "truncate", *_CALL_OPTIONS)
 _CHAT_OPTIONS = (
     "add_generation_prompt",
     "continue_final_message",
@@ -201,6 +202,20 @@ class Engine:
         requests = await asyncio.to_thread(self._scoring, prompt, messages, responses, options)
         return _scores(await _async_result(self._core.submit(requests)))
 
+    def embed(self, inputs: Prompt | Prompts, *, dimensions: int | None = None, **options: Any) -> Floats:
+        """The vector of a text or a list of token ids. A list of inputs gives a row for each.
+
+        The options are `prompt_name`, `truncate`, `adapter`, `priority` and `cache_salt`.
+        """
+        completions = _result(self._core.submit(self._pooling(inputs, dimensions, options)))
+        return self._vectors(inputs, completions, dimensions)
+
+    async def aembed(
+        self, inputs: Prompt | Prompts, *, dimensions: int | None = None, **options: Any
+    ) -> Floats:
+        requests = await asyncio.to_thread(self._pooling, inputs, dimensions, options)
+        return self._vectors(inputs, await _async_result(self._core.submit(requests)), dimensions)
+
     def load_adapter(self, name: str, path: str | PathLike[str], *, replace: bool = False) -> None:
         """Load a PEFT LoRA adapter, for calls with `adapter=name`."""
         self._core.load_adapter(name, fspath(path), replace)
@@ -254,6 +269,15 @@ class Engine:
             raise InvalidRequestError(f"params must be SamplingParams, not {type(params).__name__}", "params")
         sampling = replace(params or SamplingParams(), **options)
         return self._core.submit([Request.from_prompt(p, sampling=sampling, **shared) for p in prompts])
+
+    def _pooling(self, inputs: Any, dimensions: int | None, options: dict[str, Any]) -> list[Request]:
+        _refuse_unknown(options, _EMBED_OPTIONS)
+        items = [_plain(item) for item in (inputs if _is_many(inputs) else [inputs])]
+        return self._core.embedder.requests(items, dimensions=dimensions, **options)
+
+    def _vectors(self, inputs: Any, completions: list[Completion], dimensions: int | None) -> Floats:
+        vectors = self._core.embedder.vectors(completions, dimensions)
+        return vectors if _is_many(inputs) else vectors.reshape(-1)
 
     def _scoring(
         self,

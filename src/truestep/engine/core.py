@@ -3,30 +3,41 @@
 import atexit
 import os
 import threading
+import time
 from collections.abc import Sequence
 from dataclasses import replace as changed
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from truestep.checkpoints.adapters import load_adapter
 from truestep.checkpoints.checkpoint import Checkpoint
 from truestep.checkpoints.rounding import Rounding
-from truestep.config import NGRAM, EngineConfig, flag, parse_size
+from truestep.config import EngineConfig, Task, parse_size
 from truestep.engine.adapters import version_with
 from truestep.engine.call import Call
 from truestep.engine.candidates import Candidates, candidate_tables
+from truestep.engine.embedding import Embedder
+from truestep.engine.fingerprints import Fingerprints
 from truestep.engine.loop import Loop
+from truestep.engine.opening import (
+    context_length,
+    embedding_recipe,
+    load_image_prompts,
+    load_tokenizer,
+    open_draft,
+)
 from truestep.engine.prompting import Prompter
 from truestep.engine.validation import Validator
-from truestep.errors import CheckpointError, ConfigError, EngineStoppedError, InvalidRequestError
+from truestep.errors import CheckpointError, EngineStoppedError, InvalidRequestError
 from truestep.execution.runner import Runner
 from truestep.execution.sizing import mebibytes
 from truestep.images import Prompt
-from truestep.models import check_supported, has_tower
-from truestep.prompts.tokenizer import Tokenizer
-from truestep.prompts.vision import ImagePrompts
+from truestep.models import check_supported
 from truestep.request import Request, SamplingParams, Scoring
 from truestep.scheduling import cached_scores
+
+JOBS = {"generate": "generate and score text", "embed": "embed text (/v1/embeddings)"}
 
 _open_engines: set["EngineCore"] = set()
 
@@ -34,18 +45,21 @@ _open_engines: set["EngineCore"] = set()
 class EngineCore:
     def __init__(self, config: EngineConfig, show_progress: bool = False, any_path: bool = False) -> None:
         """`any_path` lets images name any local file, for a caller who owns the machine."""
-        self.config = config
         self._pid = os.getpid()
         checkpoint = Checkpoint.open(config.model, config.revision, rounding=Rounding.of(config))
         check_supported(checkpoint.config)
-        self.tokenizer = _load_tokenizer(checkpoint)
-        image_prompts = _image_prompts(config, checkpoint, self.tokenizer)
-        score_bytes = cached_scores.bytes_per_token(config.limits.max_logprobs) * config.enable_prefix_caching
-        draft = _open_draft(config, self.tokenizer)
+        recipe = embedding_recipe(config, checkpoint)
+        self.config = config = changed(config, task="embed" if recipe else "generate")
+        self.tokenizer = load_tokenizer(checkpoint)
+        image_prompts = load_image_prompts(config, checkpoint, self.tokenizer)
+        caches_scores = config.enable_prefix_caching and config.task == "generate"
+        score_bytes = cached_scores.bytes_per_token(config.limits.max_logprobs) * caches_scores
+        draft = open_draft(config, self.tokenizer)
         promised = sum(other._untouched_cache_bytes() for other in _open_engines.copy())
         self._runner = runner = Runner(config, checkpoint, draft, score_bytes, promised, show_progress)
         self._loop = Loop(config, runner, self.tokenizer, image_prompts)
         self._updating = threading.Lock()  # there is room for only one more copy of the weights
+        self.updated_at: dict[str | None, float] = {}  # by adapter; None is the weights. Not at start-up
         _open_engines.add(self)
         atexit.register(self.close)  # a step must not be in native code when the interpreter ends
         self.registry = self._loop.metrics.registry
@@ -57,10 +71,12 @@ class EngineCore:
                     f"the tokenizer of {config.model} has {self.tokenizer.size} tokens, "
                     f"but the model's vocabulary has only {self.vocab_size}"
                 )
-            self.max_model_len, source = self._context_length()
-            self.description = (
-                f"{config.model} on {runner.backend.description}; context {self.max_model_len:,}; "
-                f"cache {runner.blocks * config.block_size:,} tokens (up to {mebibytes(runner.cache_bytes)})"
+            self.max_model_len, source = context_length(config, runner, recipe)
+            self.description = self._describe()
+            self._fingerprints = Fingerprints(runner, self.tokenizer, self.max_model_len)
+            width = runner.model.decoder.hidden_size
+            self._embedder = recipe and Embedder(
+                recipe, self.tokenizer, self.max_model_len, width, config.limits
             )
             self._validator = Validator(
                 limits=config.limits,
@@ -76,6 +92,7 @@ class EngineCore:
                 self._load_adapter(None, config.adapter_path)
             for name, path in config.lora_modules.items():
                 self.load_adapter(name, path)
+            self.updated_at.clear()
         except BaseException:
             self.close()
             raise
@@ -96,6 +113,39 @@ class EngineCore:
     def encoders(self) -> list[dict[str, Any]] | None:
         return self._loop.encoder.states if self._loop.encoder else None
 
+    @property
+    def embedder(self) -> Embedder:
+        self.require_task("embed")
+        assert self._embedder
+        return self._embedder
+
+    def fingerprint(self, adapter: str | None = None, weights_version: str | None = None) -> str | None:
+        """Engines with the same one answer a request with the same bits. None promises nothing.
+
+        `weights_version` is that of a reply, and so covers its adapter.
+        """
+        loop = self._loop
+        return self._fingerprints.of(
+            weights_version or version_with(loop.weights_version, loop.adapters.find(adapter))
+        )
+
+    def adapter_digest(self, name: str) -> str:
+        slot = self._loop.adapters.find(name)
+        assert slot
+        return slot.digest[:16]
+
+    def set_encoders(self, urls: Sequence[str]) -> None:
+        """Replace the discovered encoder workers. It waits while new ones are probed."""
+        if self._loop.encoder is None:
+            raise InvalidRequestError(f"{self.config.model} takes no images")
+        self._loop.encoder.set_workers(urls)
+
+    def require_task(self, task: Task) -> None:
+        if task != self.config.task:
+            raise InvalidRequestError(
+                f"this model cannot {JOBS[task]}; it can {JOBS[self.config.task]}", "model"
+            )
+
     def require_own_process(self) -> None:
         if os.getpid() != self._pid:
             raise EngineStoppedError("an engine's threads do not survive a fork: start one in this process")
@@ -105,6 +155,7 @@ class EngineCore:
 
     def submit(self, requests: Sequence[Request]) -> Call:
         """Queue all the requests, or refuse them all. They share one adapter."""
+        self.require_task("embed" if any(request.pooling for request in requests) else "generate")
         call = Call(self._validator.complete(requests), self._loop.abort)
         (adapter,) = {request.adapter for request in requests}
         self._loop.adapters.find(adapter)
@@ -126,6 +177,7 @@ class EngineCore:
         cache_salt: str | None = None,
     ) -> list[Request]:
         """One request for each response. A text is tokenised on its own; ids are used as they are."""
+        self.require_task("generate")
         if isinstance(responses, str) or not len(responses):
             raise InvalidRequestError(
                 "responses must be a list of one or more texts or id lists", "responses"
@@ -159,6 +211,7 @@ class EngineCore:
     def load_adapter(self, name: str, path: str, replace: bool = False, root: Path | None = None) -> None:
         _check_adapter_name(name)
         self._load_adapter(name, path, replace, root)
+        self.updated_at[name] = time.time()
 
     def unload_adapter(self, name: str) -> None:
         _check_adapter_name(name)
@@ -172,10 +225,12 @@ class EngineCore:
             self._loop.require_alive()
             checkpoint = Checkpoint.open(path, root=root, rounding=Rounding.of(self.config))
             has_tokenizer = checkpoint.gguf_metadata or (checkpoint.folder / "tokenizer.json").exists()
-            if has_tokenizer and _load_tokenizer(checkpoint).fingerprint != self.tokenizer.fingerprint:
+            if has_tokenizer and load_tokenizer(checkpoint).fingerprint != self.tokenizer.fingerprint:
                 raise CheckpointError(f"{path} has another tokenizer than the served model")
             model = self._runner.load_replacement(checkpoint)
-            self._loop.replace_model(changed(model, version=version) if version else model)
+            model = changed(model, version=version or model.version)
+            self._loop.replace_model(model, partial(self._fingerprints.add, model))
+            self.updated_at[None] = time.time()
             return self.weights_version
 
     def reset_prefix_cache(self) -> None:
@@ -191,7 +246,16 @@ class EngineCore:
         atexit.unregister(self.close)  # last, so that an exit waits for a close on another thread
 
     def _untouched_cache_bytes(self) -> int:
-        return self._runner.cache_bytes // self._runner.blocks * self._loop.scheduler.pool.untouched
+        return self._runner.block_bytes * self._loop.scheduler.pool.untouched
+
+    def _describe(self) -> str:
+        runner, config = self._runner, self.config
+        parts = [f"{config.model} on {runner.backend.description}", f"context {self.max_model_len:,}"]
+        if not runner.whole_prompts:
+            states = f" and {runner.states} states" * bool(runner.states)
+            tokens = runner.blocks * config.block_size
+            parts.append(f"cache {tokens:,} tokens{states} (up to {mebibytes(runner.cache_bytes)})")
+        return "; ".join(parts)
 
     def _load_adapter(
         self, name: str | None, path: str, replace: bool = False, root: Path | None = None
@@ -200,49 +264,7 @@ class EngineCore:
         adapter = load_adapter(path, self._sites, self.config.limits.max_lora_rank, root)
         self._loop.between_steps(lambda: self._loop.adapters.load(name, adapter, replace))
 
-    def _context_length(self) -> tuple[int, str]:
-        most, source = min(
-            (self._runner.model.decoder.max_positions, "the model's limit"),
-            (self._runner.blocks * self.config.block_size, "what the cache holds; see --kv-cache-tokens"),
-            key=lambda limit: limit[0],
-        )
-        if self.config.max_model_len is None:
-            return most, source
-        if self.config.max_model_len > most:
-            raise ConfigError(f"--max-model-len {self.config.max_model_len} is above {most} ({source})")
-        return self.config.max_model_len, "--max-model-len"
-
 
 def _check_adapter_name(name: object) -> None:
     if not (isinstance(name, str) and name):
         raise InvalidRequestError(f"an adapter needs a name, as text, not {name!r:.40}", "lora_name")
-
-
-def _load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
-    if checkpoint.gguf_metadata:
-        return Tokenizer.from_gguf(checkpoint.gguf_metadata, checkpoint.name)
-    return Tokenizer.load(checkpoint.folder)
-
-
-def _open_draft(config: EngineConfig, tokenizer: Tokenizer) -> Checkpoint | None:
-    if config.speculate is None or config.speculate == NGRAM:
-        return None
-    try:
-        checkpoint = Checkpoint.open(config.speculate, rounding=Rounding.of(config, strict=False))
-        check_supported(checkpoint.config)
-        fingerprint = _load_tokenizer(checkpoint).fingerprint
-    except CheckpointError as error:
-        raise CheckpointError(f"--speculate takes {NGRAM} or a draft model: {error}") from error
-    if fingerprint != tokenizer.fingerprint:
-        raise CheckpointError(f"the draft model {config.speculate} has another tokenizer than {config.model}")
-    return checkpoint
-
-
-def _image_prompts(config: EngineConfig, checkpoint: Checkpoint, tokenizer: Tokenizer) -> ImagePrompts | None:
-    if has_tower(checkpoint.config):
-        defaults = config.mm_processor_kwargs or {}
-        return ImagePrompts.load(checkpoint.folder, checkpoint.config, tokenizer, defaults, config.limits)
-    for name in ("mm_processor_kwargs", "encoder_url"):
-        if getattr(config, name):
-            raise ConfigError(f"{flag(name)} is for vision models, and {config.model} takes no images")
-    return None

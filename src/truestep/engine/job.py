@@ -44,6 +44,8 @@ class Job:
             choice=choice,
             stop_ids=eos_ids.union(sampling.stop_token_ids),
             scoring=request.scoring,
+            pooling=request.pooling,
+            constraint=request.grammar() if request.grammar else None,
             adapter_slot=slot.index if slot else NO_ADAPTER,
             namespace=(self._model.version, slot.digest if slot else None, request.cache_salt),
             priority=request.priority,

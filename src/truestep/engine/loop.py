@@ -1,4 +1,4 @@
-"""The engine's thread: take in commands, schedule a step, wait for the executor, hand out the results."""
+"""The engine's thread: take in commands, run a step, hand out the results."""
 
 import logging
 import threading
@@ -9,7 +9,6 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
-from truestep.batch import ChunkResult, Step
 from truestep.config import EngineConfig, parse_size
 from truestep.engine.adapters import AdapterSlots
 from truestep.engine.call import Call, wake_readers
@@ -18,10 +17,11 @@ from truestep.engine.encoding.factory import open_encoder
 from truestep.engine.encoding.protocol import Encoder, Encoding
 from truestep.engine.job import Job
 from truestep.engine.metrics import Metrics
-from truestep.engine.speculator import Speculator
+from truestep.engine.stepper import Progress, Stepper
 from truestep.errors import (
     CheckpointError,
     EngineStoppedError,
+    InvalidRequestError,
     NumericalError,
     OverloadedError,
     TruestepError,
@@ -30,10 +30,6 @@ from truestep.execution.executor import Executor
 from truestep.execution.runner import LoadedModel, Runner
 from truestep.prompts.tokenizer import Tokenizer
 from truestep.prompts.vision import ImagePrompts
-from truestep.request import SamplingParams
-from truestep.scheduling.block_pool import BlockPool
-from truestep.scheduling.pace import Pace
-from truestep.scheduling.scheduler import Scheduler
 from truestep.scheduling.sequence import Sequence
 from truestep.scores import Floats
 
@@ -48,15 +44,9 @@ class Loop:
         self, config: EngineConfig, runner: Runner, tokenizer: Tokenizer, image_prompts: ImagePrompts | None
     ) -> None:
         self.metrics = Metrics()
-        self.scheduler = Scheduler(
-            BlockPool(runner.blocks, config.block_size),
-            config.max_num_seqs,
-            config.max_num_batched_tokens,
-            config.enable_prefix_caching,
-        )
         self.weights_version = runner.model.version
         self._config, self._runner, self._tokenizer = config, runner, tokenizer
-        self._executor = Executor(runner, self.metrics.record_stage)
+        self._executor = Executor(runner, self.metrics)
         self.adapters = AdapterSlots(
             lambda *adapter: self._executor.between_steps(
                 lambda: runner.backend.set_adapter(*adapter)
@@ -72,17 +62,18 @@ class Loop:
                 self._executor.close()
                 runner.backend.close()
                 raise
-        self._pace = Pace()
-        self._speculator = Speculator(config, self.scheduler, runner, self._executor, self.metrics)
+        self.stepper = Stepper(config, runner, self._executor, self.metrics)
+        self.scheduler = self.stepper.scheduler
         self._jobs: dict[Call, Job] = {}
         self._owners: dict[Sequence, Job] = {}  # of the sequences in the scheduler
         self._news: set[Call] = set()
-        self._replacement: tuple[LoadedModel, Future[None]] | None = None
+        self._replacement: tuple[LoadedModel, Callable[[], None], Future[None]] | None = None
         self._held: list[Call] = []  # arrived while a replacement waits
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self.embeddings = EmbeddingCache(
             parse_size(config.encoder_cache_size), self._encode, self._inbox.put, self.metrics.record_image
         )
+        runner.death.add_done_callback(lambda death: self._inbox.put(death.result))  # which raises
         self._closing = False
         self._lock = threading.Lock()  # guards the next three
         self._open_calls: set[Call] = set()
@@ -120,9 +111,9 @@ class Loop:
 
         return self._await(run)
 
-    def replace_model(self, model: LoadedModel) -> None:
+    def replace_model(self, model: LoadedModel, accepted: Callable[[], None]) -> None:
         """Returns once the calls already submitted have ended, and `model` serves the later ones."""
-        self._await(lambda future: setattr(self, "_replacement", (model, future)))
+        self._await(lambda future: setattr(self, "_replacement", (model, accepted, future)))
 
     def close(self) -> None:
         self._inbox.put(lambda: setattr(self, "_closing", True))
@@ -130,8 +121,7 @@ class Loop:
 
     def forget_all(self) -> None:
         """Only between steps."""
-        self.scheduler.pool.forget_all()
-        self._speculator.drafter.forget_all()
+        self.stepper.forget_all()
         self.embeddings.clear()
 
     def _await(self, start: Callable[[Future[T]], None]) -> T:
@@ -151,9 +141,9 @@ class Loop:
         try:
             while not self._closing:
                 self._read_inbox()
-                if self._owners and not self._closing:
+                if self.stepper.busy and not self._closing:
                     self._step()
-                if self._replacement and not self._jobs:
+                if self._replacement and not self._jobs and not self.stepper.busy:
                     self._swap(*self._replacement)
                 wake_readers(self._news)
                 self._news.clear()
@@ -164,7 +154,7 @@ class Loop:
 
     def _read_inbox(self) -> None:
         try:
-            self._inbox.get(block=not self._owners)()
+            self._inbox.get(block=not self.stepper.busy)()
             for _ in range(self._inbox.qsize()):  # no more, so that a flood cannot hold up the step
                 self._inbox.get()()
         except Empty:
@@ -209,49 +199,38 @@ class Loop:
         return future
 
     def _drop(self, job: Job, sequences: list[Sequence]) -> None:
-        self.scheduler.remove({seq for seq in sequences if self._owners.pop(seq, None)})
-        self._speculator.drafter.retain(self.scheduler.running)
+        self.stepper.remove({seq for seq in sequences if self._owners.pop(seq, None)})
         for seq in sequences:
             del job.outputs[seq]
             if claim := job.claims.pop(seq, None):
                 self.embeddings.release(claim)
 
     def _step(self) -> None:
-        self._speculator.propose()
-        started, preemptions = time.perf_counter(), self.scheduler.preemptions
-        sequences, step = self.scheduler.schedule(self._pace.tokens)
-        scheduled = time.perf_counter()
-        results = self._executor.submit(step).result()
-        computed = time.perf_counter()
-        rows = sum(len(chunk.token_ids) for chunk in step.chunks)
-        outcomes = self._speculator.review(sequences, step, results, computed - scheduled)
-        gains = [self.scheduler.update(*outcome) for outcome in outcomes]
-        for (seq, _, result), gained in zip(outcomes, gains, strict=True):
-            if seq in self._owners:  # else a sibling's anomaly has just ended its call
-                self._deliver(seq, gained, result, started)
-        self._pace.observe(rows, computed - scheduled)
-        self.metrics.computed_tokens.inc(rows)
-        self.metrics.preemptions.inc(self.scheduler.preemptions - preemptions)
-        self.metrics.record_stage("schedule", scheduled - started)
-        self.metrics.record_stage("deliver", time.perf_counter() - computed)
+        if progress := self.stepper.step():
+            started = time.perf_counter()
+            for one in progress:
+                if one.seq in self._owners:  # else a sibling's failure has just ended its call
+                    self._deliver(one)
+            self.metrics.record_stage("deliver", time.perf_counter() - started)
 
-    def _deliver(self, seq: Sequence, gained: list[int], result: ChunkResult, step_started: float) -> None:
-        job = self._owners[seq]
+    def _deliver(self, progress: Progress) -> None:
+        seq, job = progress.seq, self._owners[progress.seq]
         output, meter = job.outputs[seq]
-        meter.stepped(seq, step_started)
-        if result.anomaly:
+        meter.stepped(seq, progress.started)
+        if progress.anomaly:
             hint = "" if self._config.debug_anomalies else " (--debug-anomalies finds the first op)"
-            self._end(job.call, NumericalError(f"NaN or Inf came from {result.anomaly}{hint}"), "error")
-            return
-        if not gained and seq.computed < seq.goal:
-            return
-        delta = output.advance(gained, result.drawn)
-        meter.delivered(delta)
-        job.call.put(delta)
-        self._news.add(job.call)
-        if delta.finish_reason:
-            self._drop(job, [seq])
-            self._feed(job)
+            self._end(job.call, NumericalError(f"NaN or Inf came from {progress.anomaly}{hint}"), "error")
+        elif seq.stuck:
+            message = f"the grammar cannot go on after {len(seq.output_ids) - len(progress.gained)} tokens"
+            self._end(job.call, InvalidRequestError(message, "structured_outputs"), "error")
+        elif progress.gained or seq.computed >= seq.goal:
+            delta = output.advance(progress.gained, progress.drawn)
+            meter.delivered(delta)
+            job.call.put(delta)
+            self._news.add(job.call)
+            if delta.finish_reason:
+                self._drop(job, [seq])
+                self._feed(job)
 
     def _end(self, call: Call, error: BaseException | None = None, reason: str = "") -> None:
         if call.done:
@@ -270,12 +249,13 @@ class Loop:
         call.end(error)
         self._news.add(call)
 
-    def _swap(self, model: LoadedModel, swapped: Future[None]) -> None:
+    def _swap(self, model: LoadedModel, accepted: Callable[[], None], swapped: Future[None]) -> None:
         old, self._runner.model, self._replacement = self._runner.model, model, None
-        if anomaly := self._probe():
+        if anomaly := self.stepper.probe():
             self._runner.model = old
             swapped.set_exception(CheckpointError(f"the new weights give NaN or Inf in {anomaly}"))
         else:
+            accepted()
             self.weights_version = model.version
             self.forget_all()
             if self.encoder:
@@ -284,14 +264,6 @@ class Loop:
         held, self._held = self._held, []
         for call in held:
             self._start(call)
-
-    def _probe(self) -> str | None:
-        """Run one token through the idle model: weights that have diverged may be finite, yet overflow."""
-        pool = self.scheduler.pool
-        seq = Sequence(prompt_ids=[0], sampling=SamplingParams(), seed=0, blocks=[pool.allocate()])
-        (result,) = self._executor.submit(Step([seq.chunk(1)], [])).result()
-        pool.release(seq.blocks)
-        return result.anomaly
 
     def _watch_load(self) -> None:
         """The gauges are read when scraped, so that they cost a step nothing."""

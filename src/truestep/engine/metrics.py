@@ -35,6 +35,7 @@ class Metrics:
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens, counted for each choice.")
         self.cache_hits = counter("prefix_cache_hits", "Prompt tokens that were not computed again.")
         self.computed_tokens = counter("computed_tokens", "Rows that went through the model.")
+        self._steps = cache(counter("steps", "Steps, run op by op (eager) or as a graph.", "mode").labels)
         self.generated_tokens = counter("generation_tokens", "Tokens sampled.")
         self.preemptions = counter("num_preemptions", "Choices put back in the queue to make room.")
         self.anomalies = counter("anomalies", "Choices failed by NaN or Inf.")
@@ -53,6 +54,9 @@ class Metrics:
             self._drafts.inc()
             self._drafted.inc(drafted)
             self._accepted.inc(accepted)
+
+    def record_step(self, graphed: bool) -> None:
+        self._steps("graph" if graphed else "eager").inc()
 
     def record_stage(self, stage: str, seconds: float) -> None:
         self._stage(stage).observe(seconds)

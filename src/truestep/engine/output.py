@@ -46,6 +46,7 @@ class Output:
             stop_reason=self._stop_reason,
             cached_tokens=seq.reused or 0,
             weights_version=self._weights_version,
+            pooled=seq.pooler.vector if seq.pooler else None,
         )
 
     def _push(self, token: int) -> str:

@@ -66,7 +66,8 @@ class Validator:
         """The requests with plain ids, a seed, `max_tokens`, and prompt scores asked for by `scoring`."""
         if not requests:
             raise InvalidRequestError("there is no prompt", "prompt")
-        self.check_choices(sum(_integer("n", r.sampling.n, 1, self.limits.max_n, "max_n") for r in requests))
+        sampled = (r.sampling for r in requests if not r.pooling)  # embeddings have a limit of their own
+        self.check_choices(sum(_integer("n", each.n, 1, self.limits.max_n, "max_n") for each in sampled))
         completed = [self._request(request) for request in requests]
         entries = sum(map(_score_entries, completed))
         if entries > self.limits.max_score_entries:

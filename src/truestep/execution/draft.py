@@ -2,31 +2,34 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 
 from truestep.batch import Chunk, ChunkResult
 from truestep.checkpoints.checkpoint import Checkpoint
 from truestep.checkpoints.weights import Weights
+from truestep.config import EngineConfig
 from truestep.execution.packing import pack, unpack
 from truestep.models import load_model
-from truestep.ops.protocol import Backend, CacheSpec
+from truestep.ops.protocol import Backend, Cache
 
 
 class DraftModel:
     def __init__(
-        self, checkpoint: Checkpoint, backend: Backend, progress: Callable[[int], None], size: float
+        self,
+        checkpoint: Checkpoint,
+        config: EngineConfig,
+        backend: Backend,
+        progress: Callable[[int], None],
+        size: float,
     ) -> None:
+        checkpoint.config.served_length = config.max_model_len
         self.decoder = load_model(checkpoint.config, Weights(checkpoint, backend, progress))
         self.size = size  # of its weights, as a share of the served model's
 
-    def cache_spec(self, served: CacheSpec) -> CacheSpec:
-        return replace(served, layers=self.decoder.cache_layers)
-
-    def compile(self, backend: Backend, served: CacheSpec, blocks: int) -> None:
-        self._cache = backend.cache(self.cache_spec(served), blocks)
-        self._program = backend.compile(self.decoder.forward, self.decoder.head, self._cache)
+    def compile(self, backend: Backend, cache: Cache) -> None:
+        self._cache = cache
+        self.program = backend.compile(self.decoder.forward, self.decoder.head, cache)
 
     def run(self, chunks: list[Chunk]) -> tuple[list[ChunkResult], float]:
         """The results, and the seconds that they took."""
@@ -35,4 +38,4 @@ class DraftModel:
         # The served model's vocabulary may be padded further. A wrong token here only spoils a guess.
         for token_ids in (batch.token_ids, batch.adjustments["token"]):
             np.minimum(token_ids, self.decoder.vocab_size - 1, out=token_ids)
-        return unpack(chunks, self._program.run(batch)), time.perf_counter() - started
+        return unpack(chunks, self.program.run(batch)), time.perf_counter() - started

@@ -6,25 +6,42 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-from truestep.batch import Chunk, ChunkResult, Step
+from truestep.batch import Chunk, ChunkResult, Step, StepResult
 from truestep.execution.packing import pack, unpack
 from truestep.execution.runner import Runner
 
 T = TypeVar("T")
 
 
+class Launched(NamedTuple):
+    chunks: list[Chunk]
+    wait: Callable[[], StepResult]
+    seconds: float
+
+
+class Recorder(Protocol):
+    def record_stage(self, stage: str, seconds: float) -> None: ...
+
+    def record_step(self, graphed: bool) -> None: ...
+
+
 class Executor:
-    def __init__(self, runner: Runner, record_stage: Callable[[str, float], None]) -> None:
+    def __init__(self, runner: Runner, metrics: Recorder) -> None:
         self._runner = runner
-        self._record_stage = record_stage
+        self._record_stage = metrics.record_stage
+        self._record_step = metrics.record_step
         self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="truestep-executor", daemon=True)
         self._thread.start()
 
-    def submit(self, step: Step) -> Future[list[ChunkResult]]:
-        return self.between_steps(partial(self._run, step))
+    def launch(self, step: Step) -> Future[Launched]:
+        return self.between_steps(partial(self._launch, step))
+
+    def finish(self, launched: Future[Launched]) -> Future[list[ChunkResult]]:
+        """A step launched before this call runs on a device while this one's results are cut apart."""
+        return self.between_steps(lambda: self._finish(launched.result()))
 
     def submit_draft(self, chunks: list[Chunk]) -> Future[tuple[list[ChunkResult], float]]:
         assert self._runner.draft
@@ -46,16 +63,24 @@ class Executor:
             except BaseException as error:
                 future.set_exception(error)
 
-    def _run(self, step: Step) -> list[ChunkResult]:
+    def _launch(self, step: Step) -> Launched:
         started = time.perf_counter()
         for source, destination in step.block_copies:
             self._runner.cache.copy_block(source, destination)
+        for source, destination in step.state_copies:
+            self._runner.cache.copy_state(source, destination)
         batch = pack(step.chunks, self._runner.model.decoder.vocab_size)
         prepared = time.perf_counter()
-        result = self._runner.model.program.run(batch)
-        computed = time.perf_counter()
-        results = unpack(step.chunks, result)
         self._record_stage("prepare", prepared - started)
-        self._record_stage("forward", computed - prepared)
+        wait = self._runner.model.program.launch(batch)
+        return Launched(step.chunks, wait, time.perf_counter() - prepared)
+
+    def _finish(self, launched: Launched) -> list[ChunkResult]:
+        started = time.perf_counter()
+        result = launched.wait()
+        computed = time.perf_counter()
+        results = unpack(launched.chunks, result)
+        self._record_stage("forward", launched.seconds + computed - started)
         self._record_stage("finish", time.perf_counter() - computed)
+        self._record_step(result.graphed)
         return results

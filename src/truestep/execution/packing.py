@@ -15,6 +15,7 @@ from truestep.batch import (
     ChunkResult,
     StepResult,
 )
+from truestep.request import Mask
 from truestep.scores import Ints
 
 GREEDY_BELOW = 1e-5
@@ -28,7 +29,7 @@ def pack(chunks: list[Chunk], vocab_size: int) -> Batch:
     blocks: list[int] = []
     readout_rows: list[int] = []
     readouts: list[tuple[float, ...]] = []
-    segments, adjustments, candidates = [], [], []
+    segments, adjustments, candidates, masks = [], [], [], {}
     adjusted = 0
     for chunk in chunks:
         row, rows = len(token_ids), len(chunk.token_ids)
@@ -38,6 +39,7 @@ def pack(chunks: list[Chunk], vocab_size: int) -> Batch:
         slots += [chunk.adapter_slot] * rows
         blocks += chunk.blocks
 
+        readout_rows += (row + position - chunk.position for position in chunk.pooled)
         if (scoring := chunk.scoring) and chunk.scored:
             if scoring.candidates is not None:
                 first = chunk.scored.start - scoring.start
@@ -52,6 +54,8 @@ def pack(chunks: list[Chunk], vocab_size: int) -> Batch:
         readout_rows += range(row + rows - len(chunk.draws), row + rows)
         for draw in chunk.draws:
             span = (adjusted, adjusted := adjusted + len(draw.adjustments))
+            if draw.mask is not None:
+                masks[len(readouts)] = draw.mask
             readouts.append((draw.key, SAMPLE, 1, sampling.logprobs or 0, *filters, *span))
             if len(draw.adjustments):
                 adjustments.append(draw.adjustments)
@@ -66,6 +70,9 @@ def pack(chunks: list[Chunk], vocab_size: int) -> Batch:
         readouts=np.array(readouts, READOUT),
         adjustments=np.concatenate(adjustments) if adjustments else np.zeros(0, ADJUSTMENT),
         candidates=_candidate_table(len(readouts), candidates),
+        masked_readouts=np.array(list(masks), np.int32),
+        masks=_mask_table(list(masks.values()), vocab_size),
+        state_slots=np.array([c.state_slot for c in chunks if c.state_slot is not None], np.int32),
     )
     return _with_media(batch, chunks)
 
@@ -92,15 +99,28 @@ def _candidate_table(readouts: int, parts: list[tuple[int, Ints]]) -> Ints:
     return table
 
 
+def _mask_table(masks: list[Mask], vocab_size: int) -> Mask:
+    """A draft model's vocabulary may be padded to another size than the masks'."""
+    table = np.zeros((len(masks), -(-vocab_size // 32)), np.uint32)
+    for row, mask in zip(table, masks, strict=True):
+        row[: len(mask)] = mask[: len(row)]
+    return table
+
+
 def unpack(chunks: list[Chunk], result: StepResult) -> list[ChunkResult]:
     results = []
-    finite, nothing, end = result.finite.tolist(), result.scores[:0], 0
+    finite, nothing, end, pooled = result.finite.tolist(), result.scores[:0], 0, 0
     for index, chunk in enumerate(chunks):
         start = end
         middle = start + len(chunk.scored)
         end = middle + len(chunk.draws)
+        hidden, anomaly = None, None if all(finite[start:end]) else "the logits"
+        if chunk.pooled:
+            assert result.hidden is not None
+            hidden = result.hidden[pooled : (pooled := pooled + len(chunk.pooled))]
+            anomaly = None if np.isfinite(hidden).all() else "the hidden states"
         # When debugging, a chunk fails as soon as an op goes wrong, even if it has no readout.
-        anomaly = result.anomalies.get(index) or (None if all(finite[start:end]) else "the logits")
+        anomaly = result.anomalies.get(index) or anomaly
         scored = result.scores[start:middle] if chunk.scored else nothing
-        results.append(ChunkResult(scored, result.scores[middle:end], anomaly))
+        results.append(ChunkResult(scored, result.scores[middle:end], anomaly, hidden))
     return results

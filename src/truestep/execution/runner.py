@@ -1,6 +1,7 @@
 """A back end with a model and a cache on it."""
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -11,12 +12,20 @@ from rich.progress import DownloadColumn, Progress
 from truestep.checkpoints.checkpoint import Checkpoint
 from truestep.checkpoints.weights import Site, Weights
 from truestep.config import EngineConfig
-from truestep.errors import CheckpointError
+from truestep.errors import CheckpointError, ConfigError
 from truestep.execution import host, sizing
-from truestep.execution.backends import open_backend
+from truestep.execution.backends import open_backend, with_types
 from truestep.execution.draft import DraftModel
 from truestep.execution.vision import VisionEncoder
-from truestep.models import Model, bytes_to_load, check_supported, has_tower, load_parts, tower_version
+from truestep.models import (
+    Model,
+    bytes_to_load,
+    check_supported,
+    generates,
+    has_tower,
+    load_parts,
+    tower_version,
+)
 from truestep.models.family import TextModel
 from truestep.ops.protocol import CacheSpec, Program
 
@@ -31,7 +40,8 @@ class LoadedModel:
     sites: dict[str, Site]
     eos_token_ids: frozenset[int]
     tower_version: str
-    version: str  # a hash of the content, unless an update named the weights
+    digest: str  # of the content
+    version: str  # the digest, unless an update named the weights
 
 
 class Runner:
@@ -49,36 +59,38 @@ class Runner:
         `promised_bytes` is what other engines' caches have yet to take.
         """
         check_supported(checkpoint.config)
-        self._loads_tower = not config.encoder_url
-        self.backend = open_backend(config)
+        self.config = config = with_types(config, checkpoint)
+        self.death: Future[None] = Future()  # fails if the back end loses a worker process
+        self.backend = open_backend(config, self.death.set_exception)
+        self._parts = {"tower": not config.remote_encoders, "head": config.task != "embed"}
         try:
-            weight_bytes = bytes_to_load(checkpoint, tower=self._loads_tower)
+            weight_bytes = bytes_to_load(checkpoint, **self._parts)
             draft_bytes = bytes_to_load(draft, tower=False) if draft else 0
             room = sizing.room_after_weights(config, host.available_memory(), weight_bytes, draft_bytes)
+            # A back end may read weights as late as when it compiles.
             with progress_bar(weight_bytes + draft_bytes, show_progress) as progress:
                 weights = Weights(checkpoint, self.backend, progress)
-                parts = load_parts(checkpoint.config, weights, tower=self._loads_tower)
+                parts = self._load(checkpoint, weights)
+                decoder = parts.decoder
+                assert decoder
                 size = draft_bytes / weight_bytes
-                self.draft = DraftModel(draft, self.backend, progress, size) if draft else None
-            decoder = parts.decoder
-            assert decoder
-            room -= sizing.working_bytes(config, decoder.hidden_size, decoder.vocab_size)
-            if has_tower(checkpoint.config):
-                room -= sizing.image_bytes(config, parts.tower)
-            dtype = np.dtype("float16" if config.kv_cache_dtype == "auto" else config.kv_cache_dtype)
-            spec = CacheSpec(decoder.cache_layers, config.block_size, dtype)
-            block_bytes = self.backend.block_bytes(spec) + config.block_size * extra_token_bytes
-            if self.draft:  # its cache has as many blocks
-                room -= sizing.working_bytes(config, self.draft.decoder.hidden_size, decoder.vocab_size)
-                block_bytes += self.backend.block_bytes(self.draft.cache_spec(spec))
-            context_blocks = -(-(config.max_model_len or decoder.max_positions) // config.block_size)
-            room = sizing.room_beside_others(config, room, promised_bytes, context_blocks * block_bytes)
-            self.blocks = sizing.cache_blocks(config, room, block_bytes)
-            self.cache_bytes = self.blocks * block_bytes
-            self.cache = self.backend.cache(spec, self.blocks)
-            self.model = self._compile(checkpoint, weights, parts)
-            if self.draft:
-                self.draft.compile(self.backend, spec, self.blocks)
+                self.draft = DraftModel(draft, config, self.backend, progress, size) if draft else None
+                decoders = [decoder, self.draft.decoder] if self.draft else [decoder]
+                if config.speculate and any(each.recurrences for each in decoders):
+                    raise ConfigError(
+                        "--speculate cannot work with a recurrent model, "
+                        "whose state cannot be rolled back after a wrong guess"
+                    )
+                self.whole_prompts = not generates(checkpoint.config)
+                room -= sum(sizing.working_bytes(config, each, self.whole_prompts) for each in decoders)
+                if has_tower(checkpoint.config):
+                    room -= sizing.image_bytes(config, parts.tower)
+                specs = [self._cache_spec(each) for each in decoders]
+                self._size_caches(specs, decoder.max_positions, room, extra_token_bytes, promised_bytes)
+                self.cache = self.backend.cache(specs[0], self.blocks, self.states)
+                self.model = self._compile(checkpoint, weights, parts)
+                if self.draft:
+                    self.draft.compile(self.backend, self.backend.cache(specs[1], self.blocks))
         except BaseException:
             self.backend.close()
             raise
@@ -86,7 +98,7 @@ class Runner:
     def load_replacement(self, checkpoint: Checkpoint) -> LoadedModel:
         """Load other weights for the same model, beside those in use."""
         weights = Weights(checkpoint, self.backend, require_finite=True)
-        parts = load_parts(checkpoint.config, weights, tower=self._loads_tower)
+        parts = self._load(checkpoint, weights)
         assert parts.decoder
         ours, theirs = _layout(self.model.decoder, self.model.sites), _layout(parts.decoder, weights.sites)
         for name in ours | theirs:
@@ -103,6 +115,31 @@ class Runner:
         for name in ("model", "draft", "cache", "backend"):
             vars(self).pop(name, None)
 
+    def _load(self, checkpoint: Checkpoint, weights: Weights) -> Model:
+        checkpoint.config.served_length = self.config.max_model_len
+        return load_parts(checkpoint.config, weights, **self._parts)
+
+    def _cache_spec(self, decoder: TextModel) -> CacheSpec:
+        dtype = np.dtype(self.config.kv_cache_dtype)
+        return CacheSpec(decoder.cache_layers, self.config.block_size, dtype, decoder.recurrences)
+
+    def _size_caches(
+        self, specs: list[CacheSpec], max_positions: int, room: int, extra_token_bytes: int, promised: int
+    ) -> None:
+        """A draft model's cache has as many blocks as the served one's."""
+        config = self.config
+        self.block_bytes = sum(map(self.backend.block_bytes, specs)) + config.block_size * extra_token_bytes
+        state_bytes = self.backend.state_bytes(specs[0])
+        context_blocks = -(-(config.max_model_len or max_positions) // config.block_size)
+        least = context_blocks * self.block_bytes + 2 * state_bytes
+        room = sizing.room_beside_others(config, room, promised, least)
+        self.states = sizing.state_slots(config, room, state_bytes) if state_bytes else 0
+        if self.whole_prompts:
+            self.blocks = sizing.nominal_blocks(config, context_blocks)
+        else:
+            self.blocks = sizing.cache_blocks(config, room, self.block_bytes, self.states * state_bytes)
+        self.cache_bytes = self.blocks * self.block_bytes + self.states * state_bytes
+
     def _compile(self, checkpoint: Checkpoint, weights: Weights, parts: Model) -> LoadedModel:
         decoder = parts.decoder
         assert decoder
@@ -113,6 +150,7 @@ class Runner:
             sites=weights.sites,
             eos_token_ids=frozenset(id for id in checkpoint.eos_token_ids if id < decoder.vocab_size),
             tower_version=tower_version(checkpoint),
+            digest=checkpoint.version,
             version=checkpoint.version,
         )
 
@@ -125,6 +163,7 @@ def _layout(decoder: TextModel, sites: dict[str, Site]) -> dict[str, object]:
         "the number of attention layers": len(decoder.cache_layers),
         **{name: (site.matrix, len(site.outputs), site.inputs) for name, site in sites.items()},
         **{f"the attention of layer {layer.layer}": layer for layer in decoder.cache_layers},
+        "the recurrent layers": list(decoder.recurrences),
     }
 
 

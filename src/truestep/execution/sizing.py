@@ -2,10 +2,12 @@
 
 from truestep.config import EngineConfig, parse_size
 from truestep.errors import ConfigError
+from truestep.models.family import TextModel
 from truestep.models.tower import Tower
 
 # A layer's activations, for each patch and unit of width: about 100 KB a patch in Qwen's towers.
 PATCH_BYTES = 80
+CHECKPOINTS = 3  # of recurrent state, for each sequence that may run
 
 
 def mebibytes(count: float) -> str:
@@ -26,9 +28,11 @@ def room_after_weights(config: EngineConfig, available: int, weight_bytes: int, 
     return allowed - copies * weight_bytes - draft_bytes
 
 
-def working_bytes(config: EngineConfig, hidden_size: int, vocab_size: int) -> int:
+def working_bytes(config: EngineConfig, model: TextModel, whole_prompts: bool = False) -> int:
     """A generous bound on a step's activations and logits, and on the tokenizer and server."""
-    return 4 * (32 * hidden_size * config.max_num_batched_tokens + 128 * vocab_size) + (128 << 20)
+    longest = (config.max_model_len or model.max_positions) * whole_prompts
+    rows = max(config.max_num_batched_tokens, longest)
+    return 4 * (32 * model.hidden_size * rows + 128 * model.vocab_size) + (128 << 20)
 
 
 def image_bytes(config: EngineConfig, tower: Tower | None) -> int:
@@ -47,16 +51,33 @@ def room_beside_others(config: EngineConfig, room: int, promised: int, context_b
     return max(room - promised, min(room, context_bytes))
 
 
-def cache_blocks(config: EngineConfig, room: int, block_bytes: int) -> int:
-    source = "--max-memory-utilization"
-    if config.max_cache_size is not None and parse_size(config.max_cache_size) < room:
-        room, source = parse_size(config.max_cache_size), "--max-cache-size"
+def state_slots(config: EngineConfig, room: int, state_bytes: int) -> int:
+    """One for each running sequence and some for checkpoints, within half of the cache's memory."""
+    wanted = config.max_num_seqs * (1 + CHECKPOINTS * config.enable_prefix_caching)
+    return max(1, min(wanted, _capped(config, room)[0] // 2 // state_bytes))
+
+
+def cache_blocks(config: EngineConfig, room: int, block_bytes: int, states_bytes: int = 0) -> int:
+    room, source = _capped(config, room)
     blocks = -(-(config.kv_cache_tokens or 1) // config.block_size)
-    if blocks * block_bytes > room:
+    if (needed := blocks * block_bytes + states_bytes) > room:
         wanted = (
             f"--kv-cache-tokens {config.kv_cache_tokens}" if config.kv_cache_tokens else "one cache block"
         )
-        raise ConfigError(
-            f"{wanted} needs {blocks * block_bytes:,} bytes, but {source} leaves {max(room, 0):,}"
-        )
-    return blocks if config.kv_cache_tokens else min(room // block_bytes, 2**31 - 1)
+        states = ", with the recurrent state," * bool(states_bytes)
+        raise ConfigError(f"{wanted}{states} needs {needed:,} bytes, but {source} leaves {max(room, 0):,}")
+    return blocks if config.kv_cache_tokens else min((room - states_bytes) // max(block_bytes, 1), 2**31 - 1)
+
+
+def nominal_blocks(config: EngineConfig, context_blocks: int) -> int:
+    """A text encoder's blocks hold nothing, so it gets enough that they never limit a step."""
+    if config.kv_cache_tokens:
+        raise ConfigError(f"--kv-cache-tokens does not apply to {config.model}, which keeps no cache")
+    return config.max_num_seqs * (context_blocks + 1)
+
+
+def _capped(config: EngineConfig, room: int) -> tuple[int, str]:
+    """The memory for the cache, and the flag that limits it."""
+    if config.max_cache_size is not None and parse_size(config.max_cache_size) < room:
+        return parse_size(config.max_cache_size), "--max-cache-size"
+    return room, "--max-memory-utilization"

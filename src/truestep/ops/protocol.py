@@ -194,6 +194,9 @@ class Backend(Protocol):
     def arithmetic(self) -> str | None:
         """Back ends with the same text give the same bits, whatever the batch. None promises nothing."""
 
+    def free_device_memory(self) -> int | None:
+        """Bytes, on the device with least; None where weights and cache are in the host's memory."""
+
     def matrix(
         self, name: str, shape: tuple[int, int], dtype: np.dtype[Any], rows: Iterable[NDArray[Any]]
     ) -> Matrix:
@@ -217,6 +220,6 @@ class Backend(Protocol):
         """With a head, the program reads out the logits of forward's rows; without, it returns them."""
 
     def set_adapter(self, slot: int, changes: Mapping[str, LowRank]) -> None:
-        """Replace a slot's adapter, keyed by matrix name; an empty one frees it. Never during a step."""
+        """Replace a slot's adapter for later launches, keyed by matrix name; an empty one frees it."""
 
     def close(self) -> None: ...

@@ -2,13 +2,18 @@
 
 from bisect import bisect_left, insort
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
 from truestep.scheduling.cached_scores import CachedScores
 
 _by_tokens = attrgetter("tokens")
+
+
+def shared_length(one: Sequence[int], other: Sequence[int]) -> int:
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(one), len(other)))
 
 
 @dataclass(eq=False, slots=True)
@@ -21,6 +26,7 @@ class Block:
     tokens: tuple[int, ...] = ()
     children: list["Block"] = field(default_factory=list)  # sorted by their tokens
     scores: CachedScores | None = None
+    state: int | None = None  # the slot of a checkpoint: the recurrent state after its last token
     trusted: bool = False  # a later row has attended to all of it, and stayed finite
 
     def closest_child(self, tokens: tuple[int, ...]) -> tuple["Block | None", int]:
@@ -30,9 +36,7 @@ class Block:
         for child in self.children[max(place - 1, 0) : place + 1]:  # it is a neighbour in sorted order
             if child.tokens == tokens:
                 return child, len(tokens)
-            pairs = enumerate(zip(child.tokens, tokens, strict=False))
-            shared = next((i for i, (a, b) in pairs if a != b), min(len(child.tokens), len(tokens)))
-            if shared > longest:
+            if (shared := shared_length(child.tokens, tokens)) > longest:
                 best, longest = child, shared
         return best, longest
 
@@ -115,7 +119,8 @@ class BlockPool:
         while below:
             block = below.pop()
             below += block.children
-            block.parent, block.children, block.scores, block.trusted = None, [], None, False
+            block.parent = block.scores = block.state = None
+            block.children, block.trusted = [], False
             if block in self._idle:
                 del self._idle[block]
                 self._empty.append(block)

@@ -17,6 +17,10 @@ def random_key(seed: int, choice: int, position: int) -> int:
     return int.from_bytes(digest, "little")
 
 
+def penalizes(sampling: SamplingParams) -> bool:
+    return bool(sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty)
+
+
 def adjustments(
     sampling: SamplingParams, prompt_ids: list[int], output_ids: list[int], stop_ids: Collection[int]
 ) -> Records:

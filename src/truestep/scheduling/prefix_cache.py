@@ -73,6 +73,8 @@ class PrefixCache:
         for block in (*seq.blocks, seq.copied_from):
             if block and not block.trusted:
                 self._pool.forget(block)
+        for block in seq.blocks:  # trust in a block's keys and values says nothing of a state saved later
+            block.state = None
 
     def _link(self, seq: Sequence, index: int, tokens: tuple[int, ...], final: bool = False) -> None:
         block, parent = seq.blocks[index], seq.blocks[index - 1] if index else None

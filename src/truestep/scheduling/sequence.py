@@ -3,11 +3,12 @@
 from dataclasses import dataclass, field
 
 from truestep.batch import NO_ADAPTER, Chunk, Draw
-from truestep.request import SamplingParams, Scoring
+from truestep.request import Constraint, Pooling, SamplingParams, Scoring
 from truestep.scheduling.block_pool import Block
-from truestep.scheduling.draws import adjustments, random_key
+from truestep.scheduling.draws import adjustments, penalizes, random_key
 from truestep.scheduling.media import Media
-from truestep.scores import Scores
+from truestep.scheduling.pooler import Pooler
+from truestep.scores import Floats, Scores
 
 
 @dataclass(eq=False, kw_only=True)
@@ -20,6 +21,8 @@ class Sequence:
     choice: int = 0
     stop_ids: frozenset[int] = frozenset()
     scoring: Scoring | None = None
+    pooling: Pooling | None = None
+    constraint: Constraint | None = None
     adapter_slot: int = NO_ADAPTER
     namespace: tuple[str | None, ...] = ()  # all that cached values depend on, besides the tokens
     priority: int = 0
@@ -36,10 +39,17 @@ class Sequence:
     reused: int | None = None  # how many prompt tokens the first admission found computed
     scored: int = 0  # the first token whose score is still wanted
     prompt_scores: Scores | None = None
+    pooled: int = 0  # the first row whose hidden state is still wanted
+    state: int | None = None  # its slot of recurrent state, which stands at `computed`
+    checkpoints: set[int] = field(default_factory=set)  # positions where that state is worth saving
+    stuck: bool = False  # the grammar allows no next token
 
     def __post_init__(self) -> None:
         self._prompt_keys = self.media.keys(self.prompt_ids)
         self.scored = len(self.prompt_ids)
+        self.pooler = Pooler(self.pooling, len(self.prompt_ids)) if self.pooling else None
+        self._pooled_rows = self.pooler.positions if self.pooler else range(0)
+        self.pooled = self._pooled_rows.start
         if self.scoring:
             self.scored, candidates = self.scoring.start, self.scoring.candidates
             width = 0 if candidates is None else candidates.shape[1]
@@ -59,11 +69,18 @@ class Sequence:
     @property
     def goal(self) -> int:
         """The position to compute up to. Nothing is predicted from the last token when only scoring."""
-        return self.length + len(self.draft_ids) if self.generates else max(self.length - 1, 1)
+        if self.generates or self.pooler:
+            return self.length + len(self.draft_ids)
+        return max(self.length - 1, 1)
 
     @property
     def decoding(self) -> bool:
         return self.generates and self.computed >= self.length - 1
+
+    @property
+    def needs_last_token(self) -> bool:
+        """Whether the next draw can be described only once the token before it is known."""
+        return self.constraint is not None or penalizes(self.sampling)
 
     def tokens(self, start: int, stop: int) -> list[int]:
         return self.prompt_ids[start:stop] + self._after_prompt(start, stop)
@@ -73,7 +90,9 @@ class Sequence:
         return self._prompt_keys[start:stop] + self._after_prompt(start, stop)
 
     def first_needed_row(self, scored: int) -> int:
-        """The first row whose logits are needed, if scores are known up to `scored`."""
+        """The first row whose output is needed, if scores are known up to `scored`."""
+        if self.pooler:
+            return min(self.pooled, self.length - 1)
         return min(scored if scored < len(self.prompt_ids) else self.length, self.goal) - 1
 
     def chunk(self, rows: int) -> Chunk:
@@ -86,6 +105,7 @@ class Sequence:
             position=self.computed,
             write_from=self.cached,
             blocks=[block.id for block in self.blocks],
+            state_slot=self.state,
             adapter_slot=self.adapter_slot,
             rope_positions=self.media.rope(self.computed, stop),
             embedded=self.media.inputs(self.computed, stop),
@@ -94,6 +114,7 @@ class Sequence:
             targets=self.prompt_ids[scored.start : scored.stop],
             sampling=self.sampling,
             draws=[self._draw(drafted) for drafted in range(draws)],
+            pooled=range(self.pooled, min(stop, self._pooled_rows.stop)),
         )
 
     def add_scores(self, scores: Scores) -> None:
@@ -101,6 +122,11 @@ class Sequence:
         first = self.scored - self.scoring.start
         self.prompt_scores[first : first + len(scores)] = scores
         self.scored += len(scores)
+
+    def add_hidden(self, hidden: Floats) -> None:
+        assert self.pooler
+        self.pooler.add(self.pooled, hidden)
+        self.pooled += len(hidden)
 
     def advance(self, rows: int, drawn: list[int]) -> list[int]:
         """Record a computed chunk, and return the tokens gained. Rows after a wrong guess roll back."""
@@ -123,7 +149,11 @@ class Sequence:
 
     def _draw(self, drafted: int) -> Draw:
         output_ids = self.output_ids + self.draft_ids[:drafted] if drafted else self.output_ids
+        # A guess that has left the grammar gets no mask, but then the draw before it rejects that guess.
+        mask = self.constraint.mask(output_ids) if self.constraint else None
+        self.stuck |= self.constraint is not None and mask is None and not drafted
         return Draw(
             random_key(self.seed, self.choice, self.length + drafted),
             adjustments(self.sampling, self.prompt_ids, output_ids, self.stop_ids),
+            mask,
         )

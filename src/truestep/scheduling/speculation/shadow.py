@@ -25,6 +25,7 @@ class Shadow:
             seed=target.seed,
             choice=target.choice,
             stop_ids=target.stop_ids,
+            constraint=target.constraint,
             namespace=target.namespace[-1:],  # the salt: the target's weights and adapter do not matter
         )
         self.odds = copy(odds)
