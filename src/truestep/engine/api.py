@@ -140,7 +140,7 @@ class Engine:
         self, prompt: Prompt | Prompts, params: SamplingParams | None = None, **options: Any
     ) -> Any:
         prompts = await asyncio.to_thread(self._prompts, prompt, options)
-        completions = await _async_result(self._generate(prompts, params, options))
+        completions = await self._agenerate(prompts, params, options)
         return completions if _is_many(prompt) else completions[0]
 
     def stream(
@@ -169,7 +169,7 @@ class Engine:
     ) -> list[Completion]: ...
     async def achat(self, messages: Any, params: SamplingParams | None = None, **options: Any) -> Any:
         prompts = await asyncio.to_thread(self._chats, messages, options)
-        completions = await _async_result(self._generate(prompts, params, options))
+        completions = await self._agenerate(prompts, params, options)
         return completions if _is_many_chats(messages) else completions[0]
 
     def stream_chat(self, messages: Messages, params: SamplingParams | None = None, **options: Any) -> Stream:
@@ -263,12 +263,25 @@ class Engine:
     def _generate(
         self, prompts: list[images.Prompt], params: SamplingParams | None, options: dict[str, Any]
     ) -> Call:
+        return self._core.submit(self._requests(prompts, params, options))
+
+    async def _agenerate(
+        self, prompts: list[images.Prompt], params: SamplingParams | None, options: dict[str, Any]
+    ) -> list[Completion]:
+        requests = await asyncio.to_thread(self._requests, prompts, params, options)
+        return await _async_result(self._core.submit(requests))
+
+    def _requests(
+        self, prompts: list[images.Prompt], params: SamplingParams | None, options: dict[str, Any]
+    ) -> list[Request]:
         shared = _take(options, _CALL_OPTIONS)
         _refuse_unknown(options, [option.name for option in fields(SamplingParams)])
         if not isinstance(params, SamplingParams | None):
             raise InvalidRequestError(f"params must be SamplingParams, not {type(params).__name__}", "params")
         sampling = replace(params or SamplingParams(), **options)
-        return self._core.submit([Request.from_prompt(p, sampling=sampling, **shared) for p in prompts])
+        if sampling.structured_outputs is not None:
+            shared["grammar"] = self._core.grammars.compile(sampling.structured_outputs)
+        return [Request.from_prompt(prompt, sampling=sampling, **shared) for prompt in prompts]
 
     def _pooling(self, inputs: Any, dimensions: int | None, options: dict[str, Any]) -> list[Request]:
         _refuse_unknown(options, _EMBED_OPTIONS)

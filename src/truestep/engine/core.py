@@ -34,6 +34,7 @@ from truestep.execution.runner import Runner
 from truestep.execution.sizing import mebibytes
 from truestep.images import Prompt
 from truestep.models import check_supported
+from truestep.prompts.grammar import Grammars
 from truestep.request import Request, SamplingParams, Scoring
 from truestep.scheduling import cached_scores
 
@@ -86,6 +87,9 @@ class EngineCore:
                 eos_token_ids=runner.model.eos_token_ids,
                 image_width=runner.model.decoder.image_width,
                 encoder_cache_bytes=parse_size(config.encoder_cache_size),
+            )
+            self.grammars = Grammars(
+                self.tokenizer, self.vocab_size, runner.model.eos_token_ids, config.limits
             )
             self.prompter = Prompter(config, self.tokenizer, image_prompts, self.max_model_len, any_path)
             if config.adapter_path:
@@ -154,9 +158,12 @@ class EngineCore:
         self._validator.check_choices(count)
 
     def submit(self, requests: Sequence[Request]) -> Call:
-        """Queue all the requests, or refuse them all. They share one adapter."""
+        """Queue all the requests, or refuse them all. They share one adapter.
+
+        It blocks to compile the `structured_outputs` of a request that has no `grammar` yet.
+        """
         self.require_task("embed" if any(request.pooling for request in requests) else "generate")
-        call = Call(self._validator.complete(requests), self._loop.abort)
+        call = Call([*map(self._with_grammar, self._validator.complete(requests))], self._loop.abort)
         (adapter,) = {request.adapter for request in requests}
         self._loop.adapters.find(adapter)
         if self._loop.encoder and any(request.images for request in requests):
@@ -244,6 +251,12 @@ class EngineCore:
             self._runner.free()
         _open_engines.discard(self)
         atexit.unregister(self.close)  # last, so that an exit waits for a close on another thread
+
+    def _with_grammar(self, request: Request) -> Request:
+        wanted = request.sampling.structured_outputs
+        if wanted is None or request.grammar:
+            return request
+        return changed(request, grammar=self.grammars.compile(wanted))
 
     def _untouched_cache_bytes(self) -> int:
         return self._runner.block_bytes * self._loop.scheduler.pool.untouched

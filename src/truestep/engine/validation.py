@@ -93,6 +93,10 @@ class Validator:
         if not length:
             raise InvalidRequestError("the prompt is empty", "prompt")
         sampling = self._sampling(request.sampling, length)
+        if request.grammar or sampling.structured_outputs is not None:
+            for name in ("min_tokens", "ignore_eos"):
+                if getattr(sampling, name):
+                    raise InvalidRequestError(f"{name} cannot be kept: the grammar decides the end", name)
         image_tokens = {placed.image.key: len(placed.positions) for placed in request.images}
         if (needed := 4 * self.image_width * sum(image_tokens.values())) > self.encoder_cache_bytes:
             raise InvalidRequestError(
