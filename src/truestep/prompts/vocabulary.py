@@ -1,12 +1,8 @@
 """A tokenizer as llguidance wants it."""
 
 from collections.abc import Collection
-from typing import TYPE_CHECKING
 
 from truestep.prompts.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from llguidance import LLTokenizer
 
 # The tags of thinking text and tool calls are text to a grammar, even where they are special tokens.
 TAGS = (b"<think>", b"</think>", b"<tool_call>", b"</tool_call>")

@@ -5,10 +5,12 @@ import uuid
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import AsyncIterable, AsyncIterator, Iterator, Sequence
+from dataclasses import replace
 from typing import ClassVar
 
 from fastapi import Response
 
+from truestep.engine.call import Call
 from truestep.errors import InvalidRequestError
 from truestep.images import Prompt
 from truestep.request import Completion, Delta, Request
@@ -18,6 +20,8 @@ from truestep.server.context import RequestContext
 from truestep.server.fields import SamplingFields, TargetFields
 from truestep.server.logprobs import speller
 from truestep.server.replies import EventStream, Json, JsonReply, Lazy
+from truestep.server.resume import Resume
+from truestep.server.usage import Tally, total_usage
 
 
 class StreamOptions(Body):
@@ -49,6 +53,7 @@ class GenerationFields(SamplingFields, TargetFields):
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     truncate_prompt_tokens: int | None = None
+    resume: Resume | None = None
 
     def truncate(self, context: RequestContext, prompt: Prompt, max_tokens: int | None) -> Prompt:
         """The prompt's last `truncate_prompt_tokens` ids; -1 keeps as many as leave room for the reply."""
@@ -73,26 +78,8 @@ class GenerationFields(SamplingFields, TargetFields):
         return Prompt(prompt.ids[-keep:])
 
 
-def usage(prompt_tokens: int, completion_tokens: int, cached_tokens: int) -> Json:
-    return {
-        "prompt_tokens": prompt_tokens,
-        "completion_tokens": completion_tokens,
-        "total_tokens": prompt_tokens + completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": cached_tokens},
-    }
-
-
-def total_usage(completions: Sequence[Completion]) -> Json:
-    return usage(
-        sum(len(completion.prompt_token_ids) for completion in completions),
-        sum(len(choice.token_ids) for completion in completions for choice in completion.choices),
-        sum(completion.cached_tokens for completion in completions),
-    )
-
-
-async def in_opening_order(deltas: AsyncIterable[Delta], n: int) -> AsyncIterator[Delta]:
+async def in_opening_order(deltas: AsyncIterable[Delta], n: int, opened: int = 0) -> AsyncIterator[Delta]:
     """Hold a choice back until all before it have opened: the OpenAI client appends them as they come."""
-    opened = 0
     held: defaultdict[int, list[Delta]] = defaultdict(list)
     async for delta in deltas:
         index = delta.prompt_index * n + delta.index
@@ -134,9 +121,11 @@ class Generation(ABC):
     def __init__(self, context: RequestContext, body: GenerationFields, requests: Sequence[Request]) -> None:
         self.context = context
         self.options = body
-        self.requests = requests
+        self._resume = body.resume or Resume()
+        self.requests = self._resume.seeded(requests)
         self.spell = speller(context.tokenizer, body.return_tokens_as_token_ids)
-        self._head = {
+        self.delivered_ids = {choice.index: choice.output_ids for choice in self._resume.choices}
+        self._head: Json = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
@@ -147,35 +136,53 @@ class Generation(ABC):
     def content(self, delta: Delta, opening: bool) -> Json:
         """The dialect's own fields of a choice. `opening` marks the choice's first delta."""
 
+    def replay(self, delta: Delta, text: str) -> None:  # noqa: B027  (most dialects need not)
+        """Take note of text of this delta's choice that another replica has delivered."""
+
     def prompt_fields(self, prompt_scores: Scores | None) -> Json:
         """The dialect's own top-level fields, for a whole reply or a first chunk."""
         return {}
 
     def streamed(self, deltas: AsyncIterable[Delta]) -> AsyncIterator[Delta]:
         """The deltas that become chunks, one each."""
-        return in_opening_order(deltas, self.options.n)
+        return in_opening_order(deltas, self.options.n, len(self.delivered_ids))
 
     async def reply(self) -> Response:
-        call = self.context.submit(self.requests)
+        call = self._submit()
         if self.options.stream:
             return EventStream(self._chunks(call))
         completions = await call.completions()
+        self._stamp(completions[0].weights_version)
         return JsonReply(
             {
                 **self._head,
-                "weights_version": completions[0].weights_version,
                 "choices": Lazy(self._choice(delta, opening=True) for delta in _as_deltas(completions)),
                 "usage": total_usage(completions),
                 **self.prompt_fields(completions[0].prompt_scores),
             }
         )
 
+    def _submit(self) -> Call:
+        if self.options.resume is not None and not self.options.stream:
+            raise InvalidRequestError("resume needs stream: true", "resume")
+        self._stamp(None)
+        self.context.engine.check_choices(len(self.requests) * self.options.n)
+        return self.context.submit(self._resume.remainder(self.requests))
+
+    def _stamp(self, weights_version: str | None) -> None:
+        """Name the weights that answer. They may be replaced between a call's arrival and its first step."""
+        fingerprint = self.context.engine.fingerprint(self.requests[0].adapter, weights_version)
+        self._resume.require(fingerprint)
+        self._head["system_fingerprint"] = fingerprint
+        if weights_version is not None:
+            self._head["weights_version"] = weights_version
+
     def _choice(self, delta: Delta, opening: bool) -> Json:
         choice = {
-            "index": delta.prompt_index * self.options.n + delta.index,
-            **self.content(delta, opening),
+            "index": self.index(delta),
             "finish_reason": delta.finish_reason,
             "stop_reason": delta.stop_reason,
+            **self.content(delta, opening),
         }
         if self.options.return_token_ids:
             choice["token_ids"] = delta.token_ids
@@ -183,28 +190,30 @@ class Generation(ABC):
                 choice["prompt_token_ids"] = self.requests[delta.prompt_index].prompt_ids
         return choice
 
+    def index(self, delta: Delta) -> int:
+        return delta.prompt_index * self.options.n + delta.index
+
     async def _chunks(self, deltas: AsyncIterable[Delta]) -> AsyncIterator[Json]:
         options = self.options.stream_options
-        prompt_tokens = sum(len(request.prompt_ids) for request in self.requests)
-        completion_tokens = opened = 0
-        # A prompt counts once, so its hits are those of the choice that computed the most of it.
-        cached: dict[int, int] = {}
+        tally = Tally(self.requests, self._resume.choices)
         async for delta in self.streamed(deltas):
-            completion_tokens += len(delta.token_ids)
-            opening = delta.prompt_index * self.options.n + delta.index == opened
-            self._head["weights_version"] = delta.weights_version
-            chunk: Json = {**self._head, "choices": [self._choice(delta, opening)]}
-            if opening:
-                hits = delta.cached_tokens
-                cached[delta.prompt_index] = min(hits, cached.get(delta.prompt_index, hits))
-                if not opened:
-                    chunk |= self.prompt_fields(delta.prompt_scores)
-                opened += 1
+            if "weights_version" not in self._head:
+                self._stamp(delta.weights_version)
+            index = self.index(delta)
+            opening = index == tally.opened
+            if repeated := tally.add(index, delta):
+                self.replay(delta, delta.text[:repeated])
+                delta = replace(delta, text=delta.text[repeated:])
+            choice = self._choice(delta, opening)
+            if self.options.resume is not None:
+                choice["progress"] = {"token_ids": delta.token_ids, **tally.progress(index)}
+            chunk: Json = {**self._head, "choices": [choice]}
+            if opening and not index:
+                chunk |= self.prompt_fields(delta.prompt_scores)
             if options.continuous_usage_stats:
-                chunk["usage"] = usage(prompt_tokens, completion_tokens, sum(cached.values()))
+                chunk["usage"] = tally.usage()
             elif options.include_usage:
                 chunk["usage"] = None
             yield chunk
         if options.include_usage:
-            totals = usage(prompt_tokens, completion_tokens, sum(cached.values()))
-            yield {**self._head, "choices": [], "usage": totals}
+            yield {**self._head, "choices": [], "usage": tally.usage()}

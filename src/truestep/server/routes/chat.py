@@ -72,7 +72,7 @@ class ChatGeneration(Generation):
         }
 
     async def streamed(self, deltas: AsyncIterable[Delta]) -> AsyncIterator[Delta]:
-        opened = 0
+        opened = len(self.delivered_ids)
         async for delta in super().streamed(deltas):
             if delta.index == opened and delta.scores is not None:
                 # The OpenAI client's stream helper counts the scores of a choice's first chunk twice.

@@ -82,13 +82,13 @@ class TextGeneration(Generation):
     def __init__(self, context: RequestContext, body: CompletionBody, requests: Sequence[Request]) -> None:
         super().__init__(context, body, requests)
         self.body = body
-        self._cursors: dict[tuple[int, int], _Cursor] = {}
+        self._cursors: dict[int, _Cursor] = {}
 
     def content(self, delta: Delta, opening: bool) -> Json:
         echoed = self._prompt_text(delta.prompt_index) if opening and self.body.echo else None
         content: Json = {"text": (echoed or "") + delta.text, "logprobs": None}
         if self.body.logprobs is not None:
-            content["logprobs"] = self._logprobs(delta, opening, echoed)
+            content["logprobs"] = self._logprobs(delta, echoed)
         if opening and (top_k := self.body.prompt_logprobs) is not None:
             content["prompt_logprobs"] = prompt_logprobs(delta.prompt_scores, top_k, self.spell)
         return content
@@ -99,14 +99,20 @@ class TextGeneration(Generation):
             return given
         return self.context.tokenizer.decode(self.requests[index].prompt_ids)
 
-    def _logprobs(self, delta: Delta, opening: bool, echoed: str | None) -> Json:
-        prompt_ids = self.requests[delta.prompt_index].prompt_ids
-        key = delta.prompt_index, delta.index
-        if opening:
+    def _cursor(self, delta: Delta) -> _Cursor:
+        if (index := self.index(delta)) not in self._cursors:
+            prompt_ids = self.requests[delta.prompt_index].prompt_ids
             detokenizer = Detokenizer(self.context.tokenizer, prompt_ids, self.body.skip_special_tokens)
-            self._cursors[key] = _Cursor(detokenizer, len(echoed or ""))
+            start = len(self._prompt_text(delta.prompt_index)) if self.body.echo else 0
+            self._cursors[index] = cursor = _Cursor(detokenizer, start)
+            for token in self.delivered_ids.get(index, ()):
+                cursor.advance(token)
+        return self._cursors[index]
+
+    def _logprobs(self, delta: Delta, echoed: str | None) -> Json:
+        prompt_ids = self.requests[delta.prompt_index].prompt_ids
         tokens = delta.token_ids
-        offsets: Iterator[int] = map(self._cursors[key].advance, tokens)
+        offsets: Iterator[int] = map(self._cursor(delta).advance, tokens)
         if echoed is not None:
             tokens = [*prompt_ids, *tokens]
             offsets = chain(self._prompt_offsets(prompt_ids, echoed), offsets)

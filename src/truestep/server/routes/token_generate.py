@@ -9,9 +9,10 @@ from truestep.server.bodies import Ids, JsonRoute, idle_values
 from truestep.server.context import Context
 from truestep.server.errors import spelled_as
 from truestep.server.fields import SamplingFields, TargetFields
-from truestep.server.generation import GenerationFields, total_usage
+from truestep.server.generation import GenerationFields
 from truestep.server.logprobs import chat_logprobs, prompt_logprobs
 from truestep.server.replies import Json, JsonReply, Lazy
+from truestep.server.usage import total_usage
 
 router = APIRouter(route_class=JsonRoute)
 
