@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from importlib.util import find_spec
 from typing import cast
 
 from truestep.checkpoints.checkpoint import Checkpoint
@@ -38,7 +39,19 @@ def open_backend(
     config: EngineConfig, on_death: Callable[[BaseException], None] = lambda error: None
 ) -> Backend:
     """For a GPU, the settings come from `with_types`. `on_death` hears of a worker process that ends."""
-    return open_rank(config, 0)
+    if config.tensor_parallel_size == 1:
+        return open_rank(config, 0)
+    if config.backend == "native":
+        raise ConfigError(
+            "--tensor-parallel-size needs GPUs, or --backend eager on CPUs: "
+            "the native back end already uses every core (see --threads)"
+        )
+    for module in ("torch", "setproctitle"):
+        if not find_spec(module):
+            raise ConfigError(f"--tensor-parallel-size needs {module}: install truestep's `torch` extra")
+    from truestep.execution.parallel.backend import ParallelBackend
+
+    return ParallelBackend(config, on_death)
 
 
 def open_rank(config: EngineConfig, rank: int) -> Backend:

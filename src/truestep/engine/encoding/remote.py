@@ -46,7 +46,7 @@ class RemoteEncoders:
         self._changed = asyncio.Event()  # a worker's load or state
         self._turn = asyncio.Lock()  # images get a worker in the order they came
         self._listing = asyncio.Lock()  # lists take effect in the order they came
-        self._wanted = Identity.here(weights, config.backend)
+        self._wanted = Identity.here(weights, config)
         self._links: list[Link] = []  # replaced, never edited, because other threads read it
         # Those too, and dropped ones that still hold images.
         self._watched: dict[Link, asyncio.Task[None]] = {}

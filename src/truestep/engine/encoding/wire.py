@@ -12,6 +12,7 @@ import safetensors
 import safetensors.numpy
 from pydantic import TypeAdapter, ValidationError
 
+from truestep.config import EngineConfig
 from truestep.errors import InvalidRequestError
 from truestep.ops.protocol import LowRank
 from truestep.scores import Floats
@@ -36,7 +37,8 @@ class Identity:
     version: str
 
     @classmethod
-    def here(cls, weights: str, backend: str) -> Self:
+    def here(cls, weights: str, config: EngineConfig) -> Self:
+        backend = config.backend + " (--batch-invariant)" * (config.batch_invariant and bool(config.gpus))
         try:
             return cls(weights, backend, metadata.version("truestep"))
         except metadata.PackageNotFoundError:

@@ -1,6 +1,7 @@
 """A vision tower on its own, encoding for the servers that call it."""
 
 import asyncio
+import logging
 import threading
 import time
 from collections import OrderedDict
@@ -22,12 +23,14 @@ from truestep.engine.encoding.protocol import Encoding
 from truestep.engine.encoding.uploads import UploadedAdapters, check_changes
 from truestep.errors import CheckpointError, EngineStoppedError, OverloadedError, TruestepError
 from truestep.execution import host, sizing
-from truestep.execution.backends import open_backend
+from truestep.execution.backends import open_backend, with_types
 from truestep.execution.vision import VisionEncoder
 from truestep.images import Image
 from truestep.models import bytes_to_load, has_tower, load_parts, tower_version
 from truestep.prompts.tokenizer import Tokenizer
 from truestep.prompts.vision import ImagePrompts
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Key = tuple[str, str | None]  # the image's, and the adapter's digest
@@ -62,14 +65,15 @@ class EncoderWorker:
         self._images = ImagePrompts.load(checkpoint.folder, checkpoint.config, tokenizer, {}, config.limits)
         tower_bytes = bytes_to_load(checkpoint, decoder=False)
         sizing.room_after_weights(config, host.available_memory(), tower_bytes)
+        self._death: BaseException | None = None
         with ExitStack() as stack:
-            self._backend = backend = open_backend(config)
+            self._backend = backend = open_backend(with_types(config, checkpoint), self._on_death)
             stack.callback(backend.close)
             weights = Weights(checkpoint, backend)
             tower = load_parts(checkpoint.config, weights, decoder=False).tower
             assert tower is not None
             vision = VisionEncoder(tower, backend)
-            self.identity = wire.Identity.here(tower_version(checkpoint), config.backend)
+            self.identity = wire.Identity.here(tower_version(checkpoint), config)
             self._compute = stack.enter_context(ThreadPoolExecutor(1, "truestep-executor"))
             self._readers = stack.enter_context(ThreadPoolExecutor(READERS, "truestep-reader"))
             self._local = LocalEncoder(
@@ -92,11 +96,11 @@ class EncoderWorker:
 
     @property
     def alive(self) -> bool:
-        return not self._closed and self._local.alive
+        return not (self._closed or self._death) and self._local.alive
 
     def require_alive(self) -> None:
         if not self.alive:
-            raise EngineStoppedError("the encoder has stopped")
+            raise EngineStoppedError(str(self._death or "the encoder has stopped"))
 
     @contextmanager
     def admit(self, wanted: wire.Identity) -> Iterator[None]:
@@ -141,6 +145,10 @@ class EncoderWorker:
         with self._closing:
             self._closed = True
             self._parts.close()
+
+    def _on_death(self, error: BaseException) -> None:
+        log.error("The encoder has stopped: %s", error)
+        self._death = error
 
     async def _encode(self, data: bytes, job: wire.Job) -> bytes:
         started = time.perf_counter()
