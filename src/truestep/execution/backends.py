@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
-from importlib.util import find_spec
+from importlib.machinery import PathFinder
 from typing import cast
 
 from truestep.checkpoints.checkpoint import Checkpoint
@@ -47,7 +47,7 @@ def open_backend(
             "the native back end already uses every core (see --threads)"
         )
     for module in ("torch", "setproctitle"):
-        if not find_spec(module):
+        if not PathFinder.find_spec(module):  # this process may have hidden torch from itself
             raise ConfigError(f"--tensor-parallel-size needs {module}: install truestep's `torch` extra")
     from truestep.execution.parallel.backend import ParallelBackend
 

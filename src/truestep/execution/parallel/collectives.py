@@ -11,6 +11,8 @@ from truestep.execution.parallel.messages import Select
 
 # Ranks may be minutes apart while kernels compile. A dead one is noticed without this.
 TIMEOUT = timedelta(minutes=10)
+# The second is its name in earlier versions of PyTorch.
+_all_gather = getattr(distributed, "all_gather_single", None) or distributed.all_gather_into_tensor
 
 
 class Collectives:
@@ -63,5 +65,5 @@ class Collectives:
     def _gather(self, x: Tensor) -> Tensor:
         """[ranks, rows, columns]."""
         gathered = x.new_empty((self._ranks * len(x), x.shape[1]))
-        distributed.all_gather_into_tensor(gathered, x.contiguous())
+        _all_gather(gathered, x.contiguous())
         return gathered.view(self._ranks, *x.shape)
