@@ -96,7 +96,7 @@ def test_the_published_form_of_the_config_loads(qwen):
     del config["vision_config"]["rope_parameters"]
     old = {"rope_theta": rope["rope_theta"], "rope_scaling": {"type": "mrope", "mrope_section": [2, 4, 6]}}
     (qwen / "config.json").write_text(json.dumps(text | config | old))
-    assert load(qwen)[0].decoder.rope.axes.tolist() == [0] * 2 + [1] * 4 + [2] * 6
+    assert load(qwen)[0].decoder.layers[0].rope.axes.tolist() == [0] * 2 + [1] * 4 + [2] * 6
 
 
 def test_an_adapter_may_use_the_former_names(qwen, tmp_path):

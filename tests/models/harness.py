@@ -55,6 +55,7 @@ def make_batch(*chunks: Chunk, **fields: Any) -> Batch:
         "adapter_slots": np.repeat([chunk.adapter for chunk in chunks], counts).astype(np.int32),
         "segments": np.array(segments, SEGMENT),
         "blocks": np.random.default_rng(0).permutation(SEQUENCES * BLOCKS_EACH).astype(np.int32),
+        "state_slots": np.array([chunk.sequence for chunk in chunks], np.int32),
         "readout_rows": readout_rows,
         "readouts": readouts,
         "candidates": np.tile(np.arange(VOCAB, dtype=np.int32), (len(readouts), 1)),
@@ -75,8 +76,10 @@ class LoadedModel:
         model = load_parts(checkpoint.config, weights)
         self.decoder, self.tower = model.decoder, model.tower
         self.sites = weights.sites
-        spec = CacheSpec(self.decoder.cache_layers, BLOCK_SIZE, np.dtype(cache_type))
-        self.cache = backend.cache(spec, SEQUENCES * BLOCKS_EACH)
+        spec = CacheSpec(
+            self.decoder.cache_layers, BLOCK_SIZE, np.dtype(cache_type), self.decoder.recurrences
+        )
+        self.cache = backend.cache(spec, SEQUENCES * BLOCKS_EACH, SEQUENCES)
         self.program = backend.compile(self.decoder.forward, self.decoder.head, self.cache)
 
     def logprobs(self, *chunks: Chunk, **fields: Any) -> Floats:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import re
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -55,9 +56,15 @@ def randomise(model: Any, seed: int) -> Any:
     for name, parameter in model.named_parameters():
         # The usual initialisation is so small, with norms of one and no bias, that a wrong op would pass.
         if parameter.ndim > 1:
-            parameter.data.normal_(0, 1.2 / parameter[0].numel() ** 0.5, generator=generator)
+            inputs = parameter.shape[-1] if ".experts." in name else parameter[0].numel()
+            parameter.data.normal_(0, 1.2 / inputs**0.5, generator=generator)
+        elif name.endswith("A_log"):  # slow decay, so that a recurrent state remembers
+            parameter.data.normal_(-3, 1, generator=generator)
         else:
             parameter.data.normal_(0 if name.endswith("bias") else 1, 0.3, generator=generator)
+    for module in model.modules():
+        if re.fullmatch(r"(Gemma|Qwen3_5).*RMSNorm", type(module).__name__):
+            module.weight.data -= 1  # these add the one themselves
     return model
 
 

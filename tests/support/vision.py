@@ -24,8 +24,10 @@ PROCESSORS = {
     "idefics3": ("Idefics3Processor", "Idefics3ImageProcessor"),
     "qwen2_5_vl": ("Qwen2_5_VLProcessor", "Qwen2VLImageProcessor"),
     "qwen3_vl": ("Qwen3VLProcessor", "Qwen2VLImageProcessor"),
+    "qwen3_5": ("Qwen3VLProcessor", "Qwen2VLImageProcessor"),
+    "qwen3_5_moe": ("Qwen3VLProcessor", "Qwen2VLImageProcessor"),
 }
-FAMILIES = tuple(PROCESSORS)
+FAMILIES = ("smolvlm", "idefics3", "qwen2_5_vl", "qwen3_vl")  # the others have Qwen3-VL's tower and prompts
 
 TILE_TOKENS = [
     *("<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"),
@@ -65,6 +67,20 @@ TEXT = {
 SIGLIP = {"hidden_size": 40, "intermediate_size": 52, "num_hidden_layers": 2, "num_attention_heads": 2}
 QWEN_TOWER = {"hidden_size": 40, "intermediate_size": 52, "depth": 3, "num_heads": 2, "out_hidden_size": 72}
 MROPE = {"rope_type": "default", "rope_theta": 100.0}  # so small that every pair turns visibly
+HYBRID = {
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "full_attention", "full_attention", "linear_attention"],
+    "head_dim": 40,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 20,
+    "linear_value_head_dim": 12,
+    "rope_parameters": MROPE
+    | {"mrope_section": [4, 3, 3], "mrope_interleaved": True, "partial_rotary_factor": 0.5},
+}
+EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 44}
+SHARED_EXPERTS = EXPERTS | {"shared_expert_intermediate_size": 52}
+QWEN3_TOWER = QWEN_TOWER | {"patch_size": 4, "num_position_embeddings": 49}
 CONFIGS: dict[str, dict[str, Any]] = {
     # As in the large SmolVLM, a tile is no whole number of patches.
     "smolvlm": {"vision_config": SIGLIP | {"image_size": 32, "patch_size": 5}, "scale_factor": 3},
@@ -74,20 +90,21 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "text_config": {"rope_parameters": MROPE | {"mrope_section": [2, 4, 6]}},
     },
     "qwen3_vl": {
-        "vision_config": QWEN_TOWER
-        | {"patch_size": 4, "num_position_embeddings": 49, "deepstack_visual_indexes": [0, 1]},
+        "vision_config": QWEN3_TOWER | {"deepstack_visual_indexes": [0, 1]},
         "text_config": {
             "head_dim": 20,
             "rope_parameters": MROPE | {"mrope_section": [5, 3, 2], "mrope_interleaved": True},
         },
     },
+    "qwen3_5": {"vision_config": QWEN3_TOWER, "text_config": HYBRID},
+    "qwen3_5_moe": {"vision_config": QWEN3_TOWER, "text_config": HYBRID | SHARED_EXPERTS},
 }
 
 
-def save_tiny_vlm(folder: Path, family: str, seed: int = 0, **config: Any) -> Path:
+def save_tiny_vlm(folder: Path, family: str, seed: int = 0, tokenizer: Any = None, **config: Any) -> Path:
     """A random model with all its processor's files. `text_config` and `vision_config` are merged in."""
     tiled = not family.startswith("qwen")
-    tokenizer = copy.deepcopy(_tokenizer(SMOL))
+    tokenizer = copy.deepcopy(tokenizer or _tokenizer(SMOL))
     tokenizer.add_tokens(TILE_TOKENS if tiled else list(QWEN_TOKENS.values()), special_tokens=True)
     tokenizer.eos_token = "<end_of_utterance>" if tiled else "<|im_end|>"
     tokenizer.chat_template = TILE_TEMPLATE if tiled else QWEN_TEMPLATE

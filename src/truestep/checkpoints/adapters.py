@@ -19,6 +19,8 @@ from truestep.ops.protocol import LowRank
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
 TENSOR_NAME = re.compile(r"base_model\.model\.(?P<module>.+?)\.(?:(?P<half>lora_[AB])\.|base_layer\.)?weight")
+# BERT's pooler and Gemma 3's tower: common targets match them, but no request passes through them.
+NEVER_RUN = re.compile(r"(.*\.)?(pooler|vision_tower)\..*")
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,8 +81,12 @@ def _pair_up(
         if "lora_embedding" in tensor.name:
             raise CheckpointError(f"{tensor.name}: LoRA on the embedding table is not supported")
         name = TENSOR_NAME.fullmatch(tensor.name)
+        if name and name["module"] not in sites and NEVER_RUN.fullmatch(name["module"]):
+            continue
         if not name or name["module"] not in sites:
             raise CheckpointError(f"{tensor.name} is not a LoRA matrix for any linear layer of this model")
+        if sites[name["module"]].is_expert:
+            raise CheckpointError(f"{tensor.name}: LoRA on experts is not supported")
         if name["half"]:
             halves[name["module"]][name["half"]] = tensor
         # PEFT saves a copy of the head beside an adapter that targets it, and loads it over the base's.
@@ -96,6 +102,8 @@ def _check_targets(config: LoraConfig, halves: Mapping[str, object], sites: Mapp
     choosers = "target_modules, exclude_modules and layers_to_transform"
     tables = {site.matrix for site in sites.values() if site.is_embedding}
     for module, site in sites.items():
+        if site.is_expert:
+            continue
         targeted = not site.is_embedding and config.targets(module, is_linear=len(site.stored.shape) == 2)
         if module in halves and not targeted:
             raise CheckpointError(f"it has tensors for {module}, which {choosers} leave out")
@@ -115,7 +123,7 @@ def _read_change(
     row_shape = site.stored.shape[1:]  # for a convolution, its channels and then its kernel
     for half, shape, scale in (
         ("lora_A", (rank, *row_shape), 1),
-        ("lora_B", (len(site.outputs), rank, *[1] * len(row_shape[1:])), config.scale(module)),
+        ("lora_B", (site.stored.shape[0], rank, *[1] * len(row_shape[1:])), config.scale(module)),
     ):
         if half not in halves:
             raise CheckpointError(f"{module}.{half}.weight is missing from {WEIGHTS}")
@@ -124,7 +132,8 @@ def _read_change(
             matrices.append(halves[half].read().reshape(shape[0], -1) * np.float32(scale))
         if not np.isfinite(matrices[-1]).all():
             raise CheckpointError(f"{halves[half]} holds NaN or Inf")
-    return LowRank(*matrices)
+    down, up = matrices
+    return LowRank(down, up if site.picks is None else up[site.picks])
 
 
 def _fuse(parts: Sequence[tuple[Site, LowRank]]) -> LowRank:

@@ -18,6 +18,7 @@ from truestep.checkpoints.packed import Packing
 from truestep.checkpoints.quantized import QuantizedTensor
 from truestep.checkpoints.rounding import RoundedTensor, Rounding
 from truestep.checkpoints.tensors import StoredTensor, TensorFile
+from truestep.checkpoints.views import as_modules
 from truestep.errors import CheckpointError, ConfigError
 
 CONFIG = "config.json"
@@ -25,7 +26,7 @@ GENERATION_CONFIG = "generation_config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 SMALL_FILES = (
-    *(CONFIG, GENERATION_CONFIG, INDEX),
+    *(CONFIG, GENERATION_CONFIG, INDEX, "modules.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("tokenizer.model", "vocab.json", "vocab.txt", "merges.txt"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
@@ -43,7 +44,7 @@ class Checkpoint:
         self.name = source.name
         self.folder = source.folder
         self.gguf_metadata = gguf.file.metadata if gguf else None  # it holds the tokenizer
-        self._source = source
+        self.source = source
         self._rounding = rounding
         self._gguf = gguf
         self._settings = gguf.settings if gguf else source.read_json(CONFIG)
@@ -93,10 +94,8 @@ class Checkpoint:
     def tensors_to_load(self, naming: Naming) -> dict[str, StoredTensor]:
         """Under their current names, and rounded if that was asked for."""
         tensors: dict[str, StoredTensor] = {}
-        for name, tensor in self.tensors.items():
-            if naming.matches(current := naming.current(name), naming.ignored):
-                continue
-            if (other := tensors.setdefault(current, tensor)) is not tensor:
+        for name, tensor in as_modules(self.tensors, naming):
+            if (other := tensors.setdefault(name, tensor)) is not tensor:
                 raise CheckpointError(f"{other} and {tensor} are two names for one tensor")
         return self._rounding.apply(tensors, naming, is_tied(self.config)) if self._rounding else tensors
 
@@ -122,7 +121,7 @@ class Checkpoint:
         def hash_shard(shard: TensorFile, future: Future[str]) -> None:
             with turns:
                 try:
-                    future.set_result(self._source.known_sha256(shard.path) or shard.sha256())
+                    future.set_result(self.source.known_sha256(shard.path) or shard.sha256())
                 except Exception as error:
                     future.set_exception(error)
 
@@ -151,20 +150,20 @@ class Checkpoint:
             return [self._gguf.file]
         # Like transformers, prefer a single file to an index beside it.
         if (self.folder / WEIGHTS).exists() or not (self.folder / INDEX).exists():
-            path = self._source.find(WEIGHTS)
+            path = self.source.find(WEIGHTS)
             if path is None:
                 raise CheckpointError(
                     f"{self.name} has no {WEIGHTS} or {INDEX}. Pickled weights such as pytorch_model.bin "
                     "can run code, so they are not loaded: save the model again with transformers"
                 )
             return [TensorFile(path, WEIGHTS)]
-        homes = self._source.read_json(INDEX).get("weight_map")
+        homes = self.source.read_json(INDEX).get("weight_map")
         if not isinstance(homes, dict) or not all(isinstance(file, str) for file in homes.values()):
             raise CheckpointError(f"{INDEX} of {self.name} has no weight_map from tensors to files")
         shards: dict[str, TensorFile] = {}
         for tensor, file in homes.items():
             if file not in shards:
-                path = self._source.find(file)
+                path = self.source.find(file)
                 if path is None:
                     raise CheckpointError(f"{self.name} has no {file}, where {INDEX} puts {tensor}")
                 shards[file] = TensorFile(path, file)
@@ -173,7 +172,7 @@ class Checkpoint:
         return [shards[file] for file in sorted(shards)]
 
     def _read_eos_token_ids(self) -> frozenset[int]:
-        generation = {} if self._gguf else self._source.read_json(GENERATION_CONFIG)
+        generation = {} if self._gguf else self.source.read_json(GENERATION_CONFIG)
         configured, generated = getattr(self.config, "eos_token_id", None), generation.get("eos_token_id")
         if configured is None and generated is None:
             # A last resort, since it may name the end token of the model that a vision model was built on.

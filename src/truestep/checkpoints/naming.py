@@ -14,15 +14,16 @@ class Naming:
     base: str = ""  # the prefix that is absent when the model was saved without its head
     tower: tuple[str, ...] = ()  # the prefixes of the vision tower and its connector
     renamed: Mapping[str, str] = field(default_factory=dict)  # prefix now -> former prefix; first match wins
-    endings: Mapping[str, str] = field(default_factory=dict)  # a tensor's former ending -> its ending now
+    replaced: Mapping[str, str] = field(default_factory=dict)  # text in a tensor's name -> that text now
+    table: str = "embed_tokens"
     # Shell patterns, which a name matches with or without `base`.
     ignored: tuple[str, ...] = ()  # tensors that have no part in what we compute
     exact: tuple[str, ...] = ()  # modules that --quantization leaves alone
+    transposed: tuple[str, ...] = ()  # tensors that are stored as [inputs, outputs]
 
     def current(self, name: str) -> str:
-        for former, now in self.endings.items():
-            if name.endswith(former):
-                name = name.removesuffix(former) + now
+        for former, now in self.replaced.items():
+            name = name.replace(former, now)
         if not name.startswith(tuple(self.renamed)):
             for now, former in self.renamed.items():
                 if name.startswith(former):

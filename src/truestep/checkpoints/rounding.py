@@ -17,7 +17,6 @@ from truestep.config import EngineConfig
 from truestep.errors import ConfigError
 from truestep.ops.quantized import GROUP, Quantized, quantize
 
-TABLE = "embed_tokens"
 PIECE_WEIGHTS = 1 << 17  # rounded at a time: the float32 copies stay in a core's own cache
 THREADS = 2
 
@@ -66,7 +65,7 @@ class Rounding:
             for name, tensor in tensors.items()
             if name.endswith(".weight") and len(tensor.shape) > 1
         ]
-        vocabulary = {HEAD, *(module for module in modules if module.endswith(TABLE))}
+        vocabulary = {HEAD, *(module for module in modules if module.endswith(naming.table))}
         ignored = self._find_ignored([*modules, HEAD])
         if tied and ignored & vocabulary:
             ignored |= vocabulary  # one matrix under two names

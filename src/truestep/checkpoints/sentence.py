@@ -70,7 +70,7 @@ def read_recipe(checkpoint: Checkpoint) -> Recipe | None:
     """None if sentence-transformers did not save this checkpoint."""
     if checkpoint.gguf_metadata or not (checkpoint.folder / MODULES).exists():
         return None
-    source = checkpoint._source
+    source = checkpoint.source
     pooling_file, normalize_file = _module_files(source)
     source.gather([MODEL_SETTINGS, *TEXT_SETTINGS, pooling_file, *filter(None, [normalize_file])])
     if normalize_file:

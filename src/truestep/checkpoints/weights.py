@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import accumulate, chain, groupby
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,12 +16,12 @@ from truestep.checkpoints.tensors import StoredTensor
 from truestep.errors import CheckpointError
 from truestep.ops.protocol import Backend, Matrix, Vector
 from truestep.ops.quantized import Quantized
-from truestep.scores import Floats
+from truestep.scores import Floats, Ints
 
 Group = TypeVar("Group", bound=NDArray[Any] | Quantized)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Site:
     """Where one of the checkpoint's modules went, for adapters."""
 
@@ -32,7 +32,9 @@ class Site:
     stored: StoredTensor
     spellings: tuple[str, ...]  # the module's name under each naming that an adapter may use
     in_tower: bool
+    picks: Ints | None = None  # the module's output behind each of `outputs`, unless they are in order
     is_embedding: bool = False
+    is_expert: bool = False
 
 
 class Weights:
@@ -64,39 +66,51 @@ class Weights:
         self._selection, self._tensors = selection, self._checkpoint.tensors_to_load(selection.naming)
         self._unused = {name: x for name, x in self._tensors.items() if selection.head or not is_head(name)}
 
-    def matrix(self, modules: Mapping[str, int], *row_shape: int) -> Matrix:
-        """The weights of these modules, each with the given number of outputs, stacked into one matrix."""
-        inputs, naming = math.prod(row_shape), self._selection.naming
+    def matrix(
+        self, modules: Mapping[str, int], *row_shape: int, picks: Mapping[str, Ints] | None = None
+    ) -> Matrix:
+        """The weights of these modules, each with the given number of outputs, stacked into one matrix.
+
+        A module in `picks` gives the outputs listed there, in that order.
+        """
+        naming, picks = self._selection.naming, picks or {}
         first, *others = modules
         name = "+".join([first, *(module.rpartition(".")[2] for module in others)])
-        total, start = sum(modules.values()), 0
-        parts = []
-        for module, outputs in modules.items():
-            parts.append(self._take(f"{module}.weight", outputs, *row_shape))
+        counts = [len(picks[module]) if module in picks else count for module, count in modules.items()]
+        for module, count, stop in zip(modules, counts, accumulate(counts), strict=True):
             self.sites[module] = Site(
                 matrix=name,
-                outputs=range(start, start + outputs),
-                matrix_outputs=total,
-                inputs=inputs,
-                stored=parts[-1],
+                outputs=range(stop - count, stop),
+                matrix_outputs=sum(counts),
+                inputs=math.prod(row_shape),
+                stored=self._take(f"{module}.weight", modules[module], *row_shape),
                 spellings=naming.spellings(module),
                 in_tower=naming.in_tower(module),
+                picks=picks.get(module),
             )
-            start += outputs
         if not self._selection.includes(first):
             return Matrix(None)
-        runs = [list(run) for _, run in groupby(parts, _scheme)]
+        runs = [list(run) for _, run in groupby((self.sites[module] for module in modules), _scheme)]
         if len(runs) == 1:
-            return self._copy_in(name, parts, inputs)
-        pieces = [self._copy_in(f"{name}[{index}]", run, inputs) for index, run in enumerate(runs)]
+            return self._copy_in(name, runs[0])
+        pieces = [self._copy_in(f"{name}[{index}]", run) for index, run in enumerate(runs)]
         return self._backend.stack(name, pieces)
 
-    def vector(self, tensors: Mapping[str, int]) -> Vector:
-        """These tensors, each of the given length, end to end."""
-        parts = [self._take(name, length) for name, length in tensors.items()]
+    def expert(self, modules: Mapping[str, int], inputs: int) -> Matrix:
+        """A matrix of one expert, which adapters do not change."""
+        matrix = self.matrix(modules, inputs)
+        self.sites |= {module: replace(self.sites[module], is_expert=True) for module in modules}
+        return matrix
+
+    def vector(self, tensors: Mapping[str, int | tuple[int, ...]], plus: float = 0) -> Vector:
+        """These tensors, each of the given length or shape, flattened and end to end."""
+        parts = [
+            self._take(name, *(shape if isinstance(shape, tuple) else [shape]))
+            for name, shape in tensors.items()
+        ]
         if not self._selection.includes(next(iter(tensors))):
             return Vector(None)
-        return self._backend.vector(self._read(parts))
+        return self._backend.vector(self._read(parts).ravel() + np.float32(plus))
 
     def table(self, module: str, rows: int, width: int) -> Matrix:
         """A matrix whose rows are looked up, which adapters do not change."""
@@ -108,6 +122,12 @@ class Weights:
         """A table that the model looks up by itself, outside the back end."""
         table = self._take(f"{module}.weight", rows, width)
         return self._read([table]) if self._selection.includes(module) else np.zeros((0, width), np.float32)
+
+    def computed_table(self, name: str, values: Floats) -> Matrix:
+        """A table that the model worked out from host tables."""
+        if not self._selection.includes(name):
+            return Matrix(None)
+        return self._backend.matrix(name, (len(values), values.shape[1]), values.dtype, [values])
 
     def table_and_head(
         self, table: str, head: str, vocab_size: int, width: int, tied: bool
@@ -151,18 +171,26 @@ class Weights:
         site = self.sites.get(name.removesuffix(".bias"))
         if site is None or not site.stored.type_name.startswith("gptq"):
             return False
-        return self._unused[name].shape == (len(site.outputs),) and not self._unused[name].read().any()
+        return self._unused[name].shape == site.stored.shape[:1] and not self._unused[name].read().any()
 
-    def _copy_in(self, name: str, parts: Sequence[StoredTensor], inputs: int) -> Matrix:
-        """The parts share a scheme, or none has one."""
-        shape = (sum(part.shape[0] for part in parts), inputs)
-        if quantized := [part for part in parts if isinstance(part, QuantizedTensor)]:
-            codes = (rows for part in quantized for rows in self._counted(part, part.quantized_groups()))
-            return self._backend.quantized_matrix(name, shape, codes)
-        dtypes = {part.dtype for part in parts}
+    def _copy_in(self, name: str, sites: Sequence[Site]) -> Matrix:
+        """Their tensors share a scheme, or none has one."""
+        shape = (sum(len(site.outputs) for site in sites), sites[0].inputs)
+        if _scheme(sites[0]):
+            return self._backend.quantized_matrix(name, shape, chain.from_iterable(map(self._codes, sites)))
+        dtypes = {site.stored.dtype for site in sites}
         dtype = dtypes.pop() if len(dtypes) == 1 else np.dtype(np.float32)
-        groups = (rows.reshape(-1, inputs) for rows in self._stream(parts, dtype))
+        groups = (rows.reshape(-1, shape[1]) for site in sites for rows in self._floats(site, dtype))
         return self._backend.matrix(name, shape, dtype, groups)
+
+    def _codes(self, site: Site) -> Iterable[Quantized]:
+        assert isinstance(site.stored, QuantizedTensor)
+        groups = self._counted(site.stored, site.stored.quantized_groups())
+        return groups if site.picks is None else [Quantized.concatenate(list(groups))[site.picks]]
+
+    def _floats(self, site: Site, dtype: np.dtype[Any]) -> Iterable[NDArray[Any]]:
+        groups = self._stream([site.stored], dtype)
+        return groups if site.picks is None else [np.concatenate(list(groups))[site.picks]]
 
     def _take(self, name: str, *shape: int) -> StoredTensor:
         tensors = self._tensors
@@ -204,5 +232,5 @@ def _is_finite(rows: NDArray[Any] | Quantized) -> bool:
     return bool((rows.view(word) & exponent).max(initial=0) != exponent)
 
 
-def _scheme(tensor: StoredTensor) -> Scheme | None:
-    return tensor.scheme if isinstance(tensor, QuantizedTensor) else None
+def _scheme(site: Site) -> Scheme | None:
+    return site.stored.scheme if isinstance(site.stored, QuantizedTensor) else None

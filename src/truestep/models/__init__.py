@@ -4,19 +4,56 @@ from dataclasses import dataclass
 from typing import Any
 
 from truestep.checkpoints.checkpoint import Checkpoint
-from truestep.checkpoints.naming import Naming, Selection
+from truestep.checkpoints.naming import Selection
 from truestep.checkpoints.weights import Weights
 from truestep.errors import CheckpointError
-from truestep.models import bert, idefics3, llama, qwen2_5_vl, qwen3_vl, qwen_vision
+from truestep.models import (
+    bert,
+    gemma3,
+    gpt2,
+    idefics3,
+    mixtral,
+    qwen2_5_vl,
+    qwen3_5,
+    qwen3_5_moe,
+    qwen3_moe,
+    qwen3_vl,
+    qwen_vision,
+)
 from truestep.models.family import Family, TextModel
+from truestep.models.gemma import Gemma
+from truestep.models.gemma2 import Gemma2
+from truestep.models.llama import Llama
+from truestep.models.mistral import Mistral
+from truestep.models.phi import Phi
+from truestep.models.phi3 import Phi3
+from truestep.models.qwen2 import Qwen2
+from truestep.models.qwen3 import Qwen3
 from truestep.models.tower import Tower
 
 FAMILIES = {
-    "llama": Family(llama.load_decoder, naming=Naming(base="model.")),
-    "idefics3": Family(idefics3.load_decoder, idefics3.load_tower, idefics3.NAMING),
-    "smolvlm": Family(idefics3.load_decoder, idefics3.load_tower, idefics3.NAMING),
-    "qwen2_5_vl": Family(qwen2_5_vl.load_decoder, qwen2_5_vl.load_tower, qwen_vision.NAMING),
-    "qwen3_vl": Family(qwen3_vl.load_decoder, qwen3_vl.load_tower, qwen_vision.NAMING),
+    "llama": Family(Llama.load),
+    "mistral": Family(Mistral.load),
+    "ministral": Family(Mistral.load),
+    "mixtral": Family(mixtral.Mixtral.load, naming=mixtral.NAMING),
+    "qwen2": Family(Qwen2.load),
+    "qwen3": Family(Qwen3.load),
+    "qwen3_moe": Family(qwen3_moe.Qwen3Moe.load, naming=qwen3_moe.NAMING),
+    "qwen3_5_text": Family(qwen3_5.Qwen35.load, naming=qwen3_5.TEXT_NAMING),
+    "qwen3_5_moe_text": Family(qwen3_5_moe.Qwen35Moe.load, naming=qwen3_5.TEXT_NAMING),
+    "gemma": Family(Gemma.load),
+    "gemma2": Family(Gemma2.load),
+    "gemma3_text": Family(gemma3.Gemma3.load),
+    "gemma3": Family(gemma3.Gemma3WithoutTower.load, naming=gemma3.NAMING),
+    "phi": Family(Phi.load),
+    "phi3": Family(Phi3.load),
+    "gpt2": Family(gpt2.load_decoder, naming=gpt2.NAMING),
+    "idefics3": Family(idefics3.Idefics3.load, idefics3.load_tower, idefics3.NAMING),
+    "smolvlm": Family(idefics3.Idefics3.load, idefics3.load_tower, idefics3.NAMING),
+    "qwen2_5_vl": Family(qwen2_5_vl.Qwen25Vl.load, qwen2_5_vl.load_tower, qwen_vision.NAMING),
+    "qwen3_vl": Family(qwen3_vl.Qwen3Vl.load, qwen3_vl.load_tower, qwen_vision.NAMING),
+    "qwen3_5": Family(qwen3_5.Qwen35Vl.load, qwen3_vl.load_tower, qwen3_5.NAMING),
+    "qwen3_5_moe": Family(qwen3_5_moe.Qwen35MoeVl.load, qwen3_vl.load_tower, qwen3_5.NAMING),
     **bert.FAMILIES,
 }
 
@@ -34,6 +71,8 @@ def check_supported(config: Any) -> None:
             f"the architecture {architecture} (model_type {config.model_type!r}) is not supported; "
             f"supported: {', '.join(FAMILIES)}"
         )
+    if any(getattr(part, "is_heterogeneous", False) for part in (config, config.get_text_config())):
+        raise CheckpointError("per_layer_config is not supported")
 
 
 def has_tower(config: Any) -> bool:

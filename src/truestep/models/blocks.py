@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import Protocol, Self
 
 from truestep.checkpoints.weights import Weights
 from truestep.errors import CheckpointError
@@ -20,9 +20,9 @@ ACTIVATIONS: dict[str, Activation] = {
 }
 
 
-def find_activation(name: str) -> Activation:
+def find_activation(name: str, field: str = "hidden_act") -> Activation:
     if name not in ACTIVATIONS:
-        raise CheckpointError(f"hidden_act {name!r} is not supported; supported: {', '.join(ACTIVATIONS)}")
+        raise CheckpointError(f"{field} {name!r} is not supported; supported: {', '.join(ACTIVATIONS)}")
     return ACTIVATIONS[name]
 
 
@@ -128,17 +128,31 @@ class PlainMlp:
 
 class GatedMlp:
     def __init__(
-        self, weights: Weights, prefix: str, width: int, inner: int, activation: Activation, bias: bool
+        self,
+        weights: Weights,
+        prefix: str,
+        width: int,
+        inner: int,
+        activation: Activation,
+        bias: bool = False,
+        fused: bool = False,
     ) -> None:
+        outputs = {"gate_up_proj": 2 * inner} if fused else {"gate_proj": inner, "up_proj": inner}
         self.inner = inner
         self.activation = activation
-        self.gate_up = Linear.load(weights, prefix, {"gate_proj": inner, "up_proj": inner}, width, bias)
+        self.gate_up = Linear.load(weights, prefix, outputs, width, bias)
         self.down = Linear.load(weights, prefix, {"down_proj": width}, inner, bias)
 
     def __call__(self, ops: Ops, x: Rows, add: Rows | None = None) -> Rows:
+        return self.down(ops, self.hidden(ops, x), add)
+
+    def hidden(self, ops: Ops, x: Rows) -> Rows:
         gate, up = ops.split(self.gate_up(ops, x), [self.inner, self.inner])
-        return self.down(ops, ops.activate(gate, self.activation, times=up), add)
+        return ops.activate(gate, self.activation, times=up)
+
+
+class Mlp(Protocol):
+    def __call__(self, ops: Ops, x: Rows, add: Rows | None = None) -> Rows: ...
 
 
 Norm = RmsNorm | LayerNorm
-Mlp = PlainMlp | GatedMlp

@@ -1,5 +1,6 @@
 """Refusing a config by the name of the field at fault."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,13 @@ def require_sizes(config: Any, *names: str) -> None:
         value = getattr(config, name)
         if type(value) is not int or value < 1:
             raise CheckpointError(f"{name} must be a whole number, at least 1, not {value!r}")
+
+
+def require_positive(config: Any, *names: str) -> None:
+    for name in names:
+        value = getattr(config, name)
+        if type(value) not in (int, float) or not 0 < value < math.inf:
+            raise CheckpointError(f"{name} must be a number above 0, not {value!r}")
 
 
 def require_multiple(config: Any, name: str, divisor: str) -> None:

@@ -3,22 +3,28 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from truestep.models.blocks import GatedMlp, RmsNorm, SelfAttention
+from truestep.models.blocks import Mlp, Norm, SelfAttention
+from truestep.models.delta_net import DeltaNet
 from truestep.ops.protocol import Attention, Head, Matrix, Ops, Recurrence, Rope, Rows
 
 
 @dataclass(frozen=True, kw_only=True)
 class Layer:
-    attention_norm: RmsNorm
-    attention: SelfAttention
-    mlp_norm: RmsNorm
-    mlp: GatedMlp
+    attention_norm: Norm
+    attention: SelfAttention | DeltaNet
+    rope: Rope | None
+    mlp_norm: Norm
+    mlp: Mlp
 
-    def __call__(self, ops: Ops, x: Rows, angles: Rows, last: bool) -> Rows:
+    def __call__(self, ops: Ops, x: Rows, angles: Rows | None, last: bool) -> Rows:
         attended = self.attention(ops, self.attention_norm(ops, x), angles)
         if last:
             # Every row's keys and values are cached now, and nothing later looks across rows.
             x, attended = ops.readout_rows(x), ops.readout_rows(attended)
+        return self.finish(ops, x, attended)
+
+    def finish(self, ops: Ops, x: Rows, attended: Rows) -> Rows:
+        """The part that treats each row by itself."""
         x = self.attention.output(ops, attended, add=x)
         return self.mlp(ops, self.mlp_norm(ops, x), add=x)
 
@@ -29,9 +35,10 @@ class Decoder:
     hidden_size: int
     max_positions: int
     table: Matrix
-    rope: Rope
+    table_scale: float = 1
+    position_table: Matrix | None = None
     layers: Sequence[Layer]
-    norm: RmsNorm
+    norm: Norm
     head: Head | None  # None for an embedding model
     deepstack: int = 0  # after each of this many layers, image rows gain further columns of their embeddings
 
@@ -42,11 +49,11 @@ class Decoder:
 
     @property
     def cache_layers(self) -> list[Attention]:
-        return [layer.attention.spec for layer in self.layers]
+        return [layer.attention.spec for layer in self.layers if isinstance(layer.attention, SelfAttention)]
 
     @property
     def recurrences(self) -> list[Recurrence]:
-        return []
+        return [layer.attention.spec for layer in self.layers if isinstance(layer.attention, DeltaNet)]
 
     def forward(self, ops: Ops, layers: range | None = None) -> Rows:
         """The readout rows, ready for the head; or every row, if `layers` stops before the end."""
@@ -57,14 +64,22 @@ class Decoder:
         if 0 < layers.start < self.deepstack:
             raise ValueError(f"the first {self.deepstack} layers need the images, so they cannot be split")
         with ops.scope("the embedding"):
-            x = ops.embed(self.table) if layers.start == 0 else ops.inputs(self.hidden_size)
-            angles = ops.rope_angles(self.rope)
+            x = self._embed(ops) if layers.start == 0 else ops.inputs(self.hidden_size)
+            ropes = dict.fromkeys(self.layers[index].rope for index in layers)
+            angles = {rope: ops.rope_angles(rope) if rope else None for rope in ropes}
         for index in layers:
             with ops.scope(f"layer {index}"):
-                x = self.layers[index](ops, x, angles, last=index == count - 1)
+                layer = self.layers[index]
+                x = layer(ops, x, angles[layer.rope], last=index == count - 1)
                 if index < self.deepstack:
                     x = ops.add_embeddings(x, 1 + index)
         if layers.stop < count:
             return x
         with ops.scope("the final norm"):
             return self.norm(ops, x)
+
+    def _embed(self, ops: Ops) -> Rows:
+        x = ops.embed(self.table)
+        if self.table_scale != 1:
+            x = ops.scale(x, self.table_scale)
+        return x if self.position_table is None else ops.add(x, ops.embed_positions(self.position_table))

@@ -1,93 +1,179 @@
-"""Loading a decoder of attention and gated MLPs. Families differ only in the fields of `Dense`."""
+"""Loading the usual decoder: RMS norms, attention with rope, and gated MLPs."""
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
+from typing import Any, ClassVar, cast
 
+from truestep.checkpoints.checkpoint import is_tied
+from truestep.checkpoints.naming import HEAD
 from truestep.checkpoints.weights import Weights
 from truestep.errors import CheckpointError
-from truestep.models.blocks import GatedMlp, Linear, RmsNorm, SelfAttention, find_activation
-from truestep.models.checks import require_multiple, require_sizes
+from truestep.models.blocks import GatedMlp, Linear, Mlp, Norm, RmsNorm, SelfAttention, find_activation
+from truestep.models.checks import require_multiple, require_neutral, require_sizes
 from truestep.models.decoder import Decoder, Layer
-from truestep.ops.protocol import Attention, Head, Rope
+from truestep.models.rope import Parameters, make_rope
+from truestep.ops.protocol import Activation, Attention, Head, Matrix, Rope
 
 SIZES = (
-    *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
+    *("vocab_size", "hidden_size", "num_hidden_layers"),
     *("num_attention_heads", "num_key_value_heads", "max_position_embeddings"),
 )
+NEUTRAL = {"is_causal": True, "use_bidirectional_attention": False}
 
 
-@dataclass(frozen=True, kw_only=True)
 class Dense:
-    config: Any  # for the fields that every family names alike
-    prefix: str
-    tied: bool
-    head_dim: int
-    rope: Rope
-    qkv_bias: bool = False
-    output_bias: bool = False
-    mlp_bias: bool = False
-    qk_norm: bool = False
-    windows: Mapping[int, int] = field(default_factory=dict)  # by layer
-    deepstack: int = 0
+    """A family subclasses this and overrides what differs. A method loads the part that it is named for."""
 
-    def load(self, weights: Weights) -> Decoder:
-        config, width = self.config, self.config.hidden_size
-        layers = [self._load_layer(weights, index) for index in range(config.num_hidden_layers)]
-        table, head = weights.table_and_head(
-            f"{self.prefix}.embed_tokens", "lm_head", config.vocab_size, width, self.tied
+    prefix = "model"
+    neutral: ClassVar[Mapping[str, object]] = {}  # fields that are refused unless they have these values
+    qk_norm = False
+    partial_rope = False
+    norm_offset = 0  # added to the weights of norms
+
+    def __init__(self, config: Any, weights: Weights) -> None:
+        self.whole_config, self.config, self.weights = config, config.get_text_config(), weights
+        self.check()
+        self.width: int = self.config.hidden_size
+        head_dim = getattr(self.config, "head_dim", None)
+        self.head_dim: int = head_dim or self.width // self.config.num_attention_heads
+
+    @classmethod
+    def load(cls, config: Any, weights: Weights) -> Decoder:
+        return cls(config, weights).decoder()
+
+    def check(self) -> None:
+        config = self.config
+        require_sizes(config, *SIZES)
+        require_multiple(config, "num_attention_heads", "num_key_value_heads")
+        require_neutral(config, {**NEUTRAL, **self.neutral})
+        if getattr(config, "head_dim", None) is None:
+            require_multiple(config, "hidden_size", "num_attention_heads")
+        else:
+            require_sizes(config, "head_dim")
+
+    def decoder(self) -> Decoder:
+        config, prefix = self.config, self.prefix
+        layers = [self.layer(f"{prefix}.layers.{index}", index) for index in range(config.num_hidden_layers)]
+        table, head = self.weights.table_and_head(
+            f"{prefix}.embed_tokens", HEAD, config.vocab_size, self.width, is_tied(self.whole_config)
         )
         return Decoder(
             vocab_size=config.vocab_size,
-            hidden_size=width,
+            hidden_size=self.width,
             max_positions=config.max_position_embeddings,
             table=table,
-            rope=self.rope,
             layers=layers,
-            norm=RmsNorm.load(weights, f"{self.prefix}.norm", width, config.rms_norm_eps),
-            head=None if head is None else Head(head),
-            deepstack=self.deepstack,
+            norm=self.final_norm(),
+            head=None if head is None else self.head(head),
         )
 
-    def _load_layer(self, weights: Weights, index: int) -> Layer:
-        config, prefix = self.config, f"{self.prefix}.layers.{index}"
-        width, eps, activation = config.hidden_size, config.rms_norm_eps, find_activation(config.hidden_act)
+    def head(self, weight: Matrix) -> Head:
+        return Head(weight)
+
+    def final_norm(self) -> Norm:
+        return self.norm(f"{self.prefix}.norm")
+
+    def norm(self, module: str, width: int | None = None) -> RmsNorm:
+        weight = self.weights.vector({f"{module}.weight": width or self.width}, plus=self.norm_offset)
+        return RmsNorm(weight, self.config.rms_norm_eps)
+
+    def layer(self, prefix: str, index: int) -> Layer:
         return Layer(
-            attention_norm=RmsNorm.load(weights, f"{prefix}.input_layernorm", width, eps),
-            attention=self._load_attention(weights, f"{prefix}.self_attn", index),
-            mlp_norm=RmsNorm.load(weights, f"{prefix}.post_attention_layernorm", width, eps),
-            mlp=GatedMlp(
-                weights, f"{prefix}.mlp", width, config.intermediate_size, activation, self.mlp_bias
-            ),
+            attention_norm=self.norm(f"{prefix}.input_layernorm"),
+            attention=self.attention(f"{prefix}.self_attn", self.attention_spec(index)),
+            rope=self.rope,
+            mlp_norm=self.norm(f"{prefix}.post_attention_layernorm"),
+            mlp=self.mlp(f"{prefix}.mlp", index),
         )
 
-    def _load_attention(self, weights: Weights, prefix: str, index: int) -> SelfAttention:
-        config, width = self.config, self.config.hidden_size
-        spec = Attention(
-            heads=config.num_attention_heads,
-            kv_heads=config.num_key_value_heads,
+    def attention_spec(self, index: int) -> Attention:
+        return Attention(
+            heads=self.config.num_attention_heads,
+            kv_heads=self.config.num_key_value_heads,
             head_dim=self.head_dim,
             scale=1 / math.sqrt(self.head_dim),
             layer=index,
-            window=self.windows.get(index),
+            window=self.window(index),
         )
-        queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-        widths = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
 
-        def load_norm(name: str) -> RmsNorm:
-            return RmsNorm.load(weights, f"{prefix}.{name}", spec.head_dim, config.rms_norm_eps)
+    def window(self, index: int) -> int | None:
+        return None
 
+    def attention(self, prefix: str, spec: Attention) -> SelfAttention:
         return SelfAttention(
             spec=spec,
-            qkv=Linear.load(weights, prefix, widths, width, self.qkv_bias),
-            output=Linear.load(weights, prefix, {"o_proj": width}, queries, self.output_bias),
-            qk_norms=(load_norm("q_norm"), load_norm("k_norm")) if self.qk_norm else None,
+            qkv=self.qkv(prefix, spec),
+            output=self.output(prefix, spec.heads * spec.head_dim),
+            qk_norms=self.qk_norms(prefix) if self.qk_norm else None,
         )
 
+    def qkv(self, prefix: str, spec: Attention) -> Linear:
+        return Linear.load(self.weights, prefix, qkv_widths(spec), self.width, self.attention_bias)
 
-def check_dense(config: Any) -> None:
-    require_sizes(config, *SIZES)
-    require_multiple(config, "num_attention_heads", "num_key_value_heads")
-    if (share := config.rope_parameters.get("partial_rotary_factor")) not in (None, 1):
-        raise CheckpointError(f"partial_rotary_factor={share!r} is not supported for {config.model_type}")
+    def output(self, prefix: str, inputs: int) -> Linear:
+        return Linear.load(self.weights, prefix, {"o_proj": self.width}, inputs, self.attention_bias)
+
+    def qk_norms(self, prefix: str) -> tuple[RmsNorm, RmsNorm]:
+        return self.norm(f"{prefix}.q_norm", self.head_dim), self.norm(f"{prefix}.k_norm", self.head_dim)
+
+    def mlp(self, prefix: str, index: int) -> Mlp:
+        return GatedMlp(self.weights, prefix, self.width, self.inner, self.activation)
+
+    @cached_property
+    def rope(self) -> Rope:
+        return self.make_rope(self.config.rope_parameters)
+
+    def make_rope(self, parameters: Parameters) -> Rope:
+        return make_rope(parameters, self.rope_width(parameters), self.config.max_position_embeddings)
+
+    def rope_width(self, parameters: Parameters) -> int:
+        """The columns of a head that turn."""
+        share = parameters.get("partial_rotary_factor")
+        if share in (None, 1):
+            return self.head_dim
+        if not (
+            self.partial_rope and isinstance(share, float) and 2 <= self.head_dim * share < self.head_dim
+        ):
+            kind = self.config.model_type
+            raise CheckpointError(f"partial_rotary_factor={share!r} is not supported for {kind}")
+        return int(self.head_dim * share)
+
+    @property
+    def attention_bias(self) -> bool:
+        return bool(getattr(self.config, "attention_bias", False))
+
+    @property
+    def inner(self) -> int:
+        require_sizes(self.config, "intermediate_size")
+        return int(self.config.intermediate_size)
+
+    @property
+    def activation(self) -> Activation:
+        return find_activation(self.config.hidden_act)
+
+
+def qkv_widths(spec: Attention) -> dict[str, int]:
+    queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+    return {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+
+
+def shared_window(config: Any) -> int | None:
+    """For a family whose layers all slide, or none does."""
+    if config.sliding_window is not None:
+        require_sizes(config, "sliding_window")
+    return cast(int | None, config.sliding_window)
+
+
+def window_by_type(config: Any, index: int) -> int | None:
+    if layer_type(config, index, "sliding_attention") == "full_attention":
+        return None
+    require_sizes(config, "sliding_window")
+    return shared_window(config)
+
+
+def layer_type(config: Any, index: int, other: str) -> str:
+    """Full attention, or the one other type that the family has."""
+    if (kind := config.layer_types[index]) not in ("full_attention", other):
+        raise CheckpointError(f"{kind!r} in layer_types is not supported for {config.model_type}")
+    return str(kind)

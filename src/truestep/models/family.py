@@ -36,5 +36,5 @@ class TextModel(Protocol):
 class Family:
     load_text: Callable[[Any, Weights], TextModel]
     load_tower: Callable[[Any, Weights], Tower] | None = None
-    naming: Naming = field(default_factory=Naming)
+    naming: Naming = field(default_factory=lambda: Naming(base="model."))
     generates: bool = True

@@ -10,10 +10,9 @@ from numpy.typing import NDArray
 from truestep.checkpoints.naming import Naming
 from truestep.checkpoints.weights import Weights
 from truestep.errors import CheckpointError, InvalidRequestError
-from truestep.models import llama
 from truestep.models.blocks import LayerNorm, Linear, PlainMlp, SelfAttention, bidirectional, find_activation
 from truestep.models.checks import require_multiple, require_sizes
-from truestep.models.decoder import Decoder
+from truestep.models.llama import Llama
 from truestep.models.tower import Patches, Pixels, Tower, TowerLayer, chain_stage, merge_order, patch_stage
 from truestep.scores import Floats
 
@@ -25,10 +24,15 @@ SIZES = (
 )
 
 
-def load_decoder(config: Any, weights: Weights) -> Decoder:
-    if (kind := config.text_config.model_type) != "llama":
-        raise CheckpointError(f"a text_config with model_type {kind!r} is not supported; it must be llama")
-    return llama.load_decoder(config, weights, "model.text_model")
+class Idefics3(Llama):
+    prefix = "model.text_model"
+
+    def check(self) -> None:
+        if (kind := self.config.model_type) != "llama":
+            raise CheckpointError(
+                f"a text_config with model_type {kind!r} is not supported; it must be llama"
+            )
+        super().check()
 
 
 def load_tower(config: Any, weights: Weights) -> Tower:

@@ -5,45 +5,23 @@ from typing import Any
 
 import numpy as np
 
-from truestep.checkpoints.checkpoint import is_tied
 from truestep.checkpoints.weights import Weights
 from truestep.errors import CheckpointError
 from truestep.models import qwen_vision
 from truestep.models.blocks import GatedMlp, PlainMlp, RmsNorm, find_activation
-from truestep.models.checks import require_multiple, require_neutral, require_sizes
-from truestep.models.decoder import Decoder
-from truestep.models.dense import Dense, check_dense
+from truestep.models.qwen2 import Qwen2
 from truestep.models.qwen_vision import EPS, TEXT, VISION
-from truestep.models.rope import sectioned_rope
+from truestep.models.rope import Parameters, sectioned_rope
 from truestep.models.tower import Patches, Pixels, Tower, TowerLayer, chain_stage
 from truestep.ops.protocol import Rope
 
 
-def load_decoder(config: Any, weights: Weights) -> Decoder:
-    text = config.text_config
-    check_dense(text)
-    require_multiple(text, "hidden_size", "num_attention_heads")
-    head_dim = text.hidden_size // text.num_attention_heads
-    require_neutral(text, {"head_dim": head_dim, "is_causal": True})
-    parameters = {"mrope_section": [16, 24, 24], **text.rope_parameters}
-    return Dense(
-        config=text,
-        prefix=TEXT,
-        tied=is_tied(config),
-        head_dim=head_dim,
-        rope=sectioned_rope(parameters, head_dim, text.max_position_embeddings),
-        qkv_bias=True,
-        windows=_windows(text),
-    ).load(weights)
+class Qwen25Vl(Qwen2):
+    prefix = TEXT
 
-
-def _windows(text: Any) -> dict[int, int]:
-    if unknown := set(text.layer_types) - {"full_attention", "sliding_attention"}:
-        raise CheckpointError(f"layer_types {sorted(unknown)} are not supported")
-    sliding = [index for index, kind in enumerate(text.layer_types) if kind == "sliding_attention"]
-    if sliding:
-        require_sizes(text, "sliding_window")
-    return dict.fromkeys(sliding, text.sliding_window)
+    def make_rope(self, parameters: Parameters) -> Rope:
+        parameters = {"mrope_section": [16, 24, 24], **parameters}
+        return sectioned_rope(parameters, self.rope_width(parameters), self.config.max_position_embeddings)
 
 
 def load_tower(config: Any, weights: Weights) -> Tower:

@@ -1,21 +1,21 @@
 """Qwen3-VL: Qwen3 with interleaved rope axes, whose first layers also take features from inside the tower."""
 
 import math
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
-from truestep.checkpoints.checkpoint import is_tied
 from truestep.checkpoints.weights import Weights
 from truestep.errors import CheckpointError
 from truestep.models import qwen_vision
 from truestep.models.blocks import LayerNorm, PlainMlp, find_activation
-from truestep.models.checks import require_neutral, require_sizes
+from truestep.models.checks import require_sizes
 from truestep.models.decoder import Decoder
-from truestep.models.dense import Dense, check_dense
+from truestep.models.dense import Dense
 from truestep.models.qwen_vision import EPS, TEXT, VISION
-from truestep.models.rope import interleaved_rope
+from truestep.models.rope import Parameters, interleaved_rope
 from truestep.models.tower import Patches, Pixels, Tower, TowerLayer, chain_stage
 from truestep.ops.protocol import Rope
 from truestep.scores import Floats
@@ -23,27 +23,22 @@ from truestep.scores import Floats
 MLP = ("linear_fc1", "linear_fc2")
 
 
-def load_decoder(config: Any, weights: Weights) -> Decoder:
-    text = config.text_config
-    check_dense(text)
-    require_sizes(text, "head_dim")
-    require_neutral(text, {"use_sliding_window": False, "is_causal": True})
-    parameters = {"mrope_section": [24, 20, 20], **text.rope_parameters}
-    return Dense(
-        config=text,
-        prefix=TEXT,
-        tied=is_tied(config),
-        head_dim=text.head_dim,
-        rope=interleaved_rope(parameters, text.head_dim, text.max_position_embeddings),
-        qkv_bias=text.attention_bias,
-        output_bias=text.attention_bias,
-        qk_norm=True,
-        deepstack=len(_tapped_layers(config)),
-    ).load(weights)
+class Qwen3Vl(Dense):
+    prefix = TEXT
+    neutral: ClassVar = {"use_sliding_window": False}
+    qk_norm = True
+
+    def decoder(self) -> Decoder:
+        deepstack = len(_tapped_layers(self.whole_config))
+        return replace(super().decoder(), deepstack=deepstack)
+
+    def make_rope(self, parameters: Parameters) -> Rope:
+        parameters = {"mrope_section": [24, 20, 20], **parameters}
+        return interleaved_rope(parameters, self.rope_width(parameters), self.config.max_position_embeddings)
 
 
 def _tapped_layers(config: Any) -> list[int]:
-    tapped = list(config.vision_config.deepstack_visual_indexes)
+    tapped = list(getattr(config.vision_config, "deepstack_visual_indexes", ()))
     in_order = tapped == [index for index in range(config.vision_config.depth) if index in tapped]
     if not in_order or len(tapped) >= config.text_config.num_hidden_layers:
         raise CheckpointError(

@@ -1,4 +1,4 @@
-"""What the towers of Qwen2.5-VL and Qwen3-VL share: whole images of any size, and rope in two dimensions."""
+"""What Qwen's towers share: whole images of any size, and rope in two dimensions."""
 
 import math
 from dataclasses import dataclass

@@ -32,16 +32,11 @@ def make_rope(parameters: Parameters, width: int, max_positions: int) -> Rope:
     for name in ("mrope_section", "interleaved", "rope_interleaved"):
         if parameters.get(name):
             raise CheckpointError(f"the rope parameter {name} is not supported")
-    if width % 2:
-        raise CheckpointError(f"rope turns pairs, so head_dim must be even, not {width}")
     if kind == "yarn" and parameters.get("factor") is None:
         original = _positive(parameters, "original_max_position_embeddings")
         parameters = {**parameters, "factor": max_positions / original}
-    base = Decimal(float(np.float32(_positive(parameters, "rope_theta"))))
-    exponents = np.arange(0, width, 2, dtype=np.float32) / np.float32(width)
-    periods = np.array([float(_EXACT.power(base, Decimal(e))) for e in exponents.tolist()], np.float32)
     return Rope(
-        frequencies=SCALINGS[kind](periods, parameters),
+        frequencies=SCALINGS[kind](_periods(parameters, width), parameters),
         axes=np.zeros(width // 2, np.int32),
         magnitude=_yarn_magnitude(parameters) if kind == "yarn" else 1.0,
     )
@@ -52,6 +47,26 @@ def divided_rope(rope: Rope, divisors: list[float]) -> Rope:
     if len(divisors) != len(rope.frequencies) or not all(0 < divisor < math.inf for divisor in divisors):
         raise CheckpointError(f"rope_freqs must hold {len(rope.frequencies)} numbers above 0")
     return replace(rope, frequencies=np.divide(rope.frequencies, divisors, dtype=np.float32))
+
+
+def long_rope(parameters: Parameters, width: int, max_positions: int, served_length: int) -> Rope:
+    """Phi-3 has a short and a long divisor for each pair's frequency.
+
+    transformers picks by the length of the sequence, so a token's keys would depend on what follows it.
+    Here the longest sequence that may be served picks for all.
+    """
+    original = _positive(parameters, "original_max_position_embeddings", above=1)
+    name = "long_factor" if served_length > original else "short_factor"
+    divisors = parameters.get(name) or []
+    if len(divisors) != width // 2 or not all(0 < divisor < math.inf for divisor in divisors):
+        raise CheckpointError(f"the rope parameter {name} must hold {width // 2} numbers above 0")
+    factor = _positive(parameters, "factor", default=max_positions / original)
+    magnitude = math.sqrt(1 + _log(max(factor, 1)) / _log(original))
+    return Rope(
+        frequencies=_ONE / (np.array(divisors, np.float32) * _periods(parameters, width)),
+        axes=np.zeros(width // 2, np.int32),
+        magnitude=_positive(parameters, "attention_factor", default=magnitude),
+    )
 
 
 def sectioned_rope(parameters: Parameters, width: int, max_positions: int) -> Rope:
@@ -90,6 +105,14 @@ def _read_sections(
             f"mrope_section must be {ROPE_AXES} counts that add up to {width // 2}, not {sections!r}"
         )
     return sections, make_rope(others, width, max_positions)
+
+
+def _periods(parameters: Parameters, width: int) -> Floats:
+    if width % 2:
+        raise CheckpointError(f"rope turns pairs, so head_dim must be even, not {width}")
+    base = Decimal(float(np.float32(_positive(parameters, "rope_theta"))))
+    exponents = np.arange(0, width, 2, dtype=np.float32) / np.float32(width)
+    return np.array([float(_EXACT.power(base, Decimal(e))) for e in exponents.tolist()], np.float32)
 
 
 def _unscaled(periods: Floats, parameters: Parameters) -> Floats:

@@ -14,4 +14,6 @@ LAYOUTS: dict[str, tuple[str, Callable[[Any, Any, Tokenizer], Layout]]] = {
     "smolvlm": ("SmolVLMImageProcessorPil", TileLayout),
     "qwen2_5_vl": ("Qwen2VLImageProcessorPil", GridLayout),
     "qwen3_vl": ("Qwen2VLImageProcessorPil", GridLayout),
+    "qwen3_5": ("Qwen2VLImageProcessorPil", GridLayout),
+    "qwen3_5_moe": ("Qwen2VLImageProcessorPil", GridLayout),
 }

@@ -1,0 +1,31 @@
+"""A mixture of experts, in place of an MLP."""
+
+from typing import Any
+
+from truestep.checkpoints.weights import Weights
+from truestep.errors import CheckpointError
+from truestep.models.blocks import Linear, find_activation
+from truestep.models.checks import require_sizes
+from truestep.ops.protocol import Experts, Ops, Rows
+
+ROUTERS = "*.mlp.gate"  # never rounded: they are small, and a slight change can pick another expert
+
+
+class Mixture:
+    def __init__(self, weights: Weights, prefix: str, config: Any, inner: int, renormalize: bool) -> None:
+        require_sizes(config, "num_experts", "num_experts_per_tok")
+        if config.num_experts_per_tok > config.num_experts:
+            raise CheckpointError(f"num_experts_per_tok is more than the {config.num_experts} experts")
+        width = config.hidden_size
+        names = [f"{prefix}.experts.{index}" for index in range(config.num_experts)]
+        self.router = Linear.load(weights, prefix, {"gate": len(names)}, width, bias=False)
+        self.experts = Experts(
+            gate_up=[weights.expert({f"{x}.gate_proj": inner, f"{x}.up_proj": inner}, width) for x in names],
+            down=[weights.expert({f"{x}.down_proj": width}, inner) for x in names],
+            activation=find_activation(config.hidden_act),
+            top_k=config.num_experts_per_tok,
+            renormalize=renormalize,
+        )
+
+    def __call__(self, ops: Ops, x: Rows, add: Rows | None = None) -> Rows:
+        return ops.experts(x, self.router(ops, x), self.experts, add)

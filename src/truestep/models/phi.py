@@ -1,0 +1,48 @@
+"""Phi-1 and Phi-2: attention and the MLP side by side, with layer norms and a bias on every matrix."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from truestep.checkpoints.naming import HEAD
+from truestep.models.blocks import LayerNorm, Linear, Mlp, Norm, PlainMlp
+from truestep.models.decoder import Layer
+from truestep.models.dense import Dense
+from truestep.ops.protocol import Head, Matrix, Ops, Rows
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParallelLayer(Layer):
+    def finish(self, ops: Ops, x: Rows, attended: Rows) -> Rows:
+        return self.mlp(ops, self.mlp_norm(ops, x), add=self.attention.output(ops, attended, add=x))
+
+
+class Phi(Dense):
+    neutral: ClassVar = {"qk_layernorm": False}
+    partial_rope = True
+    attention_bias = True
+
+    def layer(self, prefix: str, index: int) -> Layer:
+        norm = self._layer_norm(f"{prefix}.input_layernorm")
+        return ParallelLayer(
+            attention_norm=norm,
+            attention=self.attention(f"{prefix}.self_attn", self.attention_spec(index)),
+            rope=self.rope,
+            mlp_norm=norm,
+            mlp=self.mlp(f"{prefix}.mlp", index),
+        )
+
+    def output(self, prefix: str, inputs: int) -> Linear:
+        return Linear.load(self.weights, prefix, {"dense": self.width}, inputs, bias=True)
+
+    def mlp(self, prefix: str, index: int) -> Mlp:
+        widths = (self.width, self.inner, self.width)
+        return PlainMlp(self.weights, prefix, ("fc1", "fc2"), widths, self.activation)
+
+    def final_norm(self) -> Norm:
+        return self._layer_norm(f"{self.prefix}.final_layernorm")
+
+    def head(self, weight: Matrix) -> Head:
+        return Head(weight, bias=self.weights.vector({f"{HEAD}.bias": self.config.vocab_size}))
+
+    def _layer_norm(self, module: str) -> LayerNorm:
+        return LayerNorm.load(self.weights, module, self.width, self.config.layer_norm_eps)

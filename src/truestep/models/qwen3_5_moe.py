@@ -1,0 +1,38 @@
+"""Qwen3.5-MoE: Qwen3.5 with a mixture of experts, and one more expert that every token passes through."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from truestep.models.blocks import GatedMlp, Linear, Mlp
+from truestep.models.checks import require_sizes
+from truestep.models.mixture import Mixture
+from truestep.models.qwen3_5 import Qwen35, Qwen35Vl
+from truestep.ops.protocol import Ops, Rows
+
+
+@dataclass(frozen=True, kw_only=True)
+class SharedMixture:
+    mixture: Mixture
+    shared: GatedMlp
+    gate: Linear  # its one output is repeated for each of the shared expert's hidden columns
+
+    def __call__(self, ops: Ops, x: Rows, add: Rows | None = None) -> Rows:
+        hidden = ops.activate(self.gate(ops, x), "sigmoid", times=self.shared.hidden(ops, x))
+        return self.mixture(ops, x, self.shared.down(ops, hidden, add))
+
+
+class Qwen35Moe(Qwen35):
+    def mlp(self, prefix: str, index: int) -> Mlp:
+        config, weights, gate = self.config, self.weights, f"{prefix}.shared_expert_gate"
+        require_sizes(config, "moe_intermediate_size", "shared_expert_intermediate_size")
+        inner = config.shared_expert_intermediate_size
+        return SharedMixture(
+            mixture=Mixture(weights, prefix, config, config.moe_intermediate_size, renormalize=True),
+            shared=GatedMlp(weights, f"{prefix}.shared_expert", self.width, inner, self.activation),
+            gate=Linear(weights.matrix({gate: 1}, self.width, picks={gate: np.zeros(inner, np.int32)}), None),
+        )
+
+
+class Qwen35MoeVl(Qwen35Moe, Qwen35Vl):
+    pass

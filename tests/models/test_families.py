@@ -1,0 +1,111 @@
+"""What every family must pass, on a tiny random checkpoint that transformers saved."""
+
+import re
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose
+from peft import PeftModel
+
+from tests.engine.helpers import assert_idle, metric, request
+from tests.models.harness import Chunk, LoadedModel
+from tests.support.families import FAMILIES, load_reference, logprobs, save_family
+from tests.support.models import save_random_lora
+from truestep import Engine, models
+from truestep.checkpoints.adapters import load_adapter
+from truestep.checkpoints.rounding import Rounding
+from truestep.ops.eager.backend import EagerBackend
+from truestep.ops.quantized import quantize
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+
+
+def byte_ids(count, seed=0):
+    return np.random.default_rng(seed).integers(3, 259, count).tolist()
+
+
+IDS = byte_ids(270)  # beyond the window, the rope's original length, and a span of native attention
+SHORT = IDS[:70]
+NEVER_ROUNDED = re.compile(r"\.(wpe|gate|shared_expert_gate|conv1d|in_proj_[ab])\.weight")
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def family(request, tmp_path_factory):
+    """The checkpoint and an adapter, with transformers' scores: plain, adapted, and from rounded weights."""
+    folder = save_family(tmp_path_factory.mktemp(request.param), request.param)
+    reference = load_reference(folder)
+    plain = logprobs(reference, IDS)
+    adapter = save_random_lora(load_reference(folder), folder / "lora", 0, target_modules=linears(reference))
+    adapted = PeftModel.from_pretrained(reference, adapter)
+    scores = {"plain": plain, "adapted": logprobs(adapted, SHORT)}
+    scores["int8"] = logprobs(round_to_int8(adapted.unload()), SHORT)
+    return SimpleNamespace(folder=folder, adapter=adapter, **scores)
+
+
+def linears(model):
+    """Every linear layer but the head. PEFT's own `all-linear` would take in the experts."""
+    kinds = ("Linear", "Conv1D")
+    return [name for name, x in model.named_modules() if type(x).__name__ in kinds and name != "lm_head"]
+
+
+def round_to_int8(model):
+    for name, parameter in model.named_parameters():
+        if parameter.ndim > 1 and not NEVER_ROUNDED.search(name):
+            weight = parameter.data.T if ".c_" in name else parameter.data
+            rows = weight.reshape(-1, weight.shape[-1]).numpy()
+            weight.copy_(torch.tensor(quantize(rows, 8).dequantize(rows.shape[1])).reshape(weight.shape))
+    return model
+
+
+def test_every_family_that_generates_is_here():
+    assert set(FAMILIES) == {name for name, family in models.FAMILIES.items() if family.generates}
+
+
+def test_scores_equal_transformers(backend, family):
+    model = LoadedModel(backend, family.folder)
+    got = [model.logprobs(Chunk(IDS[start:stop], start)) for start, stop in ((0, 50), (50, 51), (51, 270))]
+    assert_allclose(np.vstack(got), family.plain, atol=2e-4, rtol=0)
+
+
+def test_an_adapter_equals_peft(backend, family):
+    model = LoadedModel(backend, family.folder)
+    backend.set_adapter(0, load_adapter(str(family.adapter), model.sites, max_rank=8).changes)
+    got = model.logprobs(Chunk(SHORT, adapter=0), Chunk(SHORT, sequence=1))
+    assert_allclose(got, np.vstack([family.adapted, family.plain[: len(SHORT)]]), atol=2e-4, rtol=0)
+    assert np.abs(family.adapted - family.plain[: len(SHORT)]).mean() > 0.1
+
+
+def test_int8_equals_transformers_on_rounded_weights(backend, family):
+    got = LoadedModel(backend, family.folder, rounding=Rounding(8)).logprobs(Chunk(SHORT))
+    if isinstance(backend, EagerBackend):
+        assert_allclose(got, family.int8, atol=2e-4, rtol=0)
+    else:  # the integer kernels round the activations too, which costs about as much as the weights did
+        cost = np.median(np.abs(family.int8 - family.plain[: len(SHORT)]))
+        assert np.median(np.abs(got - family.int8)) < 2 * cost
+        assert cost < 0.1 * family.plain.std()
+
+
+def test_batches_chunks_hits_and_preemption_change_no_bit(family):
+    requests = [
+        request(IDS[:shared] + byte_ids(own, seed), seed=seed, max_tokens=40, **options)
+        for seed, (shared, own, options) in enumerate(
+            [(70, 0, {"prompt_logprobs": 1}), (70, 5, {"n": 2}), (40, 9, {}), (0, 1, {}), (0, 30, {})], 1
+        )
+    ]
+
+    def answers(engine, requests):
+        return [(done.choices, done.prompt_scores) for done in engine._core.submit(requests).result()]
+
+    settings = {"threads": 1, "kv_cache_dtype": "float32"}
+    with Engine(family.folder, **settings, kv_cache_tokens=512, enable_prefix_caching=False) as solo:
+        expected = [answers(solo, [one])[0] for one in requests]
+    targets = family.plain[np.arange(69), IDS[1:70]]
+    assert_allclose(expected[0][1].token_logprobs[-69:], targets, atol=2e-4, rtol=0)
+    with Engine(family.folder, **settings, kv_cache_tokens=192, max_num_batched_tokens=23) as busy:
+        for _ in ("cold", "cached"):
+            assert answers(busy, requests) == expected
+        assert metric(busy, "num_preemptions_total") > 0
+        assert metric(busy, "prefix_cache_hits_total") > 0
+        assert_idle(busy)

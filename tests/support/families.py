@@ -1,0 +1,114 @@
+"""A tiny random checkpoint of every family, saved by transformers, with a tokenizer of single bytes."""
+
+import copy
+import functools
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from tests.support import vision
+from tests.support.models import randomise
+
+VOCAB = 301  # ids 3 to 258 are the bytes
+WINDOW = 21
+ORIGINAL_LENGTH = 64
+
+# No width is a multiple of 16, so that every kernel meets its tails.
+SHARED = {"vocab_size": VOCAB, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+SHARED |= {
+    "hidden_size": 72,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 6,
+    "max_position_embeddings": 512,
+}
+DENSE = {"intermediate_size": 100, "num_key_value_heads": 2}
+WIDE_HEADS = DENSE | {"head_dim": 24}
+YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": ORIGINAL_LENGTH}
+QWEN = {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1, "rope_parameters": YARN}
+MIXED_LAYERS = {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
+GEMMA = WIDE_HEADS | MIXED_LAYERS | {"sliding_window": WINDOW, "query_pre_attn_scalar": 60}
+GEMMA3 = GEMMA | {
+    "rope_parameters": {
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 5000.0},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+    }
+}
+LONG_ROPE = {
+    "rope_type": "longrope",
+    "partial_rotary_factor": 0.5,
+    "short_factor": [1.0, 1.2, 1.5],
+    "long_factor": [1.1, 3.0, 7.0],
+}
+HYBRID = DENSE | vision.HYBRID
+
+TEXT_CONFIGS: dict[str, dict[str, Any]] = {
+    "llama": WIDE_HEADS | {"rope_parameters": YARN},
+    "mistral": WIDE_HEADS | {"sliding_window": WINDOW},
+    "ministral": WIDE_HEADS | MIXED_LAYERS | {"sliding_window": WINDOW},
+    "mixtral": DENSE | {"sliding_window": WINDOW, "num_local_experts": 5},
+    "qwen2": DENSE | QWEN | {"tie_word_embeddings": True},
+    "qwen3": WIDE_HEADS | QWEN,
+    "qwen3_moe": WIDE_HEADS | QWEN | vision.EXPERTS | {"norm_topk_prob": True, "mlp_only_layers": [1]},
+    "qwen3_5_text": HYBRID,
+    "qwen3_5_moe_text": HYBRID | vision.SHARED_EXPERTS,
+    "gemma": WIDE_HEADS,
+    "gemma2": GEMMA | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 5.0},
+    "gemma3_text": GEMMA3,
+    "gemma3": GEMMA3,
+    "phi": DENSE,
+    "phi3": DENSE
+    | {"sliding_window": WINDOW, "rope_parameters": LONG_ROPE}
+    | {"original_max_position_embeddings": ORIGINAL_LENGTH},
+    "gpt2": {},
+}
+FAMILIES = (*TEXT_CONFIGS, *vision.CONFIGS)
+
+
+def save_family(folder: Path, family: str, seed: int = 0, **config: Any) -> Path:
+    """`family` is a model_type, and `config` changes the fields of its text model."""
+    if family in vision.CONFIGS:
+        text = {"vocab_size": VOCAB, "max_position_embeddings": 512} | config
+        return vision.save_tiny_vlm(folder, family, seed, tokenizer=_tokenizer(), text_config=text)
+    settings = copy.deepcopy(SHARED | TEXT_CONFIGS[family] | config)
+    if family == "gemma3":
+        settings = {"text_config": settings, "vision_config": vision.SIGLIP | {"image_size": 32}}
+    with torch.device("meta"):
+        model = _auto_class(family).from_config(transformers.AutoConfig.for_model(family, **settings))
+    randomise(model, seed).to(torch.bfloat16).save_pretrained(folder)
+    _tokenizer().save_pretrained(folder)
+    return folder
+
+
+def load_reference(folder: Path | str) -> Any:
+    """In float32, and with transformers' plain attention: its others leave out the soft cap."""
+    family = transformers.AutoConfig.from_pretrained(folder).model_type
+    return (
+        _auto_class(family).from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
+    )
+
+
+def logprobs(reference: Any, ids: list[int]) -> Any:
+    """`[len(ids), vocabulary]`. Row i is the distribution of the token after `ids[i]`."""
+    with torch.inference_mode():
+        return reference(input_ids=torch.tensor([ids]), use_cache=False).logits[0].log_softmax(-1).numpy()
+
+
+def _auto_class(family: str) -> Any:
+    sees = family == "gemma3" or family in vision.CONFIGS
+    return transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+
+
+@functools.cache
+def _tokenizer() -> Any:
+    special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+    tokens = [*special, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    roles = dict(zip(("pad_token", "bos_token", "eos_token"), special, strict=True))
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, chat_template=vision.QWEN_TEMPLATE, **roles
+    )
