@@ -9,7 +9,7 @@ from truestep.batch import ROPE_AXES
 from truestep.checkpoints.sentence import Recipe
 from truestep.config import Limits
 from truestep.errors import InvalidRequestError
-from truestep.prompts.tokenizer import Tokenizer
+from truestep.prompts.tokenizer import SETTLED_TOKENS, Tokenizer
 from truestep.request import Completion, Pooling, Request, SamplingParams
 from truestep.scores import Floats, Ints
 
@@ -56,7 +56,7 @@ class Embedder:
             ids, skip = (next(encoded), prompt_tokens) if isinstance(item, str) else (list(item), 0)
             if len(ids) > limit:
                 if truncate is False:
-                    raise self._too_long(index, item, ids)
+                    raise self._too_long(index, len(ids))
                 ids = self._tokenizer.truncate(ids, limit)
             requests.append(
                 Request(
@@ -123,9 +123,9 @@ class Embedder:
             return min(self.recipe.truncate_dim or self.width, self.width)
         return _count("dimensions", dimensions, 1, self.width)
 
-    def _too_long(self, index: int, item: Input, ids: list[int]) -> InvalidRequestError:
-        # A long text is not read to its end.
-        count = f"at least {len(ids)}" if isinstance(item, str) else len(ids)
+    def _too_long(self, index: int, tokens: int) -> InvalidRequestError:
+        counted = self._max_tokens + SETTLED_TOKENS  # a longer text may not have been read to its end
+        count = tokens if tokens <= counted else f"more than {counted}"
         return InvalidRequestError(
             f"input {index} has {count} tokens, but the limit is {self._max_tokens}: shorten it, "
             "or ask for truncation (truncate_prompt_tokens: -1, or in Python truncate=True)",

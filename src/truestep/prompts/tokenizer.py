@@ -19,7 +19,7 @@ from truestep.prompts.spelling import Spelling
 # Nearly any text has a token in this many characters.
 _CHARACTERS_PER_TOKEN = 8
 # Cutting a text at a space does not change the tokens this far before the cut.
-_SETTLED_TOKENS = 256
+SETTLED_TOKENS = 256
 
 
 def tokenizer_fingerprint(tokenizer: Any) -> str:
@@ -107,7 +107,7 @@ class Tokenizer:
         """Each text's ids. A text far beyond `max_tokens` may lose an end that `truncate` would cut."""
         for text in texts:
             self._check(text, None, param)
-        starts = [self._long_enough_start(text, max_tokens + _SETTLED_TOKENS) for text in texts]
+        starts = [self._long_enough_start(text, max_tokens + SETTLED_TOKENS) for text in texts]
         return [encoding.ids for encoding in self._backend.encode_batch_fast(starts)]
 
     @cached_property
