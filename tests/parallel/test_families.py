@@ -1,0 +1,49 @@
+"""Every family is cut without knowing of it."""
+
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from tests.models.harness import Chunk, LoadedModel
+from tests.parallel.comparing import IDS, assert_matches_one_rank
+from tests.parallel.threads import threaded_backend
+from tests.support.families import TEXT_CONFIGS, save_family
+from truestep.checkpoints.rounding import Rounding
+from truestep.ops.protocol import LowRank
+
+
+def adapted_scores(backend, folder, rounding=None):
+    """With a change to every matrix, experts included. The second step reads the cache and the states."""
+    model = LoadedModel(backend, folder, rounding=rounding)
+    generator = np.random.default_rng(0)
+
+    def random(*shape):
+        return generator.normal(0, 0.08, shape).astype(np.float32)
+
+    sites = [site for site in model.sites.values() if not site.is_embedding]
+    backend.set_adapter(
+        0, {x.matrix: LowRank(random(2, x.inputs), random(x.matrix_outputs, 2)) for x in sites}
+    )
+    prompts = model.logprobs(Chunk(IDS[:16], adapter=0), Chunk(IDS[:16], sequence=1))
+    model.cache.copy_state(1, 2)
+    steps = (Chunk(IDS[16:], 16, adapter=0), Chunk(IDS[16:], 16, sequence=1))
+    return np.vstack([prompts, model.logprobs(*steps, state_slots=np.array([0, 2], np.int32))])
+
+
+@pytest.mark.parametrize("family", TEXT_CONFIGS)
+def test_three_ranks_match_one_and_need_no_gather_between_layers(tmp_path, family):
+    folder = save_family(tmp_path, family)
+    with closing(threaded_backend(3)) as backend:
+        assert_matches_one_rank(backend, adapted_scores, folder)
+        model, table = LoadedModel(backend, folder), backend._workers.table
+        table.gathers = 0
+        model.logprobs(Chunk(IDS))
+        sums = 3 if family == "qwen3_5_moe_text" else 2  # its shared expert takes one
+        assert table.gathers == sums * len(model.decoder.layers) + 2  # and the table, and the head
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_5_moe_text"])
+def test_rounded_experts_and_delta_nets(tmp_path, family):
+    with closing(threaded_backend(2)) as backend:
+        assert_matches_one_rank(backend, adapted_scores, save_family(tmp_path, family), Rounding(8))
