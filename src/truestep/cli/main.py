@@ -14,6 +14,7 @@ from truestep.cli.encoder import encoder
 from truestep.cli.gateway import gateway
 from truestep.cli.serve import serve
 from truestep.errors import TruestepError
+from truestep.offline.terminal import harmless
 from truestep.version import version
 
 # Plain help, because the boxed kind cuts long flags short on an 80-column terminal.
@@ -52,5 +53,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _fail(message: str, status: int) -> int:
-    print("error:", " ".join(message.split()), file=sys.stderr)
+    print("error:", harmless(" ".join(message.split())), file=sys.stderr)
     return status

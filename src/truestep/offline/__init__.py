@@ -1,1 +1,1 @@
-"""Files of requests, run in process or against a server."""
+"""Batch files and the terminal chat, run in process or against a server."""

@@ -1,0 +1,54 @@
+"""Both commands on a real engine, in their own process and through a server."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.server import NAME, serving
+
+MESSAGES = [{"role": "user", "content": "Hi"}]
+BODIES = {
+    "/v1/chat/completions": {"messages": MESSAGES, "max_tokens": 5, "seed": 1, "logprobs": True},
+    "/v1/completions": {"model": NAME, "prompt": ["One", "Two"], "max_tokens": 5, "seed": 2},
+    "/v1/logprobs": {"prompt": "One", "responses": [" two", " three"], "top_logprobs": 2},
+}
+
+
+@pytest.fixture(scope="module")
+def api(tiny_model):
+    with serving(tiny_model, api_key="k", max_body_size="64KiB") as served:
+        yield served
+
+
+def truestep(*arguments, typed=""):
+    command = [sys.executable, "-m", "truestep", *map(str, arguments), "--threads", "1"]
+    result = subprocess.run(command, input=typed, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+@pytest.mark.parametrize("where", ["in process", "at a URL"])
+def test_a_batch_gives_the_server_s_answers_and_refusals(api, job, tiny_model, where):
+    wrong = [{"prompt": "Hi", "top_k": -7}, {"prompt": "Hi", "model": "gpt"}, {"prompt": "word " * 400_000}]
+    job.write(
+        [{"custom_id": url, "url": url, "body": body} for url, body in BODIES.items()]
+        + [{"custom_id": index, "url": "/v1/completions", "body": body} for index, body in enumerate(wrong)]
+    )
+    if where == "at a URL":
+        assert job.run("--url", f"{api.url}/v1", "--api-key", "k") == 0
+    else:
+        flags = ("--model", tiny_model, "--served-model-name", NAME, "--max-body-size", "64KiB")
+        log = truestep(*job.arguments(*flags)).stderr
+        assert all(fact in log for fact in (str(tiny_model), "native", "1 thread", "cache", "Memory"))
+    assert job.errors() == [(4, "invalid_request"), (5, "model_not_found"), (6, "content_too_large")]
+    replies = {row["custom_id"]: row["response"]["body"] for row in job.rows()}
+    for url, body in BODIES.items():
+        part = "data" if url == "/v1/logprobs" else "choices"
+        assert replies[url][part] == api.post(url, **body)[part]
+
+
+def test_a_chat_in_process_says_what_the_server_says(api, tiny_model):
+    said = truestep("chat", tiny_model, "--temperature", 0, "--max-tokens", 6, typed="Hi\n").stdout
+    [choice] = api.post("/v1/chat/completions", messages=MESSAGES, temperature=0, max_tokens=6)["choices"]
+    assert said == choice["message"]["content"] + "\n"
