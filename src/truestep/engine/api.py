@@ -252,6 +252,7 @@ class Engine:
         ]
 
     def _chats(self, messages: Any, options: dict[str, Any]) -> list[images.Prompt]:
+        self._core.require_task("generate")
         conversations, chat = (
             messages if _is_many_chats(messages) else [messages],
             _take(options, _CHAT_OPTIONS),
