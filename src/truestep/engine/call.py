@@ -11,6 +11,9 @@ from itertools import chain
 from truestep.request import Choice, Completion, Delta, Request
 from truestep.scores import Scores
 
+# A stream's work pauses when this many deltas are unread, until half of them have been read.
+BACKLOG = 1024
+
 
 class Call:
     """Read it once: delta by delta, or whole."""
@@ -23,6 +26,7 @@ class Call:
         self._deltas: deque[Delta] = deque()
         self._error: BaseException | None = None
         self._streaming = False  # else the reader sleeps until the end
+        self._resume: Callable[[], None] | None = None  # set while the work is paused
         self._changed = threading.Event()
         self._waiter: asyncio.Future[None] | None = None
 
@@ -36,7 +40,7 @@ class Call:
         while True:
             self._changed.clear()
             if self._deltas:
-                yield self._deltas.popleft()
+                yield self._take()
             elif self._exhausted():
                 return
             else:
@@ -46,7 +50,7 @@ class Call:
         self._streaming = True
         while True:
             if self._deltas:
-                yield self._deltas.popleft()
+                yield self._take()
             elif self._exhausted():
                 return
             else:
@@ -69,6 +73,25 @@ class Call:
 
     def end(self, error: BaseException | None = None) -> None:
         self._error, self.done = error, True
+
+    @property
+    def lagging(self) -> bool:
+        return self._streaming and len(self._deltas) >= BACKLOG
+
+    def when_caught_up(self, resume: Callable[[], None]) -> None:
+        """`resume` may be called twice, if the reader catches up at this very moment."""
+        self._resume = resume
+        self._resume_if_caught_up()
+
+    def _take(self) -> Delta:
+        delta = self._deltas.popleft()
+        self._resume_if_caught_up()
+        return delta
+
+    def _resume_if_caught_up(self) -> None:
+        if (resume := self._resume) and len(self._deltas) <= BACKLOG // 2:
+            self._resume = None
+            resume()
 
     def _exhausted(self) -> bool:
         if not self.done or self._deltas:  # in this order: the last delta comes before the end

@@ -113,7 +113,7 @@ class Loop:
 
     def replace_model(self, model: LoadedModel, accepted: Callable[[], None]) -> None:
         """Returns once the calls already submitted have ended, and `model` serves the later ones."""
-        self._await(lambda future: setattr(self, "_replacement", (model, accepted, future)))
+        self._await(partial(self._await_swap, model, accepted))
 
     def close(self) -> None:
         self._inbox.put(lambda: setattr(self, "_closing", True))
@@ -211,6 +211,9 @@ class Loop:
             for one in progress:
                 if one.seq in self._owners:  # else a sibling's failure has just ended its call
                     self._deliver(one)
+            for call in self._news:
+                if call.lagging and call in self._jobs and not self._replacement:
+                    self._pause(self._jobs[call])
             self.metrics.record_stage("deliver", time.perf_counter() - started)
 
     def _deliver(self, progress: Progress) -> None:
@@ -231,6 +234,24 @@ class Loop:
             if delta.finish_reason:
                 self._drop(job, [seq])
                 self._feed(job)
+
+    def _pause(self, job: Job) -> None:
+        """As in preemption, the sequences give up their blocks and lose nothing."""
+        sequences = [seq for seq in job.outputs if self._owners.pop(seq, None)]
+        self.stepper.remove(set(sequences))
+        job.paused += sequences
+        job.call.when_caught_up(partial(self._inbox.put, partial(self._resume, job)))
+
+    def _resume(self, job: Job) -> None:
+        sequences, job.paused = job.paused, []
+        for seq in sequences:
+            if seq in job.outputs:
+                self._enqueue(job, seq, seq.media.embeddings)
+
+    def _await_swap(self, model: LoadedModel, accepted: Callable[[], None], swapped: Future[None]) -> None:
+        self._replacement = (model, accepted, swapped)
+        for job in self._jobs.values():  # no reader may hold up the swap, and so all later calls
+            self._resume(job)
 
     def _end(self, call: Call, error: BaseException | None = None, reason: str = "") -> None:
         if call.done:

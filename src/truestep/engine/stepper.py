@@ -2,7 +2,7 @@
 
 import time
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from truestep.config import EngineConfig
 from truestep.engine.metrics import Metrics
@@ -37,6 +37,7 @@ class _Flight:
     plan: Plan
     launched: Future[Launched]
     started: float
+    removed: set[Sequence] = field(default_factory=set)  # since the launch: their results are void
 
 
 class Stepper:
@@ -74,6 +75,8 @@ class Stepper:
 
     def remove(self, sequences: set[Sequence]) -> None:
         self.scheduler.remove(sequences)
+        if self._flight:
+            self._flight.removed.update(sequences)
         self.speculator.drafter.retain(self.scheduler.running)
 
     def forget_all(self) -> None:
@@ -117,5 +120,5 @@ class Stepper:
                 seq, self.scheduler.update(seq, count, result), result.drawn, result.anomaly, flight.started
             )
             for seq, count, result in outcomes
-            if seq.blocks  # else it ended while this step was in flight
+            if seq not in flight.removed
         ]

@@ -1,0 +1,46 @@
+"""A reader that stops costs a bounded backlog, and loses nothing."""
+
+import pytest
+
+from tests.engine.helpers import assert_idle, ids, metric, submit
+from tests.support.server import eventually
+
+OPTIONS = {"max_tokens": 60, "n": 3, "presence_penalty": 0.5}
+
+
+@pytest.fixture
+def stalled(start, monkeypatch):
+    """An engine, and a call on it that has paused."""
+    monkeypatch.setattr("truestep.engine.call.BACKLOG", 16)
+    engine = start(enable_updates=True)
+    call = submit(engine, ids(9), **OPTIONS)
+    call._streaming = True
+    eventually(
+        lambda: metric(engine, "generation_tokens_total") and not metric(engine, "num_requests_running")
+    )
+    assert metric(engine, "generation_tokens_total") < 16 + OPTIONS["n"]
+    return engine, call
+
+
+def tokens_of(call):
+    deltas = list(call)
+    return [[id for delta in deltas if delta.index == index for id in delta.token_ids] for index in range(3)]
+
+
+def test_the_work_goes_on_when_the_reader_does(stalled):
+    engine, call = stalled
+    (whole,) = submit(engine, ids(9), **OPTIONS).result()
+    assert tokens_of(call) == [choice.token_ids for choice in whole.choices]
+    assert_idle(engine)
+
+
+def test_a_paused_call_can_be_aborted(stalled):
+    engine, call = stalled
+    call.abort()
+    assert_idle(engine)
+
+
+def test_a_paused_call_does_not_hold_up_an_update(stalled, tiny_model):
+    engine, call = stalled
+    assert engine.update_weights(tiny_model, "next") == "next"
+    assert list(map(len, tokens_of(call))) == [60] * 3
