@@ -37,17 +37,11 @@ def family(request, tmp_path_factory):
     folder = save_family(tmp_path_factory.mktemp(request.param), request.param)
     reference = load_reference(folder)
     plain = logprobs(reference, IDS)
-    adapter = save_random_lora(load_reference(folder), folder / "lora", 0, target_modules=linears(reference))
+    adapter = save_random_lora(load_reference(folder), folder / "lora", seed=0)
     adapted = PeftModel.from_pretrained(reference, adapter)
     scores = {"plain": plain, "adapted": logprobs(adapted, SHORT)}
     scores["int8"] = logprobs(round_to_int8(adapted.unload()), SHORT)
     return SimpleNamespace(folder=folder, adapter=adapter, **scores)
-
-
-def linears(model):
-    """Every linear layer but the head. PEFT's own `all-linear` would take in the experts."""
-    kinds = ("Linear", "Conv1D")
-    return [name for name, x in model.named_modules() if type(x).__name__ in kinds and name != "lm_head"]
 
 
 def round_to_int8(model):

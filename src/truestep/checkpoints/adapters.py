@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from truestep.checkpoints.expert_lora import read_half, take_expert_changes
 from truestep.checkpoints.files import Source
 from truestep.checkpoints.lora_config import LoraConfig
 from truestep.checkpoints.tensors import StoredTensor, TensorFile
@@ -37,20 +38,25 @@ def load_adapter(path: str, sites: Mapping[str, Site], max_rank: int, root: Path
     fields = source.read_json(CONFIG)
     try:
         config = LoraConfig(fields)
-        tensors = _open_weights(source).tensors
+        tensors = dict(_open_weights(source).tensors)
         sites = _as_named_by(tensors, sites)
+        changes = dict(take_expert_changes(tensors, sites, config, max_rank))
         halves = _pair_up(tensors.values(), sites)
+        if not halves and not changes:
+            raise CheckpointError(f"{WEIGHTS} holds no LoRA matrices")
         _check_targets(config, halves, sites)
         parts: dict[str, list[tuple[Site, LowRank]]] = defaultdict(list)
         for module, site in sites.items():
             if module in halves:
+                if site.matrix in changes:
+                    raise CheckpointError(f"both target_modules and target_parameters change {module}")
                 parts[site.matrix].append(
                     (site, _read_change(module, halves[module], site, config, max_rank))
                 )
     except CheckpointError as error:
         raise CheckpointError(f"cannot load the adapter {path}: {error}") from error
-    changes = {matrix: _fuse(parts[matrix]) for matrix in sorted(parts)}
-    to_tower = {matrix: change for matrix, change in changes.items() if parts[matrix][0][0].in_tower}
+    changes |= {matrix: _fuse(parts[matrix]) for matrix in sorted(parts)}
+    to_tower = {matrix: changes[matrix] for matrix in sorted(parts) if parts[matrix][0][0].in_tower}
     return Adapter(changes, _digest(changes), _digest(to_tower) if to_tower else None, to_tower)
 
 
@@ -85,15 +91,11 @@ def _pair_up(
             continue
         if not name or name["module"] not in sites:
             raise CheckpointError(f"{tensor.name} is not a LoRA matrix for any linear layer of this model")
-        if sites[name["module"]].is_expert:
-            raise CheckpointError(f"{tensor.name}: LoRA on experts is not supported")
         if name["half"]:
             halves[name["module"]][name["half"]] = tensor
         # PEFT saves a copy of the head beside an adapter that targets it, and loads it over the base's.
         elif not tensor.equals(sites[name["module"]].stored):
             raise CheckpointError(f"{tensor.name} replaces the base model's weights, which is not supported")
-    if not halves:
-        raise CheckpointError(f"{WEIGHTS} holds no LoRA matrices")
     return halves
 
 
@@ -102,8 +104,8 @@ def _check_targets(config: LoraConfig, halves: Mapping[str, object], sites: Mapp
     choosers = "target_modules, exclude_modules and layers_to_transform"
     tables = {site.matrix for site in sites.values() if site.is_embedding}
     for module, site in sites.items():
-        if site.is_expert:
-            continue
+        if site.is_expert and module not in halves:
+            continue  # only before transformers 5 were experts modules, which these fields can select
         targeted = not site.is_embedding and config.targets(module, is_linear=len(site.stored.shape) == 2)
         if module in halves and not targeted:
             raise CheckpointError(f"it has tensors for {module}, which {choosers} leave out")
@@ -127,11 +129,7 @@ def _read_change(
     ):
         if half not in halves:
             raise CheckpointError(f"{module}.{half}.weight is missing from {WEIGHTS}")
-        halves[half].require_shape(*shape)
-        with np.errstate(over="ignore", invalid="ignore"):
-            matrices.append(halves[half].read().reshape(shape[0], -1) * np.float32(scale))
-        if not np.isfinite(matrices[-1]).all():
-            raise CheckpointError(f"{halves[half]} holds NaN or Inf")
+        matrices.append(read_half(halves[half], shape, scale))
     down, up = matrices
     return LowRank(down, up if site.picks is None else up[site.picks])
 

@@ -10,7 +10,7 @@ from truestep.errors import CheckpointError
 APPLIED = {
     *("peft_type", "task_type", "init_lora_weights", "bias", "ensure_weight_tying"),
     *("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"),
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "target_parameters"),
 }
 HARMLESS = {
     # Provenance, and settings for training.
@@ -31,8 +31,9 @@ FEATURES = {
     "trainable_token_indices": "trained token embeddings",
     "layer_replication": "repeated layers",
     "lora_bias": "a bias in the adapter",
-    "target_parameters": "LoRA on bare parameters",
 }
+# What target_parameters may name: the router and the experts of a mixture, which are not linear modules.
+PARAMETERS = ["gate.weight", "gate_up_proj", "down_proj"]
 # The others (PiSSA, OLoRA, CorDA, LoftQ, ...) move part of the base's weights into the adapter.
 INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 
@@ -50,8 +51,16 @@ class LoraConfig:
         self._layers = _as_list(fields.get("layers_to_transform"))
         if not all(type(layer) is int for layer in self._layers):
             raise CheckpointError("layers_to_transform must be an index or a list of indices")
+        self._parameters = _as_list(self._names("target_parameters"))
+        if others := [name for name in self._parameters if not _ends_with_any(name, PARAMETERS)]:
+            raise CheckpointError(f"target_parameters may name only routers and experts, not {others[0]}")
+
+    def targets_parameter(self, name: str) -> bool:
+        return _ends_with_any(name, self._parameters)
 
     def targets(self, module: str, is_linear: bool) -> bool:
+        if self.targets_parameter(f"{module}.weight"):
+            return True
         if isinstance(self._excluded, str):
             if _match("exclude_modules", self._excluded, module):
                 return False
@@ -83,8 +92,9 @@ class LoraConfig:
         patterns = self._fields.get(exceptions) or {}
         if not isinstance(patterns, dict):
             raise CheckpointError(f"{exceptions} must map patterns to numbers")
+        name = f"{module}.weight" if self.targets_parameter(f"{module}.weight") else module
         for pattern, value in patterns.items():
-            if _match(exceptions, rf"(.*\.)?({pattern})", module):
+            if _match(exceptions, rf"(.*\.)?({pattern})", name):
                 return exceptions, value
         return usual, self._fields.get(usual, 8)  # PEFT's default for both
 

@@ -35,7 +35,10 @@ class Naming:
         formers = (
             old + module.removeprefix(now) for now, old in self.renamed.items() if module.startswith(now)
         )
-        return module, next(formers, module), module.removeprefix(self.base)
+        former = f"{next(formers, module)}."
+        for old, now in self.replaced.items():
+            former = former.replace(now, old)
+        return module, former.removesuffix("."), module.removeprefix(self.base)
 
     def in_tower(self, name: str) -> bool:
         return self.current(name).startswith(self.tower)

@@ -97,7 +97,7 @@ class Weights:
         return self._backend.stack(name, pieces)
 
     def expert(self, modules: Mapping[str, int], inputs: int) -> Matrix:
-        """A matrix of one expert, which adapters do not change."""
+        """A matrix of one expert of a mixture."""
         matrix = self.matrix(modules, inputs)
         self.sites |= {module: replace(self.sites[module], is_expert=True) for module in modules}
         return matrix
