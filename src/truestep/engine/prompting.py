@@ -1,15 +1,18 @@
 """Makes prompts from what callers send: text, ids or messages, with or without images."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from truestep.config import EngineConfig
 from truestep.errors import ConfigError, InvalidRequestError
 from truestep.images import Image, Prompt
-from truestep.prompts.chat import image_references
+from truestep.prompts.chat import Message, image_references
 from truestep.prompts.media import MediaSources
 from truestep.prompts.tokenizer import Tokenizer
+from truestep.prompts.tool_messages import uses_tools, with_tools
+from truestep.prompts.tools import Tool, ToolFormat, detect_format
 from truestep.prompts.vision import ImagePrompts
 
 Options = Mapping[str, Any] | None
@@ -43,6 +46,13 @@ class Prompter:
     def takes_images(self) -> bool:
         return self._vision is not None
 
+    @cached_property
+    def tool_format(self) -> ToolFormat:
+        def render(messages: Sequence[Message], variables: Options) -> str:
+            return self._tokenizer.decode(self._encode_chat(messages, [], chat_template_kwargs=variables).ids)
+
+        return detect_format(render)
+
     def plain(
         self,
         prompt: str | Sequence[int],
@@ -68,6 +78,7 @@ class Prompter:
         self,
         messages: Sequence[Mapping[str, Any]],
         *,
+        tools: Sequence[Tool] = (),
         mm_processor_kwargs: Options = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -75,14 +86,24 @@ class Prompter:
         any_length: bool = False,
     ) -> Prompt:
         opened = self._open(image_references(messages), mm_processor_kwargs)
+        if "tools" in (chat_template_kwargs or {}):  # the caller deals with the template directly
+            if tools:
+                raise InvalidRequestError("give tools or chat_template_kwargs.tools, not both", "tools")
+        elif tools or uses_tools(messages):
+            messages = with_tools(messages, tools, self.tool_format)
+            if tools and self.tool_format.in_template:
+                chat_template_kwargs = {**(chat_template_kwargs or {}), "tools": tools}
         options: dict[str, Any] = {
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
             "chat_template_kwargs": chat_template_kwargs,
             "max_tokens": None if any_length else self._context,
         }
+        return self._encode_chat(messages, opened, **options)
+
+    def _encode_chat(self, messages: Sequence[Message], images: Sequence[Image], **options: Any) -> Prompt:
         if self._vision:
-            return self._vision.encode_chat(messages, opened, **options)
+            return self._vision.encode_chat(messages, images, **options)
         return Prompt(self._tokenizer.encode_chat(messages, **options))
 
     def _open(self, references: Sequence[Any], options: Options, bare_base64: bool = False) -> list[Image]:

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import reduce
 from typing import TYPE_CHECKING
 
@@ -69,7 +70,8 @@ class Follower:
         mask = self._follow(ids)
         if mask is None and self._matcher.is_error():
             # The shared lexer may have been filled up or broken by another choice.
-            self._grammar.renew()
+            with suppress(RuntimeError):  # no thread could be started
+                self._grammar.renew()
             self._restart()
             return self._follow(ids)
         return mask

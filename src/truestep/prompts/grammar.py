@@ -8,7 +8,7 @@ from typing import Any
 
 from truestep.config import Limits
 from truestep.errors import InvalidRequestError
-from truestep.prompts.constraints import Compiled, Either
+from truestep.prompts.constraints import Compiled
 from truestep.prompts.schemas import Schema, check_schema
 from truestep.prompts.tokenizer import Tokenizer
 from truestep.prompts.vocabulary import Vocabulary
@@ -47,17 +47,15 @@ class Grammars:
         self._loading = threading.Lock()
         self._compiled = lru_cache(CACHED_GRAMMARS)(lambda text: Compiled(self._load_vocabulary(), text))
 
-    def compile(self, structured_outputs: Mapping[str, Any], param: str = "structured_outputs") -> Grammar:
-        return self.compile_either([[self.part(structured_outputs, param)]], param)
+    def compile(self, structured_outputs: Mapping[str, Any]) -> Grammar:
+        param = "structured_outputs"
+        return self.compile_source([self.part(structured_outputs, param)], param)
 
-    def compile_either(self, sources: Sequence[Source], param: str) -> Grammar:
-        """A grammar for the replies that fit any of the sources."""
+    def compile_source(self, source: Source, param: str) -> Grammar:
         try:
-            texts = [json.dumps({"grammars": source}, allow_nan=False) for source in sources]
-            grammars = [self._compiled(text) for text in texts]
+            return self._compiled(json.dumps({"grammars": source}, allow_nan=False))
         except (TypeError, ValueError) as error:
             raise InvalidRequestError(f"{param} cannot be enforced: {error!s:.500}", param) from None
-        return grammars[0] if len(grammars) == 1 else lambda: Either([start() for start in grammars])
 
     def part(self, structured_outputs: Mapping[str, Any], param: str) -> Part:
         from llguidance import grammar_from, regex_to_lark

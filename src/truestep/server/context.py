@@ -1,7 +1,7 @@
 """What a route works with: the engine, the settings, and the calls that end with its request."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import Annotated, Any
 
 import fastapi
@@ -11,6 +11,7 @@ from truestep.engine.core import EngineCore
 from truestep.errors import UnknownModelError
 from truestep.images import Prompt
 from truestep.prompts.chat import image_references
+from truestep.prompts.grammar import Grammar
 from truestep.request import Request
 from truestep.server.settings import ServerSettings
 from truestep.server.threads import PromptThreads
@@ -52,6 +53,9 @@ class RequestContext:
         has_parts = not all(isinstance(message["content"], str) for message in messages)
         references = await asyncio.to_thread(image_references, messages) if has_parts else []
         return await self._threads.run(lambda: self.engine.prompter.chat(messages, **options), references)
+
+    async def compiling(self, compile_all: Callable[[], Grammar]) -> Grammar:
+        return await self._threads.compile(compile_all)
 
     def submit(self, requests: Sequence[Request]) -> Call:
         """Start a call that is aborted when this HTTP request ends, however it ends."""

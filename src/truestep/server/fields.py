@@ -1,11 +1,14 @@
 """Request fields that several dialects share."""
 
-from typing import Annotated, Any, Literal
+import asyncio
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, Strict
+from pydantic import Field, Strict, model_validator
 
 from truestep.errors import InvalidRequestError
 from truestep.images import Prompt
+from truestep.prompts.tools import Function, Tool, read_functions
 from truestep.request import SamplingParams
 from truestep.server.bodies import FAIL_FAST, Body, Ids, TextOrIds, Texts, idle_values, must_be
 from truestep.server.context import RequestContext
@@ -52,16 +55,46 @@ class TargetFields(Body):
         }
 
 
+class CalledFunction(Body):
+    harmless = frozenset({"parsed_arguments"})
+
+    name: str
+    arguments: Annotated[str | dict[str, Any], must_be("JSON text or an object")] = ""
+
+
+class ToolCall(Body):
+    harmless = frozenset({"index"})
+
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
 class Message(Body):
     # Clients send our own replies back to us, with the fields that their types add.
     harmless = frozenset({"annotations", "parsed"})
-    unsupported = idle_values(tool_calls=([],), tool_call_id=(), function_call=(), audio=())
+    unsupported = idle_values(function_call=(), audio=())
 
-    role: Literal["system", "developer", "user", "assistant"]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
-        str | Annotated[list[dict[str, Any]], FAIL_FAST], must_be("a string or a list of parts")
-    ]
+        str | Annotated[list[dict[str, Any]], FAIL_FAST] | None, must_be("a string or a list of parts")
+    ] = None
     name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: Annotated[list[ToolCall], FAIL_FAST] = Field(default_factory=list)
+    tool_call_id: str | None = None
+
+    @model_validator(mode="after")
+    def _fits_its_role(self) -> Self:
+        if self.role != "assistant":
+            if self.content is None:
+                raise InvalidRequestError("only the assistant's messages may go without", "content")
+            if self.tool_calls:
+                raise InvalidRequestError("only the assistant's messages may have these", "tool_calls")
+        return self
+
+    def plain(self) -> dict[str, Any]:
+        return vars(self) | {"tool_calls": [call.model_dump() for call in self.tool_calls] or None}
 
 
 Messages = Annotated[list[Message], FAIL_FAST]
@@ -74,13 +107,23 @@ class TemplateFields(Body):
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     mm_processor_kwargs: dict[str, Any] = Field(default_factory=dict)
+    # Left as they came: the template shows their keys in this order.
+    tools: Annotated[list[dict[str, Any]], FAIL_FAST] = Field(default_factory=list)
+
+    async def functions(self, context: RequestContext) -> list[Function]:
+        depth = context.engine.config.limits.max_schema_depth
+        return await asyncio.to_thread(read_functions, self.tools, depth) if self.tools else []
+
+    def offered_tools(self) -> Sequence[Tool]:
+        return self.tools
 
     async def chat_prompt(
         self, context: RequestContext, messages: Messages, *, any_length: bool = False
     ) -> Prompt:
         opens_turn = self.add_generation_prompt
         return await context.chat_prompt(
-            [vars(message) for message in messages],
+            [message.plain() for message in messages],
+            tools=self.offered_tools(),
             mm_processor_kwargs=self.mm_processor_kwargs,
             add_generation_prompt=not self.continue_final_message if opens_turn is None else opens_turn,
             continue_final_message=self.continue_final_message,
@@ -100,6 +143,7 @@ class PromptFields(TemplateFields):
         if self.messages is not None and self.prompt is None:
             if self.add_special_tokens:
                 raise InvalidRequestError("the chat template adds the special tokens", "add_special_tokens")
+            await self.functions(context)  # refuses bad tools
             return await self.chat_prompt(context, self.messages, any_length=any_length)
         if self.prompt is None or self.messages is not None:
             raise InvalidRequestError("give either prompt or messages", "prompt")

@@ -21,6 +21,7 @@ from truestep.server.fields import SamplingFields, TargetFields
 from truestep.server.logprobs import speller
 from truestep.server.replies import EventStream, Json, JsonReply, Lazy
 from truestep.server.resume import Resume
+from truestep.server.structured import StructureFields
 from truestep.server.usage import Tally, total_usage
 
 
@@ -31,15 +32,13 @@ class StreamOptions(Body):
     continuous_usage_stats: bool = False
 
 
-class GenerationFields(SamplingFields, TargetFields):
+class GenerationFields(SamplingFields, StructureFields, TargetFields):
     harmless = frozenset(
         {"user", "metadata", "store", "service_tier", "safety_identifier", "request_id"}
         | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
     )
     unsupported = idle_values(
         best_of=(1,),
-        response_format=({"type": "text"},),
-        structured_outputs=({},),
         use_beam_search=(False,),
         length_penalty=(1,),
         include_stop_str_in_output=(False,),

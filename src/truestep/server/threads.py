@@ -1,4 +1,4 @@
-"""The threads that make prompts. Images have their own, so that text never waits behind them."""
+"""The threads that make prompts. Images and grammars have their own, so that text never waits for them."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -13,12 +13,15 @@ T = TypeVar("T")
 DECODING_THREADS = 2
 # These mostly wait. They are apart so that a slow host holds up only prompts with URLs.
 FETCHING_THREADS = 8
+# Several, so that a cached or simple grammar can pass one that takes a second.
+COMPILING_THREADS = 4
 
 
 class PromptThreads:
     def __init__(self, max_waiting: int) -> None:
         self._decoding = ThreadPoolExecutor(DECODING_THREADS, "truestep-decode")
         self._fetching = ThreadPoolExecutor(FETCHING_THREADS, "truestep-fetch")
+        self._compiling = ThreadPoolExecutor(COMPILING_THREADS, "truestep-grammar")
         self._max_waiting = max_waiting
         self.waiting = 0
 
@@ -26,12 +29,18 @@ class PromptThreads:
         """Run `make`, which reads `images`. If the caller is cancelled first, it never starts."""
         if not images:
             return await asyncio.to_thread(make)
+        pool = self._fetching if any(map(_is_remote, images)) else self._decoding
+        return await self._queue(pool, make)
+
+    async def compile(self, make: Callable[[], T]) -> T:
+        return await self._queue(self._compiling, make)
+
+    async def _queue(self, pool: ThreadPoolExecutor, make: Callable[[], T]) -> T:
         # The engine cannot count these calls yet, and each holds its body in memory.
         if self.waiting >= self._max_waiting:
             raise OverloadedError(
-                f"{self.waiting} calls are waiting for their images to be read (--max-waiting-calls)"
+                f"{self.waiting} calls are waiting for their images or grammars (--max-waiting-calls)"
             )
-        pool = self._fetching if any(map(_is_remote, images)) else self._decoding
         self.waiting += 1
         try:
             return await asyncio.get_running_loop().run_in_executor(pool, make)

@@ -55,10 +55,8 @@ async def complete(body: CompletionBody, context: Context) -> Response:
     sampling = body.sampling(
         max_tokens=body.max_tokens, logprobs=body.logprobs, prompt_logprobs=body.prompt_top_k()
     )
-    requests = [
-        Request.from_prompt(body.truncate(context, prompt, body.max_tokens), sampling=sampling, **target)
-        for prompt in made
-    ]
+    shared = {"sampling": sampling, "grammar": await body.grammar(context), **target}
+    requests = [Request.from_prompt(body.truncate(context, each, body.max_tokens), **shared) for each in made]
     return await TextGeneration(context, body, requests).reply()
 
 

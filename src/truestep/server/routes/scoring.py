@@ -40,6 +40,7 @@ class ScoringBody(PromptFields, TargetFields):
 async def score(body: ScoringBody, context: Context) -> Response:
     """Score each token of each response, computing the prompt once."""
     target = body.target(context)
+    context.engine.require_task("generate")
     ours = context.tokenizer.fingerprint
     if body.tokenizer_sha256 is not None and body.tokenizer_sha256.lower() != ours:
         message = f"tokenizer_sha256 is not the served tokenizer's, {ours}: the same ids mean other tokens"

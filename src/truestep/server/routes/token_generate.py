@@ -12,12 +12,13 @@ from truestep.server.fields import SamplingFields, TargetFields
 from truestep.server.generation import GenerationFields
 from truestep.server.logprobs import chat_logprobs, prompt_logprobs
 from truestep.server.replies import Json, JsonReply, Lazy
+from truestep.server.structured import StructureFields
 from truestep.server.usage import total_usage
 
 router = APIRouter(route_class=JsonRoute)
 
 
-class VllmSampling(SamplingFields):
+class VllmSampling(SamplingFields, StructureFields):
     harmless = frozenset({"output_kind", "detokenize", "spaces_between_special_tokens"})
     unsupported = idle_values(**GenerationFields.unsupported, extra_args=({},))
 
@@ -41,7 +42,8 @@ async def generate_tokens(body: TokenGenerateBody, context: Context) -> Response
     sampling = params.sampling(
         max_tokens=params.max_tokens, logprobs=params.logprobs, prompt_logprobs=params.prompt_logprobs
     )
-    request = Request(prompt_ids=body.token_ids, sampling=sampling, **body.target(context))
+    target, grammar = body.target(context), await params.grammar(context)
+    request = Request(prompt_ids=body.token_ids, sampling=sampling, grammar=grammar, **target)
     with spelled_as(prompt="token_ids"):
         [completion] = await context.submit([request]).completions()
 

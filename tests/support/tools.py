@@ -1,0 +1,29 @@
+"""Tools to offer, and the chat templates of real models, as TRL ships them."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+
+def real_template(name: str) -> str:
+    spec = find_spec("trl")
+    assert spec and spec.origin
+    return (Path(spec.origin).parent / "chat_templates" / f"{name}.jinja").read_text()
+
+
+def tool(name: str, **fields: Any) -> dict[str, Any]:
+    return {"type": "function", "function": {"name": name, **fields}}
+
+
+WEATHER = tool(
+    "weather",
+    description="Today's weather",
+    parameters={
+        "properties": {"city": {"$ref": "#/$defs/City"}},
+        "type": "object",
+        "required": ["city"],
+        "$defs": {"City": {"enum": ["Paris", "Zürich"]}},
+    },
+)
+CLOCK = tool("clock", description="The time")
+TOOLS = [WEATHER, CLOCK]
