@@ -79,7 +79,7 @@ def detect_format(render: Callable[[Sequence[Message], Mapping[str, Any]], str])
     parameters = {"type": "object", "properties": {"x": {"type": "integer", "description": "x"}}}
     offered = {"name": "offered_function", "description": "f", "parameters": parameters}
     call = {"id": "call", "type": "function", "function": {"name": "called", "arguments": {"x": 1}}}
-    conversation = [
+    conversation: list[Message] = [
         question,
         {"role": "assistant", "tool_calls": [call]},
         {"role": "tool", "tool_call_id": "call", "content": "its_result"},

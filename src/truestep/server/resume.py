@@ -17,13 +17,13 @@ class Delivered(Body):
 
     index: int
     output_ids: Ids = Field(default_factory=list)
-    characters: int = Field(0, ge=0)
-    cached_tokens: int = Field(0, ge=0)
+    characters: int = Field(default=0, ge=0)
+    cached_tokens: int = Field(default=0, ge=0)
     finished: bool = False
 
 
 class Resume(Body):
-    seed: int | None = Field(None, ge=0, lt=2**63)  # for a request that has none of its own
+    seed: int | None = Field(default=None, ge=0, lt=2**63)  # for a request that has none of its own
     fingerprint: str | None = None
     choices: Annotated[list[Delivered], FAIL_FAST] = Field(default_factory=list)
 
