@@ -4,16 +4,23 @@ BIN := .venv/bin
 CXX_FILES := $(wildcard native/*.cpp native/*.h native/*/*.cpp native/*/*.h)
 BUILD_INPUTS := pyproject.toml native/CMakeLists.txt $(CXX_FILES)
 
-.PHONY: serve test check-kernels lint format
+.PHONY: serve test check-kernels check-gpu reliability lint format
 
 serve: .venv/installed
 	$(BIN)/truestep serve $(MODEL) $(FLAGS)
 
 test: lint
-	$(BIN)/pytest -q $(FLAGS)
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q $(FLAGS)
 
 check-kernels:
 	tests/native/check.sh
+
+check-gpu: .venv/installed-dev
+	$(BIN)/python benchmarks/gpu.py $(FLAGS)
+
+reliability: .venv/installed-dev
+	$(BIN)/python -m benchmarks.reliability.overload
+	$(BIN)/python -m benchmarks.reliability.soak $(FLAGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
