@@ -8,6 +8,7 @@ from truestep.errors import (
     ConfigError,
     EncoderUnavailableError,
     EngineStoppedError,
+    FleetUnavailableError,
     InvalidRequestError,
     NumericalError,
     OverloadedError,
@@ -17,6 +18,7 @@ from truestep.errors import (
 
 if TYPE_CHECKING:
     from truestep.engine.api import Engine, Stream
+    from truestep.fleet.client import Client
     from truestep.prompts.tokenizer import tokenizer_fingerprint
     from truestep.request import Choice, Completion, Delta, SamplingParams
     from truestep.scores import Scores
@@ -24,12 +26,14 @@ if TYPE_CHECKING:
 __all__ = [
     "CheckpointError",
     "Choice",
+    "Client",
     "Completion",
     "ConfigError",
     "Delta",
     "EncoderUnavailableError",
     "Engine",
     "EngineStoppedError",
+    "FleetUnavailableError",
     "InvalidRequestError",
     "NumericalError",
     "OverloadedError",
@@ -45,6 +49,7 @@ __all__ = [
 _HOMES = {
     **dict.fromkeys(("Engine", "Stream"), "engine.api"),
     "tokenizer_fingerprint": "prompts.tokenizer",
+    "Client": "fleet.client",
     "Scores": "scores",
     **dict.fromkeys(("Choice", "Completion", "Delta", "SamplingParams"), "request"),
 }

@@ -1,5 +1,7 @@
 """The errors that truestep raises on purpose."""
 
+from collections.abc import Mapping
+
 
 class TruestepError(Exception):
     """The base of every error below."""
@@ -34,8 +36,25 @@ class NumericalError(TruestepError):
 
 
 class EngineStoppedError(TruestepError):
-    """The engine was closed, or died."""
+    """The engine or the client was closed, or the engine died."""
 
 
 class EncoderUnavailableError(TruestepError):
     """No encoder worker could take an image. Requests without images are not affected."""
+
+
+class FleetUnavailableError(TruestepError):
+    """Every server that might have served a call has failed. `causes` says why, for each one's URL."""
+
+    # A message is read by people, and a fleet may have hundreds of servers.
+    _SHOWN = 20
+
+    def __init__(self, summary: str, causes: Mapping[str, str]) -> None:
+        super().__init__(summary, causes)  # so that it can be raised across processes
+        self.causes = dict(causes)
+
+    def __str__(self) -> str:
+        shown = [f"{url}: {cause}" for url, cause in self.causes.items()]
+        if len(shown) > self._SHOWN:
+            shown[self._SHOWN :] = [f"and {len(shown) - self._SHOWN} more"]
+        return f"{self.args[0]} ({'; '.join(shown) or 'there are no servers'})"

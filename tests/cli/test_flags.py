@@ -23,7 +23,7 @@ FLAGS = [
 def parse(monkeypatch):
     parsed = []
     monkeypatch.delenv("TRUESTEP_API_KEY", raising=False)
-    monkeypatch.setattr(serve, "run", lambda *settings: parsed.append(settings))
+    monkeypatch.setattr(serve, "run", lambda *settings: parsed.append(settings[:2]))
 
     def run(line):
         assert main(["serve", *line.split()]) == 0

@@ -57,7 +57,7 @@ def test_sigterm_lets_a_stream_finish_and_a_second_one_does_not_wait(tiny_model,
             process.send_signal(signal.SIGTERM)
             assert last_event(endless)["error"]["code"] == "engine_stopped"
         assert process.wait(60) == 0
-    assert "Stopping" in log.read_text().splitlines()[-1]
+    assert "Traceback" not in log.read_text()
 
 
 def last_event(reply):

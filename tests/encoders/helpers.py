@@ -33,10 +33,10 @@ from truestep.ops.protocol import LowRank
 from truestep.prompts.tokenizer import Tokenizer
 from truestep.prompts.vision import ImagePrompts
 from truestep.scores import Floats
+from truestep.server.draining import DrainingServer
 from truestep.server.encoder_app import create_encoder_app
 from truestep.server.encoder_settings import EncoderSettings
 from truestep.server.listener import reserve, url_of
-from truestep.server.runner import DrainingServer
 
 PATIENCE = 120
 # Loading one takes longer than most of these tests.

@@ -121,9 +121,11 @@ def serving(model: Path | str, **options: Any) -> Iterator[Served]:
 
 
 @contextmanager
-def serving_command(arguments: Sequence[str], log: Path) -> Iterator[tuple[subprocess.Popen[bytes], str]]:
-    """Run `truestep serve` on a free port, and give its process and its address."""
-    command = [sys.executable, "-m", "truestep", "serve", *arguments, "--port", "0"]
+def serving_command(
+    arguments: Sequence[str], log: Path, name: str = "serve"
+) -> Iterator[tuple[subprocess.Popen[bytes], str]]:
+    """Run `truestep serve`, or another server's command, on a free port. Gives its process and address."""
+    command = [sys.executable, "-m", "truestep", name, *arguments, "--port", "0"]
     with log.open("wb") as output, subprocess.Popen(command, stdout=output, stderr=output) as process:
         try:
             eventually(lambda: process.poll() is not None or re.search(r"Serving on \S+\n", log.read_text()))

@@ -1,6 +1,30 @@
 """`truestep gateway`."""
 
+import gc
+from inspect import Signature
+from typing import Any
 
-def gateway() -> None:
-    """One address for a fleet of servers."""
-    raise NotImplementedError
+from truestep.cli.flags import parameters, values_for
+from truestep.cli.serve import start_logging
+from truestep.cli.summary import log_summary
+from truestep.fleet.settings import GatewaySettings
+from truestep.server.listener import reserve
+
+
+def gateway(**flags: Any) -> None:
+    """One address for a fleet of servers, with routing and failover."""
+    settings = GatewaySettings(**values_for(GatewaySettings, flags))
+    plan = settings.plan()
+    with reserve(settings.host, settings.port) as listener:
+        start_logging()
+        from truestep.fleet.gateway import GatewayServer  # brings in the HTTP libraries
+
+        joins = "servers may join" if settings.accepts_joins else "no server may join without --api-key"
+        log_summary(f"a gateway; backends listed: {len(plan.keys)}; {joins}", settings)
+        server = GatewayServer(plan, settings, listener)
+        gc.freeze()  # so that no collection stalls the streams to scan what start-up made
+        server.serve_until_stopped()
+
+
+# The backends check how deep a body is.
+gateway.__signature__ = Signature([*parameters(GatewaySettings, without=["max_json_depth"])])  # type: ignore[attr-defined]

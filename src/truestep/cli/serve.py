@@ -10,12 +10,13 @@ from typing import Annotated, Any
 import typer
 
 from truestep.cli.flags import parameters, values_for
+from truestep.cli.joining import join
+from truestep.cli.summary import log_summary
 from truestep.config import EngineConfig, Limits
 from truestep.errors import ConfigError
-from truestep.server.listener import reserve
+from truestep.fleet.settings import JoinSettings
+from truestep.server.listener import reserve, url_of
 from truestep.server.settings import ServerSettings
-
-log = logging.getLogger(__name__)
 
 
 def serve(
@@ -23,13 +24,14 @@ def serve(
     **flags: Any,
 ) -> None:
     """Serve a model over an OpenAI-compatible HTTP API."""
-    run(*read_flags(model, flags))
+    run(*read_flags(model, flags), JoinSettings(**values_for(JoinSettings, flags)))
 
 
 serve.__signature__ = Signature(  # type: ignore[attr-defined]
     [
         signature(serve).parameters["model"],
         *parameters(ServerSettings),
+        *parameters(JoinSettings),
         *parameters(EngineConfig, without=["enable_updates"]),
         *parameters(Limits),
     ]
@@ -37,13 +39,12 @@ serve.__signature__ = Signature(  # type: ignore[attr-defined]
 
 
 def read_flags(model: str, flags: dict[str, Any]) -> tuple[EngineConfig, ServerSettings]:
-    # Other users of a machine can read a command line, but not an environment.
-    from_environment: dict[str, Any] = {"api_key": os.environ.get("TRUESTEP_API_KEY")}
-    settings = ServerSettings(**from_environment | values_for(ServerSettings, flags))
+    settings = ServerSettings(**values_for(ServerSettings, flags))
     shared_key: dict[str, Any] = {"encoder_api_key": settings.api_key}
     config = EngineConfig(
         model=model,
         enable_updates=settings.update_root is not None,
+        discover_encoders=bool(flags.get("discover_encoders")),
         limits=Limits(**values_for(Limits, flags)),
         **shared_key | values_for(EngineConfig, flags),
     )
@@ -52,8 +53,9 @@ def read_flags(model: str, flags: dict[str, Any]) -> tuple[EngineConfig, ServerS
     return config, settings
 
 
-def run(config: EngineConfig, settings: ServerSettings) -> None:
+def run(config: EngineConfig, settings: ServerSettings, joining: JoinSettings) -> None:
     with reserve(settings.host, settings.port) as listener:
+        url = joining.advertised(url_of(listener, settings.scheme))
         prepare_process(config)
         # These bring in numpy and transformers, which read the environment as they load.
         from truestep.engine.core import EngineCore
@@ -61,8 +63,10 @@ def run(config: EngineConfig, settings: ServerSettings) -> None:
 
         engine = EngineCore(config, show_progress=True)
         try:
-            log.info("%s", engine.description)
+            log_summary(engine.description, settings)
             server = Server(engine, settings, listener)
+            set_encoders = engine.set_encoders if joining.discover_encoders else None
+            join(server, joining, url, "replica", settings.served_model_name or config.model, set_encoders)
             # What start-up made lives for good: no later collection need stall a step to scan it.
             gc.freeze()
             server.serve_until_stopped()
@@ -71,16 +75,21 @@ def run(config: EngineConfig, settings: ServerSettings) -> None:
             gc.unfreeze()  # or the native objects are reported as leaks at exit
 
 
-def prepare_process(config: EngineConfig) -> None:
+def start_logging() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
     for name, level in (("truestep", logging.INFO), ("uvicorn", logging.WARNING)):
         logging.getLogger(name).addHandler(handler)
         logging.getLogger(name).setLevel(level)
+
+
+def prepare_process(config: EngineConfig) -> None:
+    start_logging()
     # Other thread pools would fight the engine's for its cores.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if config.backend == "native":
         os.environ.setdefault("OMP_NUM_THREADS", "1")
         os.environ.setdefault("MKL_NUM_THREADS", "1")
+    if config.backend == "native" or config.tensor_parallel_size > 1:  # then only the workers compute
         # transformers imports torch wherever it is installed: seconds, and hundreds of megabytes.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]

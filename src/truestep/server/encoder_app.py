@@ -18,7 +18,7 @@ from truestep.engine.encoding.uploads import UnknownAdapterError
 from truestep.engine.encoding.worker import EncoderWorker, OtherIdentityError
 from truestep.server.encoder_settings import EncoderSettings
 from truestep.server.errors import Failure, explain
-from truestep.server.middleware import Envelope, FollowClient, RequireKey
+from truestep.server.middleware import AccessLog, Envelope, FollowClient, RequireKey
 
 
 def create_encoder_app(worker: EncoderWorker, settings: EncoderSettings) -> Starlette:
@@ -57,7 +57,7 @@ def create_encoder_app(worker: EncoderWorker, settings: EncoderSettings) -> Star
             Route("/encode", encode, methods=["POST"], middleware=image),
             Route("/adapters/{digest}", add_adapter, methods=["PUT"], middleware=adapter),
         ],
-        middleware=[Middleware(Envelope), *guards],
+        middleware=[*([Middleware(AccessLog)] if settings.access_log else []), Middleware(Envelope), *guards],
         exception_handlers=dict.fromkeys((HTTPException, OtherIdentityError, UnknownAdapterError), _refuse),
     )
 

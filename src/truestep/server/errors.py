@@ -17,6 +17,7 @@ from truestep.errors import (
     ConfigError,
     EncoderUnavailableError,
     EngineStoppedError,
+    FleetUnavailableError,
     InvalidRequestError,
     NumericalError,
     OverloadedError,
@@ -72,6 +73,8 @@ def explain(error: Exception) -> Failure:
             return Failure(503, str(error), "engine_stopped")
         case EncoderUnavailableError():
             return Failure(503, str(error), "encoder_unavailable", headers={"Retry-After": "1"})
+        case FleetUnavailableError():
+            return Failure(503, str(error), "fleet_unavailable", headers={"Retry-After": "1"})
         case HTTPException():
             # Python's name for 413 depends on its version.
             code = (

@@ -1,86 +1,11 @@
-"""Running the application under uvicorn, and draining it."""
+"""An engine's server."""
 
-import asyncio
-import contextlib
-import logging
-import signal
 import socket
-import threading
-from collections.abc import Callable, Generator
-
-import uvicorn
-from starlette.types import ASGIApp
 
 from truestep.engine.core import EngineCore
 from truestep.server.app import create_app
-from truestep.server.listener import listen, url_of
+from truestep.server.draining import DrainingServer
 from truestep.server.settings import ServerSettings
-
-log = logging.getLogger(__name__)
-
-# After the drain, how long the last error replies may take to reach their clients.
-_FAREWELL_SECONDS = 5
-# Longer than clients keep an idle connection, so that we never close one as they reuse it.
-_KEEP_ALIVE_SECONDS = 75
-
-
-class DrainingServer(uvicorn.Server):
-    """Serves until SIGTERM, SIGINT or `stop()`, then lets running requests finish."""
-
-    def __init__(
-        self, app: ASGIApp, close: Callable[[], None], settings: ServerSettings, listener: socket.socket
-    ) -> None:
-        config = uvicorn.Config(
-            app,
-            lifespan="off",
-            ws="none",
-            log_config=None,
-            access_log=False,
-            proxy_headers=False,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=round(settings.drain_seconds) + _FAREWELL_SECONDS,
-        )
-        super().__init__(config)
-        self._close = close
-        self.settings = settings
-        self.listener = listener
-        self.ready = threading.Event()
-        self._stopping = asyncio.Event()
-
-    def serve_until_stopped(self) -> None:
-        listen(self.listener)
-        self.run([self.listener])
-
-    def stop(self) -> None:
-        """Start draining, from any thread, once `ready` is set. A second call ends the drain."""
-        with contextlib.suppress(RuntimeError):  # the loop has closed: we have stopped already
-            self._loop.call_soon_threadsafe(self._on_stop)
-
-    @contextlib.contextmanager
-    def capture_signals(self) -> Generator[None, None, None]:
-        self._loop = asyncio.get_running_loop()
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                self._loop.add_signal_handler(number, self._on_stop)
-        yield
-
-    async def main_loop(self) -> None:
-        # uvicorn's own loop wakes ten times a second to look for a signal; this one sleeps.
-        log.info("Serving on %s", url_of(self.listener))
-        self.ready.set()
-        await self._stopping.wait()
-
-    def _on_stop(self) -> None:
-        if self._stopping.is_set():
-            self._end_calls()
-            return
-        log.info("Stopping: running requests have %g s to finish", self.settings.drain_seconds)
-        self._stopping.set()
-        self._loop.call_later(self.settings.drain_seconds, self._end_calls)
-
-    def _end_calls(self) -> None:
-        # Closing the engine fails each call with an error that its client can read.
-        self._loop.run_in_executor(None, self._close)
 
 
 class Server(DrainingServer):

@@ -1,11 +1,13 @@
 """What is being served, and how it is doing."""
 
 import time
+from contextlib import suppress
 
 from fastapi import APIRouter, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+from truestep.errors import UnknownModelError
 from truestep.server.context import Context, RequestContext
 from truestep.server.replies import Json, JsonReply
 
@@ -42,7 +44,10 @@ async def metrics(context: Context) -> Response:
 @router.get("/v1/models")
 async def list_models(context: Context) -> Response:
     """The served model, then its adapters."""
-    cards = [_card(context, adapter) for adapter in (None, *context.engine.adapter_names)]
+    cards = []
+    for adapter in (None, *context.engine.adapter_names):
+        with suppress(UnknownModelError):  # it has just been unloaded
+            cards.append(_card(context, adapter))
     return JsonReply({"object": "list", "data": cards})
 
 
@@ -53,12 +58,17 @@ async def get_model(model: str, context: Context) -> Response:
 
 
 def _card(context: RequestContext, adapter: str | None) -> Json:
+    engine = context.engine
     return {
         "id": adapter or context.model_name,
         "object": "model",
         "created": _STARTED,
         "owned_by": "truestep",
         "parent": context.model_name if adapter else None,
-        "max_model_len": context.engine.max_model_len,
-        "weights_version": context.engine.weights_version,
+        "max_model_len": engine.max_model_len,
+        "weights_version": engine.weights_version,
+        # By these, a gateway tells who has missed an update, and who can finish another's stream.
+        "adapter_version": engine.adapter_digest(adapter) if adapter else None,
+        "updated": engine.updated_at.get(adapter),
+        "system_fingerprint": engine.fingerprint(adapter),
     }

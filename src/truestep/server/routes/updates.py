@@ -74,7 +74,8 @@ async def load_adapter(body: LoadAdapterBody, context: Context, root: Root) -> R
     await _in_thread(
         lambda: context.engine.load_adapter(body.lora_name, folder, replace=body.load_inplace, root=root)
     )
-    return JsonReply({"success": True, "lora_name": body.lora_name})
+    version = context.engine.adapter_digest(body.lora_name)
+    return JsonReply({"success": True, "lora_name": body.lora_name, "adapter_version": version})
 
 
 @router.post("/v1/unload_lora_adapter", dependencies=[Depends(_update_root)])

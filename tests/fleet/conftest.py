@@ -1,0 +1,36 @@
+from contextlib import ExitStack
+
+import pytest
+
+from tests.fleet.stand_ins import StandIn, gateway_for
+from truestep.fleet import backend, registry, search, settings
+
+
+@pytest.fixture
+def hurried(monkeypatch):
+    """Short pauses. Timeouts stay long, so that a busy machine fails nothing."""
+    monkeypatch.setattr(search, "FIRST_PAUSE", 0.01)
+    monkeypatch.setattr(backend, "FIRST_PAUSE", 0.05)
+    monkeypatch.setattr(registry, "TICK_SECONDS", 0.02)
+    monkeypatch.setattr(settings, "IDLE_PROBE_INTERVAL", 0.3)
+    monkeypatch.delenv("TRUESTEP_API_KEY", raising=False)
+
+
+@pytest.fixture
+def stack():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def stand_in(stack, hurried):
+    def make(*arguments, **options):
+        stack.callback((made := StandIn(*arguments, **options)).stop)
+        return made
+
+    return make
+
+
+@pytest.fixture
+def gateway(stack, hurried):
+    return lambda *backends, **options: stack.enter_context(gateway_for(*backends, **options))
