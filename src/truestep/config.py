@@ -3,6 +3,7 @@
 # ruff: noqa: RUF009  (`setting` returns a dataclass field)
 
 import re
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, get_args, get_origin
@@ -16,6 +17,7 @@ PAGE_TOKENS = 16
 NGRAM = "ngram"
 SPECULATIVE_TOKENS = 8
 CPU_STEP_TOKENS, GPU_STEP_TOKENS = 512, 4096
+GRAPH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 
 Task = Literal["auto", "generate", "embed"]
 BackendName = Literal["auto", "native", "eager", "cuda"]
@@ -150,6 +152,16 @@ class EngineConfig:
         """The index of each rank's GPU; none on a CPU."""
         return parse_gpus(self.device, self.tensor_parallel_size) if self.backend == "cuda" else ()
 
+    @property
+    def graph_sizes(self) -> tuple[int, ...]:
+        """The rows in each CUDA graph, smallest first; none if there are no graphs."""
+        if not self.gpus or self.enforce_eager or self.debug_anomalies or self.attention_backend == "sdpa":
+            return ()
+        guesses = (self.num_speculative_tokens or SPECULATIVE_TOKENS) if self.speculate else 0
+        most = min(self.max_num_seqs * (1 + guesses), self.max_num_batched_tokens)
+        # The last is the first that holds the largest decoding step.
+        return tuple(self.cudagraph_capture_sizes) or GRAPH_SIZES[: bisect_left(GRAPH_SIZES, most) + 1]
+
     def __post_init__(self) -> None:
         for entry in fields(self):
             value = getattr(self, entry.name)
@@ -219,7 +231,7 @@ class EngineConfig:
         if self.batch_invariant and (sdpa or self.backend == "eager"):
             other = "--attention-backend sdpa" if sdpa else "--backend eager"
             raise ConfigError(f"--batch-invariant cannot be kept with {other}")
-        if self.cudagraph_capture_sizes and (sdpa or self.enforce_eager or self.debug_anomalies):
+        if self.cudagraph_capture_sizes and not self.graph_sizes:
             raise ConfigError(
                 "--cudagraph-capture-sizes needs graphs, which --enforce-eager, --debug-anomalies "
                 "and --attention-backend sdpa turn off"

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from importlib.machinery import PathFinder
+from importlib.util import find_spec
 from typing import cast
 
 from truestep.checkpoints.checkpoint import Checkpoint
@@ -62,7 +63,14 @@ def open_rank(config: EngineConfig, rank: int) -> Backend:
 
         return NativeBackend(threads, config.isa, config.debug_anomalies)
     if config.backend == "cuda":
-        raise ConfigError("the cuda back end is not built yet")
+        for module in ("torch", "triton"):
+            if not find_spec(module):
+                raise ConfigError(
+                    f"a GPU needs {module}: install truestep's `cuda` extra, or use --device cpu"
+                )
+        from truestep.ops.cuda.backend import CudaBackend
+
+        return CudaBackend(config, threads, config.gpus[rank])
     try:
         from truestep.ops.eager.backend import EagerBackend
     except ModuleNotFoundError as error:

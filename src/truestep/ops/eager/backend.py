@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from truestep.batch import Batch, StepResult
 from truestep.ops.eager.cache import EagerCache, state_shapes
-from truestep.ops.eager.ops import EagerOps, EagerRows, unwrap
+from truestep.ops.eager.ops import EagerOps, EagerRows, capped, unwrap
 from truestep.ops.eager.readout import read_out
 from truestep.ops.eager.weights import (
     Adapters,
@@ -27,12 +27,12 @@ from truestep.ops.protocol import Cache, CacheSpec, Forward, Head, LowRank, Matr
 from truestep.ops.quantized import Quantized
 from truestep.scores import Floats, Scores
 
-TILE_LOGITS = 1 << 22  # held at a time: 16 MB
+TILE_READOUTS = 64  # rows of logits held at a time; the same in every process, whatever its share of them
 
 
 class EagerBackend:
     overlaps = False
-    arithmetic = None
+    arithmetic: str | None = None
     device = torch.device("cpu")
 
     def __init__(self, threads: int, debug_anomalies: bool = False) -> None:
@@ -120,13 +120,10 @@ class EagerProgram:
         widest = int(batch.readouts["top_logprobs"].max(initial=0))
         scores = Scores.zeros(count, widest, batch.candidates.shape[1])
         finite = np.zeros(count, np.bool_)
-        step = max(1, TILE_LOGITS // Shard.of(head.weight).part.shape[0])
-        for start in range(0, count, step):
-            tile = EagerRows(x.values[start : start + step], x.rows[start : start + step])
+        for start in range(0, count, TILE_READOUTS):
+            tile = EagerRows(x.values[start:][:TILE_READOUTS], x.rows[start:][:TILE_READOUTS])
             with ops.scope("the head"):
-                logits = unwrap(ops.linear(Rows(tile), head.weight, head.bias)).values
-            if head.softcap:
-                logits = head.softcap * torch.tanh(logits / head.softcap)
+                logits = capped(unwrap(ops.linear(Rows(tile), head.weight, head.bias)).values, head.softcap)
             for index, row in enumerate(logits.numpy(), start):
                 finite[index] = np.isfinite(row).all() and read_out(row, batch, index, scores)
         return StepResult(scores=scores, finite=finite, anomalies=ops.anomalies)

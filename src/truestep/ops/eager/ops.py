@@ -15,7 +15,7 @@ from truestep.batch import Batch
 from truestep.ops.eager.attention import bidirectional_attention, causal_attention
 from truestep.ops.eager.cache import EagerCache
 from truestep.ops.eager.recurrence import delta_net
-from truestep.ops.eager.weights import Adapters, Shard
+from truestep.ops.eager.weights import Adapters, EagerMatrix, Shard
 from truestep.ops.protocol import (
     Activation,
     Attention,
@@ -57,10 +57,17 @@ def required(cache: EagerCache | None) -> EagerCache:
 def look_up(table: Matrix, rows: Ints) -> Tensor:
     shard = Shard.of(table)
     if shard.part is table:
-        return cast(Tensor, shard.part.widen(rows.copy()))
+        return cast(EagerMatrix, table).widen(rows.copy())
     own = rows - shard.first_row
     nearest = own.clip(0, shard.part.shape[0] - 1)
     return shard.join(torch.where(torch.from_numpy(own == nearest)[:, None], shard.part.widen(nearest), 0))
+
+
+def capped(logits: Tensor, softcap: float | None) -> Tensor:
+    """An Inf stays, to be noticed."""
+    return (
+        torch.where(logits.isinf(), logits, (logits / softcap).tanh_().mul_(softcap)) if softcap else logits
+    )
 
 
 def route(logits: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
@@ -201,7 +208,7 @@ class EagerOps:
 
     def _result(self, op: str, values: Tensor, rows: Ints) -> Rows:
         if self._debug:
-            bad_rows = rows[~values.isfinite().all(dim=1).numpy()]
+            bad_rows = rows[~values.isfinite().all(dim=1).cpu().numpy()]
             segments = np.searchsorted(self._batch.segments["row"], bad_rows, side="right") - 1
             for segment in segments.tolist():
                 self.anomalies.setdefault(segment, f"{op} in {self._scope}" if self._scope else op)

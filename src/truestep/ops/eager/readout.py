@@ -19,6 +19,8 @@ def read_out(logits: Floats, batch: Batch, index: int, scores: Scores) -> bool:
         adjusted = adjust(logits, adjustments)
         for mask in batch.masks[batch.masked_readouts == index]:
             allowed = np.unpackbits(mask.view(np.uint8), count=len(logits), bitorder="little")
+            if (adjusted[allowed == 1] == -np.inf).all():
+                adjusted = logits.copy()  # the mask wins over bans that would leave nothing
             adjusted[allowed == 0] = -np.inf
         if adjusted.max() == -np.inf:
             return False

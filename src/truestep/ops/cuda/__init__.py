@@ -1,0 +1,1 @@
+"""The GPU back end: the eager one, with Triton kernels, CUDA graphs and two steps in flight."""

@@ -1,0 +1,116 @@
+"""Every call that only a GPU can answer: streams, events, pinned memory and graphs."""
+
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from truestep.errors import ConfigError
+
+AMPERE = 8
+
+
+class Gpu:
+    """All work goes to one stream, and so runs in order. Uploads have another, and pass the running step."""
+
+    def __init__(self, index: int) -> None:
+        properties = _find(index)
+        self.device = torch.device("cuda", index)
+        self.name: str = properties.name
+        self.processors: int = properties.multi_processor_count
+        self._work, self._uploads, self._captures = (torch.cuda.Stream(index) for _ in range(3))  # type: ignore[no-untyped-call]
+        self._pool = torch.cuda.graph_pool_handle()
+        with self.working():
+            torch.cuda.empty_cache()
+            # A pool cannot be used again once it has no graph, and programs come and go.
+            self._keeps_pool: object = self.capture(lambda: torch.ones(1, device=self.device))
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """For any thread. The other methods, and whatever touches this GPU's tensors, run inside."""
+        with torch.cuda.device(self.device), torch.cuda.stream(self._work):
+            yield
+
+    def staging(self, words: int) -> Tensor:
+        """PyTorch keeps a pool of pinned memory, and reuses a buffer only after its copy is done."""
+        return torch.empty(words, dtype=torch.int32, pin_memory=True)
+
+    def upload(self, staged: Tensor) -> Tensor:
+        with torch.cuda.stream(self._uploads):
+            uploaded = staged.to(self.device, non_blocking=True)
+        self._work.wait_event(self._uploads.record_event())
+        uploaded.record_stream(self._work)
+        return uploaded
+
+    def download(self, source: Tensor) -> Callable[[], NDArray[Any]]:
+        """What the tensor holds after the work so far. Only calling the result waits, on any thread."""
+        staged = torch.empty(source.shape, dtype=source.dtype, pin_memory=True)
+        staged.copy_(source, non_blocking=True)
+        copied = self._work.record_event()
+
+        def wait() -> NDArray[Any]:
+            copied.synchronize()
+            return staged.numpy().copy()
+
+        return wait
+
+    def capture(self, step: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
+        """Record the step's work without doing it: a function that does it, and the tensor that it fills.
+
+        Graphs share their memory, so the tensor is good only until any graph is replayed again.
+        """
+        graph = torch.cuda.CUDAGraph()
+        # Other threads may go on loading weights and waiting for events.
+        with torch.cuda.stream(self._captures), _without_collection():
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                result = step()
+            finally:
+                graph.capture_end()
+        return graph.replay, result
+
+    def free_memory(self) -> int:
+        """What PyTorch keeps for later steps' activations counts as taken."""
+        self._work.synchronize()
+        return torch.cuda.mem_get_info(self.device)[0]
+
+    def close(self) -> None:
+        self._work.synchronize()
+        self._keeps_pool = None
+
+    @staticmethod
+    def release_memory() -> None:
+        torch.cuda.empty_cache()
+
+
+def _find(index: int) -> Any:
+    if not torch.cuda.is_available():
+        cause = "it finds no NVIDIA GPU and driver" if torch.version.cuda else "it was built without CUDA"
+        raise ConfigError(f"PyTorch {torch.__version__} cannot use a GPU: {cause}. --device cpu needs none")
+    if index >= (count := torch.cuda.device_count()):
+        raise ConfigError(
+            f"--device and --tensor-parallel-size ask for cuda:{index}, but the last GPU is cuda:{count - 1}"
+        )
+    properties = torch.cuda.get_device_properties(index)
+    if properties.major < AMPERE:
+        raise ConfigError(
+            f"cuda:{index} ({properties.name}) has compute capability {properties.major}.{properties.minor}, "
+            f"but truestep needs {AMPERE}.0 (Ampere) or newer. --device cpu needs no GPU"
+        )
+    return properties
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Destroying an old graph, as a collection may, would spoil the capture of a new one."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()

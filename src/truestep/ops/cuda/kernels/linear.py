@@ -1,0 +1,145 @@
+"""Products with, and rows of, dense or quantised weights. Each output is summed over its inputs in order."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+FIXED_TILE_INPUTS = 64
+LOOK_UP_ROWS, LOOK_UP_COLUMNS = 8, 256
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    """Rows of weights in one format. Quantised ones are as in `Quantized`."""
+
+    values: Tensor  # 4-bit codes are raised by 8, and come two to a byte, the first in the low half
+    inputs: int
+    bits: int = 0  # 0 is dense
+    group: int = 0
+    scales: Tensor | None = None
+    offsets: Tensor | None = None
+    order: Tensor | None = None
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """How the kernels take it, apart from its order."""
+        return {
+            "values": self.values,
+            "scales": self.scales,
+            "offsets": self.offsets,
+            "outputs": len(self.values),
+            "inputs": self.inputs,
+            "stride": self.values.shape[1],
+            "groups": 0 if self.scales is None else self.scales.shape[1],
+            "BITS": self.bits,
+            "GROUP": self.group,
+            "RUN": math.gcd(self.group, 32),  # columns that share a scale, wherever a tile starts
+        }
+
+
+def tiling(rows: int, x: Tensor, fixed: bool) -> dict[str, int]:
+    """`fixed` gives the same arithmetic for any number of rows."""
+    if x.itemsize == 4:  # no tensor cores, so larger tiles only spill
+        sizes = (32, 64, 32, 4)
+    elif fixed or 16 < rows <= 128:
+        sizes = (64, 64, FIXED_TILE_INPUTS, 4)
+    else:  # few rows are bound by memory, and want many programs
+        sizes = (16, 32, 128, 4) if rows <= 16 else (128, 128, 64, 8)
+    return dict(zip(("TILE_ROWS", "TILE_OUT", "TILE_IN", "num_warps"), sizes, strict=True))
+
+
+@triton.jit
+def _load_weights(
+    values, scales, offsets, rows, live, step, stride, groups,
+    BITS: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """The `step`th run of columns of these rows, with zeros beyond the matrix."""
+    STORED: tl.constexpr = COLUMNS // 2 if BITS == 4 else COLUMNS
+    columns = step * STORED + tl.arange(0, STORED)[None, :]
+    tile = tl.load(values + rows[:, None] * stride + columns, live[:, None] & (columns < stride), 0)
+    if BITS == 4:
+        tile = tl.interleave(tile & 15, tile >> 4).to(tl.float32) - 8
+    if BITS > 0:
+        group = (step * COLUMNS + tl.arange(0, COLUMNS // RUN)[None, :] * RUN) // GROUP
+        at, present = rows[:, None] * groups + group, live[:, None] & (group < groups)
+        runs = tl.reshape(tile.to(tl.float32), (ROWS, COLUMNS // RUN, RUN))
+        runs *= tl.load(scales + at, present, 0).to(tl.float32)[:, :, None]
+        if offsets is not None:
+            runs += tl.load(offsets + at, present, 0)[:, :, None]
+        tile = tl.reshape(runs, (ROWS, COLUMNS))
+    return tile
+
+
+@triton.jit
+def multiply_tile(
+    x_rows, out_rows, live, values, scales, offsets, order, outputs, inputs, stride, groups,
+    BITS: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr,
+    TILE_ROWS: tl.constexpr, TILE_OUT: tl.constexpr, TILE_IN: tl.constexpr,
+):  # fmt: skip
+    """The grid's second axis picks the outputs. `x_rows` and `out_rows` point at the start of each row."""
+    output = tl.program_id(1) * TILE_OUT + tl.arange(0, TILE_OUT)
+    total = tl.full((TILE_ROWS, TILE_OUT), 0, tl.float32)
+    for step in range(tl.cdiv(inputs, TILE_IN)):
+        columns = step * TILE_IN + tl.arange(0, TILE_IN)
+        present = columns < inputs
+        if order is not None:
+            columns = tl.load(order + columns, present, 0)
+        x = tl.load(x_rows[:, None] + columns[None, :], live[:, None] & present[None, :], 0)
+        weights = _load_weights(
+            values, scales, offsets, output.to(tl.int64), output < outputs, step, stride, groups,
+            BITS, GROUP, RUN, TILE_OUT, TILE_IN,
+        )  # fmt: skip
+        total = tl.dot(x, tl.trans(weights.to(x.dtype)), total, input_precision="ieee")
+    tl.store(out_rows[:, None] + output[None, :], total, live[:, None] & (output < outputs)[None, :])
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _linear(
+    x, out, rows, x_stride, out_stride, values, scales, offsets, outputs, inputs, stride, groups,
+    BITS: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr,
+    TILE_ROWS: tl.constexpr, TILE_OUT: tl.constexpr, TILE_IN: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)
+    multiply_tile(
+        x + row * x_stride, out + row * out_stride, row < rows, values, scales, offsets, None,
+        outputs, inputs, stride, groups, BITS, GROUP, RUN, TILE_ROWS, TILE_OUT, TILE_IN,
+    )  # fmt: skip
+
+
+def linear(x: Tensor, weights: Stored, out: Tensor, fixed: bool) -> None:
+    """`out = x @ weights.T`."""
+    if weights.order is not None:
+        x = x.index_select(1, weights.order)  # once, not in every program
+    tiles = tiling(len(x), x, fixed)
+    grid = triton.cdiv(len(x), tiles["TILE_ROWS"]), triton.cdiv(len(weights.values), tiles["TILE_OUT"])
+    _linear[grid](x, out, len(x), x.stride(0), out.stride(0), **weights.arguments, **tiles)
+
+
+@triton.jit(do_not_specialize=["rows", "first"])
+def _look_up(
+    ids, out, rows, first, order, values, scales, offsets, outputs, inputs, stride, groups,
+    BITS: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    own = tl.load(ids + row, row < rows, 0).to(tl.int64) - first
+    tile = _load_weights(
+        values, scales, offsets, own, (own >= 0) & (own < outputs), tl.program_id(1), stride, groups,
+        BITS, GROUP, RUN, ROWS, COLUMNS,
+    )  # fmt: skip
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    present = columns < inputs
+    if order is not None:
+        columns = tl.load(order + columns, present, 0)
+    tl.store(out + row[:, None] * inputs + columns[None, :], tile, (row < rows)[:, None] & present[None, :])
+
+
+def look_up(ids: Tensor, table: Stored, first: int, out: Tensor) -> None:
+    """Each id's row of a table that starts at id `first`. An id that it lacks gives zeros."""
+    grid = triton.cdiv(len(ids), LOOK_UP_ROWS), triton.cdiv(table.inputs, LOOK_UP_COLUMNS)
+    _look_up[grid](
+        ids, out, len(ids), first, table.order, **table.arguments, ROWS=LOOK_UP_ROWS, COLUMNS=LOOK_UP_COLUMNS
+    )
