@@ -19,7 +19,7 @@ from tests.support.families import MIXED_LAYERS, ORIGINAL_LENGTH, load_reference
 from tests.support.models import save_random_lora
 from truestep import Engine
 from truestep.checkpoints.adapters import load_adapter
-from truestep.errors import CheckpointError
+from truestep.errors import CheckpointError, ConfigError
 from truestep.ops.eager.backend import EagerBackend
 from truestep.ops.native.backend import NativeBackend
 
@@ -192,6 +192,11 @@ def test_a_hybrid_sees_images_as_transformers_does(saved, family):
     assert_close(cold.choices[0].scores.token_logprobs, expected[np.arange(5), cold.token_ids])
     assert cached.cached_tokens > 0
     assert cached.choices == cold.choices
+
+
+def test_a_hybrid_refuses_to_speculate(saved):
+    with pytest.raises(ConfigError, match="--speculate cannot work with a recurrent model"):
+        Engine(saved("qwen3_5_text"), speculate="ngram", threads=1, kv_cache_tokens=64)
 
 
 def test_the_real_gpt2_writes_what_transformers_writes():
