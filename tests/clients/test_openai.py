@@ -41,7 +41,7 @@ def test_parse_and_stream(chat):
 def test_a_two_turn_tool_loop(chat):
     messages = [{"role": "user", "content": "What is the weather in Paris?"}]
     body = {"tools": [openai.pydantic_function_tool(Weather, name="get_weather")], **GREEDY}
-    with chat.stream(messages=messages, tool_choice="required", parallel_tool_calls=False, **body) as stream:
+    with chat.stream(messages=messages, tool_choice="required", **body) as stream:
         [choice] = stream.get_final_completion().choices
     [call] = choice.message.tool_calls
     assert (choice.finish_reason, call.function.parsed_arguments) == ("tool_calls", Weather(city="Paris"))

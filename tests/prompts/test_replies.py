@@ -107,6 +107,7 @@ def test_jumbled_replies_are_split_alike_too():
 def test_arguments_stream_and_a_cut_call_is_not_made():
     text = tagged("weather", PARIS).partition("ris")[0]
     assert ReplyParser(TAGGED).push(text).calls[0].arguments == '{"city": "Pa'
+    assert parse(replace(TAGGED, must_call=True), [text[:20]]) == ("", "", [], False)
     assert parse(TAGGED, [text]) == ("", "", [["weather", '{"city": "Pa']], False)
 
 

@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import jsonschema
 import pytest
 
-from tests.support.resume import check_resumes_anywhere
+from tests.support.resume import check_resumes_anywhere, progress_of
+from tests.support.server import serving
 
 CHAT = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -82,6 +83,20 @@ def test_a_constrained_stream_resumes(api):
     check_resumes_anywhere(api, CHAT, every=2, **body)
     resume = {"fingerprint": api.engine.fingerprint(), "choices": [{"index": 0, "output_ids": [500]}]}
     assert "grammar" in api.events(CHAT, resume=resume, **body)[-1]["error"]["message"]
+
+
+def test_a_replica_that_speculates_finishes_a_constrained_stream(api, tiny_model):
+    def scores(events):
+        choices = [event["choices"][0] for event in events]
+        return [entry for choice in choices for entry in choice["logprobs"]["content"]]
+
+    with serving(tiny_model, speculate=str(tiny_model)) as guessing:
+        for schema in SCHEMAS[:5]:
+            body = {"messages": HELLO, "response_format": formatted(schema), "seed": 1, "logprobs": True}
+            whole = api.events(CHAT, resume={}, **body)
+            rest = guessing.events(CHAT, resume=progress_of(whole[:3]), **body)
+            assert scores(rest) == scores(whole[3:])
+        assert guessing.metric("truestep:spec_decode_num_accepted_tokens_total")
 
 
 def test_slow_grammars_hold_up_no_other_request(api, monkeypatch):

@@ -79,6 +79,8 @@ class ReplyParser:
         self._ended = last
         next(self._reading, None)
         new, self._new = self._new, Parsed()
+        if self._shape.must_call:  # the grammar allows no content: this is the start of a call that was cut
+            new.content = ""
         return new
 
     def _reply(self) -> Reading[None]:

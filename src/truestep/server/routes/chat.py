@@ -47,7 +47,7 @@ class ChatBody(GenerationFields, TemplateFields):
     logprobs: bool = False
     top_logprobs: int = 0
     tool_choice: ToolChoice = "auto"
-    parallel_tool_calls: bool = True
+    parallel_tool_calls: bool | None = None
 
     def offered_tools(self) -> Sequence[Tool]:
         return () if self.tool_choice == "none" else self.tools
@@ -62,7 +62,10 @@ class ChatBody(GenerationFields, TemplateFields):
             raise InvalidRequestError("tool_choice asks for a function that is not in tools", "tool_choice")
         if choice == "none" or not functions:
             return shape
-        format, parallel = context.engine.prompter.tool_format, self.parallel_tool_calls and not named
+        format = context.engine.prompter.tool_format
+        # Models that were not trained on the format tend to repeat a call until they run out of tokens.
+        parallel = format.in_template if self.parallel_tool_calls is None else self.parallel_tool_calls
+        parallel = parallel and not named
         return replace(shape, functions=functions, format=format, must_call=must_call, parallel=parallel)
 
     def _thinking(self, context: RequestContext, prompt: Prompt) -> Thinking:
