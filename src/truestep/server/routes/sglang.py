@@ -94,6 +94,8 @@ async def generate(body: SglangBody, context: Context) -> Response:
     params = body.sampling_params
     context.engine.check_choices(len(prompts) * max(params.n, 1))
     images = body.images(len(prompts))
+    if any(images) and not context.engine.prompter.takes_images:
+        raise InvalidRequestError("this model takes no images", "image_data")
     # A short path can stand for a large file, and every file is held until the call ends.
     if (count := sum(map(len, images))) > (limit := context.engine.config.limits.max_images):
         raise InvalidRequestError(
