@@ -112,7 +112,8 @@ class StandIn:
 
     async def _answer(self, request, body, fault):
         if isinstance(fault, int):
-            return web.json_response({"error": {"message": f"told to say {fault}"}}, status=fault)
+            error = {"message": f"told to say {fault}", "type": "told", "param": None, "code": None}
+            return web.json_response({"error": error}, status=fault)
         if isinstance(fault, web.Response):
             return fault
         if "lora_name" in body or "model_path" in body:

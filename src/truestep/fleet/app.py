@@ -2,6 +2,7 @@
 
 import hmac
 import re
+from collections.abc import Sequence
 from contextlib import aclosing
 
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -10,7 +11,7 @@ from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
-from starlette.routing import Route
+from starlette.routing import BaseRoute, Route
 from starlette.types import Receive, Scope, Send
 
 from truestep.errors import UnknownModelError
@@ -31,7 +32,7 @@ from truestep.server.page import page_routes
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-store")]
 
 
-def create_gateway_app(fleet: Fleet, settings: GatewaySettings) -> Starlette:
+def create_gateway_app(fleet: Fleet, settings: GatewaySettings, more_routes: Sequence[BaseRoute] = ()) -> Starlette:
     admission, updates = Admission(fleet.registry, settings), Updates(fleet)
 
     async def health(request: Request) -> Response:
@@ -74,6 +75,7 @@ def create_gateway_app(fleet: Fleet, settings: GatewaySettings) -> Starlette:
             Route(JOIN_PATH, admission.join, methods=["POST"]),
             Route(LEAVE_PATH, admission.leave, methods=["POST"]),
             *page_routes(),
+            *more_routes,
         ],
         middleware=standard_middleware(settings, POLLED_PATHS | {JOIN_PATH, "/v1/models"}),
         exception_handlers={HTTPException: _refuse},

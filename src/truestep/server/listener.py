@@ -1,8 +1,9 @@
 """Taking the port, which comes before loading the model so that a busy one fails at once."""
 
+import resource
 import socket
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 from truestep.errors import ConfigError
 
@@ -27,6 +28,10 @@ def listen(listener: socket.socket) -> None:
     with _explained(*listener.getsockname()[:2]):
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # for our successor's sake
         listener.listen()
+    # The usual limit of 1,024 open files is below a server's queue, and a gateway needs two for a stream.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # macOS reports no limit, but refuses that
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def url_of(listener: socket.socket, scheme: str = "http") -> str:

@@ -1,0 +1,142 @@
+"""Which backend gets a request. No clock and no socket is involved in most of these."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from tests.support.server import eventually
+from truestep.fleet.backend import Backend
+from truestep.fleet.catalog import Offer
+from truestep.fleet.job import Job
+from truestep.fleet.pace import Pace, steps_in
+from truestep.fleet.routing import Router
+
+
+class Routed:
+    def __init__(self, count):
+        self.backends = [Backend(f"http://b{index}", None) for index in range(count)]
+        self.router = Router()
+        for backend in self.backends:
+            backend.answered()
+
+    def send(self, path="/v1/completions", hold=False, **body):
+        backend = self.router.choose(Job(path, body), [Offer(b, None) for b in self.backends]).backend
+        backend.load += hold
+        return self.backends.index(backend)
+
+
+def measured(pace, *seconds):
+    for each in seconds:
+        slowdown = pace.measure(each, steps=1, load=1)
+        if not slowdown:
+            pace.accept()
+    return slowdown
+
+
+@pytest.mark.parametrize("at_once", [1, 8, 64])
+def test_a_prefix_is_computed_once(at_once):
+    for seed in range(10):
+        chance, fleet, running, computed = random.Random(seed), Routed(2), [], set()
+        prefixes = [chance.choices(range(40_000), k=512) for _ in range(8)]
+        for group in chance.sample(list(range(8)) * 8, 64):
+            if len(running) == at_once:
+                fleet.backends[running.pop(0)].load -= 1
+            prompt = prefixes[group] + chance.choices(range(40_000), k=16)
+            running.append(fleet.send(prompt=prompt, max_tokens=8, hold=True))
+            computed.add((group, running[-1]))
+        assert len(computed) <= 9 and {backend for _, backend in computed} == {0, 1}
+
+
+def test_a_hot_prefix_spreads_and_the_sooner_the_less_it_saves():
+    def spread(**body):
+        fleet = Routed(4)
+        return Counter(fleet.send(hold=True, **body) for _ in range(16))
+
+    system = "You are a helpful assistant. " * 20
+    assert len(spread(prompt=system * 10, max_tokens=1)) == 1
+    assert sorted(spread(prompt=system, max_tokens=500).values()) == [4, 4, 4, 4]
+
+
+def test_conversations_and_images_return_to_their_backend():
+    def picture(name):
+        return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{name * 50}"}}
+
+    def chat(*contents, **body):
+        messages = [{"role": "user", "content": content} for content in contents]
+        return fleet.send("/v1/chat/completions", messages=messages, **body)
+
+    fleet = Routed(5)
+    story = "Once upon a time. " * 30
+    first, red, blue = chat(story), chat([picture("red")]), chat([picture("blue")])
+    assert len({first, red, blue}) == 3
+    assert chat(story, "And then?") == first != chat(story, cache_salt="mine")
+    assert chat([{"type": "text", "text": "Other words first"}, picture("blue")]) == blue
+    views = [fleet.send("/score", question=str(n), image_paths={"front": f"{n % 2}.png"}) for n in range(4)]
+    assert views[:2] == views[2:] and views[0] != views[1]
+    fleet.backends[first].restarted()
+    fleet.backends[first].load = 1
+    assert chat(story, "And then? " * 99, cache_salt="other") != first
+
+
+def test_load_is_shared_by_speed_and_an_unmeasured_backend_is_tried():
+    fleet = Routed(3)
+    measured(fleet.backends[0].pace, 1, 1)
+    measured(fleet.backends[1].pace, 3, 3)
+    assert fleet.send(prompt="Hi") == 2
+    fleet.backends[2].set_aside("failing", "why not")
+    assert fleet.send(prompt="Hi") == 0
+    assert Counter(fleet.send(prompt="Hi", hold=True) for _ in range(40)) == {0: 30, 1: 10}
+
+
+def test_slowness_is_judged_against_a_backend_s_own_baseline():
+    assert not measured(Pace(), *[50] * 10)
+    assert not measured(Pace(), 1, 1, 1, 1, 30)  # one stall
+    assert measured(Pace(), 1, 1, 1, 1, 30, 30) == 30
+    assert not measured(Pace(), 0.001, 0.001, 0.001, 0.001, 0.03, 0.03)  # jitter
+    busy = Pace()
+    measured(busy, 1, 1, 1)
+    assert [busy.measure(6, steps=1, load=16) for _ in range(3)] == [None] * 3
+
+
+def test_work_is_read_from_a_reply_s_usage_not_from_its_text():
+    usage = b'"usage": {"prompt_tokens": 96, "completion_tokens":20, "details": {"cached_tokens": 64}}'
+    assert steps_in(b'{%s, "text": "\\"completion_tokens\\":9999"}' % usage, 2, 0) == 10 + 2
+    assert steps_in(b"{}", 1, 160) == 10
+
+
+def test_a_backend_that_turns_slow_is_set_aside_and_taken_back(stand_in, gateway):
+    a, b = stand_in(), stand_in()
+    b.healthy = False
+    api = gateway(a, b)
+    ours, other = api.server.fleet.registry.backends.values()
+    measured(ours.pace, *[1e-4] * 20)
+    a.delay = 0.15
+    assert [api.served_by() for _ in range(2)] == [a.url] * 2
+    assert api.state(a) == "live"  # nobody is better
+    b.healthy = True
+    eventually(lambda: api.state(b) == "live")
+
+    states = []
+    real = ours.set_aside
+    ours.set_aside = lambda *why: (real(*why), states.append(ours.state))
+    other.load = 10**6  # or the weights alone would keep requests away
+    assert (api.served_by(), states) == (a.url, ["slow"])
+    other.load, a.delay, b.delay = 0, 0, 0.15
+    eventually(lambda: api.served_by() == a.url and api.state(a) == "live")
+
+
+def test_pauses_grow_while_a_backend_keeps_failing(monkeypatch):
+    now = [1000.0]
+    monkeypatch.setattr("truestep.fleet.backend.time", type("Clock", (), {"monotonic": lambda: now[0]}))
+    backend, pauses = Backend("http://b", None), []
+    for rest in [0] * 8 + [100, 0]:
+        backend.answered()
+        now[0] += rest
+        for _ in range(3):
+            backend.set_aside("failing", "it answered 500")
+        backend.answered()
+        assert backend.state == "failing"
+        pauses.append(backend.retry_at - now[0])
+        now[0] = backend.retry_at
+    assert pauses == [0.5, 1, 2, 4, 8, 16, 30, 30, 0.5, 1]

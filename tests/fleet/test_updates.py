@@ -1,0 +1,102 @@
+"""Adapters and weights across replicas."""
+
+from tests.support.models import save_lora, save_tiny_llama
+from tests.support.server import NAME, eventually, serving
+
+LOAD, UNLOAD, WEIGHTS = "/v1/load_lora_adapter", "/v1/unload_lora_adapter", "/update_weights_from_disk"
+
+
+def users(api, model):
+    """Who gets requests for it: an idle backend that has had few is tried first, so these reach all."""
+    for backend in api.server.fleet.registry.backends.values():
+        backend.pace.__init__()
+    return {api.served_by(model=model) for _ in range(8)}
+
+
+def test_updates_reach_every_real_replica(tiny_model, tmp_path, gateway, stack):
+    save_lora(tiny_model, tmp_path / "lora")
+    save_tiny_llama(tmp_path / "next", seed=1)
+    replicas = [stack.enter_context(serving(tiny_model, update_root=str(tmp_path))) for _ in range(2)]
+    api = gateway(*replicas)
+
+    def answers(model):
+        """The same from the gateway and from each replica."""
+        [text] = {each.complete("Hi", model=model, seed=1)["choices"][0]["text"] for each in (api, *replicas)}
+        assert api.openai.models.retrieve(model).replicas == 2
+        return text
+
+    before = answers(NAME)
+    assert "below --update-root" in api.refusal(LOAD, lora_name="tuned", lora_path="nowhere")["message"]
+    assert [each["success"] for each in api.post(LOAD, lora_name="tuned", lora_path="lora")["replicas"]] == [
+        True
+    ] * 2
+    tuned = answers("tuned")
+    assert api.post(WEIGHTS, model_path="next", weight_version=7)["weights_version"] == "7"
+    assert len({before, tuned, answers(NAME), answers("tuned")}) == 4
+    assert api.http.post("/reset_prefix_cache").json()["success"]
+    api.post(UNLOAD, lora_name="tuned")
+    api.refusal("/v1/completions", 404, prompt="Hi", model="tuned")
+
+    replicas[0].post(WEIGHTS, model_path="next", weight_version=8)  # behind the gateway's back
+    eventually(lambda: api.replicas()[replicas[1].url]["missed_updates"] == [NAME])
+    assert {api.complete("Hi", max_tokens=1)["weights_version"] for _ in range(4)} == {"8"}
+
+
+def test_a_replica_that_missed_the_weights_gets_no_traffic_from_any_gateway(stand_in, gateway):
+    a, b, other = stand_in(), stand_in(), stand_in("other")
+    api = gateway(a, b, other)
+    assert "several" in api.refusal(WEIGHTS, model_path="v1")["message"]
+    api.refusal(WEIGHTS, 404, model_path="v1", model="nobody")
+    api.post(LOAD, lora_name="tuned", lora_path="t1", model="m")
+    b.faults.append(500)
+    reply = api.post(f"{WEIGHTS}?model=m", model_path="v1")
+    assert [(each["url"], each["success"]) for each in reply["replicas"]] == [(a.url, True), (b.url, False)]
+    assert not other.requests and api.replicas()[b.url]["missed_updates"] == ["m", "tuned"]
+    second = gateway(a, b)
+    assert users(api, "m") == users(api, "tuned") == users(second, "m") == {a.url}
+
+    a.stop()
+    a.start()  # with its first weights
+    eventually(lambda: "m" in api.replicas()[a.url]["missed_updates"])
+    assert "missed an update" in api.refusal("/v1/completions", 503, model="m")["message"]
+    second.post(WEIGHTS, model_path="v2")
+    eventually(lambda: users_or_none(api) == {a.url, b.url})
+
+
+def users_or_none(api):
+    return users(api, "m") if api.http.get("/v1/models/m").is_success else None
+
+
+def test_a_replica_that_missed_an_adapter_still_serves_the_model(stand_in, gateway):
+    a, b, c = stand_in(), stand_in(), stand_in(native=False)
+    api = gateway(a, b, c)
+    everyone = {a.url, b.url, c.url}
+    b.faults.append(500)
+    api.post(LOAD, lora_name="tuned", lora_path="t1")
+    assert users(api, "tuned") == {a.url, c.url} and users(api, "m") == everyone
+    assert api.replicas()[b.url]["missed_updates"] == ["tuned"]
+
+    a.faults.append(500)
+    c.faults.append(500)
+    api.post(LOAD, lora_name="tuned", lora_path="t2", load_inplace=True)
+    assert users(api, "tuned") == {b.url}
+    api.post("/generate", lora_path="tuned")
+    assert b.requests[-1] == {"lora_path": "tuned"}
+
+    b.faults.append(500)
+    api.post(UNLOAD, lora_name="tuned")
+    api.refusal("/v1/completions", 404, model="tuned")
+    assert [card.id for card in api.openai.models.list()] == ["m"]
+    api.post(LOAD, lora_name="tuned", lora_path="t3")
+    assert users(api, "tuned") == everyone
+
+
+def test_an_update_that_nobody_took_changes_nothing(stand_in, gateway):
+    a, b = stand_in(), stand_in()
+    api = gateway(a, b)
+    a.faults += [500, 500]
+    b.faults += [400, 503]
+    assert api.refusal(WEIGHTS, model_path="v1")["message"] == "told to say 400"
+    assert a.url in api.refusal(WEIGHTS, 503, model_path="v1")["message"]
+    assert "taken" in api.refusal(LOAD, lora_name="m", lora_path="t1")["message"]
+    assert users(api, "m") == {a.url, b.url}
