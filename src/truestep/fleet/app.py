@@ -32,7 +32,9 @@ from truestep.server.page import page_routes
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-store")]
 
 
-def create_gateway_app(fleet: Fleet, settings: GatewaySettings, more_routes: Sequence[BaseRoute] = ()) -> Starlette:
+def create_gateway_app(
+    fleet: Fleet, settings: GatewaySettings, more_routes: Sequence[BaseRoute] = ()
+) -> Starlette:
     admission, updates = Admission(fleet.registry, settings), Updates(fleet)
 
     async def health(request: Request) -> Response:

@@ -131,7 +131,8 @@ class Fleet:
         first: tuple[float, int] | None = None  # when tokens first came, and how many there were then
         held_up = 0.0
         while not reader.done:
-            piece, batch = await attempt.piece(), []
+            piece = await attempt.piece()
+            batch: list[Json] = []
             try:
                 for chunk in reader.chunks(piece):
                     if chunk.get("error"):

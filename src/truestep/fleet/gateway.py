@@ -16,7 +16,13 @@ from truestep.server.draining import DrainingServer
 class GatewayServer(DrainingServer):
     fleet: Fleet
 
-    def __init__(self, plan: Plan, settings: GatewaySettings, listener: socket.socket, more_routes: Sequence[BaseRoute] = ()) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        settings: GatewaySettings,
+        listener: socket.socket,
+        more_routes: Sequence[BaseRoute] = (),
+    ) -> None:
         super().__init__(Starlette(), self._end_requests, settings, listener)
         self._plan = plan
         self._gateway_settings = settings
