@@ -14,13 +14,15 @@ import numpy as np
 from sentence_transformers import SentenceTransformer
 from serving import serving
 
-WORDS = """the a of to and in that was for on with as at by from they we this have had not but what all were when \
-there can said each which their time will about many then them these some would make like into more write water \
-people number first long little very after called where most know through back much before good new sentence great \
-think help line differ turn cause mean move right old same tell small large spell even land here must high such \
-follow change light kind house picture again animal point mother world near build earth father harbour ferry \
-mountain library engine measure weather garden question thousand language market winter history, however. \
-yesterday, unusually afterwards. photosynthesis tokenizer""".split()  # noqa: SIM905
+WORDS = """
+the a of to and in that was for on with as at by from they we this have had not but what all were when there
+can said each which their time will about many then them these some would make like into more write water
+people number first long little very after called where most know through back much before good new sentence
+great think help line differ turn cause mean move right old same tell small large spell even land here must
+high such follow change light kind house picture again animal point mother world near build earth father
+harbour ferry mountain library engine measure weather garden question thousand language market winter
+history, however. yesterday, unusually afterwards. photosynthesis tokenizer
+""".split()  # noqa: SIM905
 
 
 def make_texts(count: int, seed: int) -> list[str]:
@@ -62,7 +64,8 @@ def main() -> None:
     ratios = [ours / theirs for ours, theirs in rounds]
     print(
         f"truestep {ours:.0f} texts/s, sentence-transformers {theirs:.0f} texts/s, "
-        f"ratio {statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f}), lowest cosine {cosine:.6f}"
+        f"ratio {statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f}), "
+        f"lowest cosine {cosine:.6f}"
     )
 
 

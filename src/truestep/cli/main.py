@@ -9,6 +9,7 @@ import typer
 from truestep.cli.batch import batch
 from truestep.cli.bench import bench
 from truestep.cli.chat import chat
+from truestep.cli.cluster import cluster
 from truestep.cli.command import Command
 from truestep.cli.encoder import encoder
 from truestep.cli.gateway import gateway
@@ -22,6 +23,7 @@ app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions
 for command in (serve, chat, batch, gateway, encoder):
     app.command(cls=Command)(command)
 app.command()(bench)  # it calls other people's servers, so our variables must not reach it
+app.add_typer(cluster, name="cluster")
 
 
 def _show_version(asked: bool) -> None:

@@ -136,7 +136,7 @@ class Embedder:
         if (padding := self.recipe.position_padding) is None:
             return None
         counted = np.array([token != padding for token in ids], np.bool_)
-        positions = (padding + counted * counted.cumsum()).astype(np.int32)
+        positions: Ints = (padding + counted * counted.cumsum()).astype(np.int32)
         return positions.repeat(ROPE_AXES).reshape(-1, ROPE_AXES)
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import base64
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, cast
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Response
 
@@ -30,9 +30,9 @@ class EmbeddingBody(TargetFields):
     truncate_prompt_tokens: int | None = None
 
     def inputs(self) -> Sequence[str | list[int]]:
-        if isinstance(self.input, str) or (self.input and isinstance(self.input[0], int)):
-            return [cast(str | list[int], self.input)]
-        return cast(Sequence[str | list[int]], self.input)
+        given: Any = self.input
+        is_one = isinstance(given, str) or (given and isinstance(given[0], int))
+        return [given] if is_one else list(given)
 
     def truncate(self) -> bool | int:
         count = self.truncate_prompt_tokens
@@ -70,7 +70,7 @@ async def embed(body: EmbeddingBody, context: Context) -> Response:
     )
 
 
-def _base64(vector: Floats) -> Any:
+def _base64(vector: Floats) -> bytes:
     return base64.b64encode(vector.astype("<f4", copy=False).tobytes())
 
 

@@ -1,0 +1,139 @@
+"""What a cluster file means, and how a bad one is refused, before Ray starts."""
+
+import sys
+
+import pytest
+
+from truestep.cli.main import main
+from truestep.errors import ConfigError
+from truestep.fleet.cluster.actors import Node
+from truestep.fleet.cluster.members import Entrance, Name, members
+from truestep.fleet.cluster.plan import read_plan
+from truestep.fleet.cluster.rollout import choose_entrance, shortage
+
+REPLICAS = '[[replicas]]\nmodel = "org/name"\n'
+ENTRANCE = Entrance("127.0.0.1", 8080, "http://127.0.0.1:8080", worker_host="127.0.0.1")
+HEAD, OTHER = Node("10.0.0.1", True, 4, 0), Node("10.0.0.2", False, 4, 2)
+
+
+@pytest.fixture
+def file(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    for name in ("RAY_ADDRESS", "TRUESTEP_API_KEY"):
+        monkeypatch.delenv(name, raising=False)
+    return tmp_path / "fleet.toml"
+
+
+@pytest.fixture
+def read(file):
+    def read_text(text, encoding="utf-8"):
+        file.write_text(text, encoding)
+        return read_plan(file)
+
+    return read_text
+
+
+def test_keys_become_flags_and_needs_imply_more(read):
+    text = f"""[[encoders]]\nmodel = "seer"\nthreads = 3\n{REPLICAS}gpus = 2\ncpus = 2.5
+        enable-prefix-caching = false
+        quantization_ignore = ["a", "b"]
+        lora-modules = {{ sql = "adapters/sql" }}
+        mm-processor-kwargs = {{ size = 2 }}"""
+    gateway, replica, encoder = members(read(text.replace("\n", "\r\n"), "utf-16"), ENTRANCE, "secret")
+    joins = ["--port=0", "--register=http://127.0.0.1:8080"]
+    assert (gateway.arguments, gateway.cpus) == (["gateway", "--host=127.0.0.1", "--port=8080"], 0)
+    assert (encoder.arguments, encoder.cpus) == (
+        ["encoder", "seer", "--device=cpu", "--host=127.0.0.1", *joins, "--threads=3"],
+        3,
+    )
+    assert replica.arguments == [
+        *(
+            "serve",
+            "org/name",
+            "--device=cuda",
+            "--no-enable-prefix-caching",
+            "--host=127.0.0.1",
+            "--lora-modules=sql=adapters/sql",
+        ),
+        *(
+            '--mm-processor-kwargs={"size": 2}',
+            joins[0],
+            "--quantization-ignore=a",
+            "--quantization-ignore=b",
+        ),
+        *(joins[1], "--tensor-parallel-size=2", "--threads=2"),
+    ]
+    assert "secret" not in repr(replica) and Name.parse(str(replica.name)) == replica.name
+
+
+def test_names_survive_a_change_of_count_but_not_of_settings(read):
+    def names(text, key=None):
+        return {member.name for member in members(read(text), ENTRANCE, key) if member.name.model}
+
+    one = names(REPLICAS)
+    assert one < names(REPLICAS + "count = 2") == names(REPLICAS * 2)
+    assert not one & (names(REPLICAS + "max-num-seqs = 2") | names(REPLICAS, "key"))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "has no [[replicas]]"),
+        ("[[replica]]", "has the key replica"),
+        ("replicas = 2", "write [[replicas]]"),
+        ("[[replicas]]\ncount = 2", "needs a model"),
+        (REPLICAS + "count = ", "line 3"),
+        (REPLICAS * 2 + 'count = "2"', "count in [[replicas]] 2 of"),
+        (REPLICAS + "cpus = nan", "cpus in"),
+        (REPLICAS + "gpus = 1.5", "gpus in"),
+        (REPLICAS + 'device = "cuda"', "needs gpus"),
+        (REPLICAS + "port = 8000", "port in"),
+        (REPLICAS + 'api-key = "secret"', "set TRUESTEP_API_KEY"),
+        (REPLICAS + "max-model-length = 9", "did you mean max_model_len?"),
+        (REPLICAS + 'max-model-len = "long"', "max_model_len in [[replicas]] 1"),
+        (REPLICAS + "max-model-len = [1, 2]", "takes one value"),
+        (REPLICAS + "max-num-seqs = 1\nmax_num_seqs = 2", "sets max_num_seqs twice"),
+        (REPLICAS + 'enforce-eager = "yes"', "enforce_eager in"),
+        (REPLICAS + "[gateway]\nport = 70000", "port in [gateway]"),
+        (REPLICAS + "[gateway]\nretries = -1", "retries in [gateway]"),
+        (REPLICAS + "[gateway]\ngpus = 1", "not a flag of truestep gateway"),
+    ],
+)
+def test_a_bad_file_is_refused_by_key_and_nothing_starts(file, capsys, text, message):
+    file.write_text(text)
+    assert main(["cluster", "up", str(file)]) == 1
+    error = capsys.readouterr().err
+    assert message in error and "secret" not in error
+    assert not (file.parent / "state").exists()
+
+
+def test_other_nodes_need_a_reachable_gateway_with_a_key(read):
+    plan = read(REPLICAS)
+    assert choose_entrance(plan, [HEAD], {}, None) == ENTRANCE
+    entrance = choose_entrance(plan, [HEAD, OTHER], {}, "key")
+    assert entrance == Entrance("10.0.0.1", 8080, "http://10.0.0.1:8080", worker_host=None)
+    assert [member.on_node_address for member in members(plan, entrance, "key")] == [False, True]
+    everywhere = read(REPLICAS + '[gateway]\nhost = "0.0.0.0"')
+    assert choose_entrance(everywhere, [HEAD, OTHER], {}, "key").url == entrance.url
+    named = read(REPLICAS + '[gateway]\nhost = "10.0.0.1"')
+    assert choose_entrance(named, [Node("127.0.0.1", True, 4, 0)], {}, "key").worker_host == "10.0.0.1"
+    with pytest.raises(ConfigError, match="set TRUESTEP_API_KEY"):
+        choose_entrance(plan, [HEAD, OTHER], {}, None)
+    with pytest.raises(ConfigError, match="other nodes cannot reach"):
+        choose_entrance(read(REPLICAS + '[gateway]\nhost = "localhost"'), [HEAD, OTHER], {}, "key")
+
+
+def test_needs_that_the_nodes_cannot_meet_are_named(read):
+    assert shortage(read(REPLICAS + "count = 2\ncpus = 4\ngpus = 1"), [HEAD, OTHER]) is None
+    assert "3 gpus in all" in shortage(read(REPLICAS + "count = 3\ngpus = 1"), [HEAD, OTHER])
+    assert "no node has the 5 cpus" in shortage(read(REPLICAS + "cpus = 5"), [HEAD, OTHER])
+
+
+def test_with_no_cluster_or_no_ray(file, capsys, monkeypatch):
+    assert (main(["cluster", "status"]), main(["cluster", "down"])) == (1, 0)
+    assert capsys.readouterr().out == "No fleet is running\n" * 2
+    assert main(["cluster", "status", "--address", "no-port"]) == 1
+    assert "HOST:PORT" in capsys.readouterr().err
+    monkeypatch.setitem(sys.modules, "ray", None)
+    assert main(["cluster", "status"]) == 1
+    assert "pip install 'truestep[ray]'" in capsys.readouterr().err
