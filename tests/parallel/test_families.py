@@ -7,8 +7,10 @@ import pytest
 
 from tests.models.harness import Chunk, LoadedModel
 from tests.parallel.comparing import IDS, assert_matches_one_rank
-from tests.parallel.threads import threaded_backend
+from tests.parallel.threads import as_threads, threaded_backend
+from tests.support.embedders import TEXTS, save_tiny_model
 from tests.support.families import TEXT_CONFIGS, save_family
+from truestep import Engine
 from truestep.checkpoints.rounding import Rounding
 from truestep.ops.protocol import LowRank
 
@@ -41,6 +43,14 @@ def test_three_ranks_match_one_and_need_no_gather_between_layers(tmp_path, famil
         model.logprobs(Chunk(IDS))
         sums = 3 if family == "qwen3_5_moe_text" else 2  # its shared expert takes one
         assert table.gathers == sums * len(model.decoder.layers) + 2  # and the table, and the head
+
+
+def test_an_embedding_model(tmp_path):
+    folder = save_tiny_model(tmp_path, "bert")
+    with Engine(folder, task="embed", backend="eager", threads=1) as engine:
+        expected = engine.embed(TEXTS[:3])
+    with as_threads(), Engine(folder, task="embed", backend="eager", tensor_parallel_size=2) as engine:
+        np.testing.assert_allclose(engine.embed(TEXTS[:3]), expected, atol=1e-3)
 
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_5_moe_text"])

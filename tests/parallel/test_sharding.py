@@ -2,17 +2,19 @@
 
 import threading
 from contextlib import ExitStack, closing
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from tests.checkpoints.gguf_files import save_gguf
 from tests.checkpoints.packers import save_packed
-from tests.models.harness import WIDE, Chunk, LoadedModel
+from tests.models.harness import WIDE, Chunk, LoadedModel, random_ids
 from tests.models.test_quantized import GGUF_TYPES, PACKINGS
 from tests.parallel.comparing import IDS, assert_matches_one_rank, image_scores, text_scores
 from tests.parallel.threads import ThreadCollectives, threaded_backend, through_the_wire
 from tests.support.models import save_lora, save_tiny_llama
+from truestep.checkpoints.adapters import load_adapter
 from truestep.checkpoints.rounding import Rounding
 from truestep.errors import CheckpointError, ConfigError
 from truestep.execution.parallel import shares
@@ -68,6 +70,23 @@ def test_an_update_that_cannot_be_cut_alike_is_refused(ranks, wide_model, tmp_pa
     with pytest.raises(CheckpointError, match="down_proj is quantised in other groups"):
         LoadedModel(backend, save_packed(wide_model[0], tmp_path, **PACKINGS["gptq"])[0])
     assert np.array_equal(served.logprobs(Chunk(IDS)), before)
+
+
+def test_an_adapter_that_one_rank_cannot_take_is_left_on_none(ranks, biased_model):
+    backend = ranks(2)
+    model = LoadedModel(backend, biased_model[0])
+    changes = load_adapter(str(biased_model[1]), model.sites, max_rank=16).changes
+    last = backend._workers.ranks[1]._backend
+    with mock.patch.object(last, "set_adapter", side_effect=[MemoryError, None]), pytest.raises(MemoryError):
+        backend.set_adapter(0, changes)
+    backend._workers.table.barrier.reset()
+    assert np.array_equal(model.logprobs(Chunk(IDS, adapter=0)), model.logprobs(Chunk(IDS)))
+
+
+def test_many_readouts_from_an_uneven_vocabulary(ranks, tmp_path):
+    """The ranks must cut the readouts into the same tiles, although their shares of the head differ."""
+    folder, ids = save_tiny_llama(tmp_path, vocab_size=40_001, num_hidden_layers=1), random_ids(330)
+    assert_matches_one_rank(ranks(3), lambda backend: LoadedModel(backend, folder).logprobs(Chunk(ids)))
 
 
 def test_a_rank_holds_its_share_and_sums_twice_a_layer(ranks, wide_model):

@@ -3,6 +3,7 @@
 import io
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from itertools import count
 from unittest import mock
 
@@ -80,7 +81,13 @@ class Threads:
         ]
 
 
+@contextmanager
+def as_threads(collectives=ThreadCollectives):
+    with mock.patch.object(backend, "Workers", Threads), mock.patch.object(rank, "Collectives", collectives):
+        yield
+
+
 def threaded_backend(ranks, collectives=ThreadCollectives):
     config = EngineConfig(model="unused", backend="eager", threads=1, tensor_parallel_size=ranks)
-    with mock.patch.object(backend, "Workers", Threads), mock.patch.object(rank, "Collectives", collectives):
+    with as_threads(collectives):
         return backend.ParallelBackend(config, lambda error: None)

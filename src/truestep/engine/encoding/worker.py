@@ -64,7 +64,8 @@ class EncoderWorker:
         tokenizer = Tokenizer.load(checkpoint.folder)
         self._images = ImagePrompts.load(checkpoint.folder, checkpoint.config, tokenizer, {}, config.limits)
         tower_bytes = bytes_to_load(checkpoint, decoder=False)
-        sizing.room_after_weights(config, host.available_memory(), tower_bytes)
+        if not config.gpus:
+            sizing.room_after_weights(config, host.available_memory(), tower_bytes)
         self._death: BaseException | None = None
         with ExitStack() as stack:
             self._backend = backend = open_backend(with_types(config, checkpoint), self._on_death)

@@ -79,7 +79,11 @@ class ParallelBackend:
         return ParallelProgram(self._workers, self._workers.make("compile", arguments))
 
     def set_adapter(self, slot: int, changes: Mapping[str, LowRank]) -> None:
-        self._workers.call("set_adapter", [(slot, own) for own in self._loader.cut_adapter(changes)])
+        try:
+            self._workers.call("set_adapter", [(slot, own) for own in self._loader.cut_adapter(changes)])
+        except Exception:  # some ranks may have taken it, and all must stay alike
+            self._workers.call("set_adapter", [(slot, {})] * self._ranks)
+            raise
 
     def close(self) -> None:
         self._workers.close()

@@ -22,6 +22,8 @@ class Collectives:
         """`in_order` adds rank by rank. Otherwise the order, and so the rounding, varies with the size."""
         self._rank, self._ranks, self._device, self._in_order = rank, ranks, device, in_order
         on_gpu = device.type == "cuda"
+        if on_gpu:
+            torch.cuda.set_device(device)  # or every rank may take memory on the first GPU
         distributed.init_process_group(
             "nccl" if on_gpu else "gloo",
             store=distributed.FileStore(meeting_place, ranks),  # type: ignore[attr-defined]

@@ -67,7 +67,6 @@ class Joined:
     part: Held
     join: Sum | Select
     first_row: int = 0  # of a table
-    whole_rows: int | None = None  # of a head
 
 
 @dataclass(frozen=True, kw_only=True)

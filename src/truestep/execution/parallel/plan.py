@@ -31,9 +31,8 @@ def plan_head(head: Head, loader: Loader) -> list[Head]:
     loaded = load_vocabulary(loader, cast(LazyMatrix, head.weight))
     if loaded.cut.outputs.all():
         return [replace(head, weight=Matrix(loaded.held))] * loader.ranks
-    tokens = loaded.cut.outputs.shape[1]
-    gathers = _selections(loaded.cut.outputs, whole(tokens, loader.ranks))
-    return [replace(head, weight=Matrix(Joined(loaded.held, x, whole_rows=tokens))) for x in gathers]
+    gathers = _selections(loaded.cut.outputs, np.ones_like(loaded.cut.outputs))
+    return [replace(head, weight=Matrix(Joined(loaded.held, gather))) for gather in gathers]
 
 
 def _place(calls: Sequence[Call], result: Value, loader: Loader) -> dict[Call, Placement]:
