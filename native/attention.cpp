@@ -37,9 +37,9 @@ std::vector<Pages> locate_pages(Machine& machine, const AttentionShape& shape, c
   return located;
 }
 
-// Some of the queries that read one entry of locate_pages, counted head by head within each row.
-struct TileTask {
-  int source, first, count;
+// Some positions of a segment, or some queries of an entry of locate_pages.
+struct Run {
+  int owner, first, count;
 };
 
 int first_span(const QueryTile& tile) { return tile.begin[0] / kSpan; }
@@ -96,21 +96,36 @@ void attention(Machine& machine, const AttentionShape& shape, const CacheLayer& 
   const int group = shape.heads / shape.kv_heads, dim = shape.head_dim;
   const auto start_of = [&](const Segment& segment) { return cache.base ? segment.position : 0; };
 
-  machine.pool.run(sources.size(), [&](int source, int) {
-    const Segment& segment = segments[source / shape.kv_heads];
-    const int column = source % shape.kv_heads * dim, start = start_of(segment);
-    for (int i = cache.base ? std::max(0, segment.write_from - start) : 0; i < segment.rows; ++i) {
-      const int row = segment.row + i;
-      machine.kernels.write_cache(sources[source], start + i, k[row] + column, v[row] + column, dim);
+  // A task fills one page of every head, so that it reads whole rows and shares no line with another.
+  std::vector<Run> pages;
+  for (int index = 0; index < int(segments.size()); ++index) {
+    const Segment& segment = segments[index];
+    const int start = start_of(segment), end = start + segment.rows;
+    for (int first = cache.base ? std::max(start, segment.write_from) : 0; first < end;) {
+      const int last = std::min(end, round_up(first + 1, kLanes));
+      pages.push_back({index, first, last - first});
+      first = last;
+    }
+  }
+  machine.pool.run(pages.size(), [&](int task, int) {
+    const auto [index, first, count] = pages[task];
+    for (int position = first; position < first + count; ++position) {
+      const int row = segments[index].row + position - start_of(segments[index]);
+      for (int head = 0; head < shape.kv_heads; ++head) {
+        machine.kernels.write_cache(sources[index * shape.kv_heads + head], position, k[row] + head * dim,
+                                    v[row] + head * dim, dim);
+      }
     }
   });
 
-  std::vector<TileTask> tasks;
+  // The queries that read one source are counted head by head within each row.
+  std::vector<Run> tasks;
   for (int source = 0; source < int(sources.size()); ++source) {
     const int queries = segments[source / shape.kv_heads].rows * group;
     const Tiling tiling{queries, ceil_div(queries, machine.kernels.tile_rows)};
     for (int i = 0; i < tiling.tiles; ++i) tasks.push_back({source, tiling.first_row(i), tiling.height(i)});
   }
+  const int ahead = ceil_div(machine.kernels.tile_rows, group);
   const auto tile_at = [&](int index) {
     const auto [source, first, count] = tasks[index];
     const Segment& segment = segments[source / shape.kv_heads];
@@ -120,6 +135,11 @@ void attention(Machine& machine, const AttentionShape& shape, const CacheLayer& 
       const int column = (source % shape.kv_heads * group + (first + i) % group) * dim;
       tile.query[i] = q[segment.row + offset] + column;
       tile.out[i] = out[segment.row + offset] + column;
+      // These lines lie a row apart, which no hardware prefetcher foresees. The queries are the next tile's.
+      for (int j = 0; j < dim; j += kLanes) {
+        __builtin_prefetch(q[segment.row + std::min(offset + ahead, segment.rows - 1)] + column + j);
+        __builtin_prefetch(tile.out[i] + j, 1);
+      }
       tile.begin[i] = shape.window ? std::max(0, position + 1 - shape.window) : 0;
       const int reach = shape.causal ? 1 : shape.window ? shape.window : segment.rows;
       tile.end[i] = std::min(position + reach, start_of(segment) + segment.rows);

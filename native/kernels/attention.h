@@ -70,19 +70,25 @@ struct SpanAttention {
     alignas(64) float queries[Height * kMaxHeadDim];
     pack_rows(Height, tile.head_dim, tile.scale, queries, [&](int q) { return tile.query[q]; });
     const int first = begin[0] / kLanes, last = ceil_div(end[Height - 1], kLanes);
+    const int last_page = (tile.end[Height - 1] - 1) / kLanes;
     for_panels<panels_for(Height)>(first, last, [&]<int Panels>(int page) {
       const Element* keys[Panels];
+      ptrdiff_t to_next[Panels];  // the bytes to the keys that take each panel's place
       for (int p = 0; p < Panels; ++p) {
-        keys[p] = reinterpret_cast<const Element*>(tile.pages.keys(first_page + page + p));
+        const std::byte* own = tile.pages.keys(first_page + page + p);
+        keys[p] = reinterpret_cast<const Element*>(own);
+        to_next[p] = tile.pages.keys(min(first_page + page + p + Panels, last_page)) - own;
       }
       Tile<Height, Panels> products;
       products.clear();
-      products.template add_chunks<F>(queries, keys, chunks, [&](const Element** at) {
-        // Each page's values lie right after its keys, and are needed next.
+      // A page's values lie right after its keys. Unless this is inlined, GCC drops it for having no effect.
+      const auto fetch = [&](const Element** at) __attribute__((always_inline)) {
         TRUESTEP_UNROLL for (int p = 0; p < Panels; ++p) {
           __builtin_prefetch(at[p] + chunks * kLanes * kLanes, 0, 2);
+          __builtin_prefetch(reinterpret_cast<const std::byte*>(at[p]) + to_next[p], 0, 2);
         }
-      });
+      };
+      products.template add_chunks<F>(queries, keys, chunks, fetch);
       float* const to = score(0, page * kLanes);
       products.each(
           [&](Vec& sum, int q, int i) { store(to + (i / kLanes * Height + q) * kLanes + i % kLanes, sum); });

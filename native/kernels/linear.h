@@ -9,6 +9,9 @@ template <class F>
 struct Reals {
   using Element = typename F::Element;
   static constexpr int kRowCost = 1;
+  // The streams to prefetch in: at least one for each line that is read between two fetches.
+  template <int Panels>
+  static constexpr int kStreams = (Panels < 4 ? 2 * Panels : Panels) * sizeof(Element) / 2;
 
   static int fetches(const Matrix& weight) { return round_up(weight.inputs, kLanes) / 2; }
 
@@ -20,8 +23,7 @@ struct Reals {
       panels[p] = reinterpret_cast<const Element*>(first_panel + p * weight.panel_bytes);
     }
     tile.template add_chunks<F>(reinterpret_cast<const float*>(packed), panels,
-                                ceil_div(weight.inputs, kLanes),
-                                [&](auto) { fetch.template operator()<Panels * sizeof(Element) / 2>(); });
+                                ceil_div(weight.inputs, kLanes), [&](auto) { fetch(); });
   }
 
   static float value(const Matrix&, const std::byte* panel, int k, int lane) {
@@ -72,19 +74,24 @@ __attribute__((noinline)) void multiply_tile(const Product& product, int first_r
 
   Tile<Height, Panels> tile;
   tile.clear();
+  // Memory serves several streams faster than one, so this tile's share of the lookahead is cut into some.
+  // With many tiles to spread over, one is enough.
+  constexpr int kStreams = W::template kStreams<Panels>;
+  const size_t whole_step = lookahead.step * Panels, share = whole_step * W::fetches(weight);
+  const bool several = whole_step > 48 << 8;
+  const size_t step = several ? whole_step / kStreams : whole_step, gap = share / kStreams >> 8;
   uintptr_t next = lookahead.next;
-  const size_t step = lookahead.step * Panels;
+  lookahead.next += share;
   W::accumulate(tile, weight, weight.data + first_panel * weight.panel_bytes,
-                product.packed + first_row * weight.packed_row_bytes(), [&]<int Lines>() {
+                product.packed + first_row * weight.packed_row_bytes(), [&] {
                   const char* from = reinterpret_cast<const char*>(next >> 8);
                   __builtin_prefetch(from, 0, 2);
-                  if (step > 64 << 8) {  // with many tiles to spread over, one line at a time is enough
-                    TRUESTEP_UNROLL for (int line = 1; line < Lines; ++line)
-                        __builtin_prefetch(from + 64 * line, 0, 2);
+                  if (several) {
+                    TRUESTEP_UNROLL for (int i = 1; i < kStreams; ++i)
+                        __builtin_prefetch(from + gap * i, 0, 2);
                   }
                   next += step;
                 });
-  lookahead.next = next;
 
   const float* bias = product.bias;
   if (bias) tile.each([&](Vec& sum, int, int i) { sum += load(bias + first + i); });

@@ -6,15 +6,13 @@
 
 namespace truestep::TRUESTEP_ISA {
 
-using Chars = int8_t __attribute__((vector_size(kWidth)));
-
 TRUESTEP_INLINE Bits splat_word(const void* from) { return Bits{} + load<uint32_t>(from); }
 
 // The instructions multiply by code + bias, so the sums start at -bias * the sum of the inputs.
 template <bool Nibbles>
 constexpr int kCodeBias = Nibbles ? 8 : kByteBias;
 
-inline void quantize_block(const float* x, int count, int size, int bias, InputBlock& block) {
+TRUESTEP_INLINE void quantize_block(const float* x, int count, int size, int bias, InputBlock& block) {
   Lanes peaks, sums;
   for_lanes(size, [&](int part, int i) {
     const Vec magnitude = (Vec)((Bits)load_up_to(x + i, count - i) & 0x7fffffffu);
@@ -22,16 +20,17 @@ inline void quantize_block(const float* x, int count, int size, int bias, InputB
     peaks.parts[part] = max(min(magnitude, splat(kInfinity)), peaks.parts[part]);
   });
   const float peak = peaks.largest(), inverse = peak > 1e-30f ? 127 / peak : 0;
+  uint32_t words[InputBlock::kCodes];
   for_lanes(size, [&](int part, int i) {
     // Adding 1.5 * 2^23 rounds to an integer, which is left in the low bits.
     const Vec shifted = fma(load_up_to(x + i, count - i), splat(inverse), splat(0x1.8p23f));
-    const Chars codes = __builtin_convertvector((Ints)shifted, Chars);
-    std::memcpy(block.codes + i, &codes, sizeof codes);
+    std::memcpy(words + i, &shifted, sizeof shifted);
     sums.parts[part] += shifted - 0x1.8p23f;
   });
+  for (int i = 0; i < size; ++i) block.codes[i] = words[i];
   const float sum = peak < kInfinity ? sums.sum() : 0;
   block.scale = peak * (1.0f / 127);
-  block.start = -bias * static_cast<int>(sum);
+  block.start = -bias * static_cast<int>(sum) & kStartMask;
   block.total = block.scale * sum;
 }
 
@@ -67,6 +66,8 @@ struct Codes {
   // Integer and float sums each take half the accumulators.
   static constexpr int kRowCost = 2;
   static constexpr int kOctetBytes = Nibbles ? 64 : 128;  // of eight inputs in a panel
+  template <int Panels>
+  static constexpr int kStreams = Panels * kOctetBytes / 64 + 1;
 
   static int fetches(const Matrix& weight) { return round_up(weight.inputs, weight.block_inputs()) / 8; }
 
@@ -90,7 +91,7 @@ struct Codes {
       Ints dots[Height][kColumns];
       tile.each([&](Vec&, int row, int i) { dots[row][i / kWidth] = (Ints)splat_word(&inputs[row].start); });
       _Pragma("GCC unroll 1") for (int j = 0; j < size; j += 8, octet += kOctetBytes) {
-        fetch.template operator()<Panels * kOctetBytes / 64 + 1>();
+        fetch();
         TRUESTEP_UNROLL for (int half = 0; half < 2; ++half) {
           Bits codes[kColumns];
           TRUESTEP_UNROLL for (int c = 0; c < kColumns; ++c) codes[c] = read(panel(c) + octet, half, lane(c));
@@ -105,7 +106,8 @@ struct Codes {
       TRUESTEP_UNROLL for (int c = 0; c < kColumns; ++c) scales[c] =
           read_scales(weight, panel(c), group, lane(c));
       tile.each([&](Vec& sum, int row, int i) {
-        const Vec dot = __builtin_convertvector(dots[row][i / kWidth], Vec);
+        const Ints whole = dots[row][i / kWidth];
+        const Vec dot = __builtin_convertvector(Nibbles ? widen_nibble_sums(whole) : whole, Vec);
         sum = fma(dot, scales[i / kWidth] * inputs[row].scale, sum);
       });
       if (!weight.offsets_at) continue;

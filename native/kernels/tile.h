@@ -52,13 +52,23 @@ struct Tile {
   // Adds input k of a chunk of sixteen; `inputs` is [Height][16].
   template <class F>
   TRUESTEP_INLINE void add(const float* inputs, const typename F::Element* const* panels, int k) {
-    Vec weights[kColumns];
-    TRUESTEP_UNROLL for (int c = 0; c < kColumns; ++c) {
-      weights[c] = F::read(panels[c / kPanelVecs], k, c % kPanelVecs * kWidth);
-    }
-    TRUESTEP_UNROLL for (int row = 0; row < Height; ++row) {
-      const Vec input = splat(inputs[row * kLanes + k]);
-      TRUESTEP_UNROLL for (int c = 0; c < kColumns; ++c) sums[row][c] = fma(input, weights[c], sums[row][c]);
+    const auto input = [&](int row) { return splat(inputs[row * kLanes + k]); };
+    const auto weight = [&](int c) { return F::read(panels[c / kPanelVecs], k, c % kPanelVecs * kWidth); };
+    // Only the shorter side's operands fit in the registers that the sums leave.
+    if constexpr (Height < kColumns) {
+      Vec held[Height];
+      TRUESTEP_UNROLL for (int row = 0; row < Height; ++row) held[row] = input(row);
+      TRUESTEP_UNROLL for (int c = 0; c < kColumns; ++c) {
+        const Vec w = weight(c);
+        TRUESTEP_UNROLL for (int row = 0; row < Height; ++row) sums[row][c] = fma(held[row], w, sums[row][c]);
+      }
+    } else {
+      Vec held[kColumns];
+      TRUESTEP_UNROLL for (int c = 0; c < kColumns; ++c) held[c] = weight(c);
+      TRUESTEP_UNROLL for (int row = 0; row < Height; ++row) {
+        const Vec x = input(row);
+        TRUESTEP_UNROLL for (int c = 0; c < kColumns; ++c) sums[row][c] = fma(x, held[c], sums[row][c]);
+      }
     }
   }
 

@@ -56,20 +56,29 @@ struct Lanes {
     for (Vec& part : parts) part = splat(start);
   }
 
+  // Combines lane i with lane i + 8, then with i + 4, and so on.
   template <class Combine>
   TRUESTEP_INLINE float fold(Combine combine) const {
-    float lanes[kLanes];
-    std::memcpy(lanes, parts, sizeof lanes);
-    TRUESTEP_UNROLL for (int half = kLanes / 2; half; half /= 2) {
-      TRUESTEP_UNROLL for (int i = 0; i < half; ++i) lanes[i] = combine(lanes[i], lanes[i + half]);
+    Lanes folded = *this;
+    TRUESTEP_UNROLL for (int half = kPanelVecs / 2; half; half /= 2) {
+      TRUESTEP_UNROLL for (int i = 0; i < half; ++i) folded.parts[i] =
+          combine(folded.parts[i], folded.parts[i + half]);
     }
-    return lanes[0];
+    Vec x = folded.parts[0];
+    TRUESTEP_UNROLL for (int half = kWidth / 2; half; half /= 2) {
+      Vec other{};
+      TRUESTEP_UNROLL for (int lane = 0; lane < kWidth; ++lane) other[lane] = x[lane ^ half];
+      x = combine(x, other);
+    }
+    return x[0];
   }
 
-  float sum() const {
-    return fold([](float a, float b) { return a + b; });
+  TRUESTEP_INLINE float sum() const {
+    return fold([](Vec a, Vec b) { return a + b; });
   }
-  float largest() const { return fold(max<float>); }
+  TRUESTEP_INLINE float largest() const {
+    return fold([](Vec a, Vec b) { return max(a, b); });
+  }
 };
 
 // Calls visit(part, index) for each vector of `count` elements, rounded up to sixteen.

@@ -27,16 +27,23 @@ inline void store_halves(uint16_t* to, Vec x) {
 
 constexpr int kByteBias = 0;
 
+// A lane sums nibbles' products in two halves of 16 bits, widened once a block, which saves almost half the
+// multiplies. The low half takes the start, and ends within 32 * 8 * 127; the high within 16 * 15 * 127.
+constexpr int32_t kStartMask = 0xffff;
+
 inline Ints dot_nibbles(Ints sums, Bits weights, Bits inputs) {
-  const __m256i pairs = _mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs);
-  return sums + (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+  return (Ints)_mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs));
+}
+
+inline Ints widen_nibble_sums(Ints sums) {
+  return (Ints)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1));
 }
 
 // The weights' signs move to the inputs, which are never -128. A pair then sums to at most
 // 2 * 128 * 127, so the instruction cannot saturate.
 inline Ints dot_bytes(Ints sums, Bits weights, Bits inputs) {
-  return dot_nibbles(sums, (Bits)_mm256_abs_epi8((__m256i)weights),
-                     (Bits)_mm256_sign_epi8((__m256i)inputs, (__m256i)weights));
+  return sums + widen_nibble_sums(dot_nibbles(Ints{}, (Bits)_mm256_abs_epi8((__m256i)weights),
+                                              (Bits)_mm256_sign_epi8((__m256i)inputs, (__m256i)weights)));
 }
 
 }  // namespace truestep::avx2

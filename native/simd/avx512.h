@@ -38,4 +38,7 @@ inline Ints dot_bytes(Ints sums, Bits weights, Bits inputs) {
   return dot_nibbles(sums, weights ^ 0x80808080u, inputs);
 }
 
+constexpr int32_t kStartMask = -1;
+inline Ints widen_nibble_sums(Ints sums) { return sums; }
+
 }  // namespace truestep::avx512

@@ -33,4 +33,7 @@ inline Ints dot_bytes(Ints sums, Bits weights, Bits inputs) {
 
 inline Ints dot_nibbles(Ints sums, Bits weights, Bits inputs) { return dot_bytes(sums, weights, inputs); }
 
+constexpr int32_t kStartMask = -1;
+inline Ints widen_nibble_sums(Ints sums) { return sums; }
+
 }  // namespace truestep::neon

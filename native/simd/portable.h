@@ -56,4 +56,8 @@ inline Ints dot_bytes(Ints sums, Bits weights, Bits inputs) {
 
 inline Ints dot_nibbles(Ints sums, Bits weights, Bits inputs) { return dot_bytes(sums, weights, inputs); }
 
+// Sums from dot_nibbles begin as their start under this mask, and are whole only once they are widened.
+constexpr int32_t kStartMask = -1;
+inline Ints widen_nibble_sums(Ints sums) { return sums; }
+
 }  // namespace truestep::portable
