@@ -54,6 +54,9 @@ class NativeBackend:
     def vector(self, values: Floats) -> Vector:
         return Vector(pack_vector(values))
 
+    def free_device_memory(self) -> int | None:
+        return None
+
     def block_bytes(self, spec: CacheSpec) -> int:
         return block_bytes(spec)
 
