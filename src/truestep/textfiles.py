@@ -13,7 +13,7 @@ NOT_UNICODE = "is not UTF-8 or UTF-16 text: save the file as UTF-8"
 # Bytes that cannot be decoded become a lone surrogate, which no valid file decodes to.
 _DAMAGE = "\udcff"
 _MARK_DAMAGE = "truestep-mark-damage"
-codecs.register_error(_MARK_DAMAGE, lambda error: (_DAMAGE, error.end))  # type: ignore[attr-defined]
+codecs.register_error(_MARK_DAMAGE, lambda error: (_DAMAGE, error.end))
 
 
 def read_lines(path: Path) -> Iterator[str]:

@@ -148,6 +148,7 @@ def test_the_help_is_grouped_by_topic_and_keeps_the_key_secret(monkeypatch, caps
     shown = capsys.readouterr().out
     sections = dict(section.split(":\n", 1) for section in shown.split("\n\n") if ":\n  " in section[:20])
     assert "--ssl-keyfile" in sections["TLS"] and "--block-size" in sections["Cache"]
+    assert sections["Options"].split()[0] == "--help", "a flag has no topic in cli/flags.py"
     assert "sesame" not in shown
 
 

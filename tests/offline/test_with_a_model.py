@@ -48,6 +48,14 @@ def test_a_batch_gives_the_server_s_answers_and_refusals(api, job, tiny_model, w
         assert replies[url][part] == api.post(url, **body)[part]
 
 
+def test_a_batch_embeds(job, tiny_model):
+    job.write([{"custom_id": "a", "url": "/v1/embeddings", "body": {"input": ["One", "Two"]}}])
+    with serving(tiny_model, task="embed") as embedder:
+        assert job.run("--url", embedder.url) == 0
+        [row] = job.rows()
+        assert row["response"]["body"] == embedder.post("/v1/embeddings", input=["One", "Two"])
+
+
 def test_a_chat_in_process_says_what_the_server_says(api, tiny_model):
     said = truestep("chat", tiny_model, "--temperature", 0, "--max-tokens", 6, typed="Hi\n").stdout
     [choice] = api.post("/v1/chat/completions", messages=MESSAGES, temperature=0, max_tokens=6)["choices"]

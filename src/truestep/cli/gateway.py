@@ -17,11 +17,14 @@ def gateway(**flags: Any) -> None:
     plan = settings.plan()
     with reserve(settings.host, settings.port) as listener:
         start_logging()
-        from truestep.fleet.gateway import GatewayServer  # brings in the HTTP libraries
+        # These bring in the HTTP libraries.
+        from truestep.cli.gateway_reference import gateway_operations
+        from truestep.fleet.gateway import GatewayServer
+        from truestep.server.reference.document import reference_route
 
         joins = "servers may join" if settings.accepts_joins else "no server may join without --api-key"
         log_summary(f"a gateway; backends listed: {len(plan.keys)}; {joins}", settings)
-        server = GatewayServer(plan, settings, listener)
+        server = GatewayServer(plan, settings, listener, [reference_route(gateway_operations, settings)])
         gc.freeze()  # so that no collection stalls the streams to scan what start-up made
         server.serve_until_stopped()
 

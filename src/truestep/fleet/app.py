@@ -1,7 +1,5 @@
 """The gateway's ASGI application."""
 
-import hmac
-import re
 from collections.abc import Sequence
 from contextlib import aclosing
 
@@ -26,7 +24,7 @@ from truestep.fleet.joining import JOIN_PATH, LEAVE_PATH
 from truestep.fleet.settings import GatewaySettings
 from truestep.fleet.updates import UPDATE_PATHS, Updates
 from truestep.server.errors import error_reply, explain
-from truestep.server.middleware import POLLED_PATHS, standard_middleware
+from truestep.server.middleware import POLLED_PATHS, has_key, standard_middleware
 from truestep.server.page import page_routes
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-store")]
@@ -40,7 +38,8 @@ def create_gateway_app(
     async def health(request: Request) -> Response:
         if request.headers.get(SENDER_HEADER) == fleet.http.headers[SENDER_HEADER]:
             raise HTTPException(508, "it is this gateway itself")
-        report = reports.health(fleet.registry, detailed=_has_key(request, settings.api_key))
+        trusted = settings.api_key is None or has_key(request.scope, settings.api_key)
+        report = reports.health(fleet.registry, detailed=trusted)
         return JSONResponse(report, 200 if report["ok"] else 503)
 
     async def metrics(request: Request) -> Response:
@@ -92,8 +91,7 @@ class Relay:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
-        given = request.headers.get("x-request-id", "")
-        headers = {"x-request-id": given} if re.fullmatch(r"[!-~]{1,128}", given) else {}
+        headers = {"x-request-id": scope["request_id"]}
         job = Job(scope["path"], await json_body(request), request.query_params.get("model"), headers)
         async with aclosing(self._fleet.answer(job)) as answer:
             first = await anext(answer)
@@ -116,11 +114,6 @@ async def _send_rest(answer: Answer, send: Send) -> bytes:
     except Exception as error:
         return _events([explain(error).body()])
     return b""
-
-
-def _has_key(request: Request, key: str | None) -> bool:
-    given = request.headers.get("authorization", "").partition(" ")[2].strip()
-    return key is None or hmac.compare_digest(given.encode("latin-1"), key.encode())
 
 
 def _events(chunks: list[Json]) -> bytes:

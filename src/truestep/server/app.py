@@ -8,6 +8,7 @@ from truestep.engine.core import EngineCore
 from truestep.server.errors import error_reply
 from truestep.server.middleware import standard_middleware
 from truestep.server.page import page_routes
+from truestep.server.reference.document import Operation, reference_route
 from truestep.server.routes import (
     chat,
     completions,
@@ -29,7 +30,7 @@ FAMILIES = (completions, chat, embeddings, scoring, views, token_generate, sglan
 def create_app(engine: EngineCore, settings: ServerSettings) -> FastAPI:
     app = FastAPI(
         title="truestep",
-        openapi_url=None,  # FastAPI's own /docs page loads scripts from other hosts
+        openapi_url=None,  # its own /docs page loads scripts from other hosts
         middleware=standard_middleware(settings),
         # FastAPI answers these two itself, in its own format, unless told otherwise.
         exception_handlers={HTTPException: _refuse, RequestValidationError: _refuse},
@@ -40,8 +41,14 @@ def create_app(engine: EngineCore, settings: ServerSettings) -> FastAPI:
     app.state.threads = PromptThreads(engine.config.limits.max_waiting_calls)
     for family in FAMILIES:
         app.include_router(family.router)
-    app.router.routes += page_routes()
+    app.router.routes += [*page_routes(), reference_route(server_operations, settings)]
     return app
+
+
+def server_operations() -> list[Operation]:
+    from truestep.server.reference.operations import operations_of  # its many classes would slow start-up
+
+    return operations_of(family.router for family in FAMILIES)
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

@@ -21,7 +21,8 @@ from truestep.server.settings import HttpSettings
 
 log = logging.getLogger(__name__)
 
-OPEN_PATHS = PAGE_PATHS | {"/health", "/openapi.json"}
+REFERENCE_PATH = "/openapi.json"
+OPEN_PATHS = PAGE_PATHS | {"/health", REFERENCE_PATH}
 # Machines ask for these every few seconds, so only their failures are logged.
 POLLED_PATHS = frozenset({"/health", "/metrics", "/identity"})
 # nginx's status for a client that left before its reply began.
@@ -85,6 +86,7 @@ class Envelope:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         given = Headers(scope=scope).get("x-request-id", "")
         request_id = given if re.fullmatch(r"[!-~]{1,128}", given) else uuid.uuid4().hex
+        scope["request_id"] = request_id
         started = False
 
         async def send_with_id(message: Message) -> None:
@@ -107,17 +109,20 @@ class RequireKey:
 
     def __init__(self, app: ASGIApp, key: str) -> None:
         self.app = app
-        # Digests have one length, so the comparison's time does not give away the key's.
-        self.digest = hashlib.sha256(key.encode()).digest()
+        self.key = key
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] not in OPEN_PATHS:
-            scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-            digest = hashlib.sha256(key.strip().encode("latin-1")).digest()
-            if not hmac.compare_digest(digest, self.digest) or scheme.lower() != "bearer":
-                message = "send the server's API key as `Authorization: Bearer KEY`"
-                raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
+        if scope["path"] not in OPEN_PATHS and not has_key(scope, self.key):
+            message = "send the server's API key as `Authorization: Bearer KEY`"
+            raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
         await self.app(scope, receive, send)
+
+
+def has_key(scope: Scope, key: str) -> bool:
+    scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
+    # Digests have one length, so the comparison's time does not give away the key's.
+    theirs, ours = (hashlib.sha256(x).digest() for x in (given.strip().encode("latin-1"), key.encode()))
+    return hmac.compare_digest(theirs, ours) and scheme.lower() == "bearer"
 
 
 class FollowClient:

@@ -1,0 +1,98 @@
+"""A gateway's OpenAPI document. It is here because nothing lower may import both the routes and the fleet."""
+
+from dataclasses import replace
+from typing import Literal
+
+from pydantic import Field, create_model
+
+from truestep.fleet.job import MODEL_PATHS, TOKENIZER_PATHS
+from truestep.fleet.joining import JOIN_PATH, LEAVE_PATH, Heartbeat, Welcome
+from truestep.fleet.updates import UPDATE_PATHS
+from truestep.server.reference.document import Operation
+from truestep.server.reference.openai_replies import Reply
+
+
+class Replica(Reply):
+    url: str
+    state: Literal["starting", "live", "slow", "failing", "down"]
+    problem: str | None
+    models: list[str]
+    missed_updates: list[str]
+    """Models and adapters that it is not sent requests for, since it lacks their last update."""
+    native: bool
+    """Whether it is a truestep server."""
+    joined: bool
+    """Whether it joined, rather than being listed."""
+    in_flight: int
+    seconds_per_token: float | None
+
+
+class Encoder(Reply):
+    url: str
+    model: str
+    state: Literal["live"]
+
+
+class FleetHealth(Reply):
+    ok: bool
+    gateway: Literal[True]
+    live_replicas: int
+    live_encoders: int
+    models: list[str] = Field(default_factory=list)
+    """This and the lists below need the key, if there is one."""
+    replicas: list[Replica] = Field(default_factory=list)
+    encoders: list[Encoder] = Field(default_factory=list)
+
+
+class Nothing(Reply):
+    pass
+
+
+_OWN = [
+    Operation(
+        method="GET",
+        path="/health",
+        description="200 while any replica can serve, and the state of each.",
+        reply=FleetHealth,
+        errors=(503,),
+    ),
+    Operation(
+        method="GET",
+        path="/metrics",
+        description="The gateway's metrics, and each replica's with the label `backend`, for Prometheus.",
+        reply=str,
+    ),
+    Operation(
+        path=JOIN_PATH,
+        description="Join the fleet, or stay in it. A server started with `--register` sends this.",
+        body=Heartbeat,
+        reply=Welcome,
+        errors=(400, 403),
+    ),
+    Operation(
+        path=LEAVE_PATH, description="Leave the fleet.", body=Heartbeat, reply=Nothing, errors=(400, 403)
+    ),
+]
+
+
+def gateway_operations() -> list[Operation]:
+    from truestep.server.app import (
+        server_operations,  # brings in numpy, which a gateway otherwise never needs
+    )
+
+    relayed = {*MODEL_PATHS, *TOKENIZER_PATHS, *UPDATE_PATHS}
+    theirs = server_operations()
+    return [
+        *(_as_relayed(operation) for operation in theirs if operation.path in relayed),
+        *(operation for operation in theirs if operation.path.startswith("/v1/models")),
+        *_OWN,
+    ]
+
+
+def _as_relayed(operation: Operation) -> Operation:
+    """The gateway picks replicas by `model`, whether or not their route has that field."""
+    body = operation.body
+    if body and "model" not in body.model_fields:
+        body = create_model(body.__name__, __base__=body, model=(str | None, None))
+    errors = {*operation.errors, 400, 404, 503} - {409}  # it resumes streams itself
+    return replace(operation, body=body, errors=errors)

@@ -1,0 +1,38 @@
+"""Holding real requests and replies against the OpenAPI document."""
+
+import json
+
+from jsonschema import Draft202012Validator
+
+
+class Reference:
+    def __init__(self, api):
+        self.api = api
+        self.document = api.http.get("/openapi.json").json()
+        self.unchecked = set(self.document["paths"])
+        for schema in self.document["components"]["schemas"].values():
+            schema.setdefault("additionalProperties", False)  # a field that the document omits is a fault
+
+    def validator(self, schema):
+        return Draft202012Validator({**schema, "components": self.document["components"]})
+
+    def body_validator(self, path):
+        content = self.document["paths"][path]["post"]["requestBody"]["content"]
+        return self.validator(content["application/json"]["schema"])
+
+    def check(self, path, body=None, status=200, **parameters):
+        [(method, operation)] = self.document["paths"][path].items()
+        reply = self.api.http.request(method, path.format(**parameters), json=body)
+        assert reply.status_code == status, reply.text
+        if status == 200:
+            self.unchecked.discard(path)
+            if body is not None:
+                self.body_validator(path).validate(body)
+        media = reply.headers["content-type"].partition(";")[0]
+        validator = self.validator(operation["responses"][str(status)]["content"][media]["schema"])
+        if media == "text/event-stream":
+            for event in reply.text.split("\n\n")[:-2]:
+                validator.validate(json.loads(event.removeprefix("data: ")))
+        else:
+            validator.validate(reply.text if media == "text/plain" else reply.json())
+        return reply.text
