@@ -207,12 +207,14 @@ class Engine:
 
         The options are `prompt_name`, `truncate`, `adapter`, `priority` and `cache_salt`.
         """
+        inputs = _plain(inputs)
         completions = _result(self._core.submit(self._pooling(inputs, dimensions, options)))
         return self._vectors(inputs, completions, dimensions)
 
     async def aembed(
         self, inputs: Prompt | Prompts, *, dimensions: int | None = None, **options: Any
     ) -> Floats:
+        inputs = _plain(inputs)
         requests = await asyncio.to_thread(self._pooling, inputs, dimensions, options)
         return self._vectors(inputs, await _async_result(self._core.submit(requests)), dimensions)
 

@@ -13,9 +13,10 @@ from truestep.checkpoints.checkpoint import Checkpoint
 from truestep.checkpoints.weights import Site, Weights
 from truestep.config import EngineConfig
 from truestep.errors import CheckpointError, ConfigError
-from truestep.execution import host, sizing
+from truestep.execution import sizing, trial
 from truestep.execution.backends import open_backend, with_types
 from truestep.execution.draft import DraftModel
+from truestep.execution.memory import CachedModel, open_memory
 from truestep.execution.vision import VisionEncoder
 from truestep.models import (
     Model,
@@ -63,34 +64,28 @@ class Runner:
         self.death: Future[None] = Future()  # fails if the back end loses a worker process
         self.backend = open_backend(config, self.death.set_exception)
         self._parts = {"tower": not config.remote_encoders, "head": config.task != "embed"}
+        self.whole_prompts = not generates(checkpoint.config)
         try:
             weight_bytes = bytes_to_load(checkpoint, **self._parts)
             draft_bytes = bytes_to_load(draft, tower=False) if draft else 0
-            room = sizing.room_after_weights(config, host.available_memory(), weight_bytes, draft_bytes)
+            memory = open_memory(config, self.backend, weight_bytes, draft_bytes, promised_bytes)
             # A back end may read weights as late as when it compiles.
             with progress_bar(weight_bytes + draft_bytes, show_progress) as progress:
                 weights = Weights(checkpoint, self.backend, progress)
                 parts = self._load(checkpoint, weights)
-                decoder = parts.decoder
-                assert decoder
                 size = draft_bytes / weight_bytes
                 self.draft = DraftModel(draft, config, self.backend, progress, size) if draft else None
-                decoders = [decoder, self.draft.decoder] if self.draft else [decoder]
-                if config.speculate and any(each.recurrences for each in decoders):
-                    raise ConfigError(
-                        "--speculate cannot work with a recurrent model, "
-                        "whose state cannot be rolled back after a wrong guess"
-                    )
-                self.whole_prompts = not generates(checkpoint.config)
-                room -= sum(sizing.working_bytes(config, each, self.whole_prompts) for each in decoders)
+                models = self._cached_models(parts)
+                room = memory.room(models, parts.tower)
                 if has_tower(checkpoint.config):
                     room -= sizing.image_bytes(config, parts.tower)
-                specs = [self._cache_spec(each) for each in decoders]
-                self._size_caches(specs, decoder.max_positions, room, extra_token_bytes, promised_bytes)
-                self.cache = self.backend.cache(specs[0], self.blocks, self.states)
+                self._size_caches(models, room, extra_token_bytes, memory.promised)
+                self.cache = self.backend.cache(models[0].spec, self.blocks, self.states)
                 self.model = self._compile(checkpoint, weights, parts)
+                trial.warm_up(config, self.model.program)
                 if self.draft:
-                    self.draft.compile(self.backend, self.backend.cache(specs[1], self.blocks))
+                    self.draft.compile(self.backend, self.backend.cache(models[1].spec, self.blocks))
+                    trial.warm_up(config, self.draft.program)
         except BaseException:
             self.backend.close()
             raise
@@ -119,18 +114,26 @@ class Runner:
         checkpoint.config.served_length = self.config.max_model_len
         return load_parts(checkpoint.config, weights, **self._parts)
 
-    def _cache_spec(self, decoder: TextModel) -> CacheSpec:
-        dtype = np.dtype(self.config.kv_cache_dtype)
-        return CacheSpec(decoder.cache_layers, self.config.block_size, dtype, decoder.recurrences)
+    def _cached_models(self, parts: Model) -> list[CachedModel]:
+        """The served model, then any draft."""
+        assert parts.decoder
+        decoders = [parts.decoder, self.draft.decoder] if self.draft else [parts.decoder]
+        if self.config.speculate and any(decoder.recurrences for decoder in decoders):
+            raise ConfigError(
+                "--speculate cannot work with a recurrent model, "
+                "whose state cannot be rolled back after a wrong guess"
+            )
+        size, dtype = self.config.block_size, np.dtype(self.config.kv_cache_dtype)
+        return [CachedModel(d, CacheSpec(d.cache_layers, size, dtype, d.recurrences)) for d in decoders]
 
     def _size_caches(
-        self, specs: list[CacheSpec], max_positions: int, room: int, extra_token_bytes: int, promised: int
+        self, models: list[CachedModel], room: int, extra_token_bytes: int, promised: int
     ) -> None:
         """A draft model's cache has as many blocks as the served one's."""
-        config = self.config
+        config, specs = self.config, [model.spec for model in models]
         self.block_bytes = sum(map(self.backend.block_bytes, specs)) + config.block_size * extra_token_bytes
         state_bytes = self.backend.state_bytes(specs[0])
-        context_blocks = -(-(config.max_model_len or max_positions) // config.block_size)
+        context_blocks = -(-(config.max_model_len or models[0].model.max_positions) // config.block_size)
         least = context_blocks * self.block_bytes + 2 * state_bytes
         room = sizing.room_beside_others(config, room, promised, least)
         self.states = sizing.state_slots(config, room, state_bytes) if state_bytes else 0

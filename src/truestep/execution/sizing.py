@@ -28,9 +28,10 @@ def room_after_weights(config: EngineConfig, available: int, weight_bytes: int, 
     return allowed - copies * weight_bytes - draft_bytes
 
 
-def working_bytes(config: EngineConfig, model: TextModel, whole_prompts: bool = False) -> int:
+def working_bytes(config: EngineConfig, model: TextModel) -> int:
     """A generous bound on a step's activations and logits, and on the tokenizer and server."""
-    longest = (config.max_model_len or model.max_positions) * whole_prompts
+    keeps_cache = model.cache_layers or model.recurrences  # else a prompt is one step, however long
+    longest = 0 if keeps_cache else config.max_model_len or model.max_positions
     rows = max(config.max_num_batched_tokens, longest)
     return 4 * (32 * model.hidden_size * rows + 128 * model.vocab_size) + (128 << 20)
 
