@@ -177,8 +177,8 @@ def stream_at(url: str, pid: int, args: argparse.Namespace, rate: int) -> str:
     cpu = cpu_seconds(pid) - before
     return (
         f"{args.streams} streams at {rate} tokens/s, all open for {max(together, 0):.1f} s: "
-        f"{tokens / seconds:,.0f} tokens/s on {cpu / seconds:.0%} of a core, {cpu / tokens * 1e6:.0f} µs each; "
-        f"{args.seconds} s of tokens took {seconds:.1f} s"
+        f"{tokens / seconds:,.0f} tokens/s on {cpu / seconds:.0%} of a core, "
+        f"{cpu / tokens * 1e6:.0f} µs each; {args.seconds} s of tokens took {seconds:.1f} s"
     )
 
 

@@ -75,7 +75,7 @@ def test_other_streams_are_retried_before_the_first_byte_and_fail_loudly_after(s
         assert text_of(chunks) == "".join(words(0)[:3]) and "broke off" in last["error"]["message"]
     faults.append(("die", 3))
     with pytest.raises(openai.APIError, match="broke off"):
-        list(api.openai.completions.create(model="m", prompt="Hi", stream=True))
+        list(api.openai.chat.completions.create(model="m", messages=[], stream=True))
     assert not any("resume" in body or "seed" in body for body in a.requests + b.requests)
 
 
@@ -107,7 +107,7 @@ def test_a_bad_request_is_never_retried_and_blames_nobody(stand_in, gateway):
     assert api.metric("truestep:gateway_attempts_total", outcome="failed") == 0
 
 
-def test_retries_are_bounded_and_the_error_has_each_cause(stand_in, gateway):
+def test_retries_are_bounded_and_the_error_has_each_cause(stand_in, gateway, caplog):
     failing, dead = stand_in(), stand_in()
     api = gateway(failing, dead, retries=2)
     dead.stop()
@@ -115,6 +115,7 @@ def test_retries_are_bounded_and_the_error_has_each_cause(stand_in, gateway):
     message = api.refusal(PATH, 503, prompt="Hi", stream=True)["message"]
     assert f"{failing.url}: it answered 500" in message and f"{dead.url}: cannot connect" in message
     assert len(failing.requests) == 3
+    assert "told to say" in message and "told to say" not in caplog.text  # it might quote a prompt
     failing.faults[:] = [429] * 9
     assert api.refusal(PATH, 429, prompt="Hi")["code"] == "overloaded"
     assert api.http.post("/score", json={}).json()["error"].startswith("no server")
@@ -203,4 +204,7 @@ def test_the_quirks_of_llama_cpp(stand_in, gateway):
         "type": "exceed_context_size_error",
     }
     assert events(b"error: %s\n\n" % json.dumps(too_long).encode()) == [{"error": too_long}]
-    assert len(llama.requests) == 3
+    malformed = {"code": 500, "message": "Failed to parse messages: Missing 'role'", "type": "server_error"}
+    llama.faults.append(web.json_response({"error": malformed}, status=500))
+    assert api.http.post(PATH, json={}).json() == {"error": malformed}
+    assert len(llama.requests) == 4

@@ -1,6 +1,7 @@
 """Which backend gets a request. No clock and no socket is involved in most of these."""
 
 import random
+import time
 from collections import Counter
 
 import pytest
@@ -9,7 +10,8 @@ from tests.support.server import eventually
 from truestep.fleet.backend import Backend
 from truestep.fleet.catalog import Offer
 from truestep.fleet.job import Job
-from truestep.fleet.pace import Pace, steps_in
+from truestep.fleet.load import Load, steps_in
+from truestep.fleet.pace import Pace
 from truestep.fleet.routing import Router
 
 
@@ -21,14 +23,14 @@ class Routed:
             backend.answered()
 
     def send(self, path="/v1/completions", hold=False, **body):
-        backend = self.router.choose(Job(path, body), [Offer(b, None) for b in self.backends]).backend
-        backend.load += hold
+        backend = self.router.choose(Job(path, body), [Offer(b, None) for b in self.backends])[0].backend
+        backend.load.choices += hold
         return self.backends.index(backend)
 
 
 def measured(pace, *seconds):
     for each in seconds:
-        slowdown = pace.measure(each, steps=1, load=1)
+        slowdown = pace.measure(each, work=1)
         if not slowdown:
             pace.accept()
     return slowdown
@@ -41,7 +43,7 @@ def test_a_prefix_is_computed_once(at_once):
         prefixes = [chance.choices(range(40_000), k=512) for _ in range(8)]
         for group in chance.sample(list(range(8)) * 8, 64):
             if len(running) == at_once:
-                fleet.backends[running.pop(0)].load -= 1
+                fleet.backends[running.pop(0)].load.choices -= 1
             prompt = prefixes[group] + chance.choices(range(40_000), k=16)
             running.append(fleet.send(prompt=prompt, max_tokens=8, hold=True))
             computed.add((group, running[-1]))
@@ -75,8 +77,8 @@ def test_conversations_and_images_return_to_their_backend():
     views = [fleet.send("/score", question=str(n), image_paths={"front": f"{n % 2}.png"}) for n in range(4)]
     assert views[:2] == views[2:] and views[0] != views[1]
     fleet.backends[first].restarted()
-    fleet.backends[first].load = 1
-    assert chat(story, "And then? " * 99, cache_salt="other") != first
+    fleet.backends[first].load.choices = 1
+    assert chat(story, "And then?") != first
 
 
 def test_load_is_shared_by_speed_and_an_unmeasured_backend_is_tried():
@@ -94,15 +96,31 @@ def test_slowness_is_judged_against_a_backend_s_own_baseline():
     assert not measured(Pace(), 1, 1, 1, 1, 30)  # one stall
     assert measured(Pace(), 1, 1, 1, 1, 30, 30) == 30
     assert not measured(Pace(), 0.001, 0.001, 0.001, 0.001, 0.03, 0.03)  # jitter
-    busy = Pace()
-    measured(busy, 1, 1, 1)
-    assert [busy.measure(6, steps=1, load=16) for _ in range(3)] == [None] * 3
+
+
+def test_others_requests_count_as_work():
+    load = Load()
+    load.prompt_tokens_sent, load.prompt_tokens_done = 1000, 920
+    load.add(16)
+    start = load.read()
+    load.prompt_tokens_sent += 80
+    time.sleep(0.01)
+    assert load.since(start, steps=10)[1] == pytest.approx(10 * 4 + 160 / 8)
 
 
 def test_work_is_read_from_a_reply_s_usage_not_from_its_text():
     usage = b'"usage": {"prompt_tokens": 96, "completion_tokens":20, "details": {"cached_tokens": 64}}'
-    assert steps_in(b'{%s, "text": "\\"completion_tokens\\":9999"}' % usage, 2, 0) == 10 + 2
-    assert steps_in(b"{}", 1, 160) == 10
+    assert steps_in(b'{%s, "text": "\\"completion_tokens\\":9999"}' % usage, 2, 16) == 10 + 2
+
+
+def test_a_crawling_stream_is_noticed_before_it_ends(stand_in, gateway, monkeypatch):
+    monkeypatch.setattr("truestep.fleet.failover.LAP_SECONDS", 0.1)
+    a = stand_in()
+    api = gateway(a)
+    a.delay, a.faults = 0.15, [("pause", 3)]
+    with api.http.stream("POST", "/v1/completions", json={"prompt": "Hi", "stream": True}):
+        eventually(lambda: api.replicas()[a.url]["seconds_per_token"])
+        assert a.running
 
 
 def test_a_backend_that_turns_slow_is_set_aside_and_taken_back(stand_in, gateway):
@@ -120,9 +138,9 @@ def test_a_backend_that_turns_slow_is_set_aside_and_taken_back(stand_in, gateway
     states = []
     real = ours.set_aside
     ours.set_aside = lambda *why: (real(*why), states.append(ours.state))
-    other.load = 10**6  # or the weights alone would keep requests away
+    other.load.choices = 10**6  # or the weights alone would keep requests away
     assert (api.served_by(), states) == (a.url, ["slow"])
-    other.load, a.delay, b.delay = 0, 0, 0.15
+    other.load.choices, a.delay, b.delay = 0, 0, 0.15
     eventually(lambda: api.served_by() == a.url and api.state(a) == "live")
 
 

@@ -80,39 +80,44 @@ def is_refusal(error: Exception) -> bool:
 class Attempt:
     """Counts as the backend's load while it is open. Whatever goes wrong is a `BackendError`."""
 
-    def __init__(self, http: aiohttp.ClientSession, backend: Backend, choices: int, timeout: float) -> None:
+    def __init__(
+        self, http: aiohttp.ClientSession, backend: Backend, timeout: float, choices: int = 0, prompt: int = 0
+    ) -> None:
+        self.backend = backend
         self._http = http
-        self._backend = backend
-        self._choices = choices
         self._timeout = timeout
+        self._choices = choices
+        self._prompt = prompt  # tokens that the backend has still to compute
         self._response: aiohttp.ClientResponse | None = None
         self._deadline: asyncio.Timeout | None = None
         self._interruption: str | None = None
 
     def __enter__(self) -> Self:
-        self.started = time.monotonic()
-        self._load_seconds = self._backend.add_load(self._choices)
-        self._backend.interrupts.add(self._interrupt)
+        self.started = self.backend.load.read()
+        self.backend.load.add(self._choices)
+        self.backend.load.prompt_tokens_sent += self._prompt
+        self.backend.interrupts.add(self._interrupt)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._backend.add_load(-self._choices)
-        self._backend.interrupts.discard(self._interrupt)
+        self.prompt_is_done()
+        self.backend.load.add(-self._choices)
+        self.backend.interrupts.discard(self._interrupt)
         if self._response:
             self._response.release()  # closes an unfinished one, which stops the backend's work
 
-    @property
-    def mean_load(self) -> float:
-        return (self._backend.add_load(0) - self._load_seconds) / max(time.monotonic() - self.started, 1e-9)
+    def prompt_is_done(self) -> None:
+        self.backend.load.prompt_tokens_done += self._prompt
+        self._prompt = 0
 
     async def send(self, path: str, body: bytes | None, headers: Mapping[str, str]) -> bool:
         """A POST, or a GET if there is no body. Returns whether the reply is a stream."""
         request = partial(
             self._http.request,
             "GET" if body is None else "POST",
-            self._backend.url + path,
+            self.backend.url + path,
             data=body,
-            headers={"Content-Type": "application/json", **headers, **self._backend.headers},
+            headers={"Content-Type": "application/json", **headers, **self.backend.headers},
             allow_redirects=False,
         )
 
@@ -153,7 +158,7 @@ class Attempt:
                 result = await step()
         except aiohttp.ClientConnectorError as error:
             if is_refusal(error):
-                self._backend.restarted()
+                self.backend.restarted()
             raise UnreachableError(describe(error)) from None
         except aiohttp.ClientError as error:
             raise BackendError(describe(error)) from None
@@ -161,7 +166,7 @@ class Attempt:
             raise BackendError(self._interruption or f"it sent nothing for {self._timeout:g} s") from None
         finally:
             self._deadline = None
-        self._backend.heard_at = time.monotonic()
+        self.backend.heard_at = time.monotonic()
         return result
 
     def _interrupt(self, cause: str) -> None:

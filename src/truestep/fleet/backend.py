@@ -9,6 +9,7 @@ from itertools import count
 from typing import Literal
 
 from truestep.fleet.cards import Card
+from truestep.fleet.load import Load
 from truestep.fleet.pace import Pace
 from truestep.fleet.plan import authorization
 
@@ -35,24 +36,15 @@ class Backend:
         self.problem: str | None = "it has not answered yet"
         self.pace = Pace()
         self.life = next(_LIVES)  # another after a restart, which loses the cache and the updates
-        self.load = 0  # choices in flight
+        self.load = Load()
         self.interrupts: set[Callable[[str], None]] = set()  # one for each request in flight
         self.outcomes: Counter[str] = Counter()
         self.heard_at = self.chosen_at = self.retry_at = -math.inf
         self._pause = 0.0
-        self._load_seconds = self._load_since = 0.0
 
     @property
     def usable(self) -> bool:
         return self.state not in ("starting", "down")
-
-    def add_load(self, choices: int) -> float:
-        """Returns the load summed over time so far, from which a request finds the mean load that it met."""
-        now = time.monotonic()
-        self._load_seconds += self.load * (now - self._load_since)
-        self._load_since = now
-        self.load += choices
-        return self._load_seconds
 
     def set_aside(self, state: Literal["slow", "failing", "down"], problem: str) -> None:
         if state != "down" and self.state != "live":

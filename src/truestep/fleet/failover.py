@@ -5,7 +5,6 @@ import time
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager
-from typing import Any
 
 import aiohttp
 
@@ -13,30 +12,28 @@ from truestep.errors import EngineStoppedError, FleetUnavailableError
 from truestep.fleet.attempt import (
     Attempt,
     BackendError,
-    BusyError,
     DeclinedError,
     Reply,
     UnreachableError,
-    error_in,
-    excerpt,
 )
+from truestep.fleet.backend import Backend
 from truestep.fleet.cards import Json
 from truestep.fleet.catalog import Offer
-from truestep.fleet.events import EventReader
 from truestep.fleet.job import Job
-from truestep.fleet.pace import PROMPT_TOKENS_PER_STEP, steps_in
+from truestep.fleet.load import Reading, steps_in
 from truestep.fleet.plan import Plan
 from truestep.fleet.registry import Registry
 from truestep.fleet.routing import Router
 from truestep.fleet.search import Search
 from truestep.fleet.transcript import Transcript
+from truestep.fleet.verdicts import judge_reply
 
 # Names the fleet that sent a request, so that a gateway can tell when it is its own backend.
 SENDER_HEADER = "truestep-sender"
 # Shorter than other servers keep an idle connection, which is 5 s for many.
 KEEP_ALIVE_SECONDS = 4.0
-# Errors of a backend that is fit for other requests.
-_NOT_ITS_FAULT = ("model_not_found", "encoder_unavailable", "fleet_unavailable")
+# A stream is measured this often, so that one that crawls need not end before it is noticed.
+LAP_SECONDS = 2.0
 
 # One whole reply, or a stream's chunks as they come.
 Answer = AsyncGenerator[Reply | list[Json], None]
@@ -83,21 +80,16 @@ class Fleet:
         """A backend's refusal of a bad request is an answer too. It raises when no backend gives one."""
         search, transcript = Search(self.registry, self.plan, job), Transcript(job)
         while not self._stopped:
-            options = await search.options(transcript.fingerprint)
-            offer = self.router.choose(job, options)
+            offer, uncached = self.router.choose(job, await search.options(transcript.fingerprint))
             backend, delivered = offer.backend, transcript.tokens
             try:
-                async with aclosing(self._attempt(job, offer, transcript)) as parts:
+                async with aclosing(self._attempt(job, offer, uncached, transcript)) as parts:
                     async for part in parts:
                         yield part
             except BackendError as error:
-                backend.outcomes["declined" if isinstance(error, DeclinedError) else "failed"] += 1
                 if self._stopped:
                     break
-                if not isinstance(error, DeclinedError):
-                    backend.set_aside(
-                        "down" if isinstance(error, UnreachableError) else "failing", str(error)
-                    )
+                _blame(backend, error)
                 if transcript.complete:
                     return
                 if transcript.chunks and not transcript.resumable:
@@ -110,62 +102,48 @@ class Fleet:
                 return
         raise EngineStoppedError(self._stopped)
 
-    async def _attempt(self, job: Job, offer: Offer, transcript: Transcript) -> Answer:
+    async def _attempt(self, job: Job, offer: Offer, uncached: int, transcript: Transcript) -> Answer:
         payload = job.payload(offer.card, transcript.resume(offer.card))
-        with Attempt(self.http, offer.backend, job.load, self.plan.reply_timeout) as attempt:
+        with Attempt(self.http, offer.backend, self.plan.reply_timeout, job.load, uncached) as attempt:
             if await attempt.send(job.path, payload, job.headers):
                 self.resumed_streams += transcript.chunks > 0
-                async with aclosing(self._relay(job, offer, attempt, transcript)) as batches:
+                async with aclosing(self._timed(job, offer, attempt, transcript)) as batches:
                     async for batch in batches:
                         yield batch
                 return
             reply = await attempt.whole()
-            _require_final(reply, resuming=transcript.fingerprint is not None)
+            judge_reply(reply, resuming=transcript.fingerprint is not None)
             if reply.status == 200 and job.runs_model:
-                steps = steps_in(reply.body, job.choices, job.prompt_tokens)
-                self._measure(offer, time.monotonic() - attempt.started, steps, attempt.mean_load)
+                self._measure(offer, attempt.started, steps_in(reply.body, job.choices, uncached))
         yield reply
 
-    async def _relay(self, job: Job, offer: Offer, attempt: Attempt, transcript: Transcript) -> Answer:
-        reader = EventReader()
-        first: tuple[float, int] | None = None  # when tokens first came, and how many there were then
-        held_up = 0.0
-        while not reader.done:
-            piece = await attempt.piece()
-            batch: list[Json] = []
-            try:
-                for chunk in reader.chunks(piece):
-                    if chunk.get("error"):
-                        _require_final_event(error_in(chunk))
-                        yield [*batch, {"error": error_in(chunk)}]
-                        return
-                    transcript.record(chunk)
-                    batch.append(chunk)
-            except BackendError:
-                if batch:
-                    yield batch  # the transcript counts them as delivered
-                raise
-            if batch:
+    async def _timed(self, job: Job, offer: Offer, attempt: Attempt, transcript: Transcript) -> Answer:
+        """Measures from the first token on, so that the queue is left out, and as the stream goes."""
+        load, lap, tokens, held_up = offer.backend.load, attempt.started, 0, 0.0
+
+        def end_lap(start: Reading) -> None:
+            if held_up < (time.monotonic() - start.time) / 2:  # else it was the reader that we timed
+                self._measure(offer, start, (transcript.tokens - tokens) / job.choices)
+
+        laps = 0
+        async with aclosing(transcript.relay(attempt)) as batches:
+            async for batch in batches:
                 now = time.monotonic()
-                first = first or (now, transcript.tokens)
+                if not laps or now - lap.time > LAP_SECONDS:
+                    if laps:
+                        end_lap(lap)
+                    attempt.prompt_is_done()
+                    lap, tokens, held_up, laps = load.read(), transcript.tokens, 0.0, laps + 1
                 yield batch
                 held_up += time.monotonic() - now
-            if not piece and not reader.done:
-                if not transcript.complete:
-                    raise BackendError("its stream ended early")
-                break
-        if first is None:
-            raise BackendError("its stream was empty")
-        # The time between tokens says most, since neither the queue nor the prompt is in it.
-        since, steps = first[0], (transcript.tokens - first[1]) / job.choices
-        if steps < 2:
-            since, steps = attempt.started, 1 + job.prompt_tokens / PROMPT_TOKENS_PER_STEP
-        if held_up < (seconds := time.monotonic() - since) / 2:  # else it was the reader that we timed
-            self._measure(offer, seconds, steps, attempt.mean_load)
+        if transcript.tokens - tokens > job.choices:
+            end_lap(lap)
+        elif laps == 1 and transcript.complete:  # it came all at once
+            end_lap(attempt.started)
 
-    def _measure(self, offer: Offer, seconds: float, steps: float, load: float) -> None:
+    def _measure(self, offer: Offer, start: Reading, steps: float) -> None:
         backend = offer.backend
-        if slowdown := backend.pace.measure(seconds, steps, load):
+        if slowdown := backend.pace.measure(*backend.load.since(start, steps)):
             # If all its peers have slowed too, it is the requests that have changed.
             half = (backend.pace.recent or 0) / 2
             peers = (peer for peer, _ in self.registry.catalog.current([offer.card.name]))
@@ -175,23 +153,10 @@ class Fleet:
         backend.pace.accept()
 
 
-def _require_final(reply: Reply, resuming: bool) -> None:
-    """Raise, if another backend might answer otherwise."""
-    if reply.status == 200 and not resuming:
-        return
-    code = reply.error.get("code")
-    if reply.status == 429:
-        raise BusyError(str(reply))
-    if (resuming and reply.status < 500) or reply.status == 408 or code in _NOT_ITS_FAULT:
-        raise DeclinedError(str(reply))
-    is_refusal = 400 <= reply.status < 500 and reply.status != 401  # the key is ours, not the caller's
-    if not (is_refusal or reply.status == 501 or code == "numerical_error"):
-        raise BackendError(str(reply))
-
-
-def _require_final_event(error: dict[str, Any]) -> None:
-    code, problem = error.get("code"), f"it sent an error: {excerpt(error['message'])}"
-    if code in (*_NOT_ITS_FAULT, "conflict"):
-        raise DeclinedError(problem)
-    if code not in ("numerical_error", 400) and error.get("type") != "invalid_request_error":
-        raise BackendError(problem)
+def _blame(backend: Backend, error: BackendError) -> None:
+    backend.outcomes["declined" if isinstance(error, DeclinedError) else "failed"] += 1
+    if isinstance(error, UnreachableError):
+        backend.set_aside("down", str(error))
+    elif not isinstance(error, DeclinedError):
+        # Its own words may quote the prompt, so they go to the caller only, not to the log.
+        backend.set_aside("failing", str(error).partition(": ")[0])

@@ -83,7 +83,7 @@ async def metrics(fleet: Fleet, encoder_key: str | None) -> bytes:
 
 
 async def _scrape(fleet: Fleet, backend: Backend) -> str:
-    with suppress(BackendError), Attempt(fleet.http, backend, 0, fleet.plan.probe_timeout) as attempt:
+    with suppress(BackendError), Attempt(fleet.http, backend, fleet.plan.probe_timeout) as attempt:
         await attempt.send("/metrics", None, {})
         if (reply := await attempt.whole()).status == 200 and reply.content_type == "text/plain":
             return reply.body.decode(errors="replace")
@@ -125,7 +125,7 @@ class _OwnMetrics(Collector):
         attempts = CounterMetricFamily(f"{OURS}attempts", "Requests sent.", labels=["backend", "outcome"])
         for url, backend in self._fleet.registry.backends.items():
             live.add_metric([url], backend.state == "live")
-            load.add_metric([url], backend.load)
+            load.add_metric([url], backend.load.choices)
             if backend.pace.recent is not None:
                 pace.add_metric([url], backend.pace.recent)
             for outcome in ("answered", "declined", "failed"):

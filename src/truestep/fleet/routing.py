@@ -25,32 +25,33 @@ class Router:
         # For each mark, the lives of the backends that were sent it. Least recently used first.
         self._holders: OrderedDict[int, tuple[int, ...]] = OrderedDict()
 
-    def choose(self, job: Job, offers: Sequence[Offer]) -> Offer:
+    def choose(self, job: Job, offers: Sequence[Offer]) -> tuple[Offer, int]:
+        """Also returns about how many prompt tokens that backend will have to compute."""
         offers = [offer for offer in offers if offer.backend.state == "live"] or offers
         paces = _paces([offer.backend for offer in offers])
         saved = self._saved_tokens(job)
 
         def wait(offer: Offer) -> tuple[float, float]:
             backend = offer.backend
-            return (backend.load + 1) * paces[backend], backend.chosen_at
+            return (backend.load.choices + 1) * paces[backend], backend.chosen_at
+
+        def uncached(offer: Offer) -> int:
+            return max(job.prompt_tokens - saved[offer.backend.life], 0)
 
         quickest = min(offers, key=wait)
-        base, pace = TOLERANCE * wait(quickest)[0], paces[quickest.backend]
+        anyway = saved[quickest.backend.life]
 
-        def worth_waiting_for(offer: Offer) -> bool:
+        def worth_waiting_for(holder: Offer) -> bool:
             """It may be ahead by as many requests like this one as its cache pays for."""
-            held = saved[offer.backend.life]
-            gain = held - saved[quickest.backend.life]
-            work = max(job.prompt_tokens - held, 0) + REPLY_TOKEN_COST * job.reply_tokens + 1
-            return gain > 0 and wait(offer)[0] <= base + pace * min(
-                RECOMPUTATION_COST * gain / work, LONGEST_LEAD
-            )
+            gain = RECOMPUTATION_COST * (saved[holder.backend.life] - anyway)
+            lead = min(gain / (uncached(holder) + REPLY_TOKEN_COST * job.reply_tokens + 1), LONGEST_LEAD)
+            return wait(holder)[0] <= TOLERANCE * wait(quickest)[0] + lead * paces[quickest.backend]
 
-        holders = filter(worth_waiting_for, offers)
+        holders = [o for o in offers if saved.get(o.backend.life, 0) > anyway and worth_waiting_for(o)]
         chosen = min(holders, key=lambda offer: (-saved[offer.backend.life], wait(offer)), default=quickest)
         chosen.backend.chosen_at = time.monotonic()
         self._remember(job, chosen.backend, len(offers))
-        return chosen
+        return chosen, uncached(chosen)
 
     def forget(self) -> None:
         self._holders.clear()
@@ -84,4 +85,6 @@ def _paces(backends: Sequence[Backend]) -> dict[Backend, float]:
     if not known:
         return dict.fromkeys(backends, 1.0)
     usual, inviting = median(known), min(known) / 2
-    return {b: inviting if not b.load and b.pace.uncertain else b.pace.recent or usual for b in backends}
+    return {
+        b: inviting if b.pace.uncertain and not b.load.choices else b.pace.recent or usual for b in backends
+    }

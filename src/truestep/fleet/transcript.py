@@ -1,12 +1,15 @@
 """What a stream has delivered so far, which is all that another replica needs to go on with it."""
 
 import secrets
+from collections.abc import AsyncGenerator
 from dataclasses import asdict, dataclass, field
 
 from truestep.errors import InvalidRequestError
-from truestep.fleet.attempt import BackendError
+from truestep.fleet.attempt import Attempt, BackendError, error_in
 from truestep.fleet.cards import Card, Json
+from truestep.fleet.events import EventReader
 from truestep.fleet.job import GENERATION_PATHS, Job
+from truestep.fleet.verdicts import judge_event
 
 
 @dataclass(slots=True)
@@ -58,7 +61,32 @@ class Transcript:
         choices = list(map(asdict, self._choices.values()))
         return {"seed": self._seed, "fingerprint": self.fingerprint, "choices": choices}
 
-    def record(self, chunk: Json) -> None:
+    async def relay(self, attempt: Attempt) -> AsyncGenerator[list[Json], None]:
+        """The chunks of one attempt's stream, as many at a time as have arrived."""
+        reader = EventReader()
+        while not reader.done:
+            piece = await attempt.piece()
+            batch: list[Json] = []
+            try:
+                for chunk in reader.chunks(piece):
+                    if chunk.get("error"):
+                        judge_event(error := error_in(chunk))
+                        yield [*batch, {"error": error}]
+                        return
+                    self._record(chunk)
+                    batch.append(chunk)
+            except BackendError:
+                if batch:
+                    yield batch  # they have been counted as delivered
+                raise
+            if batch:
+                yield batch
+            if not piece:
+                break
+        if not (self.complete or (reader.done and self.chunks)):
+            raise BackendError("its stream ended early")
+
+    def _record(self, chunk: Json) -> None:
         """Note a chunk that is about to be delivered, and make it look like one of the first backend's."""
         try:
             for choice in chunk.get("choices") or ():

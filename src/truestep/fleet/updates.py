@@ -85,7 +85,7 @@ class Updates:
     async def _send(self, backend: Backend, path: str, body: Json) -> Json | Reply | BackendError:
         """The reply's fields, if the backend took the update."""
         try:
-            with Attempt(self._fleet.http, backend, 0, self._fleet.plan.reply_timeout) as attempt:
+            with Attempt(self._fleet.http, backend, self._fleet.plan.reply_timeout) as attempt:
                 await attempt.send(path, to_json(body), {})
                 reply = await attempt.whole()
         except BackendError as error:
