@@ -3,7 +3,7 @@ from contextlib import ExitStack
 import pytest
 
 from tests.fleet.stand_ins import StandIn, gateway_for
-from truestep.fleet import backend, registry, search, settings
+from truestep.fleet import backend, probing, registry, search
 
 
 @pytest.fixture
@@ -12,7 +12,7 @@ def hurried(monkeypatch):
     monkeypatch.setattr(search, "FIRST_PAUSE", 0.01)
     monkeypatch.setattr(backend, "FIRST_PAUSE", 0.05)
     monkeypatch.setattr(registry, "TICK_SECONDS", 0.02)
-    monkeypatch.setattr(settings, "IDLE_PROBE_INTERVAL", 0.3)
+    monkeypatch.setattr(probing, "INTERVAL", 0.3)
     monkeypatch.delenv("TRUESTEP_API_KEY", raising=False)
 
 

@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -59,6 +60,23 @@ def test_it_finds_the_fastest_and_moves_when_that_slows_or_fails(stand_in, clien
     settles_on(a)
     a.stop()
     assert ours.chat(MESSAGES)["by"] == b.url
+
+
+def test_an_idle_client_sleeps_and_catches_up_with_its_next_call(stand_in, client, monkeypatch):
+    monkeypatch.setattr("truestep.fleet.client.SLEEP_AFTER_SECONDS", 0.01)
+    a, b = stand_in(), stand_in()
+    ours = client(a, b)
+    first = ours.chat(MESSAGES)["by"]
+    updated = a if first == a.url else b  # the other would be next
+
+    def silent():
+        before = updated.probes
+        time.sleep(0.7)
+        return updated.probes == before
+
+    eventually(silent)
+    updated.versions[None] = "v1", time.time()
+    assert ours.chat(MESSAGES)["by"] == updated.url
 
 
 def test_streams_resume_sync_and_async(stand_in, client):

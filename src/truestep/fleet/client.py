@@ -27,7 +27,7 @@ Prompts = Prompt | Sequence[Prompt]
 Messages = Sequence[Mapping[str, Any]]
 
 # A client may sit idle for hours beside servers that are not its own.
-IDLE_PROBE_INTERVAL = 10.0
+SLEEP_AFTER_SECONDS = 30.0
 
 
 class Client:
@@ -57,7 +57,7 @@ class Client:
             retries=retries,
             probe_timeout=probe_timeout,
             reply_timeout=timeout,
-            idle_probe_interval=IDLE_PROBE_INTERVAL,
+            sleep_after=SLEEP_AFTER_SECONDS,
             try_every_backend=True,
         )
         self._status_file = None if status_file is None else Path(status_file).absolute()

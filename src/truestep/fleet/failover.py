@@ -79,6 +79,7 @@ class Fleet:
     async def answer(self, job: Job) -> Answer:
         """A backend's refusal of a bad request is an answer too. It raises when no backend gives one."""
         search, transcript = Search(self.registry, self.plan, job), Transcript(job)
+        await self.registry.wake()
         while not self._stopped:
             offer, uncached = self.router.choose(job, await search.options(transcript.fingerprint))
             backend, delivered = offer.backend, transcript.tokens

@@ -17,7 +17,7 @@ class Plan:
     retries: int
     probe_timeout: float
     reply_timeout: float
-    idle_probe_interval: float
+    sleep_after: float = math.inf  # seconds without a request, after which nothing is probed until the next
     try_every_backend: bool = False  # even if that takes more than `retries`
 
 

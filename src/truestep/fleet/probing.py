@@ -11,6 +11,8 @@ from truestep.fleet.backend import Backend
 from truestep.fleet.cards import read_cards
 from truestep.fleet.plan import Plan
 
+# Shorter than a replica takes to restart, so that one is never back unnoticed, without its updates.
+INTERVAL = 2.0
 # How long a backend that holds requests may be silent before it is probed.
 SILENCE_SECONDS = 1.0
 # One missed probe may be a stall of our own process, so it takes two.
@@ -37,7 +39,7 @@ class Prober:
             return True
         if backend.state != "live" and now >= backend.retry_at:
             return True
-        return backend.usable and now - self._asked_at > self._plan.idle_probe_interval
+        return backend.usable and now - self._asked_at > INTERVAL
 
     async def probe(self) -> None:
         """Bring what we know of the backend up to date. Callers that wait together share one probe."""

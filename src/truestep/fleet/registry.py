@@ -40,6 +40,7 @@ class Registry:
         self._plan = plan
         self._probers: dict[Backend, Prober] = {}  # also of departed backends that still hold requests
         self._probes: dict[Backend, asyncio.Task[None]] = {}
+        self._used_at = time.monotonic()
         for url, key in plan.keys.items():
             self._add(url, key)
 
@@ -50,12 +51,19 @@ class Registry:
     async def probe(self, backends: Iterable[Backend]) -> None:
         await asyncio.gather(*(self._probe(self._probers[b]) for b in set(backends) if b in self._probers))
 
+    async def wake(self) -> None:
+        """Call before each request."""
+        if self._asleep:
+            await self.probe(backend for backend in self.backends.values() if backend.usable)
+        self._used_at = time.monotonic()
+
     async def watch(self) -> None:
         """Probe each backend when it is due, and drop members that have gone quiet, until cancelled."""
         try:
             while True:
                 await asyncio.sleep(TICK_SECONDS)
-                self._tick()
+                if not self._asleep:
+                    self._tick()
         finally:
             for probe in self._probes.values():
                 probe.cancel()
@@ -79,6 +87,11 @@ class Registry:
     def interrupt(self, cause: str) -> None:
         for backend in self._probers:
             backend.interrupt(cause)
+
+    @property
+    def _asleep(self) -> bool:
+        unused = time.monotonic() - self._used_at > self._plan.sleep_after
+        return unused and not any(backend.interrupts for backend in self._probers)
 
     async def _probe(self, prober: Prober) -> None:
         await prober.probe()

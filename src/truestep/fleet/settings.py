@@ -12,9 +12,6 @@ from truestep.fleet.plan import Plan, check_key, check_retries, check_seconds, c
 from truestep.fleet.tomlfiles import checked, read_toml
 from truestep.server.settings import HttpSettings
 
-# Shorter than a replica takes to restart, so that one is never back unnoticed, without its updates.
-IDLE_PROBE_INTERVAL = 2.0
-
 
 def _fleet(default: Any, help: str) -> Any:
     return field(default=default, metadata={"help": help, "topic": "Fleet"})
@@ -67,7 +64,6 @@ class GatewaySettings(HttpSettings):
             retries=self.retries,
             probe_timeout=self.probe_timeout,
             reply_timeout=self.reply_timeout,
-            idle_probe_interval=IDLE_PROBE_INTERVAL,
         )
 
 
