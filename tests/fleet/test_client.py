@@ -181,6 +181,12 @@ def test_other_errors_leave_the_status_file_alone(stand_in, client, tmp_path):
         ours.chat(MESSAGES, model="nobody")
     with pytest.raises(InvalidRequestError, match="JSON"):
         ours.complete(object())
+    first, unlike = stand_in(), stand_in(fingerprint="int8")
+    first.faults.append(("pause", 1))
+    chunks = client(first, unlike, status_file=tmp_path / "status").complete("Hi", stream=True)
+    first.stop()
+    with pytest.raises(FleetUnavailableError, match="same bits"):
+        list(chunks)
     assert not list(tmp_path.iterdir())
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import selectors
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
@@ -20,7 +21,8 @@ CLOSED = "the client is closed"
 class Background:
     def __init__(self, plan: Plan) -> None:
         self.pid = os.getpid()
-        self._loop = asyncio.new_event_loop()
+        # Unlike epoll, poll keeps no state in the kernel, which a forked child would share and could spoil.
+        self._loop = asyncio.SelectorEventLoop(selectors.PollSelector())
         self._fleet: asyncio.Future[Fleet] = self._loop.create_future()
         self._closing = asyncio.Event()
         self._closed = False

@@ -19,8 +19,9 @@ from truestep.errors import (
 from truestep.fleet.attempt import Reply
 from truestep.fleet.background import Background
 from truestep.fleet.cards import Json
-from truestep.fleet.failover import Answer, BrokenStreamError, Fleet
+from truestep.fleet.failover import Answer, Fleet
 from truestep.fleet.job import Job
+from truestep.fleet.search import BrokenStreamError
 from truestep.fleet.status_file import mark_stopped
 
 Part = Reply | list[Json] | None

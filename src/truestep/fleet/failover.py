@@ -8,7 +8,7 @@ from contextlib import aclosing, asynccontextmanager
 
 import aiohttp
 
-from truestep.errors import EngineStoppedError, FleetUnavailableError
+from truestep.errors import EngineStoppedError
 from truestep.fleet.attempt import (
     Attempt,
     BackendError,
@@ -24,7 +24,7 @@ from truestep.fleet.load import Reading, steps_in
 from truestep.fleet.plan import Plan
 from truestep.fleet.registry import Registry
 from truestep.fleet.routing import Router
-from truestep.fleet.search import Search
+from truestep.fleet.search import BrokenStreamError, Search
 from truestep.fleet.transcript import Transcript
 from truestep.fleet.verdicts import judge_reply
 
@@ -37,10 +37,6 @@ LAP_SECONDS = 2.0
 
 # One whole reply, or a stream's chunks as they come.
 Answer = AsyncGenerator[Reply | list[Json], None]
-
-
-class BrokenStreamError(FleetUnavailableError):
-    """A stream's backend has failed, and its kind cannot be resumed. Other backends may be fine."""
 
 
 @asynccontextmanager

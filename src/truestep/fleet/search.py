@@ -16,6 +16,10 @@ FIRST_PAUSE = 0.5
 LONGEST_PAUSE = 8.0
 
 
+class BrokenStreamError(FleetUnavailableError):
+    """A stream's backend has failed, and no other can finish it. They may be fine for new requests."""
+
+
 class Search:
     """Goes in rounds, each of which tries a backend at most once."""
 
@@ -104,7 +108,9 @@ class Search:
 
         causes = {backend.url: cause(backend) for backend in (*self._errors, *self._concerned())}
         wanted = "this request" if self._job.model is None else f"{self._job.model!r:.200}"
-        error = FleetUnavailableError(f"no server could serve {wanted}", causes)
+        others_serve = fingerprint and any(backend.usable for backend in current - able)
+        kind = BrokenStreamError if others_serve else FleetUnavailableError
+        error = kind(f"no server could serve {wanted}", causes)
         if any(isinstance(self._errors.get(backend), BusyError) for backend in able if backend.usable):
             return OverloadedError(str(error))
         return error
