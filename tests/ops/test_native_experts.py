@@ -132,3 +132,15 @@ def test_experts_that_do_not_fit_are_refused(backend):
     ]:
         with pytest.raises(CheckpointError, match="do not fit"):
             compile_experts(backend, replace(good, **changes))
+
+
+@pytest.mark.parametrize("rows", [[], [2, 9]])
+def test_experts_on_the_readout_rows_alone(backend, rows):
+    experts = load(lambda weight, name: matrix(backend, weight, name))
+
+    def forward(ops):
+        x, logits = ops.split(ops.readout_rows(ops.inputs(WIDTH + COUNT)), [WIDTH, COUNT])
+        return ops.experts(x, logits, experts, add=x)
+
+    got = backend.compile(forward, None, None).run(feed(X, readout_rows=rows)).hidden
+    assert_same_bits(got, compile_experts(backend, experts)(X)[rows])
