@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.cuda.stand_in import StandIn, prepare_interpreter
 from tests.cuda.support import ON_GPU, save_llama
 
 
@@ -9,8 +10,6 @@ from tests.cuda.support import ON_GPU, save_llama
 def gpu_or_stand_in():
     with pytest.MonkeyPatch.context() as patch:
         if not ON_GPU:
-            from tests.cuda.stand_in import StandIn, prepare_interpreter
-
             prepare_interpreter()
             patch.setattr("truestep.ops.cuda.backend.Gpu", StandIn)
         yield

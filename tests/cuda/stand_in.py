@@ -16,21 +16,26 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime import interpreter
 
 aten = torch.ops.aten
-NOT_CAPTURABLE = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.lift_fresh, aten.equal}
+WAITING = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.lift_fresh, aten.equal}
 _interpreting = threading.RLock()  # the interpreter's state is global
 _capture = threading.local()
 
 
-class Recorder(TorchDispatchMode):
+class NeverWaits(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        assert function.overloadpacket not in WAITING, f"{function} would wait for a GPU"
+        return function(*args, **kwargs or {})
+
+
+class Recorder(NeverWaits):
     def __init__(self):
         super().__init__()
         self.calls = []
         self.made = []
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        assert function.overloadpacket not in NOT_CAPTURABLE, f"{function} cannot be captured"
         call = functools.partial(function, *args, **kwargs or {})
-        result = call()
+        result = super().__torch_dispatch__(function, types, args, kwargs)
         if function._schema.is_mutable:
             self.calls.append(call)
         elif "empty" in function.name():

@@ -1,5 +1,6 @@
 import json
 import os
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from numpy.testing import assert_allclose
 from safetensors.numpy import save_file
 
+from tests.cuda.stand_in import NeverWaits
 from tests.models.harness import BLOCK_SIZE, BLOCKS_EACH, SEQUENCES, VOCAB, make_batch
 from tests.support.models import randomise
 from truestep.config import EngineConfig
@@ -17,6 +19,9 @@ from truestep.ops.protocol import CacheSpec
 
 ON_GPU = os.environ.get("TRITON_INTERPRET") != "1"
 NEEDS_GPU = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+SLOW_ON_CPU = pytest.mark.skipif(
+    not (ON_GPU or os.environ.get("SLOW_TESTS")), reason="takes the interpreter minutes: set SLOW_TESTS=1"
+)
 # The interpreter has no arithmetic in bfloat16.
 DTYPES = ["float32", "float16", pytest.param("bfloat16", marks=NEEDS_GPU)]
 TOLERANCES = {"float32": 1e-4, "float16": 2e-2, "bfloat16": 0.15}
@@ -43,7 +48,12 @@ def save_adapter(folder, seed):
             tensors[f"base_model.model.{module}.lora_{half}.weight"] = normal(*shape, seed=seed, scale=0.3)
     folder.mkdir()
     save_file(tensors, folder / "adapter_model.safetensors")
-    config = {"peft_type": "LORA", "r": 2, "lora_alpha": 2, "target_modules": ["v_proj", "lm_head"]}
+    config = {
+        "peft_type": "LORA",
+        "r": 2,
+        "lora_alpha": 2,
+        "target_modules": ["layers.0.self_attn.v_proj", "lm_head"],
+    }
     (folder / "adapter_config.json").write_text(json.dumps(config))
     return folder
 
@@ -81,6 +91,20 @@ def make_cache(backend, layers=(), recurrences=(), dtype="float32"):
     if ON_GPU:
         torch.cuda.synchronize()
     return cache
+
+
+@contextmanager
+def refusing_to_wait():
+    """Whatever would synchronise the host with a GPU raises."""
+    if not ON_GPU:
+        with NeverWaits():
+            yield
+        return
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 def given(x, *chunks, **fields):

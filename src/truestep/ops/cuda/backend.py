@@ -1,8 +1,7 @@
 """The GPU back end."""
 
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -66,20 +65,20 @@ class CudaBackend(EagerBackend):
     def matrix(
         self, name: str, shape: tuple[int, int], dtype: np.dtype[Any], rows: Iterable[NDArray[Any]]
     ) -> Matrix:
-        with self._allocating(name):
+        with self._context.allocating(name):
             stored = weights.dense(name, shape, rows, self._context.dtype, self._gpu)
         return Matrix(CudaMatrix(name, [stored]))
 
     def quantized_matrix(self, name: str, shape: tuple[int, int], rows: Iterable[Quantized]) -> Matrix:
         values = QuantizedMatrix.collect(name, shape, rows).values
-        with self._allocating(name):
+        with self._context.allocating(name):
             return Matrix(CudaMatrix(name, [weights.quantized(values, shape[1], self.device)]))
 
     def stack(self, name: str, parts: Sequence[Matrix]) -> Matrix:
         return Matrix(CudaMatrix(name, [each for part in parts for each in cast(CudaMatrix, part).parts]))
 
     def vector(self, values: Floats) -> Vector:
-        with self._allocating("the weights"):
+        with self._context.allocating("the weights"):
             return Vector(torch.tensor(np.ascontiguousarray(values, np.float32), device=self.device))
 
     def free_device_memory(self) -> int | None:
@@ -87,28 +86,17 @@ class CudaBackend(EagerBackend):
             return self._gpu.free_memory()
 
     def cache(self, spec: CacheSpec, blocks: int, states: int = 0) -> Cache:
-        with self._allocating("the cache"):
+        with self._context.allocating("the cache"):
             return CudaCache(self._gpu, spec, blocks, states)
 
     def compile(self, forward: Forward, head: Head | None, cache: Cache | None) -> Program:
-        with self._allocating("a step's inputs"):
+        with self._context.allocating("a step's inputs"):
             return CudaProgram(self._context, forward, head, cast(CudaCache | None, cache))
 
     def set_adapter(self, slot: int, changes: Mapping[str, LowRank]) -> None:
-        with self._allocating("the adapter"):
+        with self._context.allocating("the adapter"):
             self._context.adapters.set(slot, changes)
 
     def close(self) -> None:
         self._gpu.close()
         self._context.adapters.clear()
-
-    @contextmanager
-    def _allocating(self, what: str) -> Iterator[None]:
-        with self._gpu.working():
-            try:
-                yield
-            except torch.OutOfMemoryError:
-                raise ConfigError(
-                    f"{self.device} ({self._gpu.name}) has no memory left for {what}: "
-                    "see --quantization, --tensor-parallel-size and --max-memory-utilization"
-                ) from None

@@ -1,9 +1,12 @@
 """What a back end shares with its programs and their steps."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 
+from truestep.errors import ConfigError
 from truestep.ops.cuda.adapters import CudaAdapters
 from truestep.ops.cuda.device import Gpu
 
@@ -17,3 +20,14 @@ class Context:
     sdpa: bool
     debug: bool
     graph_sizes: tuple[int, ...]
+
+    @contextmanager
+    def allocating(self, what: str) -> Iterator[None]:
+        with self.gpu.working():
+            try:
+                yield
+            except torch.OutOfMemoryError:
+                raise ConfigError(
+                    f"{self.gpu.device} ({self.gpu.name}) has no memory left for {what}: see --quantization, "
+                    "--max-memory-utilization, --max-num-batched-tokens and --tensor-parallel-size"
+                ) from None

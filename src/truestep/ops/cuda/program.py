@@ -62,7 +62,7 @@ class CudaProgram:
 
     def launch(self, batch: Batch) -> Callable[[], StepResult]:
         context = self._context
-        with context.gpu.working():
+        with context.allocating("a step"):
             size = self._graph_size(batch)
             upload = staging.upload(context.gpu, describe(batch, self._cache, context.fixed, size))
             inputs = Inputs(**upload.views())
@@ -99,8 +99,8 @@ class CudaProgram:
         context = self._context
         version = context.adapters.version
         key = size, version if ops.adapted else None
+        self._static[: len(upload.buffer)].copy_(upload.buffer)
         if graph := self._graphs.get(key):
-            self._static[: len(upload.buffer)].copy_(upload.buffer)
             graph.replay()
             return graph.output
         # This step runs op by op, which compiles kernels and fills the tables: a capture may do neither.

@@ -1,0 +1,114 @@
+"""Finding a GPU, choosing types and graph sizes, and sizing the cache."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tests.cuda.support import cuda_backend, matrix
+from tests.models.harness import Chunk, make_batch
+from truestep import Engine
+from truestep.checkpoints.checkpoint import Checkpoint
+from truestep.config import EngineConfig
+from truestep.errors import ConfigError
+from truestep.execution.backends import with_types
+from truestep.ops.cuda.backend import CudaBackend
+from truestep.ops.cuda.device import Gpu
+from truestep.ops.cuda.program import CudaProgram
+
+GIB = 1 << 30
+
+
+@pytest.mark.parametrize(
+    ("count", "index", "message"),
+    [
+        (0, 0, "cannot use a GPU"),
+        (2, 2, "the last GPU is cuda:1"),
+        (1, 0, r"Tesla T4\) has compute capability 7.5"),
+    ],
+)
+def test_a_missing_or_old_gpu_is_named(monkeypatch, count, index, message):
+    turing = SimpleNamespace(name="Tesla T4", major=7, minor=5)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: count > 0)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: turing)
+    with pytest.raises(ConfigError, match=message):
+        Gpu(index)
+
+
+def test_float32_is_not_swapped_for_tf32():
+    torch.set_float32_matmul_precision("high")
+    try:
+        with pytest.raises(ConfigError, match="TF32"):
+            cuda_backend("float32")
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.parametrize(
+    ("settings", "types"),
+    [
+        ({"device": "cuda"}, ("float32", "float32")),  # as it is stored
+        ({"device": "cuda", "dtype": "bfloat16"}, ("bfloat16", "bfloat16")),
+        ({"device": "cuda", "kv_cache_dtype": "float16"}, ("float32", "float16")),
+        ({"device": "cpu"}, ("float32", "float16")),
+    ],
+)
+def test_what_auto_means(llama, settings, types):
+    config = with_types(EngineConfig(model="", **settings), Checkpoint.open(str(llama)))
+    assert (config.dtype, config.kv_cache_dtype) == types
+
+
+def test_graphs_reach_the_largest_decoding_step():
+    def sizes(**settings):
+        return EngineConfig(model="", device="cuda", **settings).graph_sizes
+
+    assert sizes() == (1, 2, 4, 8, 16, 24, 32, 48, 64)
+    assert sizes(max_num_seqs=3) == (1, 2, 4)
+    assert sizes(speculate="ngram", num_speculative_tokens=2)[-3:] == (96, 128, 192)
+    assert sizes(enforce_eager=True) == sizes(attention_backend="sdpa") == ()
+
+
+@pytest.fixture
+def memory(monkeypatch):
+    """A GPU with 1 GiB free, of which the weights take a quarter, and the largest step an eighth."""
+    taken = {}
+
+    def taking(share, method):
+        return lambda *arguments: taken.setdefault(method, share(*arguments)) and method(*arguments)
+
+    def step(program, batch):
+        assert len(batch.token_ids) == len(batch.readouts) == 6 or taken.get(launch)
+        return 1 / 8
+
+    launch = CudaProgram.launch
+    monkeypatch.setattr(CudaBackend, "matrix", taking(lambda *_: 1 / 4, CudaBackend.matrix))
+    monkeypatch.setattr(CudaProgram, "launch", taking(step, launch))
+    monkeypatch.setattr(CudaBackend, "free_device_memory", lambda _: int(GIB * (1 - sum(taken.values()))))
+
+
+@pytest.mark.parametrize(("updates", "share"), [(False, 0.376), (True, 0.626), (True, 0.624)])
+def test_a_trial_step_sizes_the_cache(memory, llama, updates, share):
+    settings = {"max_num_batched_tokens": 6, "enforce_eager": True, "enable_prefix_caching": False}
+    settings |= {"device": "cuda", "enable_updates": updates, "max_memory_utilization": share}
+    if share == 0.624:
+        with pytest.raises(ConfigError, match=r"twice, to allow updates\) and a step .* need 640 MiB"):
+            Engine(llama, **settings)
+        return
+    with Engine(llama, **settings) as engine:
+        assert engine._core._runner.cache_bytes == pytest.approx(GIB / 1000, rel=0.01)
+
+
+def test_weights_that_do_not_fit_are_named(monkeypatch):
+    def full(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr("truestep.ops.cuda.weights.dense", full)
+    with pytest.raises(ConfigError, match="no memory left for lm_head: see --quantization"):
+        matrix(cuda_backend(), "lm_head", 1, 1)
+
+
+def test_a_pending_token_must_name_a_readout():
+    program = cuda_backend().compile(lambda ops: ops.inputs(1), None, None)
+    with pytest.raises(ValueError, match="awaits readout 0"):
+        program.launch(make_batch(Chunk([-1])))
