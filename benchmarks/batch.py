@@ -71,7 +71,7 @@ def speed(folder: Path, model: str, lines: int, rounds: int) -> None:
 
 
 async def memory(folder: Path, lines: int) -> None:
-    """Against a stand-in that answers at once, so that the lines take a minute and not a day."""
+    """Against a stand-in that answers at once, so that the lines take minutes and not a day."""
 
     async def answer(request: web.Request) -> web.Response:
         await request.read()

@@ -40,7 +40,7 @@ def test_a_bad_line_gets_an_error_row_and_the_rest_go_on(job, server, capsys):
             *(line("a"), "", '{"custom_id": "b", ', "[]", line(None), line("c") | {"method": "GET"}),
             *(line("d") | {"url": "/update_weights_from_disk"}, line("e") | {"body": "Hi"}),
             *(line("f", stream=True), line("a", "again"), line("g", "long"), line("h"), line("h")),
-            *("[" * 100_000, '{"custom_id": "\\ud800"}'),
+            *('{"a":' * 100_000, '{"custom_id": "\\ud800"}'),
         ]
     )
     with job.input.open("ab") as file:

@@ -25,7 +25,7 @@ TOPICS = {
     "GPU": "dtype attention_backend enforce_eager cudagraph_* batch_invariant",
     "Cache": "max_memory_utilization max_cache_size kv_cache_* block_size enable_prefix_caching",
     "Images": "mm_* *media_* encoder_* max_encoder_batch view_order num_views",
-    "Limits": "max_*",
+    "Limits": "max_* spare_adapters",
 }
 
 

@@ -3,8 +3,8 @@
 import ipaddress
 import logging
 import resource
-import sys
 from contextlib import suppress
+from pathlib import Path
 
 from truestep.execution.host import available_memory
 from truestep.server.settings import HttpSettings
@@ -16,11 +16,15 @@ log = logging.getLogger(__name__)
 def log_summary(description: str, settings: HttpSettings) -> None:
     """`description` names what is served: for an engine, its model, back end, threads and cache."""
     log.info("truestep %s: %s", version(), description)
-    # Linux counts kibibytes, and macOS bytes.
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    log.info("Memory: %s MiB taken to start, %s MiB still available", *_mebibytes(peak, available_memory()))
+    log.info("Memory: %s MiB in use, %s MiB available", *_mebibytes(_resident_bytes(), available_memory()))
     if settings.api_key is None and settings.ssl_cert_reqs != 2 and not _is_loopback(settings.host):
         log.warning("Whoever can reach %s can use this server: set --api-key", settings.host)
+
+
+def _resident_bytes() -> int:
+    with suppress(OSError):
+        return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # macOS tells only the peak
 
 
 def _mebibytes(*counts: int) -> list[str]:

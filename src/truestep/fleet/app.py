@@ -78,7 +78,7 @@ def create_gateway_app(
             *page_routes(),
             *more_routes,
         ],
-        middleware=standard_middleware(settings, POLLED_PATHS | {JOIN_PATH, "/v1/models"}),
+        middleware=standard_middleware(settings, POLLED_PATHS | {JOIN_PATH}),
         exception_handlers={HTTPException: _refuse},
     )
 

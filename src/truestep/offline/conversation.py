@@ -55,8 +55,8 @@ class Conversation:
                 async for event in reply.events():
                     if event.get("error"):
                         raise UnavailableError(error_of(500, event)[1])
-                    for choice in event["choices"]:
-                        delta, finish_reason = choice["delta"], choice.get("finish_reason")
+                    for choice in event.get("choices") or ():
+                        delta, finish_reason = choice.get("delta") or {}, choice.get("finish_reason")
                         if thought := delta.get("reasoning_content") or delta.get("reasoning"):
                             show(thought, True)
                         if piece := delta.get("content"):

@@ -23,13 +23,9 @@ class Reply:
 
     async def json(self) -> Any:
         """The whole body: its text, if it is not JSON."""
-        body = b"".join([chunk async for chunk in self.chunks])
-        try:
-            return from_json(body, allow_inf_nan=False)
-        except ValueError:
-            return body.decode(errors="replace")
+        return _parsed(b"".join([chunk async for chunk in self.chunks]))
 
-    async def events(self) -> AsyncIterator[Any]:
+    async def events(self) -> AsyncIterator[dict[str, Any]]:
         """The server-sent events of a stream, which is whole only if it ends in `[DONE]`."""
         pending = b""
         async for chunk in self.chunks:
@@ -37,8 +33,17 @@ class Reply:
             for data in (line[5:].strip() for line in lines if line.startswith(b"data:")):
                 if data == b"[DONE]":
                     return
-                yield from_json(data)
+                if not isinstance(event := _parsed(data), dict):
+                    raise UnavailableError(f"the reply is not in OpenAI's format: {excerpt(str(event))}")
+                yield event
         raise UnavailableError("the reply broke off")
+
+
+def _parsed(data: bytes) -> Any:
+    try:
+        return from_json(data, allow_inf_nan=False)
+    except ValueError:
+        return data.decode(errors="replace")
 
 
 class Endpoint(Protocol):

@@ -47,6 +47,10 @@ def parse_line(number: int, text: str) -> Line:
     text = text.strip()
     if is_damaged(text):
         return refused("invalid_encoding", f"this line {NOT_UNICODE}")
+    if text.startswith("["):
+        return refused(
+            "invalid_json", "a batch has one object a line, not an array: `jq -c '.[]'` converts it"
+        )
     try:
         request = from_json(text, allow_inf_nan=False)
     except ValueError as error:

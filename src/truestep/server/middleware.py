@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 REFERENCE_PATH = "/openapi.json"
 OPEN_PATHS = PAGE_PATHS | {"/health", REFERENCE_PATH}
 # Machines ask for these every few seconds, so only their failures are logged.
-POLLED_PATHS = frozenset({"/health", "/metrics", "/identity"})
+POLLED_PATHS = frozenset({"/health", "/metrics", "/v1/models", "/identity"})
 # nginx's status for a client that left before its reply began.
 CLIENT_LEFT = 499
 

@@ -2,16 +2,18 @@
 import { $ } from "./dom.js";
 
 const STORED_KEY = "truestep-key";
+const PATIENCE_MILLISECONDS = 15_000;
 let asking = null;
 
 /** Like fetch, but it sends the key, and asks for it for as long as the server refuses. */
-export async function request(path, options = {}) {
+export async function request(path, { signal, ...options } = {}) {
   for (;;) {
     const key = sessionStorage.getItem(STORED_KEY);
     const headers = { "Content-Type": "application/json" };
     // A header holds bytes, and the server compares the key's UTF-8.
     if (key) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
-    const reply = await fetch(path, { cache: "no-store", ...options, headers });
+    const until = signal ?? AbortSignal.timeout(PATIENCE_MILLISECONDS);
+    const reply = await fetch(path, { cache: "no-store", ...options, headers, signal: until });
     if (reply.status !== 401) return reply;
     if (key === sessionStorage.getItem(STORED_KEY)) await (asking ??= askForKey(key !== null));
   }

@@ -47,7 +47,8 @@ function showMembers(section, members = [], columns) {
   section.hidden = !members.length;
   const rows = members.map((member) => {
     const state = member.state ?? (member.live ? "live" : "down");
-    const detail = member.problem ?? member.models?.join(", ") ?? member.model;
+    const missed = member.missed_updates?.length && `missed an update of ${member.missed_updates.join(", ")}`;
+    const detail = member.problem || missed || member.models?.join(", ") || member.model;
     const name = element("div", {}, member.url, detail && muted(detail, "small"));
     return row([name, pill(state, TONES[state] ?? "bad"), ...Object.values(columns).map((read) => read(member))]);
   });
