@@ -1,17 +1,20 @@
 """The pages at / and /docs, in real Chromium."""
 
+import asyncio
 import json
 import math
 import re
 import shutil
+import threading
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.fleet.stand_ins import gateway_for
 from tests.server.pictures import CHAT, asking, file_of
-from tests.support.server import NAME, eventually, serving
+from tests.support.server import NAME, serving
 from tests.support.vision import random_image
+from truestep.server.routes.chat import ChatGeneration
 
 HOSTILE = '<img src=x onerror="window.hacked=1"><b>bold</b>'
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
@@ -22,11 +25,11 @@ def tab():
     chromium = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
     if not chromium:
         pytest.skip("Chromium is not on PATH")
-    expect.set_options(timeout=120_000)
+    expect.set_options(timeout=60_000)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
         page = browser.new_page()
-        page.set_default_timeout(120_000)
+        page.set_default_timeout(60_000)
         yield page
         browser.close()
 
@@ -132,17 +135,33 @@ def test_model_output_is_text_and_a_failure_is_shown(page, api):
     assert [message["content"] for message in sent[-1]] == [HOSTILE, HOSTILE + "🦩", "More"]
 
 
-def test_stop_ends_the_server_s_work(page, api):
-    before = api.metric("truestep:generation_tokens_total")
-    endless = {"n": 128, "ignore_eos": True, "max_tokens": 400}
-    page.route(f"**{CHAT}", lambda route: route.continue_(post_data=route.request.post_data_json | endless))
+def test_a_long_reply_is_followed_to_its_end(page, api):
+    page.route(f"**{CHAT}", lambda route: route.fulfill(body=events(*[(" word", b" word", 0.5)] * 4000)))
     page.goto(api.url)
+    say(page, "Hi")
+    expect(page.locator(".assistant footer")).to_be_in_viewport()
+    assert page.locator(".token").count() == 4000
+
+
+def test_stop_hangs_up_on_the_server(page, api, monkeypatch):
+    hung_up = threading.Event()
+
+    async def one_token_then_silence(self, deltas):
+        yield await anext(aiter(deltas))
+        try:
+            await asyncio.Event().wait()
+        finally:
+            hung_up.set()
+
+    monkeypatch.setattr(ChatGeneration, "streamed", one_token_then_silence)
+    page.goto(api.url)
+    page.fill("[name=max_tokens]", "5")
+    page.fill("[name=seed]", "1")
     say(page, "Hi")
     expect(page.locator(".token").first).to_be_attached()
     page.click("#send")
     expect(page.locator(".assistant footer")).to_have_text("stopped")
-    eventually(lambda: api.metric("truestep:num_requests_running") == 0)
-    assert api.metric("truestep:generation_tokens_total") - before < 128 * 400
+    assert hung_up.wait(60)
 
 
 def test_a_fleet_s_metrics_are_summed_and_a_replica_that_joins_makes_no_spike(page, api):

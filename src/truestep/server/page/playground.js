@@ -6,6 +6,7 @@ const form = $("#composer");
 const turns = $("#turns");
 let history = [];
 let running = null;
+let measured = false;
 
 export function offerModels(names) {
   const select = form.elements.model;
@@ -56,11 +57,17 @@ async function send(text, urls) {
   if (view.text || finishReason) conversation.push(message, { role: "assistant", content: view.text });
 }
 
-/** Follow a growing reply, unless the reader has scrolled up. */
+/** Follow a growing reply, unless the reader has scrolled up. Measuring forces a layout, so once a frame. */
 function keepingScroll(grow) {
-  const following = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 40;
+  if (!measured) {
+    measured = true;
+    const following = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 40;
+    requestAnimationFrame(() => {
+      measured = false;
+      if (following) turns.scrollTop = turns.scrollHeight;
+    });
+  }
   grow();
-  if (following) turns.scrollTop = turns.scrollHeight;
 }
 
 const picture = (src) => element("img", { src, alt: "An attached image" });
