@@ -1,5 +1,8 @@
 """A reader that stops costs a bounded backlog, and loses nothing."""
 
+import gc
+import weakref
+
 import pytest
 
 from tests.engine.helpers import assert_idle, ids, metric, submit
@@ -40,7 +43,9 @@ def test_a_paused_call_can_be_aborted(stalled):
     assert_idle(engine)
 
 
-def test_a_paused_call_does_not_hold_up_an_update(stalled, tiny_model):
+def test_a_paused_call_holds_up_no_update_and_keeps_no_weights(stalled, tiny_model):
     engine, call = stalled
+    old = weakref.ref(engine._core._runner.model)
     assert engine.update_weights(tiny_model, "next") == "next"
+    eventually(lambda: gc.collect() >= 0 and old() is None)
     assert list(map(len, tokens_of(call))) == [60] * 3

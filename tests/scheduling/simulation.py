@@ -11,7 +11,7 @@ from truestep.scheduling.draws import random_key
 from truestep.scheduling.pooler import Pooler
 from truestep.scheduling.scheduler import Scheduler
 from truestep.scheduling.sequence import Sequence
-from truestep.scheduling.states import States
+from truestep.scheduling.states import RecurrentStates, States
 from truestep.scores import Scores
 
 SIZE = 4  # small blocks and few kinds of token make boundaries and shared prefixes common
@@ -63,7 +63,7 @@ class Simulation:
         whole_prompts=False,
     ):
         self.pool = BlockPool(blocks, SIZE)
-        recurrent = States(slots, SIZE, stride if prefix_caching else None) if slots else None
+        recurrent = RecurrentStates(slots, SIZE, stride if prefix_caching else None) if slots else States()
         self.scheduler = Scheduler(
             self.pool, max_sequences, max_tokens, prefix_caching, recurrent, whole_prompts
         )
@@ -74,6 +74,7 @@ class Simulation:
         self.max_sequences, self.max_tokens = max_sequences, max_tokens
         self.memory = [[None] * SIZE for _ in range(blocks)]
         self.live: list[Sequence] = []
+        self.paused: list[Sequence] = []
         self.finished: list[Sequence] = []
         self.failed: list[Sequence] = []
         self.rows = 0
@@ -90,6 +91,17 @@ class Simulation:
     def remove(self, *sequences):
         self.scheduler.remove(set(sequences))
         self.live = [seq for seq in self.live if seq not in sequences]
+        if self.flight:
+            self.flight[2].update(sequences)
+
+    def pause(self, *sequences):
+        self.remove(*sequences)
+        self.paused += sequences
+
+    def resume(self):
+        for seq in self.paused:
+            self.scheduler.add(seq)
+        self.live, self.paused = self.live + self.paused, []
 
     def step(self, paced_tokens=1000, glitch=False) -> dict[Sequence, int]:
         """With `glitch`, the first chunk writes NaN, as it would not if it were computed again."""
@@ -100,7 +112,7 @@ class Simulation:
         else:
             plan = self.scheduler.schedule(paced_tokens)
             assert plan.sequences
-        self.flight = (plan, self._compute(plan, glitch)) if plan and plan.sequences else None
+        self.flight = (plan, self._compute(plan, glitch), set()) if plan and plan.sequences else None
         if not self.overlaps:
             oldest, self.flight = self.flight, None
         shares = self._land(*oldest) if oldest else {}
@@ -131,10 +143,9 @@ class Simulation:
         self.last_drawn = [token for r in results for part in (r.scored, r.drawn) for token in part.token_ids]
         return results
 
-    def _land(self, plan, results: list[ChunkResult]) -> dict[Sequence, int]:
-        outcomes = [
-            each for each in zip(plan.sequences, plan.step.chunks, results, strict=True) if each[0].blocks
-        ]
+    def _land(self, plan, results: list[ChunkResult], removed: set[Sequence]) -> dict[Sequence, int]:
+        outcomes = zip(plan.sequences, plan.step.chunks, results, strict=True)
+        outcomes = [outcome for outcome in outcomes if outcome[0] not in removed]
         for seq, chunk, result in outcomes:
             self.scheduler.update(seq, len(chunk.token_ids), result)
         for seq, _, result in outcomes:
@@ -148,6 +159,7 @@ class Simulation:
         return {seq: len(chunk.token_ids) for seq, chunk, _ in outcomes}
 
     def drain(self):
+        self.resume()
         for _ in range(5000):
             if not self.live and not self.flight:
                 return
@@ -158,6 +170,11 @@ class Simulation:
         self.pool.check_integrity(seq.blocks for seq in self.scheduler.running)
         assert sorted(self.scheduler.running + self.scheduler.waiting) == sorted(self.live)
         assert self.live or self.pool.used == 0
+        assert all(queue == sorted(queue) for queue in (self.scheduler.running, self.scheduler.waiting))
+        if self.slots:
+            held = [seq.state for seq in self.scheduler.running]
+            slots = self.scheduler._states
+            assert sorted([*held, *slots._free, *slots._saved]) == list(range(len(self.slots)))
 
     def _write(self, seq: Sequence, chunk: Chunk, truth: list[int], glitch: bool):
         stop = chunk.position + len(chunk.token_ids)

@@ -75,6 +75,10 @@ def test_every_history_gives_each_sequence_its_solo_result(blocks, glitches, ove
                 arrive(sim, rng, known)
             if rng.random() < 0.08 and sim.live:
                 sim.remove(*rng.sample(sim.live, min(len(sim.live), rng.randint(1, 3))))
+            if rng.random() < 0.06 and sim.live:
+                sim.pause(*rng.sample(sim.live, min(len(sim.live), 2)))
+            if rng.random() < 0.3:
+                sim.resume()
             if rng.random() < 0.02:
                 sim.pool.forget_all()
             if rng.random() < 0.3 and model == "attention" and not overlaps:

@@ -240,18 +240,19 @@ class Loop:
         sequences = [seq for seq in job.outputs if self._owners.pop(seq, None)]
         self.stepper.remove(set(sequences))
         job.paused += sequences
-        job.call.when_caught_up(partial(self._inbox.put, partial(self._resume, job)))
+        # By its call: a reader that never returns must not keep the job, and so replaced weights, alive.
+        job.call.when_caught_up(partial(self._inbox.put, partial(self._resume, job.call)))
 
-    def _resume(self, job: Job) -> None:
-        sequences, job.paused = job.paused, []
-        for seq in sequences:
-            if seq in job.outputs:
+    def _resume(self, call: Call) -> None:
+        if job := self._jobs.get(call):
+            sequences, job.paused = job.paused, []
+            for seq in sequences:
                 self._enqueue(job, seq, seq.media.embeddings)
 
     def _await_swap(self, model: LoadedModel, accepted: Callable[[], None], swapped: Future[None]) -> None:
         self._replacement = (model, accepted, swapped)
-        for job in self._jobs.values():  # no reader may hold up the swap, and so all later calls
-            self._resume(job)
+        for call in self._jobs:  # no reader may hold up the swap, and so all later calls
+            self._resume(call)
 
     def _end(self, call: Call, error: BaseException | None = None, reason: str = "") -> None:
         if call.done:

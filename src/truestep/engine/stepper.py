@@ -14,11 +14,10 @@ from truestep.scheduling.block_pool import BlockPool
 from truestep.scheduling.pace import Pace
 from truestep.scheduling.scheduler import Plan, Scheduler
 from truestep.scheduling.sequence import Sequence
-from truestep.scheduling.states import States
+from truestep.scheduling.states import RecurrentStates, States
 from truestep.scores import Scores
 
 LEAST_STRIDE = 256  # tokens between the regular checkpoints of a recurrent state
-_ANY_POOLING = Pooling(modes=["cls"])
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +48,7 @@ class Stepper:
             config.max_num_seqs,
             config.max_num_batched_tokens,
             caching,
-            states=States(runner.states, config.block_size, stride) if runner.states else None,
+            states=RecurrentStates(runner.states, config.block_size, stride) if runner.states else States(),
             whole_prompts=runner.whole_prompts,
         )
         self.speculator = Speculator(config, self.scheduler, runner, executor, metrics)
@@ -85,11 +84,9 @@ class Stepper:
 
     def probe(self) -> str | None:
         """Run one token through the idle model: weights that have diverged may be finite, yet overflow."""
-        seq = Sequence(prompt_ids=[0], sampling=SamplingParams(), seed=0)
-        if self._embeds:
-            seq = Sequence(
-                prompt_ids=[0], sampling=SamplingParams(max_tokens=0), seed=0, pooling=_ANY_POOLING
-            )
+        sampling = SamplingParams(max_tokens=0 if self._embeds else 1)
+        pooling = Pooling(modes=["cls"]) if self._embeds else None
+        seq = Sequence(prompt_ids=[0], sampling=sampling, seed=0, pooling=pooling)
         self.scheduler.add(seq)
         (result,) = self._executor.finish(self._executor.launch(self.scheduler.schedule(1).step)).result()
         self.scheduler.remove({seq})

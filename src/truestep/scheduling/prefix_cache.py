@@ -18,7 +18,8 @@ class Hit:
 
 
 class PrefixCache:
-    def __init__(self, pool: BlockPool) -> None:
+    def __init__(self, pool: BlockPool, enabled: bool) -> None:
+        self.enabled = enabled  # else nothing is recorded, and so nothing is found
         self._pool = pool
         self._size = pool.block_size
 
@@ -47,6 +48,8 @@ class PrefixCache:
 
     def publish(self, seq: Sequence, attended: int) -> None:
         """Record the sequence's computed tokens. Finite logits came from the first `attended` of them."""
+        if not self.enabled:
+            return
         # Before linking, which may swap in twins that these logits say nothing about.
         for index in reversed(range(attended // self._size)):
             if seq.blocks[index].trusted:

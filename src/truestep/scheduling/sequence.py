@@ -1,11 +1,12 @@
 """One choice of one request, as the scheduler sees it."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from truestep.batch import NO_ADAPTER, Chunk, Draw
 from truestep.request import Constraint, Pooling, SamplingParams, Scoring
 from truestep.scheduling.block_pool import Block
-from truestep.scheduling.draws import adjustments, penalizes, random_key
+from truestep.scheduling.draws import Adjuster, penalizes, random_key
 from truestep.scheduling.media import Media
 from truestep.scheduling.pooler import Pooler
 from truestep.scores import Floats, Scores
@@ -30,7 +31,9 @@ class Sequence:
 
     # The scheduler's own state.
     arrival: int = 0
-    blocks: list[Block] = field(default_factory=list)
+    leader: "Sequence | None" = None  # it waits for this one...
+    led_to: int = 0  # ...to publish its tokens up to here
+    blocks: list[Block] = field(default_factory=list)  # empty unless it is running
     copied_from: Block | None = None  # the cached block that one of them began as
     computed: int = 0  # rows before this position need no more work
     cached: int = 0  # keys and values before it are in `blocks`; beyond `computed` if scores are missing
@@ -140,6 +143,14 @@ class Sequence:
         self.draft_ids = []
         return gained
 
+    def replace_output(self, start: int, token_ids: list[int]) -> None:
+        self._adjuster.rewind(self.output_ids, start)
+        self.output_ids[start:] = token_ids
+
+    @cached_property
+    def _adjuster(self) -> Adjuster:
+        return Adjuster(self.sampling, self.prompt_ids, self.stop_ids)
+
     def _after_prompt(self, start: int, stop: int) -> list[int]:
         split, length = len(self.prompt_ids), self.length
         return (
@@ -148,12 +159,9 @@ class Sequence:
         )
 
     def _draw(self, drafted: int) -> Draw:
-        output_ids = self.output_ids + self.draft_ids[:drafted] if drafted else self.output_ids
+        guesses = self.draft_ids[:drafted]
         # A guess that has left the grammar gets no mask, but then the draw before it rejects that guess.
-        mask = self.constraint.mask(output_ids) if self.constraint else None
+        mask = self.constraint.mask(self.output_ids + guesses) if self.constraint else None
         self.stuck |= self.constraint is not None and mask is None and not drafted
-        return Draw(
-            random_key(self.seed, self.choice, self.length + drafted),
-            adjustments(self.sampling, self.prompt_ids, output_ids, self.stop_ids),
-            mask,
-        )
+        key = random_key(self.seed, self.choice, self.length + drafted)
+        return Draw(key, self._adjuster.after(self.output_ids, guesses), mask)

@@ -1,13 +1,49 @@
 """Recurrent state: a slot for each running sequence, and checkpoints that let prefix hits count."""
 
+import sys
 from collections import OrderedDict
 
-from truestep.scheduling.block_pool import Block, shared_length
+from truestep.scheduling.block_pool import Block
 from truestep.scheduling.prefix_cache import Hit
 from truestep.scheduling.sequence import Sequence
 
 
 class States:
+    """A model without recurrent layers has none, and so can start and stop anywhere."""
+
+    capacity = sys.maxsize
+
+    def rewind(self, hit: Hit) -> int:
+        """The last position of the hit that computing can start from."""
+        return hit.computed
+
+    def start(self, seq: Sequence, hit: Hit) -> None:
+        """Give the sequence the state at `seq.computed`."""
+
+    def promise(self, leader: Sequence, computed: int, reach: int) -> int:
+        """The last position after `computed`, up to `reach`, that the leader will leave a start at; or 0."""
+        return reach
+
+    def next_stop(self, seq: Sequence) -> int:
+        """The furthest that one chunk may take the sequence."""
+        return seq.goal
+
+    def due(self, seq: Sequence, position: int) -> bool:
+        """Whether its state at this position is to be saved."""
+        return False
+
+    def save(self, seq: Sequence) -> None:
+        """After a chunk is published: keep the state, if that is due and there is a slot."""
+
+    def release(self, seq: Sequence) -> None:
+        """When it stops running."""
+
+    def take_copies(self) -> list[tuple[int, int]]:
+        """To be made in order, before the next step computes anything."""
+        return []
+
+
+class RecurrentStates(States):
     """A state cannot be rewound, so a hit counts only up to a block whose final state was saved.
 
     Sequences save one where a later one is likely to part from them, and every `stride` tokens.
@@ -23,14 +59,12 @@ class States:
         self._saved: OrderedDict[int, Block] = OrderedDict()  # least recent first
 
     def rewind(self, hit: Hit) -> int:
-        """The last position of the hit that has a checkpoint."""
         blocks = hit.computed // self._size
         while blocks and hit.shared[blocks - 1].state is None:
             blocks -= 1
         return blocks * self._size
 
     def start(self, seq: Sequence, hit: Hit) -> None:
-        """Give the sequence a slot that holds the state at `seq.computed`."""
         source = hit.shared[seq.computed // self._size - 1].state if seq.computed else None
         if source is not None:
             self._saved.move_to_end(source)
@@ -41,17 +75,15 @@ class States:
         partings = (hit.computed, seq.scoring.start - 1 if seq.scoring else 0, len(seq.prompt_ids) - 1)
         seq.checkpoints = {self._floor(position) for position in partings}
 
-    def promise(self, leader: Sequence, follower: Sequence, computed: int) -> bool:
-        """Have the leader save a state for the follower, if it can still reach one beyond `computed`."""
-        shared = shared_length(leader.keys(0, leader.goal), follower.keys(0, follower.goal))
-        scored = max(follower.scored, shared) if leader.scoring else follower.scored
-        position = self._floor(min(shared, follower.first_needed_row(scored)))
+    def promise(self, leader: Sequence, computed: int, reach: int) -> int:
+        position = self._floor(reach)
         if position > max(computed, leader.computed):
             leader.checkpoints.add(position)
-        return position > max(computed, leader.published) and position in leader.checkpoints
+        return (
+            position if position > max(computed, leader.published) and position in leader.checkpoints else 0
+        )
 
     def next_stop(self, seq: Sequence) -> int:
-        """The furthest that one chunk may take the sequence."""
         if self._stride is None:
             return seq.goal
         regular = seq.computed - seq.computed % self._stride + self._stride
@@ -61,7 +93,6 @@ class States:
         return self._stride is not None and (position % self._stride == 0 or position in seq.checkpoints)
 
     def save(self, seq: Sequence) -> None:
-        """After a chunk is published: keep the state, if this is a place for it and there is a slot."""
         if seq.computed and self.due(seq, seq.computed) and (self._free or self._saved):
             block = seq.blocks[seq.computed // self._size - 1]
             if block.state is None:
@@ -76,7 +107,6 @@ class States:
         seq.state = None
 
     def take_copies(self) -> list[tuple[int, int]]:
-        """To be made in order, before the next step computes anything."""
         copies, self._copies = self._copies, []
         return copies
 

@@ -35,7 +35,7 @@ class ModelDrafter(Drafter):
         self._costs = costs
         self._draft = draft
         self._price = draft.size  # of a draft step, as a share of the target's with as many rows
-        self._cache = PrefixCache(pool) if prefix_caching else None
+        self._cache = PrefixCache(pool, prefix_caching)
         self._shadows: dict[Sequence, Shadow] = {}
         # A sequence starts with the odds that the last one of its kind, greedy or not, ended with.
         self._inherited: defaultdict[bool, Odds] = defaultdict(lambda: Odds(PRIOR))
@@ -63,8 +63,7 @@ class ModelDrafter(Drafter):
         for seq in self._shadows.keys() - running:
             shadow = self._follow(seq, 0)
             self._inherited[seq.sampling.temperature == 0] = self._shadows.pop(seq).odds
-            if self._cache:
-                self._cache.retire(shadow.seq)
+            self._cache.retire(shadow.seq)
             self.pool.release(shadow.seq.blocks)
 
     def forget_all(self) -> None:
@@ -73,18 +72,17 @@ class ModelDrafter(Drafter):
     def _follow(self, seq: Sequence, room: int) -> Shadow:
         shadow = self._shadows.get(seq) or self._start(seq)
         shadow.follow()
-        if self._cache and not shadow.failed and shadow.seq.published < shadow.seq.computed:
+        if not shadow.failed and shadow.seq.published < shadow.seq.computed:
             self._cache.publish(shadow.seq, 0)
         shadow.room = 0 if shadow.failed else max(min(room, self._draft.max_positions + 1 - seq.length), 0)
         return shadow
 
     def _start(self, target: Sequence) -> Shadow:
         shadow = self._shadows[target] = Shadow(target, self._inherited[target.sampling.temperature == 0])
-        if self._cache:
-            seq, size = shadow.seq, self.pool.block_size
-            shared = self._cache.match(seq).shared[: (seq.length - 1) // size]
-            seq.blocks, seq.sealed = [self.pool.acquire(block) for block in shared], len(shared)
-            seq.computed = seq.cached = seq.published = len(shared) * size
+        seq, size = shadow.seq, self.pool.block_size
+        shared = self._cache.match(seq).shared[: (seq.length - 1) // size]
+        seq.blocks, seq.sealed = [self.pool.acquire(block) for block in shared], len(shared)
+        seq.computed = seq.cached = seq.published = len(shared) * size
         return shadow
 
     def _choose_first(self, shadows: list[Shadow], rows: int) -> list[Shadow]:
@@ -126,8 +124,7 @@ class ModelDrafter(Drafter):
         for (shadow, rows), result in zip(shares.items(), results, strict=True):
             if result.anomaly:
                 shadow.failed, shadow.room = True, 0
-                if self._cache:
-                    self._cache.purge(shadow.seq)
+                self._cache.purge(shadow.seq)
             else:
                 shadow.advance(rows, result, self._draft.target_vocab_size)
         if unit := self._costs.unit_seconds:

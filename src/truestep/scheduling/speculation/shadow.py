@@ -66,7 +66,7 @@ class Shadow:
             if guess != token:
                 break
             valid += 1
-        seq.output_ids[known:] = gained
+        seq.replace_output(known, gained)
         seq.computed = seq.cached = min(seq.computed, valid, seq.length - 1)
         self.guesses, self.chances, self._confidences = [], [], []
 
