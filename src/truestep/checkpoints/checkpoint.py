@@ -43,6 +43,7 @@ class Checkpoint:
     ) -> None:
         self.name = source.name
         self.folder = source.folder
+        self.config_file = str(Path(self.name) / CONFIG) if gguf is None else gguf.file.name  # for errors
         self.gguf_metadata = gguf.file.metadata if gguf else None  # it holds the tokenizer
         self.source = source
         self._rounding = rounding
@@ -50,14 +51,14 @@ class Checkpoint:
         self._settings = gguf.settings if gguf else source.read_json(CONFIG)
         self._hashes: list[Future[str]] = []
         scheme = self._settings.get("quantization_config")
-        self._packing = Packing.parse(scheme, self.name) if scheme else None
+        self._packing = Packing.parse(scheme, self.config_file) if scheme else None
         if rounding and (stored_as := self._quantized_as()):
             if rounding.strict:
                 raise ConfigError(
                     f"--quantization needs 16- or 32-bit weights, but {self.name} is {stored_as}"
                 )
             self._rounding = None
-        self.config = _parse_config(self._settings, self.name)
+        self.config = _parse_config(self._settings, self.config_file)
         self.eos_token_ids = self._read_eos_token_ids()
         if not source.on_hub:
             _ = self.tensors  # reading the headers is cheap, and finds a broken folder now
@@ -89,7 +90,10 @@ class Checkpoint:
             for name, tensor in shard.tensors.items():
                 if tensors.setdefault(name, tensor) is not tensor:
                     raise CheckpointError(f"{name} is in both {tensors[name].file.name} and {shard.name}")
-        return self._packing.gather(tensors) if self._packing else tensors
+        try:
+            return self._packing.gather(tensors) if self._packing else tensors
+        except CheckpointError as error:
+            raise CheckpointError(f"by the quantization_config in {self.config_file}, {error}") from error
 
     def tensors_to_load(self, naming: Naming) -> dict[str, StoredTensor]:
         """Under their current names, and rounded if that was asked for."""
@@ -205,7 +209,7 @@ def _parse_config(settings: dict[str, Any], name: str) -> Any:
     try:
         return CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(settings))  # it edits its input
     except Exception as error:  # its validators raise many types
-        raise CheckpointError(f"the config of {name} is not valid: {error}") from error
+        raise CheckpointError(f"the config in {name} is not valid: {error}") from error
 
 
 def _is_not_about_torch(record: logging.LogRecord) -> bool:

@@ -42,8 +42,11 @@ class TensorFile:
             self._stamp = _stamp(file)
             size = os.fstat(file.fileno()).st_size
             self.tensors = self._read_header(file, size)
-        for tensor in sorted(self.tensors.values(), key=lambda tensor: tensor.offset):
-            if tensor.offset + tensor.nbytes > size:
+        end = 0
+        for tensor in sorted(self.tensors.values(), key=lambda tensor: (tensor.offset, tensor.nbytes)):
+            if tensor.offset < end:
+                raise CheckpointError(f"{tensor} overlaps another tensor")
+            if (end := tensor.offset + tensor.nbytes) > size:
                 raise CheckpointError(f"{tensor} is cut short: the file is truncated or still being written")
 
     @contextmanager

@@ -52,6 +52,7 @@ class Weights:
         require_finite: bool = False,
     ) -> None:
         self.sites: dict[str, Site] = {}
+        self.config_file = checkpoint.config_file
         self._checkpoint = checkpoint
         self._backend = backend
         self._progress = progress or (lambda count: None)
@@ -161,10 +162,7 @@ class Weights:
         if self._unused:
             names = [str(tensor) for tensor in self._unused.values()]
             more = f" and {len(names) - 5} more" if len(names) > 5 else ""
-            raise CheckpointError(
-                f"{self._checkpoint.name} has tensors that its config has no use for: "
-                f"{', '.join(names[:5])}{more}"
-            )
+            raise CheckpointError(f"its config has no use for: {', '.join(names[:5])}{more}")
 
     def _is_empty_bias(self, name: str) -> bool:
         """AutoGPTQ gives every module that it packs a bias, of zeros if the model has none."""
@@ -197,7 +195,7 @@ class Weights:
         if name not in tensors:
             files = sorted({tensor.file.name for tensor in tensors.values()})
             where = files[0] if len(files) == 1 else f"all {len(files)} shards"
-            raise CheckpointError(f"{name} is missing from {where} of {self._checkpoint.name}")
+            raise CheckpointError(f"{name} is missing from {where}")
         tensors[name].require_shape(*shape)
         self._unused.pop(name, None)
         return tensors[name]

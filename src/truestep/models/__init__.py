@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from truestep.checkpoints.checkpoint import Checkpoint
+from truestep.checkpoints.checkpoint import CONFIG, Checkpoint
 from truestep.checkpoints.naming import Selection
 from truestep.checkpoints.weights import Weights
 from truestep.errors import CheckpointError
@@ -68,11 +68,11 @@ def check_supported(config: Any) -> None:
     if config.model_type not in FAMILIES:
         architecture = ", ".join(config.architectures or ["of this model"])
         raise CheckpointError(
-            f"the architecture {architecture} (model_type {config.model_type!r}) is not supported; "
-            f"supported: {', '.join(FAMILIES)}"
+            f"the architecture {architecture} (model_type {config.model_type!r} in {CONFIG}) "
+            f"is not supported; supported: {', '.join(FAMILIES)}"
         )
     if any(getattr(part, "is_heterogeneous", False) for part in (config, config.get_text_config())):
-        raise CheckpointError("per_layer_config is not supported")
+        raise CheckpointError(f"per_layer_config in {CONFIG} is not supported")
 
 
 def has_tower(config: Any) -> bool:
@@ -103,10 +103,13 @@ def load_parts(
     """Build the parts asked for, and check that the whole model has a use for every tensor."""
     family = _family(config)
     weights.select(Selection(family.naming, decoder, tower, head))
-    # A part that is left out is built too, from empty handles: that checks its tensors and lists its sites.
-    built_tower = family.load_tower(config, weights) if family.load_tower else None
-    built_decoder = family.load_text(config, weights)
-    weights.finish()
+    try:
+        # A part left out is built too, from empty handles: that checks its tensors and lists its sites.
+        built_tower = family.load_tower(config, weights) if family.load_tower else None
+        built_decoder = family.load_text(config, weights)
+        weights.finish()
+    except CheckpointError as error:
+        raise CheckpointError(f"cannot load the model that {weights.config_file} describes: {error}") from error
     return Model(built_decoder if decoder else None, built_tower if tower else None)
 
 

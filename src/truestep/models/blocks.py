@@ -7,6 +7,7 @@ from typing import Protocol, Self
 
 from truestep.checkpoints.weights import Weights
 from truestep.errors import CheckpointError
+from truestep.models.checks import require_epsilon
 from truestep.ops.protocol import Activation, Attention, Matrix, Ops, Rows, Vector
 
 # By their names in transformers.
@@ -55,6 +56,9 @@ class RmsNorm:
     weight: Vector
     eps: float
 
+    def __post_init__(self) -> None:
+        require_epsilon(self.eps)
+
     @classmethod
     def load(cls, weights: Weights, module: str, width: int, eps: float) -> Self:
         return cls(weights.vector({f"{module}.weight": width}), eps)
@@ -68,6 +72,9 @@ class LayerNorm:
     weight: Vector
     bias: Vector
     eps: float
+
+    def __post_init__(self) -> None:
+        require_epsilon(self.eps)
 
     @classmethod
     def load(cls, weights: Weights, module: str, width: int, eps: float) -> Self:

@@ -17,8 +17,8 @@ class Mixture:
         if config.num_experts_per_tok > config.num_experts:
             raise CheckpointError(f"num_experts_per_tok is more than the {config.num_experts} experts")
         width = config.hidden_size
+        self.router = Linear.load(weights, prefix, {"gate": config.num_experts}, width, bias=False)
         names = [f"{prefix}.experts.{index}" for index in range(config.num_experts)]
-        self.router = Linear.load(weights, prefix, {"gate": len(names)}, width, bias=False)
         self.experts = Experts(
             gate_up=[weights.expert({f"{x}.gate_proj": inner, f"{x}.up_proj": inner}, width) for x in names],
             down=[weights.expert({f"{x}.down_proj": width}, inner) for x in names],

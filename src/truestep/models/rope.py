@@ -27,7 +27,7 @@ _ONE = np.float32(1)
 def make_rope(parameters: Parameters, width: int, max_positions: int) -> Rope:
     """From the `rope_parameters` of a config, for heads whose first `width` columns turn."""
     kind = parameters.get("rope_type", "default")
-    if kind not in SCALINGS:
+    if not isinstance(kind, str) or kind not in SCALINGS:
         raise CheckpointError(f"rope_type {kind!r} is not supported; supported: {', '.join(SCALINGS)}")
     for name in ("mrope_section", "interleaved", "rope_interleaved"):
         if parameters.get(name):

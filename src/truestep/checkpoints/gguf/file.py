@@ -73,13 +73,12 @@ class GgufFile(TensorFile):
         alignment = self.metadata.get("general.alignment", 32)
         if type(alignment) is not int or alignment < 1:
             raise ValueError(f"general.alignment is {alignment!r}")
-        end = start = fields.position + -fields.position % alignment
+        start = fields.position + -fields.position % alignment
         tensors: dict[str, StoredTensor] = {}
-        for name, sizes, type_id, offset in sorted(entries, key=lambda entry: entry[3]):
-            if name in tensors or start + offset < end:
-                raise ValueError(f"{name} repeats or overlaps another tensor")
+        for name, sizes, type_id, offset in entries:
+            if name in tensors:
+                raise ValueError(f"{name} is in it twice")
             tensors[name] = self._describe_tensor(name, tuple(reversed(sizes)), type_id, start + offset)
-            end = start + offset + tensors[name].nbytes
         return tensors
 
     def _describe_tensor(self, name: str, shape: tuple[int, ...], type_id: int, offset: int) -> GgufTensor:
