@@ -80,7 +80,7 @@ def test_the_digest_follows_content_and_scale(adapter, saved, sites):
 )
 def test_a_field_is_refused_by_name(adapter, sites, field, value):
     edit_json(adapter / CONFIG, **{field: value})
-    with pytest.raises(CheckpointError, match=rf"adapter: .*\b{field}\b"):
+    with pytest.raises(CheckpointError, match=rf"adapter_config.json describes: .*\b{field}\b"):
         load_adapter(str(adapter), sites, 4)
 
 

@@ -86,6 +86,14 @@ def test_a_packed_checkpoint(tmp_path, method):
         survive(folder / name, lambda: serve(folder))
 
 
+@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json", "generation_config.json"])
+def test_a_small_file_that_is_cut_short(tmp_path, name):
+    file = save_family(tmp_path, "gpt2") / name
+    file.write_bytes(file.read_bytes()[:40])
+    with pytest.raises(CheckpointError, match=f"cannot read {name}"):
+        serve(tmp_path)
+
+
 def test_a_gguf_file(tmp_path):
     source = save_family(tmp_path / "source", "llama", **SMALL)
     (tmp_path / "gguf").mkdir()

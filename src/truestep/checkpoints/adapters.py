@@ -54,7 +54,9 @@ def load_adapter(path: str, sites: Mapping[str, Site], max_rank: int, root: Path
                     (site, _read_change(module, halves[module], site, config, max_rank))
                 )
     except CheckpointError as error:
-        raise CheckpointError(f"cannot load the adapter that {Path(path) / CONFIG} describes: {error}") from error
+        raise CheckpointError(
+            f"cannot load the adapter that {Path(path) / CONFIG} describes: {error}"
+        ) from error
     changes |= {matrix: _fuse(parts[matrix]) for matrix in sorted(parts)}
     to_tower = {matrix: changes[matrix] for matrix in sorted(parts) if parts[matrix][0][0].in_tower}
     return Adapter(changes, _digest(changes), _digest(to_tower) if to_tower else None, to_tower)

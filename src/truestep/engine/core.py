@@ -21,6 +21,7 @@ from truestep.engine.embedding import Embedder
 from truestep.engine.fingerprints import Fingerprints
 from truestep.engine.loop import Loop
 from truestep.engine.opening import (
+    check_vocabulary,
     context_length,
     embedding_recipe,
     load_image_prompts,
@@ -52,6 +53,8 @@ class EngineCore:
         recipe = embedding_recipe(config, checkpoint)
         self.config = config = changed(config, task="embed" if recipe else "generate")
         self.tokenizer = load_tokenizer(checkpoint)
+        if self.tokenizer.eos_token_id is not None:  # Qwen3.5 names the end of a turn nowhere else
+            checkpoint.eos_token_ids |= {self.tokenizer.eos_token_id}
         image_prompts = load_image_prompts(config, checkpoint, self.tokenizer)
         caches_scores = config.enable_prefix_caching and config.task == "generate"
         score_bytes = cached_scores.bytes_per_token(config.limits.max_logprobs) * caches_scores
@@ -67,11 +70,7 @@ class EngineCore:
         self.vocab_size = runner.model.decoder.vocab_size
         self._sites = runner.model.sites  # the same for every version of the weights
         try:
-            if self.tokenizer.size > self.vocab_size:
-                raise CheckpointError(
-                    f"the tokenizer of {config.model} has {self.tokenizer.size} tokens, "
-                    f"but the model's vocabulary has only {self.vocab_size}"
-                )
+            check_vocabulary(checkpoint, self.tokenizer, self.vocab_size)
             self.max_model_len, source = context_length(config, runner, recipe)
             self.description = self._describe()
             self._fingerprints = Fingerprints(runner, self.tokenizer, self.max_model_len)

@@ -1,6 +1,6 @@
 """What an engine reads from a checkpoint besides its weights, checked against the settings."""
 
-from truestep.checkpoints.checkpoint import Checkpoint
+from truestep.checkpoints.checkpoint import SMALL_FILES, Checkpoint
 from truestep.checkpoints.rounding import Rounding
 from truestep.checkpoints.sentence import Recipe, default_recipe, read_recipe
 from truestep.config import NGRAM, EngineConfig, flag
@@ -45,7 +45,22 @@ def context_length(config: EngineConfig, runner: Runner, recipe: Recipe | None) 
 def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
     if checkpoint.gguf_metadata:
         return Tokenizer.from_gguf(checkpoint.gguf_metadata, checkpoint.name)
-    return Tokenizer.load(checkpoint.folder)
+    try:
+        return Tokenizer.load(checkpoint.folder)
+    except CheckpointError:
+        for file in SMALL_FILES:  # transformers does not say which file it could not parse
+            if file.endswith(".json"):
+                checkpoint.source.read_json(file)
+        raise
+
+
+def check_vocabulary(checkpoint: Checkpoint, tokenizer: Tokenizer, vocab_size: int) -> None:
+    """Special tokens may lie beyond the model's vocabulary, as the image token of Gemma 3 1B does."""
+    if any(tokenizer.spelling.spell(token, skip_special=True) for token in range(vocab_size, tokenizer.size)):
+        raise CheckpointError(
+            f"the tokenizer of {checkpoint.name} has {tokenizer.size} tokens, "
+            f"but the model's vocabulary has only {vocab_size}"
+        )
 
 
 def open_draft(config: EngineConfig, tokenizer: Tokenizer) -> Checkpoint | None:

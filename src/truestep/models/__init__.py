@@ -109,7 +109,9 @@ def load_parts(
         built_decoder = family.load_text(config, weights)
         weights.finish()
     except CheckpointError as error:
-        raise CheckpointError(f"cannot load the model that {weights.config_file} describes: {error}") from error
+        raise CheckpointError(
+            f"cannot load the model that {weights.config_file} describes: {error}"
+        ) from error
     return Model(built_decoder if decoder else None, built_tower if tower else None)
 
 
