@@ -1,5 +1,7 @@
 import random
 import re
+import select
+import socket
 
 import llguidance
 import numpy as np
@@ -99,8 +101,20 @@ def test_a_choice_that_breaks_the_lexer_fails_alone(grammars, tokenizer, monkeyp
     letters = [tokenizer.encode(letter)[0] for letter in "ab"]
     innocent, guilty = grammar(), grammar()
     assert innocent.mask([]) is not None
-    assert guilty.mask(random.Random(0).choices(letters, k=5000)) is None
+    hard = random.Random(0).choices(letters, k=5000)
+    assert guilty.mask(hard) is None
     assert letters[0] in allowed(innocent.mask(letters))
+    monkeypatch.delattr(type(grammar), "renew")  # it holds up every request, so once is enough
+    assert grammar().mask(hard) is None
+
+
+def test_a_long_forced_text_is_followed_but_tokenised_only_at_its_start(grammars, tokenizer, monkeypatch):
+    text = "The ferry to Zürich leaves at nine. " * 80
+    grammar, ids, lengths = grammars.compile({"choice": [text]}), tokenizer.encode(text), []
+    encode = tokenizer.encode
+    monkeypatch.setattr(tokenizer, "encode", lambda x, **how: lengths.append(len(x)) or encode(x, **how))
+    assert random_walk(grammar, 0, 1000) == ids
+    assert max(lengths) < len(text) / 4
 
 
 def test_long_chains_of_references_overflow_no_stack(grammars, tokenizer):
@@ -112,6 +126,15 @@ def test_long_chains_of_references_overflow_no_stack(grammars, tokenizer):
         {"grammar": f'start: T0\n{terminals}T8000: "1"'},
     ):
         assert accepts(grammars.compile(given), tokenizer.encode("1"))
+
+
+def test_a_reference_reaches_no_file_and_no_host(grammars, tmp_path):
+    (file := tmp_path / "schema.json").write_text('{"const": 1}')
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        for target in (str(file), file.as_uri(), f"http://127.0.0.1:{listener.getsockname()[1]}/schema.json"):
+            with pytest.raises(InvalidRequestError, match="cannot be enforced"):
+                grammars.compile({"json": {"$ref": target}})
+        assert select.select([listener], [], [], 0) == ([], [], [])
 
 
 def nested(levels):
@@ -130,6 +153,7 @@ def nested(levels):
         ({"json": {"const": {1}}}, "not JSON serializable"),
         ({"json": nested(33)}, "more than 32 deep"),
         ({"json": {"enum": [[]] * 50_001}}, "the limit is 50000"),
+        ({"choice": ["a" * 1_000_001]}, "the limit is 1000000"),
         ({"json": "{"}, "cannot be read"),
         ({"json": 7}, "must be a JSON schema"),
         ({"regex": "("}, "unclosed group"),

@@ -137,6 +137,18 @@ def test_a_hopeless_text_is_refused_without_encoding(both, monkeypatch):
         tokenizer.encode("hello " * 100_000, max_tokens=100)
 
 
+@pytest.mark.parametrize("unit", ["hello ", "龘"])
+def test_a_text_without_a_bound_is_refused_by_its_start(unit, monkeypatch):
+    backend = byte_level()
+    backend.normalizer = normalizers.Strip()
+    tokenizer, lengths = wrap(backend), []
+    encode = tokenizer._encode
+    monkeypatch.setattr(tokenizer, "_encode", lambda x, **how: lengths.append(len(x)) or encode(x, **how))
+    with pytest.raises(InvalidRequestError, match=r"at least \d+ tokens"):
+        tokenizer.encode(unit * 100_000, max_tokens=100)
+    assert sum(lengths) < 10_000
+
+
 def test_a_text_that_fits_is_never_refused(both):
     tokenizer, reference = both
     longest = tokenizer.token_text(max(reference.get_vocab().items(), key=lambda item: len(item[0]))[1])
@@ -153,7 +165,7 @@ def test_pipelines_that_shrink_text_are_not_refused():
     eats.add_special_tokens([AddedToken("<m>", lstrip=True)])
     composes.normalizer = normalizers.NFC()
     fuses = Backend(models.BPE({"?": 0}, [], unk_token="?", fuse_unk=True))
-    spaces = " \u2003" * 500 + "<m>"
+    spaces = " \u2003" * 5000 + "<m>"
     cases = [(strips, spaces), (splits, spaces), (eats, spaces), (fuses, spaces)]
     for backend, text in [*cases, (composes, "\u03b1\u0313\u0300\u0345" * 100)]:
         ids = backend.encode(text).ids

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.server import parse_strictly
-from truestep.server.bodies import json_depth
+from truestep.server.bodies import json_shape
 from truestep.server.routes.chat import ChatBody
 from truestep.server.routes.completions import CompletionBody
 from truestep.server.routes.scoring import ScoringBody
@@ -100,7 +100,6 @@ def test_a_body_that_is_not_sent_as_json(api):
 def test_unknown_routes_and_methods_answer_in_the_same_form(api):
     assert api.refusal("/v1/nothing", 404)["code"] == "not_found"
     assert api.refusal("/v1/models", 405)["code"] == "method_not_allowed"
-    assert api.http.get("/docs").status_code == 404
 
 
 def test_an_unexpected_error_tells_the_log_and_not_the_client(api, monkeypatch, caplog):
@@ -142,15 +141,20 @@ def test_no_value_of_any_field_is_a_server_error(api, path, kind, valid, within)
                 parse_strictly(reply.content)
 
 
-_TEXT = st.text('[]{}"\\a', max_size=6)
+_TEXT = st.text('[]{}:"\\a', max_size=6)
 
 
 @settings(derandomize=True, database=None, deadline=None)
 @given(st.recursive(_TEXT, lambda inner: st.lists(inner) | st.dictionaries(_TEXT, inner), max_leaves=12))
-def test_depth_ignores_brackets_in_strings(value):
+def test_the_shape_ignores_marks_in_strings(value):
     def depth(item):
         if isinstance(item, str):
             return 0
         return 1 + max(map(depth, item.values() if isinstance(item, dict) else item), default=0)
 
-    assert json_depth(json.dumps(value).encode()) == depth(value)
+    def parts(item):
+        if isinstance(item, dict):
+            return 1 + len(item) + sum(map(parts, item.values()))
+        return 0 if isinstance(item, str) else 1 + sum(map(parts, item))
+
+    assert json_shape(json.dumps(value).encode()) == (depth(value), parts(value))

@@ -1,10 +1,21 @@
 import json
+import re
+import socket
+import threading
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from PIL import Image
 
+from tests.server.pictures import CHAT, asking
 from tests.support.server import ENDLESS, eventually, serving
+from tests.support.tools import tool
 from truestep.config import Limits
+from truestep.engine.validation import Validator
+from truestep.server.bodies import LARGE_BODY
+from truestep.server.routes.completions import CompletionBody
+from truestep.server.settings import ServerSettings
 
 PATH = "/v1/completions"
 JSON = {"Content-Type": "application/json"}
@@ -12,8 +23,10 @@ JSON = {"Content-Type": "application/json"}
 
 @pytest.fixture(scope="module")
 def small(tiny_model):
-    limits = Limits(max_score_entries=1000)
-    with serving(tiny_model, kv_cache_tokens=256, max_body_size=4096, limits=limits) as served:
+    lowered = ("max_choices", "max_stop_strings", "max_stop_length", "max_schema_depth")
+    limits = Limits(max_n=1, max_score_entries=1000, max_logprobs=10, **dict.fromkeys(lowered, 2))
+    options = {"kv_cache_tokens": 256, "max_body_size": 4096, "max_json_depth": 6}
+    with serving(tiny_model, limits=limits, **options) as served:
         yield served
 
 
@@ -35,9 +48,97 @@ def test_a_default_limit_is_named_in_its_error(api, allowed, refused, flag):
     assert flag in api.refusal(PATH, **body | refused)["message"]
 
 
-def test_a_limit_can_be_changed(small):
-    error = small.refusal("/v1/logprobs", prompt=[300], responses=[[301] * 101], top_logprobs=10)
-    assert "--max-score-entries" in error["message"]
+def test_the_defaults_that_are_too_slow_to_reach():
+    limits = Limits()
+    assert (limits.max_waiting_calls, limits.max_lora_rank, ServerSettings().drain_seconds) == (1024, 256, 30)
+
+
+def test_the_default_limits_on_images_and_schemas(seeing):
+    def refusal(messages, **fields):
+        return seeing.refusal(CHAT, messages=messages, **fields)["message"]
+
+    assert "32 (--max-images)" in refusal(asking(*["never opened"] * 33))
+    assert "--max-image-pixels is 64000000" in refusal(asking(b"P4 8001 8000 "))  # a header and no pixels
+    deep = json.loads('{"items": ' * 32 + "{}" + "}" * 32)
+    for fields in ({"structured_outputs": {"json": deep}}, {"tools": [tool("f", parameters=deep)]}):
+        assert "32 deep (--max-schema-depth)" in refusal(asking(Image.new("RGB", (32, 32))), **fields)
+
+
+@pytest.mark.parametrize(
+    ("refused", "flag"),
+    [
+        ({"prompt": [300] * 102, "prompt_logprobs": 10}, "--max-score-entries"),
+        ({"n": 2}, "--max-n"),
+        ({"prompt": ["a"] * 3}, "--max-choices"),
+        ({"stop": ["a"] * 3}, "--max-stop-strings"),
+        ({"stop": "abc"}, "--max-stop-length"),
+        ({"logprobs": 11}, "--max-logprobs"),
+        ({"structured_outputs": {"json": {"items": {"items": {}}}}}, "--max-schema-depth"),
+        ({"metadata": [[[[[[]]]]]]}, "--max-json-depth"),
+    ],
+)
+def test_a_limit_can_be_changed(small, refused, flag):
+    assert flag in small.refusal(PATH, **{"prompt": "Hi"} | refused)["message"]
+
+
+def test_a_body_over_32_mib_is_refused_before_it_is_sent(api):
+    with socket.create_connection(api.server.listener.getsockname(), timeout=60) as connection:
+        connection.sendall(f"POST {PATH} HTTP/1.1\r\nHost: x\r\nContent-Length: {2**25 + 1}\r\n\r\n".encode())
+        assert connection.recv(12) == b"HTTP/1.1 413"
+
+
+def test_a_body_of_countless_arrays_is_refused_before_they_are_built(api):
+    body = b'{"prompt": [%s[]]}' % (b"[]," * 2**20)
+    tracemalloc.start()
+    reply = api.http.post(PATH, content=body, headers=JSON)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert reply.status_code == 413 and "--max-body-size" in reply.text
+    assert peak < 12 * len(body)
+
+
+def test_a_large_body_is_checked_off_the_event_loop_and_answered_alike(api, monkeypatch):
+    threads = []
+
+    def note(kind, name):
+        usual = getattr(kind, name)
+        monkeypatch.setattr(kind, name, lambda *x: threads.append(threading.current_thread()) or usual(*x))
+
+    def post(body, padding):
+        reply = api.http.post(PATH, content=body.ljust(padding), headers=JSON).json()
+        return reply.get("choices") or reply["error"]
+
+    bodies = ['{"prompt": "Hi", "seed": 1}', '{"prompt": "Hi", "n": "1"}', '{"oops": 1}', "[]", "{}"]
+    expected = [post(body, 0) for body in bodies]
+    note(CompletionBody, "model_validate")
+    note(Validator, "complete")
+    assert [post(body, LARGE_BODY + 1) for body in bodies] == expected
+    assert len(threads) == 6 and all(re.match("asyncio|uvloop", thread.name) for thread in threads)
+
+
+def test_options_that_prompts_share_are_checked_once(api, monkeypatch):
+    checked, usual = [], Validator.token_ids
+    monkeypatch.setattr(Validator, "token_ids", lambda *given: checked.append(given[1]) or usual(*given))
+    api.events(PATH, prompt=[[300]] * 3, max_tokens=1, logit_bias={"5": 1}, resume={"seed": 1})
+    assert sorted(checked) == ["logit_bias", "prompt", "prompt", "prompt", "stop_token_ids"]
+
+
+def test_of_many_prompts_the_one_that_is_too_long_is_named(api):
+    message = api.refusal(PATH, prompt=["Hi", " a" * 600, " a" * 700])["message"]
+    assert re.findall(r"\d+", message) == ["1", "600", "512"]
+
+
+def test_more_messages_than_tokens_are_refused_before_the_template_runs(api):
+    messages = [{"role": "user", "content": ""}] * 513
+    assert "513 messages" in api.refusal(CHAT, messages=messages)["message"]
+    api.post(CHAT, messages=messages, truncate_prompt_tokens=10, max_tokens=1)
+
+
+def test_a_large_call_is_fed_gradually_so_a_later_one_gets_its_turn(tiny_model):
+    large = ENDLESS | {"max_tokens": 20, "stream": True}
+    with serving(tiny_model, max_num_seqs=2) as api, api.http.stream("POST", PATH, json=large):
+        api.complete("Hi", max_tokens=1)
+        assert api.metric("truestep:num_requests_waiting") > 2048 / 2
 
 
 def test_the_body_limit_holds_with_or_without_a_declared_length(small):

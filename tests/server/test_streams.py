@@ -2,6 +2,7 @@ import asyncio
 import itertools
 import json
 import socket
+import threading
 from types import SimpleNamespace
 
 import openai
@@ -12,6 +13,9 @@ from transformers import AutoTokenizer
 
 from tests.support.models import save_tiny_llama
 from tests.support.server import ENDLESS, NAME, eventually, serving
+from truestep.errors import EngineStoppedError
+from truestep.server.bodies import LARGE_BODY
+from truestep.server.context import RequestContext
 from truestep.server.generation import in_opening_order
 
 PATH = "/v1/completions"
@@ -138,12 +142,34 @@ def is_idle(api):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_dropped_client_stops_its_work(api, stream):
-    before = api.metric("truestep:generation_tokens_total")
+def test_a_dropped_client_stops_its_work_within_a_step(api, stream, monkeypatch):
+    loop, steps, aborted = api.engine._loop, [], threading.Event()
+    step, abort = loop.stepper.step, loop.abort
+    monkeypatch.setattr(loop, "abort", lambda call: (abort(call), aborted.set()))
+    monkeypatch.setattr(loop.stepper, "step", lambda: (steps.append(aborted.wait(60)), step())[1])
     with send_and_hold(api, ENDLESS | {"stream": stream}):
-        eventually(lambda: api.metric("truestep:generation_tokens_total") > before)
+        eventually(lambda: loop.scheduler.waiting)
     eventually(lambda: is_idle(api))
-    assert api.metric("truestep:generation_tokens_total") - before < 16 * 128 * 500
+    assert steps in ([], [True])
+
+
+def test_a_client_that_leaves_while_its_call_is_checked_starts_no_work(api, monkeypatch):
+    calls, checking, left, submit = [], threading.Event(), threading.Event(), api.engine.submit
+    close = RequestContext.close
+
+    def submit_late(requests):
+        checking.set()
+        left.wait(60)
+        calls.append(submit(requests))
+        return calls[0]
+
+    monkeypatch.setattr(api.engine, "submit", submit_late)
+    monkeypatch.setattr(RequestContext, "close", lambda context: (close(context), left.set()))
+    with send_and_hold(api, ENDLESS | {"user": "x" * LARGE_BODY}):
+        assert checking.wait(60)
+    eventually(lambda: calls and calls[0].done)
+    with pytest.raises(EngineStoppedError, match="aborted"):
+        calls[0].result()
 
 
 def test_five_hundred_dropped_clients_leave_nothing_behind(api, caplog):

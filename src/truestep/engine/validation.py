@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
+from typing import NamedTuple
 
 import numpy as np
 
@@ -45,6 +46,14 @@ def _number(name: str, value: object, least: float, most: float = math.inf, abov
     return number
 
 
+class _TokenRules(NamedTuple):
+    """The options that may be as long as the vocabulary. A call's requests mostly share theirs."""
+
+    logit_bias: dict[int, float]
+    stop_token_ids: list[int]
+    all_stop: bool
+
+
 @dataclass(frozen=True, kw_only=True)
 class Validator:
     limits: Limits
@@ -62,20 +71,24 @@ class Validator:
                 f"but the limit is {self.limits.max_choices} (--max-choices)"
             )
 
+    def check_scores(self, positions: int, top_k: int) -> None:
+        self._check_entries(positions * self._top_k("top_k", top_k))
+
     def complete(self, requests: Sequence[Request]) -> list[Request]:
         """The requests with plain ids, a seed, `max_tokens`, and prompt scores asked for by `scoring`."""
         if not requests:
             raise InvalidRequestError("there is no prompt", "prompt")
         sampled = (r.sampling for r in requests if not r.pooling)  # embeddings have a limit of their own
         self.check_choices(sum(_integer("n", each.n, 1, self.limits.max_n, "max_n") for each in sampled))
-        completed = [self._request(request) for request in requests]
-        entries = sum(map(_score_entries, completed))
-        if entries > self.limits.max_score_entries:
-            raise InvalidRequestError(
-                f"the call asks for {entries} log-probabilities (positions × K), "
-                f"but the limit is {self.limits.max_score_entries} (--max-score-entries)"
-            )
-        return completed
+        rules: dict[tuple[int, int], _TokenRules] = {}
+        completed = []
+        for request in requests:
+            if (key := (id(request.sampling.logit_bias), id(request.sampling.stop_token_ids))) not in rules:
+                rules[key] = self._token_rules(request.sampling)
+            completed.append(self._request(request, rules[key]))
+        self._check_entries(sum(map(_score_entries, completed)))
+        # Last, since it is most of the work.
+        return [replace(each, prompt_ids=self.token_ids("prompt", each.prompt_ids)) for each in completed]
 
     def token_ids(self, name: str, ids: Iterable[object]) -> list[int]:
         if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
@@ -88,11 +101,18 @@ class Validator:
             )
         return plain
 
-    def _request(self, request: Request) -> Request:
+    def _check_entries(self, entries: int) -> None:
+        if entries > self.limits.max_score_entries:
+            raise InvalidRequestError(
+                f"the call asks for {entries} log-probabilities (positions × K), "
+                f"but the limit is {self.limits.max_score_entries} (--max-score-entries)"
+            )
+
+    def _request(self, request: Request, rules: _TokenRules) -> Request:
         length = len(request.prompt_ids)
         if not length:
             raise InvalidRequestError("the prompt is empty", "prompt")
-        sampling = self._sampling(request.sampling, length)
+        sampling = self._sampling(request.sampling, rules, length)
         if request.grammar or sampling.structured_outputs is not None:
             for name in ("min_tokens", "ignore_eos"):
                 if getattr(sampling, name):
@@ -112,7 +132,6 @@ class Validator:
                 raise InvalidRequestError(f"{name} must be text", name)
         return replace(
             request,
-            prompt_ids=self.token_ids("prompt", request.prompt_ids),
             resumed=request.resumed and self._resumed(request.resumed, sampling),
             sampling=sampling,
             scoring=scoring and self._scoring(scoring, length),
@@ -127,15 +146,22 @@ class Validator:
             raise InvalidRequestError("a choice that has reached max_tokens cannot be resumed", "resume")
         return resumed
 
-    def _sampling(self, given: SamplingParams, prompt_length: int) -> SamplingParams:
-        max_tokens = self.room_for(given.max_tokens, prompt_length)
-        min_tokens = _integer("min_tokens", given.min_tokens, 0, max_tokens)
-        stop_ids = frozenset(self.token_ids("stop_token_ids", given.stop_token_ids or ()))
-        if min_tokens and len(stop_ids | self.eos_token_ids) >= self.vocab_size:
-            raise InvalidRequestError("min_tokens cannot be reached when every token stops", "min_tokens")
+    def _token_rules(self, given: SamplingParams) -> _TokenRules:
+        stop_ids = set(self.token_ids("stop_token_ids", given.stop_token_ids or ()))
         if not isinstance(biases := given.logit_bias or {}, Mapping):
             raise InvalidRequestError("logit_bias must map token ids to numbers", "logit_bias")
-        values = [_number("logit_bias", value, -100, 100) for value in biases.values()]
+        values = (_number("logit_bias", value, -100, 100) for value in biases.values())
+        return _TokenRules(
+            logit_bias=dict(zip(self.token_ids("logit_bias", biases), values, strict=True)),
+            stop_token_ids=sorted(stop_ids),
+            all_stop=len(stop_ids | self.eos_token_ids) >= self.vocab_size,
+        )
+
+    def _sampling(self, given: SamplingParams, rules: _TokenRules, prompt_length: int) -> SamplingParams:
+        max_tokens = self.room_for(given.max_tokens, prompt_length)
+        min_tokens = _integer("min_tokens", given.min_tokens, 0, max_tokens)
+        if min_tokens and rules.all_stop:
+            raise InvalidRequestError("min_tokens cannot be reached when every token stops", "min_tokens")
         seed = secrets.randbits(63) if given.seed is None else given.seed
         return replace(
             given,
@@ -148,10 +174,10 @@ class Validator:
             presence_penalty=_number("presence_penalty", given.presence_penalty, -2, 2),
             frequency_penalty=_number("frequency_penalty", given.frequency_penalty, -2, 2),
             repetition_penalty=_number("repetition_penalty", given.repetition_penalty, 0, above=True),
-            logit_bias=dict(zip(self.token_ids("logit_bias", biases), values, strict=True)),
+            logit_bias=rules.logit_bias,
             seed=_integer("seed", seed, -(2**63), 2**64 - 1),
             stop=self._stop_strings(given.stop),
-            stop_token_ids=sorted(stop_ids),
+            stop_token_ids=rules.stop_token_ids,
             ignore_eos=_boolean("ignore_eos", given.ignore_eos),
             skip_special_tokens=_boolean("skip_special_tokens", given.skip_special_tokens),
             logprobs=self._optional_top_k("logprobs", given.logprobs),
@@ -173,14 +199,15 @@ class Validator:
 
     def _stop_strings(self, given: str | Sequence[str] | None) -> tuple[str, ...]:
         stops = tuple(given) if isinstance(given, list | tuple) else () if given is None else (given,)
-        if not all(isinstance(stop, str) and stop for stop in stops):
-            raise InvalidRequestError("each stop string must be text, and not empty", "stop")
-        for what, size, limit in (
-            ("stop strings", len(stops), "max_stop_strings"),
-            ("characters in a stop string", max(map(len, stops), default=0), "max_stop_length"),
-        ):
+
+        def check(size: int, what: str, limit: str) -> None:
             if size > (most := getattr(self.limits, limit)):
                 raise InvalidRequestError(f"{size} {what}, but the limit is {most} ({flag(limit)})", "stop")
+
+        check(len(stops), "stop strings", "max_stop_strings")
+        if not all(isinstance(stop, str) and stop for stop in stops):
+            raise InvalidRequestError("each stop string must be text, and not empty", "stop")
+        check(max(map(len, stops), default=0), "characters in a stop string", "max_stop_length")
         return tuple(map(str, stops))
 
     def _top_k(self, name: str, given: int) -> int:

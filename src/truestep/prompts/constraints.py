@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 _MARKS = "{[(:"
 _STACK_BYTES_A_MARK = 6 << 10
 _MAX_MARKS = 50_000
+# Compiling takes about a hundred times its size in memory, and the last grammars are kept.
+_MAX_CHARACTERS = 1_000_000
 _sizing_stack = threading.Lock()
 
 
@@ -27,9 +29,12 @@ class Compiled:
     """Calling it starts a choice. All its choices share one lexer, which builds its states on demand."""
 
     def __init__(self, vocabulary: Vocabulary, source: str) -> None:
+        if len(source) > _MAX_CHARACTERS:
+            raise ValueError(f"it has {len(source)} characters, but the limit is {_MAX_CHARACTERS}")
         if (marks := sum(map(source.count, _MARKS))) > _MAX_MARKS:
             raise ValueError(f"it has {marks} brackets and colons, but the limit is {_MAX_MARKS}")
         self.eos_token_ids = vocabulary.eos_token_ids
+        self.dead_end: list[int] | None = None  # the last ids that even a new lexer could not follow
         self._vocabulary, self._source = vocabulary, source
         self._stack_bytes = (8 << 20) + (marks * _STACK_BYTES_A_MARK & -(1 << 16))  # in whole pages
         self.renew()
@@ -68,12 +73,17 @@ class Follower:
     def mask(self, output_ids: Sequence[int]) -> Mask | None:
         ids = output_ids if isinstance(output_ids, list) else list(output_ids)
         mask = self._follow(ids)
-        if mask is None and self._matcher.is_error():
-            # The shared lexer may have been filled up or broken by another choice.
-            with suppress(RuntimeError):  # no thread could be started
-                self._grammar.renew()
-            self._restart()
-            return self._follow(ids)
+        if mask is not None or not self._matcher.is_error():
+            return mask
+        if (dead_end := self._grammar.dead_end) is not None and ids[: len(dead_end)] == dead_end:
+            return None
+        # The shared lexer may have been filled up or broken by another choice.
+        with suppress(RuntimeError):  # no thread could be started
+            self._grammar.renew()
+        self._restart()
+        mask = self._follow(ids)
+        if self._matcher.is_error():
+            self._grammar.dead_end = ids.copy()
         return mask
 
     def _restart(self) -> None:

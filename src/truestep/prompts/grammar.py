@@ -71,7 +71,8 @@ class Grammars:
                 case [("regex", str(pattern))] if pattern:
                     return {"lark_grammar": f"start: /{regex_to_lark(pattern, use_ascii='d')}/"}
                 case [("choice", [*texts])] if texts and all(isinstance(text, str) for text in texts):
-                    return {"lark_grammar": f"start: CHOICE\nCHOICE: {' | '.join(map(literal, texts))}"}
+                    literals = json.dumps(texts, separators=(" | ", ""))[1:-1]
+                    return {"lark_grammar": f"start: CHOICE\nCHOICE: {literals}"}
                 case [("grammar", str(text))]:
                     return {"lark_grammar": grammar_from("grammar", text)}
         except InvalidRequestError:

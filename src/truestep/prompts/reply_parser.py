@@ -14,7 +14,8 @@ T = TypeVar("T")
 Reading = Generator[None, None, T]  # yields when it needs more text
 
 _PYTHON_TAG = "<|python_tag|>"  # Llama may put it before a call
-_HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"]*)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')
+_HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"]{1,128})"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')
+_NOT_SPACE = re.compile(r"\S")
 
 
 @dataclass
@@ -94,8 +95,8 @@ class ReplyParser:
         elif self._names:
             while (yield from self._call()):
                 yield from self._skip(";")
-        while self._calls and not self._rest.strip():  # space after the last call is no content
-            yield
+        if self._calls and (yield from self._past_space(0)) == len(self._rest):
+            return  # space after the last call is no content
         while True:
             self._new.content += self._take(len(self._rest))
             yield
@@ -115,17 +116,24 @@ class ReplyParser:
 
     def _copy_until(self, tag: str, thinking: bool = False) -> Reading[bool]:
         """Copy the text before `tag`, but for the space at its end. Returns whether the tag came."""
+        spaces: list[str] = []  # kept apart, so that a long run of them is not searched again and again
         while True:
             end = found = self._rest.find(tag)
             if found < 0:
                 begun = max(size for size in range(len(tag)) if self._rest.endswith(tag[:size]))
                 end = len(self._rest) - (0 if self._ended else begun)
-            text = self._take(len(self._rest[:end].rstrip()))
+            taken = self._take(end)
+            text = taken.rstrip()
+            space = taken[len(text) :]
+            if text:
+                text, spaces = "".join([*spaces, text]), []
+            spaces.append(space)
             if thinking:
                 self._new.reasoning += text
             else:
                 self._new.content += text
             if found >= 0 or self._ended:
+                self._rest = "".join([*spaces, self._rest])
                 return found >= 0
             yield
 
@@ -143,7 +151,8 @@ class ReplyParser:
                     return False
                 yield
             at = brackets.advance(self._rest, at)
-            if (head := _HEAD.fullmatch(self._rest, start, at)) and head[1] in self._names:
+            head = _HEAD.fullmatch(self._rest, start, at) if self._rest[at - 1] == "{" else None
+            if head and head[1] in self._names:
                 self._take(at)
                 yield from self._streamed_call(head[1], brackets)
                 break
@@ -164,7 +173,10 @@ class ReplyParser:
             if not self._rest:
                 yield
                 continue
-            text = self._take(brackets.advance(self._rest, 0))
+            at, outside = 0, 1 if self._within_call else 0
+            while at < len(self._rest) and brackets.depth > outside:
+                at = brackets.advance(self._rest, at)
+            text = self._take(at)
             if self._within_call:  # else it is what follows the arguments
                 if not self._new.calls:
                     self._new.calls.append(CallPiece(self._calls - 1, None, ""))
@@ -190,13 +202,20 @@ class ReplyParser:
 
     def _find(self, text: str, start: int = 0) -> Reading[int]:
         """Where `text` ends if only space lies between `start` and it, or else 0."""
-        while True:
-            ahead = self._rest[start:].lstrip()
-            if ahead.startswith(text):
-                return len(self._rest) - len(ahead) + len(text)
-            if self._ended or not text.startswith(ahead):
+        at = yield from self._past_space(start)
+        while not self._rest.startswith(text, at):
+            if self._ended or not text.startswith(self._rest[at : at + len(text)]):
                 return 0
             yield
+        return at + len(text)
+
+    def _past_space(self, at: int) -> Reading[int]:
+        while not (found := _NOT_SPACE.search(self._rest, at)):
+            at = len(self._rest)
+            if self._ended:
+                return at
+            yield
+        return found.start()
 
     def _skip(self, text: str) -> Reading[bool]:
         return bool(self._take((yield from self._find(text))))

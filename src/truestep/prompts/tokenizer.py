@@ -240,7 +240,13 @@ class Tokenizer:
             ) from None
         if max_tokens is None or len(text) <= max_tokens:
             return
-        if (fewest := self._length_bound.fewest_tokens(utf8)) > max_tokens:
+        fewest = self._length_bound.fewest_tokens(utf8)
+        # One long token in the vocabulary makes that bound weak, so longer and longer starts are counted too.
+        size = (max_tokens + SETTLED_TOKENS) * _CHARACTERS_PER_TOKEN
+        while fewest <= max_tokens and 2 * size < len(text):
+            fewest = len(self._encode(text[:size].rstrip(), add_special_tokens=False)) - SETTLED_TOKENS
+            size *= 4
+        if fewest > max_tokens:
             raise InvalidRequestError(
                 f"the prompt has at least {fewest} tokens ({len(text)} characters), "
                 f"but the limit is {max_tokens} tokens",

@@ -1,6 +1,7 @@
 """Fits a conversation with tools, calls and results to what the chat template can show."""
 
 import json
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any
@@ -73,24 +74,25 @@ def _arguments(given: object) -> object:
 
 def _one_call_a_turn(messages: Sequence[Message]) -> Iterator[Message]:
     """Llama's templates refuse parallel calls, so each gets a turn of its own, just before its result."""
-    waiting: list[Mapping[str, Any]] = []
+    waiting: OrderedDict[int, Mapping[str, Any]] = OrderedDict()
+    places: dict[str, int] = {}  # of the waiting calls, by id
 
     def turn(call: Mapping[str, Any]) -> Message:
         return {"role": "assistant", "tool_calls": [call]}
 
     for message in messages:
         if message.get("role") != "tool":
-            yield from map(turn, waiting)
+            yield from map(turn, waiting.values())
             waiting.clear()
         elif waiting:
-            ids = [call.get("id") for call in waiting]
-            answered = message.get("tool_call_id")
-            yield turn(waiting.pop(ids.index(answered) if answered in ids else 0))
+            answered = waiting.pop(places.get(str(message.get("tool_call_id")), -1), None)
+            yield turn(answered or waiting.popitem(last=False)[1])
         if len(calls := message.get("tool_calls") or ()) > 1:
-            waiting += calls
+            waiting = OrderedDict(enumerate([*waiting.values(), *calls]))
+            places = {str(call.get("id")): place for place, call in reversed(waiting.items())}
         else:
             yield message
-    yield from map(turn, waiting)
+    yield from map(turn, waiting.values())
 
 
 def _as_text(messages: Sequence[Message]) -> Iterator[Message]:

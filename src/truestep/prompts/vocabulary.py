@@ -8,6 +8,8 @@ from truestep.prompts.tokenizer import Tokenizer
 TAGS = (b"<think>", b"</think>", b"<tool_call>", b"</tool_call>")
 # Takes the space that sentencepiece puts before a text, and merges with nothing.
 _LEAD = "\x02"
+# Each mask asks for all the forced text that is left, but needs only its first token.
+_CAREFUL_CHARACTERS = 512
 
 
 class Vocabulary:
@@ -32,7 +34,12 @@ class Vocabulary:
         self.compiled: LLTokenizer = LLTokenizer(TokenizerWrapper(self), eos_token=sorted(eos_token_ids))
 
     def __call__(self, text: str) -> list[int]:
-        """The tokens for text that a grammar forces: if possible, those that the model is used to."""
+        """The tokens for text that a grammar forces."""
+        start, rest = text[:_CAREFUL_CHARACTERS], text[_CAREFUL_CHARACTERS:]
+        return self._usual_tokens(start) + (self.compiled.greedy_tokenize(rest) if rest else [])
+
+    def _usual_tokens(self, text: str) -> list[int]:
+        """If possible, those that the model is used to."""
         wanted = text.encode()
         ids = self._tokenizer.encode(_LEAD + text, add_special_tokens=False)
         start, spelled = len(ids), b""

@@ -1,6 +1,5 @@
 """Request fields that several dialects share."""
 
-import asyncio
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
@@ -112,7 +111,7 @@ class TemplateFields(Body):
 
     async def functions(self, context: RequestContext) -> list[Function]:
         depth = context.engine.config.limits.max_schema_depth
-        return await asyncio.to_thread(read_functions, self.tools, depth) if self.tools else []
+        return await context.over_body(lambda: read_functions(self.tools, depth))
 
     def offered_tools(self) -> Sequence[Tool]:
         return self.tools
@@ -120,9 +119,13 @@ class TemplateFields(Body):
     async def chat_prompt(
         self, context: RequestContext, messages: Messages, *, any_length: bool = False
     ) -> Prompt:
+        # Each takes a token at least, and the template is slow to find that out.
+        if len(messages) > (limit := context.engine.max_model_len) and not any_length:
+            found = f"there are {len(messages)} messages"
+            raise InvalidRequestError(f"{found}, but the maximum context length is {limit}", "messages")
         opens_turn = self.add_generation_prompt
         return await context.chat_prompt(
-            [message.plain() for message in messages],
+            await context.over_body(lambda: [message.plain() for message in messages]),
             tools=self.offered_tools(),
             mm_processor_kwargs=self.mm_processor_kwargs,
             add_generation_prompt=not self.continue_final_message if opens_turn is None else opens_turn,

@@ -147,7 +147,7 @@ class Generation(ABC):
         return in_opening_order(deltas, self.options.n, len(self.delivered_ids))
 
     async def reply(self) -> Response:
-        call = self._submit()
+        call = await self._start()
         if self.options.stream:
             return EventStream(self._chunks(call))
         completions = await call.completions()
@@ -161,12 +161,12 @@ class Generation(ABC):
             }
         )
 
-    def _submit(self) -> Call:
+    async def _start(self) -> Call:
         if self.options.resume is not None and not self.options.stream:
             raise InvalidRequestError("resume needs stream: true", "resume")
         self._stamp(None)
         self.context.engine.check_choices(len(self.requests) * self.options.n)
-        return self.context.submit(self._resume.remainder(self.requests))
+        return await self.context.start(self._resume.remainder(self.requests))
 
     def _stamp(self, weights_version: str | None) -> None:
         """Name the weights that answer. They may be replaced between a call's arrival and its first step."""

@@ -1,4 +1,4 @@
-"""The threads that make prompts. Images and grammars have their own, so that text never waits for them."""
+"""The threads that make prompts. Slow kinds have their own, so that ordinary text never waits for them."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -11,6 +11,8 @@ T = TypeVar("T")
 
 # Decoding takes cores from the engine, and hundreds of megabytes for the largest images.
 DECODING_THREADS = 2
+# So does tokenising this many bytes, which is therefore done on the same threads.
+HUGE_TEXT = 1 << 20
 # These mostly wait. They are apart so that a slow host holds up only prompts with URLs.
 FETCHING_THREADS = 8
 # Several, so that a cached or simple grammar can pass one that takes a second.
@@ -25,9 +27,9 @@ class PromptThreads:
         self._max_waiting = max_waiting
         self.waiting = 0
 
-    async def run(self, make: Callable[[], T], images: Sequence[object]) -> T:
+    async def run(self, make: Callable[[], T], images: Sequence[object], body_bytes: int) -> T:
         """Run `make`, which reads `images`. If the caller is cancelled first, it never starts."""
-        if not images:
+        if not images and body_bytes < HUGE_TEXT:
             return await asyncio.to_thread(make)
         pool = self._fetching if any(map(_is_remote, images)) else self._decoding
         return await self._queue(pool, make)
@@ -39,7 +41,7 @@ class PromptThreads:
         # The engine cannot count these calls yet, and each holds its body in memory.
         if self.waiting >= self._max_waiting:
             raise OverloadedError(
-                f"{self.waiting} calls are waiting for their images or grammars (--max-waiting-calls)"
+                f"{self.waiting} calls are waiting for their prompts or grammars (--max-waiting-calls)"
             )
         self.waiting += 1
         try:

@@ -31,6 +31,7 @@ class Tally:
         self._n = requests[0].sampling.n
         self._prompt_tokens = sum(len(request.prompt_ids) for request in requests)
         self._completion_tokens = sum(len(choice.output_ids) for choice in delivered)
+        self._cached_tokens = 0
         self._prompt_hits: dict[int, int] = {}
         # By choice.
         self._hits: dict[int, int] = {}
@@ -57,10 +58,12 @@ class Tally:
         return {"characters": characters, "cached_tokens": self._hits[index]}
 
     def usage(self) -> Json:
-        return usage(self._prompt_tokens, self._completion_tokens, sum(self._prompt_hits.values()))
+        return usage(self._prompt_tokens, self._completion_tokens, self._cached_tokens)
 
     def _open(self, index: int, hits: int, characters: int) -> None:
         self._hits[index], self._received[index], self._produced[index] = hits, characters, 0
         # A prompt counts once, so its hits are those of the choice that computed the most of it.
         prompt = index // self._n
+        counted = self._prompt_hits.get(prompt, 0)
         self._prompt_hits[prompt] = min(hits, self._prompt_hits.get(prompt, hits))
+        self._cached_tokens += self._prompt_hits[prompt] - counted

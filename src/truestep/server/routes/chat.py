@@ -5,6 +5,7 @@ import uuid
 from collections import defaultdict
 from collections.abc import AsyncIterable, AsyncIterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from fastapi import APIRouter, Response
 
@@ -109,6 +110,10 @@ def _hides_tags(context: RequestContext, shape: ReplyShape) -> bool:
     return any(tag not in tokenizer.decode(tokenizer.encode(tag, False), True) for tag in shape.tags)
 
 
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()
+
+
 class ChatGeneration(Generation):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
@@ -167,10 +172,13 @@ class ChatGeneration(Generation):
         return call | {"id": self._call_id(choice, piece.index), "type": "function", "function": function}
 
     def _call_id(self, choice: int, index: int) -> str:
+        return f"call_{_digest((self._origin, choice, index))[:24]}"
+
+    @cached_property
+    def _origin(self) -> str:
         """With a seed, it is the same on every replica, and still differs from turn to turn."""
         seed = self.requests[0].sampling.seed
-        origin = repr((uuid.uuid4() if seed is None else seed, self.requests[0].prompt_ids, choice, index))
-        return f"call_{hashlib.sha256(origin.encode()).hexdigest()[:24]}"
+        return uuid.uuid4().hex if seed is None else _digest((seed, self.requests[0].prompt_ids))
 
     def _name(self, token: int) -> Json:
         return {"token": self.spell(token), "bytes": list(self.context.tokenizer.token_bytes(token))}

@@ -57,7 +57,7 @@ async def score(body: ScoringBody, context: Context) -> Response:
             candidates=body.candidate_ids,
             **target,
         )
-        completions = await context.submit(requests).completions()
+        completions = await context.complete(requests)
     response_tokens = sum(len(completion.prompt_token_ids) - len(prompt.ids) for completion in completions)
     return JsonReply(
         {

@@ -125,7 +125,7 @@ async def generate(body: SglangBody, context: Context) -> Response:
     )
     requests = [request(prompt) for prompt in made]
     with spelled_as(max_tokens="max_new_tokens", min_tokens="min_new_tokens", logprobs="top_logprobs_num"):
-        completions = await context.submit(requests).completions()
+        completions = await context.complete(requests)
     results = (
         _result(body, context.tokenizer, completion, choice)
         for completion in completions

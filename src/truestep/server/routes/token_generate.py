@@ -45,7 +45,7 @@ async def generate_tokens(body: TokenGenerateBody, context: Context) -> Response
     target, grammar = body.target(context), await params.grammar(context)
     request = Request(prompt_ids=body.token_ids, sampling=sampling, grammar=grammar, **target)
     with spelled_as(prompt="token_ids"):
-        [completion] = await context.submit([request]).completions()
+        [completion] = await context.complete([request])
 
     def written(index: int, choice: Choice) -> Json:
         return {

@@ -39,7 +39,7 @@ async def score_views(body: ViewsBody, context: Context) -> Response:
         )
     with spelled_as(responses="response_ids"):
         requests = context.engine.scoring_requests(prompt, [response])
-    [completion] = await context.submit(requests).completions()
+    [completion] = await context.complete(requests)
     assert completion.prompt_scores is not None
     return JsonReply(
         {
