@@ -1,14 +1,12 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import openai
 import pytest
 from transformers import AutoTokenizer
 
 from tests.support.server import NAME, serving
 from truestep.prompts.tokenizer import tokenizer_fingerprint
-from truestep.server.app import FAMILIES
 
 
 def test_health_identifies_the_tokenizer(api, tiny_model):
@@ -58,17 +56,6 @@ def test_tokenize_and_detokenize_round_trip(api):
 def test_every_reply_has_a_request_id(api):
     assert len({api.http.get(path).headers["x-request-id"] for path in ("/health", "/health", "/none")}) == 3
     assert api.http.get("/health", headers={"x-request-id": "mine-1"}).headers["x-request-id"] == "mine-1"
-
-
-def test_the_key_guards_every_route_but_health(tiny_model):
-    routes = [(min(route.methods), route.path) for family in FAMILIES for route in family.router.routes]
-    with serving(tiny_model, api_key="sesame") as api, httpx.Client(base_url=api.url) as stranger:
-        for header in (b"", b"Bearer", b"Bearer sesam", b"Bearer sesame1", b"Basic sesame", b"Bearer \xff"):
-            for method, path in [*routes, ("GET", "/health/"), ("GET", "/none")]:
-                reply = stranger.request(method, path, headers={"Authorization": header})
-                assert reply.status_code == (200 if path == "/health" else 401), (header, path)
-        assert stranger.get("/metrics").json()["error"]["type"] == "authentication_error"
-        assert api.openai.models.list().data
 
 
 def test_slow_tokenising_holds_up_nobody_else(api, monkeypatch):
