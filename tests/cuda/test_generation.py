@@ -12,6 +12,7 @@ from tests.cuda.support import ON_GPU, SLOW_ON_CPU, cuda_backend, refusing_to_wa
 from tests.engine.helpers import assert_idle, edited_copy, metric, paused, request
 from tests.models.harness import Chunk, LoadedModel, make_batch, random_ids
 from tests.support import families
+from tests.support.embedders import save_tiny_model
 from tests.support.vision import random_image
 from truestep import Engine
 from truestep.batch import READOUT, SAMPLE
@@ -174,6 +175,18 @@ def test_an_image(start, tmp_path, family):
         for settings in ({"cudagraph_capture_sizes": [1]}, PLAIN)
     )
     assert_same(got, expected)
+
+
+@pytest.mark.parametrize("family", ["bert", pytest.param("qwen3", marks=SLOW_ON_CPU)])
+def test_embeddings(start, tmp_path, family):
+    save_tiny_model(tmp_path, family)
+    settings = {"task": "embed", "kv_cache_tokens": None, "max_cache_size": "1MiB", "max_model_len": 4}
+    settings |= {"max_num_batched_tokens": 4, "max_num_seqs": 2}
+    got, expected = (
+        start(tmp_path, **settings | own).embed([[5, 6, 7], [9]])
+        for own in ({"cudagraph_capture_sizes": [4]}, PLAIN)
+    )
+    assert_allclose(got, expected, atol=1e-3)
 
 
 def test_a_steady_step_never_waits_for_the_device(llama):

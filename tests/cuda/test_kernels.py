@@ -15,10 +15,10 @@ from tests.cuda.support import (
     matrix,
     normal,
 )
-from tests.models.harness import Chunk, make_batch
+from tests.models.harness import BLOCK_SIZE, Chunk, make_batch
 from truestep.errors import ConfigError
 from truestep.ops.eager.ops import ACTIVATIONS
-from truestep.ops.protocol import Attention, DeltaWeights, Experts, LowRank, Recurrence, Rope
+from truestep.ops.protocol import Attention, CacheSpec, DeltaWeights, Experts, LowRank, Recurrence, Rope
 from truestep.ops.quantized import Quantized
 
 
@@ -116,6 +116,19 @@ def test_a_long_context_is_split(dtype):
 def test_without_a_cache_rows_see_their_whole_segment(backend):
     build, batch = attention_program(replace(ATTENTION, layer=None))
     assert_matches_eager(build, [batch((0, 0, 70), (1, 0, 5))], attention_backend=backend)
+
+
+def test_a_block_beyond_two_billion_elements():
+    spec = replace(ATTENTION, heads=1, kv_heads=1, head_dim=128)
+    blocks = 2**31 // (BLOCK_SIZE * 2 * 128) + 2  # 4 GB, of which a CPU commits only what is written
+
+    def build(backend):
+        cache = backend.cache(CacheSpec([spec], BLOCK_SIZE, np.dtype(np.float16)), blocks)
+        return backend.compile(
+            lambda ops: ops.attention(*ops.split(ops.inputs(384), [128] * 3), spec), None, cache
+        )
+
+    assert_matches_eager(build, [rows(3, 384, blocks=np.array([blocks - 1], np.int32))])
 
 
 def test_sdpa_refuses_a_soft_cap():
