@@ -6,7 +6,11 @@ import weakref
 import pytest
 
 from tests.engine.helpers import assert_idle, ids, metric, submit
+from tests.support.families import save_family
 from tests.support.server import eventually
+from tests.support.vision import random_image
+from truestep import SamplingParams
+from truestep.request import Request
 
 OPTIONS = {"max_tokens": 60, "n": 3, "presence_penalty": 0.5}
 
@@ -49,3 +53,21 @@ def test_a_paused_call_holds_up_no_update_and_keeps_no_weights(stalled, tiny_mod
     assert engine.update_weights(tiny_model, "next") == "next"
     eventually(lambda: gc.collect() >= 0 and old() is None)
     assert list(map(len, tokens_of(call))) == [60] * 3
+
+
+def test_a_paused_call_leaves_the_room_for_images_to_others(start, monkeypatch, tmp_path):
+    monkeypatch.setattr("truestep.engine.call.BACKLOG", 16)
+    core = start(save_family(tmp_path, "qwen3_5"), encoder_cache_size="6KiB")._core  # for one image
+
+    def ask(seed):
+        prompt = core.prompter.plain("<|image_pad|>", [random_image(32, 32, seed)])
+        sampling = SamplingParams(**OPTIONS, seed=0, ignore_eos=True)
+        return core.submit([Request.from_prompt(prompt, sampling=sampling)])
+
+    (whole,) = ask(0).result()
+    stalled = ask(0)
+    stalled._streaming = True
+    other = ask(1)
+    eventually(lambda: other.done)
+    assert not stalled.done
+    assert tokens_of(stalled) == [choice.token_ids for choice in whole.choices]

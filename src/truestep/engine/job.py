@@ -22,7 +22,7 @@ class Job:
         self.call = call
         self.slot = slot
         self.outputs: dict[Sequence, tuple[Output, Meter]] = {}  # of those started and not ended
-        self.paused: list[Sequence] = []  # out of the scheduler until the reader catches up
+        self.paused = False  # they are out of the scheduler until the reader catches up
         self.claims: dict[Sequence, Claim] = {}
         self.unstarted = deque(
             (index, choice) for index, r in enumerate(call.requests) for choice in r.choices

@@ -6,8 +6,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
-from queue import Empty, SimpleQueue
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from truestep.config import EngineConfig, parse_size
 from truestep.engine.adapters import AdapterSlots
@@ -15,6 +14,7 @@ from truestep.engine.call import Call, wake_readers
 from truestep.engine.encoding.cache import Claim, EmbeddingCache
 from truestep.engine.encoding.factory import open_encoder
 from truestep.engine.encoding.protocol import Encoder, Encoding
+from truestep.engine.inbox import Inbox
 from truestep.engine.job import Job
 from truestep.engine.metrics import Metrics
 from truestep.engine.stepper import Progress, Stepper
@@ -23,7 +23,6 @@ from truestep.errors import (
     EngineStoppedError,
     InvalidRequestError,
     NumericalError,
-    OverloadedError,
     TruestepError,
 )
 from truestep.execution.executor import Executor
@@ -69,34 +68,25 @@ class Loop:
         self._news: set[Call] = set()
         self._replacement: tuple[LoadedModel, Callable[[], None], Future[None]] | None = None
         self._held: list[Call] = []  # arrived while a replacement waits
-        self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._inbox = Inbox(config.limits.max_waiting_calls)
         self.embeddings = EmbeddingCache(
             parse_size(config.encoder_cache_size), self._encode, self._inbox.put, self.metrics.record_image
         )
         runner.death.add_done_callback(lambda death: self._inbox.put(death.result))  # which raises
         self._closing = False
-        self._lock = threading.Lock()  # guards the next three
-        self._open_calls: set[Call] = set()
-        self._open_futures: set[Future[Any]] = set()
-        self._stopped: str | None = None
         self._watch_load()
         self._thread = threading.Thread(target=self._run, name="truestep-engine", daemon=True)
         self._thread.start()
 
     @property
     def alive(self) -> bool:
-        return self._stopped is None
+        return self._inbox.stopped is None
 
     def require_alive(self) -> None:
-        if self._stopped:
-            raise EngineStoppedError(self._stopped)
+        self._inbox.require_alive()
 
     def submit(self, call: Call) -> None:
-        with self._lock:
-            self.require_alive()
-            if len(self._open_calls) >= (limit := self._config.limits.max_waiting_calls):
-                raise OverloadedError(f"{limit} calls are waiting already (--max-waiting-calls)")
-            self._open_calls.add(call)
+        self._inbox.open_call(call)
         self._inbox.put(lambda: self._start(call))
 
     def abort(self, call: Call) -> None:
@@ -109,11 +99,11 @@ class Loop:
             except (TruestepError, MemoryError, OSError) as error:  # a failed mmap is an OSError
                 future.set_exception(error)
 
-        return self._await(run)
+        return self._inbox.ask(run)
 
     def replace_model(self, model: LoadedModel, accepted: Callable[[], None]) -> None:
         """Returns once the calls already submitted have ended, and `model` serves the later ones."""
-        self._await(partial(self._await_swap, model, accepted))
+        self._inbox.ask(partial(self._await_swap, model, accepted))
 
     def close(self) -> None:
         self._inbox.put(lambda: setattr(self, "_closing", True))
@@ -124,23 +114,11 @@ class Loop:
         self.stepper.forget_all()
         self.embeddings.clear()
 
-    def _await(self, start: Callable[[Future[T]], None]) -> T:
-        future: Future[T] = Future()
-        with self._lock:
-            self.require_alive()
-            self._open_futures.add(future)
-        self._inbox.put(lambda: start(future))
-        try:
-            return future.result()
-        finally:
-            with self._lock:
-                self._open_futures.discard(future)
-
     def _run(self) -> None:
         reason = "the engine is closed"
         try:
             while not self._closing:
-                self._read_inbox()
+                self._inbox.read(wait=not self.stepper.busy)
                 if self.stepper.busy and not self._closing:
                     self._step()
                 if self._replacement and not self._jobs and not self.stepper.busy:
@@ -151,14 +129,6 @@ class Loop:
             log.exception("the engine died")
             reason = f"the engine died: {error!r}"
         self._shut_down(reason)
-
-    def _read_inbox(self) -> None:
-        try:
-            self._inbox.get(block=not self.stepper.busy)()
-            for _ in range(self._inbox.qsize()):  # no more, so that a flood cannot hold up the step
-                self._inbox.get()()
-        except Empty:
-            pass
 
     def _start(self, call: Call) -> None:
         if self._replacement:
@@ -175,20 +145,30 @@ class Loop:
     def _feed(self, job: Job) -> None:
         """A large call joins the back of the queue piece by piece, so that later calls get a turn."""
         while job.unstarted and len(job.outputs) < self._config.max_num_seqs:
-            seq = job.start_next()
-            if encodings := job.encodings(seq):
-                fail = partial(self._end, job.call, reason="error")
-                job.claims[seq] = Claim(encodings, partial(self._enqueue, job, seq), fail)
-                self.embeddings.acquire(job.claims[seq])
-            else:
-                self._enqueue(job, seq, [])
+            self._enter(job, job.start_next())
         if not job.outputs:
             self._end(job.call)
 
-    def _enqueue(self, job: Job, seq: Sequence, embeddings: list[Floats]) -> None:
-        seq.media.embeddings = embeddings
-        self._owners[seq] = job
-        self.scheduler.add(seq)
+    def _enter(self, job: Job, seq: Sequence) -> None:
+        """It joins the scheduler's queue once it has its images' embeddings."""
+
+        def enqueue(embeddings: list[Floats]) -> None:
+            seq.media.embeddings = embeddings
+            self._owners[seq] = job
+            self.scheduler.add(seq)
+
+        if encodings := job.encodings(seq):
+            job.claims[seq] = Claim(encodings, enqueue, partial(self._end, job.call, reason="error"))
+            self.embeddings.acquire(job.claims[seq])
+        else:
+            enqueue([])
+
+    def _withdraw(self, job: Job, sequences: list[Sequence]) -> None:
+        self.stepper.remove({seq for seq in sequences if self._owners.pop(seq, None)})
+        for seq in sequences:
+            if claim := job.claims.pop(seq, None):
+                seq.media.embeddings = []
+                self.embeddings.release(claim)
 
     def _encode(self, encoding: Encoding) -> Future[Floats]:
         assert self.encoder
@@ -197,13 +177,6 @@ class Loop:
             release = partial(self.adapters.release, self.adapters.pin(encoding.adapter.slot))
             future.add_done_callback(lambda _: self._inbox.put(release))
         return future
-
-    def _drop(self, job: Job, sequences: list[Sequence]) -> None:
-        self.stepper.remove({seq for seq in sequences if self._owners.pop(seq, None)})
-        for seq in sequences:
-            del job.outputs[seq]
-            if claim := job.claims.pop(seq, None):
-                self.embeddings.release(claim)
 
     def _step(self) -> None:
         if progress := self.stepper.step():
@@ -232,22 +205,22 @@ class Loop:
             job.call.put(delta)
             self._news.add(job.call)
             if delta.finish_reason:
-                self._drop(job, [seq])
+                self._withdraw(job, [seq])
+                del job.outputs[seq]
                 self._feed(job)
 
     def _pause(self, job: Job) -> None:
-        """As in preemption, the sequences give up their blocks and lose nothing."""
-        sequences = [seq for seq in job.outputs if self._owners.pop(seq, None)]
-        self.stepper.remove(set(sequences))
-        job.paused += sequences
+        """The sequences give up their blocks and embeddings. As in preemption, they lose nothing."""
+        self._withdraw(job, list(job.outputs))
+        job.paused = True
         # By its call: a reader that never returns must not keep the job, and so replaced weights, alive.
         job.call.when_caught_up(partial(self._inbox.put, partial(self._resume, job.call)))
 
     def _resume(self, call: Call) -> None:
-        if job := self._jobs.get(call):
-            sequences, job.paused = job.paused, []
-            for seq in sequences:
-                self._enqueue(job, seq, seq.media.embeddings)
+        if (job := self._jobs.get(call)) and job.paused:
+            job.paused = False
+            for seq in job.outputs:
+                self._enter(job, seq)
 
     def _await_swap(self, model: LoadedModel, accepted: Callable[[], None], swapped: Future[None]) -> None:
         self._replacement = (model, accepted, swapped)
@@ -262,12 +235,11 @@ class Loop:
         if job := self._jobs.pop(call, None):
             if job.outputs:
                 self.metrics.finished.labels(reason).inc(len(job.outputs))
-            self._drop(job, list(job.outputs))
+            self._withdraw(job, list(job.outputs))
             self.adapters.release(job.slot)
         elif call in self._held:
             self._held.remove(call)
-        with self._lock:
-            self._open_calls.discard(call)
+        self._inbox.close_call(call)
         call.end(error)
         self._news.add(call)
 
@@ -303,15 +275,8 @@ class Loop:
         metrics.image_bytes.set_function(lambda: self.embeddings.size)
 
     def _shut_down(self, reason: str) -> None:
-        with self._lock:
-            self._stopped = reason
-            calls, futures = list(self._open_calls), list(self._open_futures)
-        for call in calls:
-            call.end(EngineStoppedError(reason))
-        wake_readers({*calls, *self._news})
-        for future in futures:
-            if not future.done():
-                future.set_exception(EngineStoppedError(reason))
+        self._inbox.stop(reason)
+        wake_readers(self._news)
         self._jobs, self._owners, self._replacement = {}, {}, None  # they refer to the weights
         self.embeddings.clear()
         if self.encoder:
