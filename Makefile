@@ -2,6 +2,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 PYTHON ?= python3
 BIN := .venv/bin
 CXX_FILES := $(wildcard native/*.cpp native/*.h native/*/*.cpp native/*/*.h)
+OTHER_CXX_FILES := $(wildcard tests/native/*.cpp tests/native/*/*.h benchmarks/*.cpp)
 BUILD_INPUTS := pyproject.toml native/CMakeLists.txt $(CXX_FILES)
 
 .PHONY: serve test check-kernels check-gpu reliability lint format
@@ -10,7 +11,7 @@ serve: .venv/installed
 	$(BIN)/truestep serve $(MODEL) $(FLAGS)
 
 test: lint
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q $(FLAGS)
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q -n 2 --dist loadfile $(FLAGS)
 
 check-kernels:
 	tests/native/check.sh
@@ -27,12 +28,12 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES) tests/native/*.cpp benchmarks/*.cpp
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES) $(OTHER_CXX_FILES)
 
 format: .venv/installed-dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
-	$(BIN)/clang-format -i $(CXX_FILES) tests/native/*.cpp benchmarks/*.cpp
+	$(BIN)/clang-format -i $(CXX_FILES) $(OTHER_CXX_FILES)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -21,7 +21,9 @@ extern const Kernels kKernels;
 
 std::vector<const Kernels*> supported_kernels() {
   std::vector<const Kernels*> found;
-#if defined(__x86_64__)
+#if defined(TRUESTEP_EMULATE_AVX512)
+  found = {&avx512::kKernels, &avx2::kKernels};
+#elif defined(__x86_64__)
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni")) {
     found.push_back(&avx512::kKernels);

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Builds kernel_check.cpp for this CPU under ASan and UBSan, and for the other architecture under emulation,
-# and requires every instruction set to print the same hash. It needs cmake, qemu-user and a cross compiler.
+# and requires every instruction set to print the same hash. It needs cmake, qemu-user, a cross compiler, and
+# SIMDe's headers where the CPU lacks AVX-512.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 
@@ -12,7 +13,9 @@ build() {
 }
 
 other=$([[ $(uname -m) == x86_64 ]] && echo aarch64 || echo x86_64)
-build sanitized -DCMAKE_CXX_FLAGS="-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+emulate=$([[ $other == aarch64 ]] && ! grep -qw avx512_vnni /proc/cpuinfo && echo ON || echo OFF)
+build sanitized -DTRUESTEP_EMULATE_AVX512="$emulate" \
+  -DCMAKE_CXX_FLAGS="-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
 build "$other" -DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR="$other" \
   -DCMAKE_CXX_COMPILER="$other-linux-gnu-g++" -DCMAKE_EXE_LINKER_FLAGS=-static
 
