@@ -1,5 +1,6 @@
 """A server's side: which worker gets an image, and what happens when one cannot take it."""
 
+import subprocess
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -253,6 +254,24 @@ def test_a_url_may_hold_no_password(jobs: Jobs, worker: Worker) -> None:
     assert "secret" not in str(caught.value)
 
 
+def test_a_private_authority_is_trusted_once_it_is_named(
+    jobs: Jobs, vlm: Path, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    command = (
+        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem -out cert.pem "
+        "-days 1 -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    )
+    subprocess.run(command.split(), cwd=tmp_path, check=True, capture_output=True)
+    with working(
+        vlm, ssl_certfile=str(tmp_path / "cert.pem"), ssl_keyfile=str(tmp_path / "key.pem")
+    ) as worker:
+        with jobs.connect(worker.server.url) as remote:
+            assert "certificate verify failed" in remote.states[0]["problem"]
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert.pem"))
+        with jobs.connect(worker.server.url) as remote:
+            jobs.run(remote, jobs.make(0))
+
+
 def test_a_server_is_not_an_encoder(jobs: Jobs, tiny_model: Path) -> None:
     with serving(tiny_model) as server, pytest.raises(ConfigError, match="not a truestep encoder"):
         jobs.connect(server.url)
@@ -285,7 +304,7 @@ def test_workers_may_join_and_leave(jobs: Jobs, worker: Worker, spare: Worker) -
         assert (worker.metric("images_total"), spare.metric("images_total")) == (16, 4)
         labelled = {sample.labels["worker"] for family in registry.collect() for sample in family.samples}
         assert labelled == {spare.url}
-        with pytest.raises(InvalidRequestError, match="an encoder's URL must look like"):
+        with pytest.raises(InvalidRequestError, match="a list of encoders takes a URL"):
             remote.set_workers([worker.url, "nonsense"])
         assert [state["url"] for state in remote.states] == [spare.url]
     with pytest.raises(EngineStoppedError):

@@ -3,7 +3,7 @@ from contextlib import ExitStack
 import pytest
 
 from tests.fleet.stand_ins import StandIn, gateway_for
-from truestep.fleet import backend, probing, registry, search
+from truestep.fleet import admission, backend, probing, registry, search
 
 
 @pytest.fixture
@@ -13,6 +13,7 @@ def hurried(monkeypatch):
     monkeypatch.setattr(backend, "FIRST_PAUSE", 0.05)
     monkeypatch.setattr(registry, "TICK_SECONDS", 0.02)
     monkeypatch.setattr(probing, "INTERVAL", 0.3)
+    monkeypatch.setattr(admission, "HEARTBEATS_TO_GATHER", 0)
     monkeypatch.delenv("TRUESTEP_API_KEY", raising=False)
 
 

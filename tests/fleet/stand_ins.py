@@ -65,20 +65,26 @@ class StandIn:
     def stop(self):
         run(self._runner.cleanup())
 
+    def drain(self):
+        """Its running requests go on."""
+        run(self._site.stop())
+        self.healthy = False
+
     async def _start(self):
         app = web.Application(client_max_size=1 << 30)
         app.router.add_route("*", "/{path:.*}", self._handle)
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01)
         await self._runner.setup()
-        await web.TCPSite(self._runner, "127.0.0.1", self.port).start()
+        self._site = web.TCPSite(self._runner, "127.0.0.1", self.port)
+        await self._site.start()
         self.port = self._runner.addresses[0][1]
         self.url = f"http://127.0.0.1:{self.port}"
 
     async def _handle(self, request):
         while self.frozen:
             await asyncio.sleep(0.02)
-        if request.path == "/health":
-            self.probes += 1
+        self.probes += request.path == "/v1/models"
+        if request.path == "/health" or (request.path == "/v1/models" and self.native and not self.healthy):
             return web.json_response({}, status=200 if self.healthy else 503)
         if self.key and request.headers.get("Authorization") != f"Bearer {self.key}":
             return web.json_response({"error": {"message": "wrong key"}}, status=401)
@@ -104,7 +110,7 @@ class StandIn:
         version, updated = self.versions[adapter]
         return card | {
             "owned_by": "truestep",
-            "weights_version": self.versions[None][0],
+            "weights_id": self.versions[None][0],
             "adapter_version": adapter and version,
             "updated": updated,
             "system_fingerprint": self.fingerprint,
@@ -116,6 +122,10 @@ class StandIn:
             return web.json_response({"error": error}, status=fault)
         if isinstance(fault, web.Response):
             return fault
+        if fault == "crash":
+            await self._site.stop()
+            request.transport.close()
+            return web.Response()
         if "lora_name" in body or "model_path" in body:
             return self._update(body)
         if body.get("stream"):
@@ -143,7 +153,7 @@ class StandIn:
             del self.versions[name]
         if not self.native:
             return web.Response(text="Success")
-        return web.json_response({"success": True, "adapter_version" if name else "weights_version": version})
+        return web.json_response({"success": True, "adapter_version" if name else "weights_id": version})
 
     async def _stream(self, request, body, how, after):
         reply = web.StreamResponse(headers={"Content-Type": "text/event-stream"})

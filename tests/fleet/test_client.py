@@ -93,6 +93,19 @@ def test_streams_resume_sync_and_async(stand_in, client):
     assert len(a.requests + b.requests) == 4
 
 
+def test_a_slow_reader_gets_what_has_arrived_though_the_server_then_hangs(stand_in, client):
+    a = stand_in(native=False)
+    a.faults.append(("pause", 1))
+    ours = client(a, probe_timeout=1.0)
+    chunks = ours.complete("Hi", stream=True)
+    a.paused = False
+    eventually(lambda: not a.running)
+    a.frozen = True
+    [backend] = ours._background()._shared.result().registry.backends.values()
+    eventually(lambda: backend.state == "down")
+    assert text_of(chunks) == "".join(words(0))
+
+
 def test_a_stream_survives_its_gateway(stand_in, client, stack):
     a = stand_in()
     gateways = [stack.enter_context(gateway_for(a)) for _ in range(2)]

@@ -121,6 +121,38 @@ def test_retries_are_bounded_and_the_error_has_each_cause(stand_in, gateway, cap
     assert api.http.post("/score", json={}).json()["error"].startswith("no server")
 
 
+def test_a_request_that_kills_its_servers_does_not_get_the_whole_fleet(stand_in, gateway, monkeypatch):
+    monkeypatch.setattr("truestep.fleet.failover.KEEP_ALIVE_SECONDS", 0)  # the dead keep no connections
+    backends = [stand_in() for _ in range(4)]
+    api = gateway(*backends, retries=1)
+    sharing_faults(*backends).extend(["crash"] * 4)
+    api.refusal(PATH, 503, prompt="Hi")
+    assert sorted(len(backend.requests) for backend in backends) == [0, 0, 1, 1]
+
+
+def test_a_stream_resumes_past_replicas_that_are_busy_or_die_at_once(stand_in, gateway):
+    a, b = stand_in(), stand_in()
+    api, faults = gateway(a, b), sharing_faults(a, b)
+    faults += [("cut", 2), 429, ("die", 0), ("die", 2), 503, 409]
+    assert text_of(api.events(PATH, prompt="Hi", seed=2)) == "".join(words(2)) and not faults
+
+
+def test_a_draining_backend_keeps_its_stream_and_gets_no_more(stand_in, gateway):
+    a, b = stand_in(), stand_in()
+    b.healthy = False
+    api = gateway(a, b)
+    a.faults.append(("pause", 2))
+    with ThreadPoolExecutor() as pool:
+        stream = pool.submit(api.events, PATH, prompt="Hi", seed=1)
+        eventually(lambda: a.paused)
+        a.drain()
+        b.healthy = True
+        eventually(lambda: (api.state(a), api.state(b)) == ("down", "live"))
+        assert api.served_by() == b.url
+        a.paused = False
+        assert text_of(stream.result()) == "".join(words(1)) and len(b.requests) == 1
+
+
 def test_a_frozen_backend_is_left_but_a_silent_one_is_waited_for(stand_in, gateway):
     a, b = stand_in(), stand_in()
     b.healthy, a.paused = False, True

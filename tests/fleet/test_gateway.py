@@ -141,6 +141,15 @@ def test_a_gateway_is_never_its_own_backend(stand_in, gateway):
     eventually(lambda: "itself" in api.replicas()[api.url]["problem"])
 
 
+def test_a_server_s_variables_do_not_reach_the_list_of_backends(monkeypatch, capsys):
+    monkeypatch.setattr("truestep.cli.gateway.reserve", lambda *_: pytest.fail("it would have started"))
+    monkeypatch.setenv("TRUESTEP_BACKEND", "native")
+    monkeypatch.setenv("TRUESTEP_BACKENDS", "http://a:1 b:2")
+    assert main(["gateway"]) == 1
+    [line] = capsys.readouterr().err.splitlines()
+    assert line.endswith("not 'b:2' (set by TRUESTEP_BACKENDS)")
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_lists_backends_keys_and_aliases(tmp_path, monkeypatch, encoding):
     monkeypatch.setenv("THEIR_KEY", "theirs")

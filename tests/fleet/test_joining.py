@@ -4,6 +4,7 @@ import asyncio
 import base64
 import logging
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
@@ -50,6 +51,21 @@ def test_a_replica_joins_rejoins_a_restarted_gateway_and_leaves(stand_in, gatewa
     assert api.served_by() == a.url and api.replicas()[a.url]["joined"]
     keeping.cancel()
     eventually(lambda: not api.replicas())
+
+
+def test_a_restarted_gateway_hears_from_all_its_members_before_it_routes(stand_in, gateway, monkeypatch):
+    monkeypatch.setattr("truestep.fleet.admission.HEARTBEATS_TO_GATHER", 1.25)
+    stale, updated, other = stand_in(), stand_in(), stand_in("other")
+    updated.versions[None] = "v1", time.time()
+    api = gateway(member_timeout=600)
+    api.post(JOIN_PATH, **heartbeat(stale.url))
+    eventually(lambda: api.state(stale) == "live")
+    with ThreadPoolExecutor() as pool:
+        calls = [pool.submit(api.served_by, model=name) for name in ("m", "other")]
+        time.sleep(0.2)
+        for late in (updated, other):
+            api.post(JOIN_PATH, **heartbeat(late.url))
+        assert [call.result() for call in calls] == [updated.url, other.url]
 
 
 def test_a_quiet_member_expires_and_a_restarted_one_starts_afresh(stand_in, gateway):

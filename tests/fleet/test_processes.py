@@ -17,6 +17,7 @@ from truestep.fleet import transcript
 
 KEY = "sesame"
 LONG = {"max_tokens": 60, "ignore_eos": True, "stream_options": {"include_usage": True}}
+GRAMMAR = {"structured_outputs": {"regex": "([a-m]+ [n-z]+, ){90}"}, "ignore_eos": False}
 SEED = 77
 
 
@@ -41,7 +42,7 @@ def requests_of(variant):
         ),  # parts of characters
         chat(text, n=2, logprobs=True, top_logprobs=2, **seed),
         chat(text, top_p=0.9, stop=["t never", "ed t"], min_tokens=20, frequency_penalty=1, **seed),
-        chat(text, temperature=0, prompt_logprobs=1),
+        chat(text, temperature=0, prompt_logprobs=1) if variant == 1 else chat(text, **GRAMMAR, **seed),
     ]
 
 

@@ -1,5 +1,7 @@
 """Adapters and weights across replicas."""
 
+import shutil
+
 from tests.support.models import save_lora, save_tiny_llama
 from tests.support.server import NAME, eventually, serving
 
@@ -40,6 +42,31 @@ def test_updates_reach_every_real_replica(tiny_model, tmp_path, gateway, stack):
     replicas[0].post(WEIGHTS, model_path="next", weight_version=8)  # behind the gateway's back
     eventually(lambda: api.replicas()[replicas[1].url]["missed_updates"] == [NAME])
     assert {api.complete("Hi", max_tokens=1)["weights_version"] for _ in range(4)} == {"8"}
+
+
+def test_neither_a_weight_format_nor_a_reused_label_hides_who_took_an_update(
+    tiny_model, tmp_path, gateway, stack
+):
+    for root, names in (("a", ["next"]), ("b", ["next", "last"])):
+        for name in names:
+            shutil.copytree(tiny_model, folder := tmp_path / root / name)
+            weights = folder / "model.safetensors"
+            data = weights.read_bytes()
+            weights.write_bytes(data[:-4] + name[:1].encode() + data[-3:])
+    a = stack.enter_context(serving(tiny_model, update_root=str(tmp_path / "a")))
+    b = stack.enter_context(serving(tiny_model, update_root=str(tmp_path / "b"), quantization="int8"))
+    api = gateway(a, b)
+
+    def missed():
+        return [api.replicas()[each.url]["missed_updates"] for each in (a, b)]
+
+    api.post(WEIGHTS, model_path="next")
+    assert missed() == [[], []]
+    for name in ("next", "last"):
+        api.post(WEIGHTS, model_path=name, weight_version="latest")
+    assert missed() == [[NAME], []]
+    b.engine.close()
+    eventually(lambda: api.state(b) == "down")
 
 
 def test_a_replica_that_missed_the_weights_gets_no_traffic_from_any_gateway(stand_in, gateway):

@@ -112,6 +112,11 @@ class Checkpoint:
         """A hash of the config, the rounding and the weights' bytes: the same from the hub and a copy."""
         return self._digest([self._rounding.bits, *self._rounding.ignore] if self._rounding else [])
 
+    @property
+    def source_version(self) -> str:
+        """The same, however the weights are rounded."""
+        return self._digest([])
+
     def tower_version(self, naming: Naming) -> str:
         """The same, whatever is done to the decoder: an int8 encoder worker can serve an int4 server."""
         tensors = self.tensors_to_load(naming)

@@ -20,10 +20,12 @@ PREFIX = "TRUESTEP_"
 VARIABLES = (
     f"Each flag can also be set by a variable: --max-body-size by {PREFIX}MAX_BODY_SIZE. The flag wins."
 )
+# One environment must suit every command, also where a flag means something else to one of them.
+OWN_VARIABLES = {("gateway", "backend"): "backends"}
 
 
-def variable(name: str) -> str:
-    return PREFIX + name.upper()
+def variable(command: Any, name: str) -> str:
+    return PREFIX + OWN_VARIABLES.get((command.name, name), name).upper()
 
 
 class Command(TyperCommand):
@@ -36,7 +38,7 @@ class Command(TyperCommand):
             return super().parse_args(ctx, self._repeat_list_flags(args))
         except typer.BadParameter as error:
             if error.param and error.param.name in _set_by_variables(ctx):
-                error.param_hint = variable(error.param.name)
+                error.param_hint = variable(self, error.param.name)
             raise
 
     def invoke(self, ctx: Any) -> Any:
@@ -44,7 +46,7 @@ class Command(TyperCommand):
             return super().invoke(ctx)
         except ConfigError as error:
             flags = re.findall(r"--[\w-]+", str(error))
-            if blamed := [variable(name) for name in _set_by_variables(ctx) if flag(name) in flags]:
+            if blamed := [variable(self, name) for name in _set_by_variables(ctx) if flag(name) in flags]:
                 raise ConfigError(f"{error} (set by {', '.join(blamed)})") from None
             raise
 
@@ -66,14 +68,14 @@ class Command(TyperCommand):
         values: dict[str, Any] = {}
         for parameter in self.params:
             name = str(parameter.name)
-            text = os.environ.get(variable(name))
+            text = os.environ.get(variable(self, name))
             # Kubernetes sets TRUESTEP_PORT=tcp://... in every pod beside a service called truestep.
             if text is None or (name.endswith("port") and text.startswith("tcp://")):
                 continue
             try:
                 values[name] = shlex.split(text) if parameter.multiple or parameter.nargs == -1 else text
             except ValueError as error:
-                raise ConfigError(f"{variable(name)} cannot be split into values: {error}") from None
+                raise ConfigError(f"{variable(self, name)} cannot be split into values: {error}") from None
         return values
 
     def _repeat_list_flags(self, arguments: Sequence[str]) -> list[str]:
@@ -121,7 +123,7 @@ def set_by_flags(ctx: Any) -> list[str]:
 def _warn_of_misspelt_variables(ctx: Any) -> None:
     """Only near misses: other programs' variables may have our prefix."""
     commands = ctx.find_root().command.commands.values()
-    known = {parameter.name.upper() for command in commands for parameter in command.params}
+    known = {variable(each, x.name).removeprefix(PREFIX) for each in commands for x in each.params}
     for name in (name.removeprefix(PREFIX) for name in os.environ if name.startswith(PREFIX)):
         if name not in known and (meant := get_close_matches(name, known, 1, 0.85)):
             print(f"warning: {PREFIX}{name} sets nothing: did you mean {PREFIX}{meant[0]}?", file=sys.stderr)

@@ -64,6 +64,7 @@ class EngineCore:
         self._loop = Loop(config, runner, self.tokenizer, image_prompts)
         self._updating = threading.Lock()  # there is room for only one more copy of the weights
         self.updated_at: dict[str | None, float] = {}  # by adapter; None is the weights. Not at start-up
+        self.weights_id = checkpoint.source_version  # the same on all replicas that took the same update
         _open_engines.add(self)
         atexit.register(self.close)  # a step must not be in native code when the interpreter ends
         self.registry = self._loop.metrics.registry
@@ -236,6 +237,7 @@ class EngineCore:
             model = self._runner.load_replacement(checkpoint)
             model = changed(model, version=version or model.version)
             self._loop.replace_model(model, partial(self._fingerprints.add, model))
+            self.weights_id = checkpoint.source_version + (f"/{version}" if version else "")
             self.updated_at[None] = time.time()
             return self.weights_version
 

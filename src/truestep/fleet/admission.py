@@ -7,8 +7,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
+from truestep.addresses import base_url, host_of, is_local, is_wildcard
 from truestep.errors import ConfigError, InvalidRequestError
-from truestep.fleet.addresses import base_url, host_of, is_local, is_wildcard
 from truestep.fleet.bodies import json_body
 from truestep.fleet.joining import LONGEST_INTERVAL, Heartbeat, Welcome
 from truestep.fleet.registry import Member, Registry
@@ -16,6 +16,8 @@ from truestep.fleet.settings import GatewaySettings
 
 # A member is dropped once it has missed about this many.
 HEARTBEATS_PER_TIMEOUT = 5
+# Within this many, every member has found a gateway that has restarted.
+HEARTBEATS_TO_GATHER = 1.25
 
 
 class Admission:
@@ -23,6 +25,9 @@ class Admission:
         self._registry = registry
         self._settings = settings
         self._opened = time.monotonic()
+        self._interval = min(settings.member_timeout / HEARTBEATS_PER_TIMEOUT, LONGEST_INTERVAL)
+        if settings.accepts_joins:
+            registry.expect_members(HEARTBEATS_TO_GATHER * self._interval)
 
     async def join(self, request: Request) -> Response:
         heartbeat, url = await self._read(request)
@@ -34,7 +39,7 @@ class Admission:
         self._registry.join(url, member, self._settings.key_for_backends)
         backend = self._registry.backends.get(url)
         welcome = Welcome(
-            interval=min(timeout / HEARTBEATS_PER_TIMEOUT, LONGEST_INTERVAL),
+            interval=self._interval,
             encoders=[x for x in self._registry.encoders if not (remote and is_local(host_of(x)))],
             complete=now - self._opened > timeout,
             problem=backend.problem if backend and backend.state == "down" else None,

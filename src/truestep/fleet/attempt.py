@@ -4,17 +4,16 @@ import asyncio
 import errno
 import os
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import aiohttp
+from aiohttp.http import HttpProcessingError
 from pydantic_core import from_json
 
 from truestep.fleet.backend import Backend
-
-T = TypeVar("T")
 
 
 class BackendError(Exception):
@@ -22,7 +21,11 @@ class BackendError(Exception):
 
 
 class UnreachableError(BackendError):
-    """It never got the request."""
+    """It takes no connections."""
+
+
+class DiedError(UnreachableError):
+    """It has taken none since it was sent this request."""
 
 
 class DeclinedError(BackendError):
@@ -89,7 +92,9 @@ class Attempt:
         self._choices = choices
         self._prompt = prompt  # tokens that the backend has still to compute
         self._response: aiohttp.ClientResponse | None = None
-        self._deadline: asyncio.Timeout | None = None
+        self._arrived = False  # the backend may have seen the request
+        self._sending: asyncio.Timeout | None = None
+        self._waiting_since: float | None = None  # None while it is we who keep the backend waiting
         self._interruption: str | None = None
 
     def __enter__(self) -> Self:
@@ -97,9 +102,11 @@ class Attempt:
         self.backend.load.add(self._choices)
         self.backend.load.prompt_tokens_sent += self._prompt
         self.backend.interrupts.add(self._interrupt)
+        self._watch_silence()
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._alarm.cancel()
         self.prompt_is_done()
         self.backend.load.add(-self._choices)
         self.backend.interrupts.discard(self._interrupt)
@@ -121,21 +128,34 @@ class Attempt:
             allow_redirects=False,
         )
 
-        async def exchange() -> aiohttp.ClientResponse:
-            try:
-                return await request()
-            except aiohttp.ClientConnectorError:
-                raise
-            except aiohttp.ClientConnectionError:
-                return await request()  # a server may close an idle connection just as we reuse it
-
-        self._response = response = await self._wait(exchange)
+        self._waiting_since = time.monotonic()
+        try:
+            async with asyncio.timeout(None) as self._sending:
+                try:
+                    response = await request()
+                except aiohttp.ClientConnectorError:
+                    raise
+                except aiohttp.ClientConnectionError:
+                    # A server may close an idle connection just as we reuse it. Or this request killed it.
+                    self._arrived = True
+                    response = await request()
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise self._failure(error) from None
+        finally:
+            self._sending = None
+        self._response = response
+        self._heard()
+        if self._interruption:
+            raise BackendError(self._interruption)
         return response.status == 200 and response.content_type == "text/event-stream"
 
     async def whole(self) -> Reply:
         response = self._response
         assert response
-        reply = Reply(response.status, response.content_type, await self._wait(response.read))
+        pieces = []
+        while piece := await self.piece():
+            pieces.append(piece)
+        reply = Reply(response.status, response.content_type, b"".join(pieces))
         # With neither header, a reply ends where the connection does, even if its server died.
         framed = "Content-Length" in response.headers or "Transfer-Encoding" in response.headers
         if reply.status == 200 and not framed:
@@ -146,30 +166,40 @@ class Attempt:
         return reply
 
     async def piece(self) -> bytes:
-        """What has arrived of a stream; nothing, once it has ended."""
+        """What has arrived of the reply; nothing, once it has ended."""
         assert self._response
-        return await self._wait(self._response.content.readany)
-
-    async def _wait(self, step: Callable[[], Awaitable[T]]) -> T:
-        if self._interruption:
-            raise BackendError(self._interruption)
+        self._waiting_since = time.monotonic()
         try:
-            async with asyncio.timeout(self._timeout) as self._deadline:
-                result = await step()
-        except aiohttp.ClientConnectorError as error:
-            if is_refusal(error):
-                self.backend.restarted()
-            raise UnreachableError(describe(error)) from None
-        except aiohttp.ClientError as error:
-            raise BackendError(describe(error)) from None
-        except TimeoutError:
-            raise BackendError(self._interruption or f"it sent nothing for {self._timeout:g} s") from None
-        finally:
-            self._deadline = None
-        self.backend.heard_at = time.monotonic()
-        return result
+            piece = await self._response.content.readany()
+        except (aiohttp.ClientError, HttpProcessingError, OSError) as error:
+            raise self._failure(error) from None
+        self._heard()
+        return piece
+
+    def _heard(self) -> None:
+        self._waiting_since, self.backend.heard_at = None, time.monotonic()
+
+    def _failure(self, error: Exception) -> BackendError:
+        if is_refusal(error):
+            self.backend.restarted()
+        if self._interruption:
+            return BackendError(self._interruption)
+        if isinstance(error, aiohttp.ClientConnectorError):
+            return (DiedError if self._arrived else UnreachableError)(describe(error))
+        return BackendError(describe(error))
+
+    def _watch_silence(self) -> None:
+        """One timer for the whole request: one for each piece would cost more than relaying it."""
+        silent = 0 if self._waiting_since is None else time.monotonic() - self._waiting_since
+        if silent >= self._timeout:
+            self._interrupt(f"it sent nothing for {self._timeout:g} s")
+        else:
+            self._alarm = asyncio.get_running_loop().call_later(self._timeout - silent, self._watch_silence)
 
     def _interrupt(self, cause: str) -> None:
         self._interruption = cause
-        if self._deadline and not self._deadline.expired():
-            self._deadline.reschedule(0)
+        if self._sending and not self._sending.expired():
+            self._sending.reschedule(0)
+        # A reply that has all arrived is good, whatever becomes of its server while a slow caller reads.
+        elif self._response and not self._response.content.is_eof():
+            self._response.content.set_exception(BackendError(cause))

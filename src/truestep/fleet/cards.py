@@ -21,6 +21,11 @@ class Card:
     entry: Json
 
     @property
+    def from_replica(self) -> bool:
+        """From truestep itself, with no gateway between."""
+        return self.native and "replicas" not in self.entry
+
+    @property
     def is_model(self) -> bool:
         """Not an adapter, nor another gateway's alias."""
         return self.parent is None and "alias_of" not in self.entry
@@ -43,7 +48,7 @@ def _card(entry: Json) -> Card:
         name=entry["id"],
         parent=parent,
         native=native,
-        version=_text(ours, "adapter_version" if parent else "weights_version"),
+        version=_text(ours, "adapter_version" if parent else "weights_id"),
         updated=updated if isinstance(updated, int | float) else 0,
         fingerprint=_text(ours, "system_fingerprint"),
         entry=entry,

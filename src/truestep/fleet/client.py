@@ -10,15 +10,16 @@ from typing import Any, Literal, Self, overload
 
 from pydantic_core import PydanticSerializationError, from_json, to_json
 
+from truestep.addresses import base_url
+from truestep.background import Background
 from truestep.errors import (
     ConfigError,
     EngineStoppedError,
     InvalidRequestError,
 )
-from truestep.fleet.addresses import base_url
-from truestep.fleet.background import CLOSED, Background
 from truestep.fleet.cards import Json
 from truestep.fleet.exchange import Chunks, Exchange
+from truestep.fleet.failover import Fleet, open_fleet
 from truestep.fleet.job import Job
 from truestep.fleet.plan import Aliases, Plan, check_key, check_retries, check_seconds, checked_aliases
 
@@ -63,7 +64,7 @@ class Client:
         self._status_file = None if status_file is None else Path(status_file).absolute()
         if self._status_file and self._status_file.is_dir():
             raise ConfigError(f"status_file must be a file, and {self._status_file} is a folder")
-        self._running: Background | None = None
+        self._running: Background[Fleet] | None = None
         self._starting = threading.Lock()
         self._closed = False
 
@@ -141,13 +142,13 @@ class Client:
             raise InvalidRequestError(f"the request cannot be written as JSON: {error}") from None
         return Exchange(self._background(), Job(path, body), self._status_file, owner=self)
 
-    def _background(self) -> Background:
+    def _background(self) -> Background[Fleet]:
         """Started by the first call, and again in a forked process, such as a data loader's worker."""
         with self._starting:
             if self._closed:
-                raise EngineStoppedError(CLOSED)
+                raise EngineStoppedError("the client is closed")
             if self._running is None or self._running.pid != os.getpid():
-                self._running = Background(self._plan)
+                self._running = Background("client", open_fleet(self._plan))
                 weakref.finalize(self, self._running.close, False).atexit = False
             return self._running
 

@@ -1,14 +1,11 @@
 """Reading server-sent events, however they are cut into pieces."""
 
-import re
 from collections.abc import Iterator
 
 from pydantic_core import from_json
 
 from truestep.fleet.attempt import BackendError
 from truestep.fleet.cards import Json
-
-_BLANK_LINE = re.compile(rb"\r?\n\r?\n")
 
 
 class EventReader:
@@ -21,7 +18,7 @@ class EventReader:
         self._pending += piece
         if piece and b"\n" not in piece:
             return
-        *events, rest = _BLANK_LINE.split(self._pending)
+        *events, rest = bytes(self._pending).replace(b"\r\n", b"\n").split(b"\n\n")
         self._pending = bytearray(rest)
         for event in events if piece else [rest]:
             if self.done or not (data := _data(event)):
@@ -39,6 +36,8 @@ class EventReader:
 
 
 def _data(event: bytes) -> bytes:
+    if event.startswith(b"data:") and b"\n" not in event:
+        return event[5:].strip()
     if event.startswith(b"error:"):  # older versions of llama.cpp
         return b'{"error":' + event[6:] + b"}"
     return b"\n".join([line[5:] for line in event.splitlines() if line.startswith(b"data:")]).strip()

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from pydantic_core import from_json
 
+from truestep.background import Background
 from truestep.errors import (
     EngineStoppedError,
     FleetUnavailableError,
@@ -17,7 +18,6 @@ from truestep.errors import (
     TruestepError,
 )
 from truestep.fleet.attempt import Reply
-from truestep.fleet.background import Background
 from truestep.fleet.cards import Json
 from truestep.fleet.failover import Answer, Fleet
 from truestep.fleet.job import Job
@@ -30,7 +30,9 @@ Part = Reply | list[Json] | None
 class Exchange:
     """Reads an answer part by part, on demand, so that a slow reader holds nothing in memory."""
 
-    def __init__(self, background: Background, job: Job, status_file: Path | None, owner: object) -> None:
+    def __init__(
+        self, background: Background[Fleet], job: Job, status_file: Path | None, owner: object
+    ) -> None:
         self._background = background
         self._job = job
         self._status_file = status_file

@@ -67,7 +67,7 @@ class Job:
             body["lora_path"] = card.name
         if self.path == "/score" and card.parent:
             raise InvalidRequestError("/score takes a model, not an adapter", "model")
-        if self.path in ("/generate", "/score") and card.native and "replicas" not in card.entry:
+        if self.path in ("/generate", "/score") and card.from_replica:
             del body["model"]  # only a gateway reads it there
         return to_json(body)
 

@@ -64,8 +64,9 @@ class Prober:
                 self.backend.answered()
 
     async def _ask(self) -> None:
-        # Not every server has this route, but one that does may list its models long after it has died.
-        if (health := await self._get("/health")).status >= 500:
+        # Unlike our replicas, other servers may list their models long after they have died.
+        ours = self.backend.state == "live" and any(card.from_replica for card in self.backend.cards.values())
+        if not ours and (health := await self._get("/health")).status >= 500:
             raise BackendError(
                 str(health) if b'"error"' in health.body else "it reports that it cannot serve"
             )

@@ -40,7 +40,7 @@ class Registry:
         self._plan = plan
         self._probers: dict[Backend, Prober] = {}  # also of departed backends that still hold requests
         self._probes: dict[Backend, asyncio.Task[None]] = {}
-        self._used_at = time.monotonic()
+        self._used_at = self._gathered_at = time.monotonic()
         for url, key in plan.keys.items():
             self._add(url, key)
 
@@ -56,6 +56,16 @@ class Registry:
         if self._asleep:
             await self.probe(backend for backend in self.backends.values() if backend.usable)
         self._used_at = time.monotonic()
+
+    def expect_members(self, seconds: float) -> None:
+        """If we have restarted, our members will be back within this time."""
+        self._gathered_at = time.monotonic() + seconds
+
+    async def gathered(self) -> None:
+        """Wait until they are: part of a fleet would give wrong answers about what is served."""
+        if (left := self._gathered_at - time.monotonic()) > 0:
+            await asyncio.sleep(left)
+            await self.probe(backend for backend in self.backends.values() if backend.state == "starting")
 
     async def watch(self) -> None:
         """Probe each backend when it is due, and drop members that have gone quiet, until cancelled."""

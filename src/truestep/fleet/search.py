@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Sequence
 
 from truestep.errors import FleetUnavailableError, OverloadedError, TruestepError, UnknownModelError
-from truestep.fleet.attempt import BackendError, BusyError, UnreachableError
+from truestep.fleet.attempt import BackendError, BusyError, DiedError, UnreachableError
 from truestep.fleet.backend import Backend
 from truestep.fleet.catalog import Offer
 from truestep.fleet.job import OPENAI_PATHS, Job
@@ -37,6 +37,8 @@ class Search:
         """The backends that may be tried next: for a stream that has begun, those with its fingerprint."""
         refreshed = False
         while True:
+            if self._registry.members:  # the first to rejoin may be one that has missed an update
+                await self._registry.gathered()
             self._names = self._names or self._catalog.resolve(self._job.model)
             able = self._able(fingerprint)
             untried = [offer for offer in able if offer.backend.usable and offer.backend not in self._tried]
@@ -47,6 +49,7 @@ class Search:
                 if refreshed:
                     raise self._unknown_model()
                 refreshed = True  # an adapter may have been loaded since the last probe
+                await self._registry.gathered()
                 await self._registry.probe(b for b in self._registry.backends.values() if b.usable)
             elif spent or self._rounds >= self._plan.retries:
                 raise self._all_failed(fingerprint)
@@ -56,8 +59,8 @@ class Search:
     def failed(self, backend: Backend, error: BackendError) -> None:
         self._errors[backend] = error
         self._tried.add(backend)
-        # The count limits the harm of a request that brings servers down. This one has seen none.
-        self._failures += not isinstance(error, UnreachableError)
+        # The count limits the harm of a request that brings servers down, so only those that saw it count.
+        self._failures += isinstance(error, DiedError) or not isinstance(error, UnreachableError)
 
     def advanced(self) -> None:
         """A stream has delivered tokens, so it may outlive any number of replicas."""

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from truestep.addresses import base_url, host_of, is_local, is_loopback, is_wildcard
 from truestep.config import flag, setting
 from truestep.errors import ConfigError
-from truestep.fleet.addresses import base_url, host_of, is_local, is_loopback, is_wildcard
 from truestep.fleet.plan import Plan, check_key, check_retries, check_seconds, checked_aliases
 from truestep.fleet.tomlfiles import checked, read_toml
 from truestep.server.settings import HttpSettings
@@ -20,7 +20,9 @@ def _fleet(default: Any, help: str) -> Any:
 @dataclass(frozen=True, kw_only=True)
 class GatewaySettings(HttpSettings):
     port: int = setting(8080, "The port to listen on; 0 takes a free one.")
-    backend: Sequence[str] = _fleet((), "The URL of a truestep or other OpenAI-compatible server.")
+    backend: Sequence[str] = _fleet(
+        (), "The URL of an OpenAI-compatible server. Its variable is TRUESTEP_BACKENDS."
+    )
     config: str | None = _fleet(None, "A TOML file of backends and aliases.")
     alias: Mapping[str, str] = field(
         default_factory=dict, metadata={"help": "Another name for a model, as ALIAS=MODEL.", "topic": "Fleet"}

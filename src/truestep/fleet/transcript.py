@@ -40,7 +40,7 @@ class Transcript:
         try:
             given = given or {}
             self.fingerprint: str | None = given.get("fingerprint")
-            self._seed = given.get("seed", new_seed())
+            self._seed = new_seed() if given.get("seed") is None else given["seed"]
             self._choices = {entry["index"]: Progress(**entry) for entry in given.get("choices") or ()}
         except (AttributeError, TypeError, KeyError):
             raise InvalidRequestError("resume is not a stream's progress", "resume") from None
@@ -56,7 +56,7 @@ class Transcript:
         self.resumable = self._followed and card.fingerprint is not None
         if not self.resumable:
             return None
-        if self.fingerprint is None:
+        if self.fingerprint is None and not self._choices:
             return {"seed": self._seed}
         choices = list(map(asdict, self._choices.values()))
         return {"seed": self._seed, "fingerprint": self.fingerprint, "choices": choices}

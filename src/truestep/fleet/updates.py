@@ -44,6 +44,8 @@ class Updates:
 
     async def _in_turn(self, path: str, body: Json, model: str | None) -> Reply:
         async with self._turn:
+            if self._registry.members:
+                await self._registry.gathered()
             await self._registry.probe(b for b in self._registry.backends.values() if not b.cards)
             models = self._models(path, body, model)
             backends = list(dict.fromkeys(offer.backend for offer in self._catalog.offers(models)))
@@ -99,7 +101,7 @@ class Updates:
 
     def _record(self, path: str, body: Json, models: Sequence[str], reached: dict[Backend, Json]) -> Json:
         """Returns the reply of a replica that has what most now have: a path may differ between machines."""
-        field = "weights_version" if path == WEIGHTS else "adapter_version"
+        field = "weights_id" if path == WEIGHTS else "adapter_version"
         versions = {
             backend: got[field] for backend, got in reached.items() if isinstance(got.get(field), str)
         }

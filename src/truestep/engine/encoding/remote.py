@@ -4,17 +4,19 @@ import asyncio
 import hashlib
 import logging
 import math
-import threading
+import ssl
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import Future
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
-from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import httpx
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
+from truestep.addresses import base_url
+from truestep.background import Background
 from truestep.config import EngineConfig
 from truestep.engine.encoding.link import Link, WorkerError
 from truestep.engine.encoding.protocol import Encoding
@@ -28,20 +30,19 @@ log = logging.getLogger(__name__)
 LOAD_BOUND = 1.25
 OUTCOMES = ("encoded", "failed", "refused", "cancelled")
 
-T = TypeVar("T")
-
 
 class RemoteEncoders:
     """Its methods are for any thread. The requests run on an event loop of its own."""
 
     def __init__(self, config: EngineConfig, weights: str, registry: CollectorRegistry) -> None:
-        self._configured = _checked_urls(config.encoder_url)
+        self._configured = [base_url(url, "--encoder-url") for url in config.encoder_url]
         self._timeout = config.encoder_timeout
         self._http = httpx.AsyncClient(
             headers=_authorization(config.encoder_api_key),
             timeout=None,
             limits=httpx.Limits(max_connections=None),  # or a probe could wait behind the images
-            trust_env=False,
+            trust_env=False,  # no proxies
+            verify=ssl.create_default_context(),  # which reads SSL_CERT_FILE, as the gateway's does
         )
         self._changed = asyncio.Event()  # a worker's load or state
         self._turn = asyncio.Lock()  # images get a worker in the order they came
@@ -51,13 +52,9 @@ class RemoteEncoders:
         # Those too, and dropped ones that still hold images.
         self._watched: dict[Link, asyncio.Task[None]] = {}
         self._metrics = _Metrics(registry)
-        self._closing = threading.Lock()
-        self._closed = False
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="truestep-encoders", daemon=True)
-        self._thread.start()
+        self._background = Background("encoder", self._running())
         try:
-            self._run(partial(self._replace_links, self._configured, strict=True)).result()
+            self._background.submit(lambda _: self._replace_links(self._configured, strict=True)).result()
         except BaseException:
             self.close()
             raise
@@ -77,12 +74,11 @@ class RemoteEncoders:
 
     def expect(self, weights: str) -> None:
         """Tell it of updated weights, so that `states` is right before the next image comes."""
-        with self._closing:
-            if not self._closed:
-                self._loop.call_soon_threadsafe(self._expect, weights)
+        with suppress(EngineStoppedError):
+            self._background.submit(lambda _: self._expect(weights))
 
     def submit(self, encoding: Encoding) -> Future[Floats]:
-        return self._run(partial(self._encode, encoding))
+        return self._background.submit(lambda _: self._encode(encoding))
 
     def set_workers(self, urls: Sequence[str]) -> None:
         """Use these workers beside those of --encoder-url. Returns once the new ones have been probed.
@@ -90,39 +86,29 @@ class RemoteEncoders:
         A worker that is dropped gets no more images, but finishes those that it holds.
         """
         try:
-            wanted = _checked_urls([*self._configured, *urls])
+            wanted = [*self._configured, *(base_url(url, "a list of encoders") for url in urls)]
         except ConfigError as error:
-            raise InvalidRequestError(str(error).replace("--encoder-url", "an encoder's URL", 1)) from None
-        self._run(partial(self._replace_links, wanted)).result()
+            raise InvalidRequestError(str(error)) from None
+        self._background.submit(lambda _: self._replace_links(wanted)).result()
 
     def close(self) -> None:
-        with self._closing:
-            if self._closed:
-                return
-            self._closed = True
-        asyncio.run_coroutine_threadsafe(self._stop(), self._loop).result()
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._loop.close()
+        self._background.close()
 
-    def _run(self, job: Callable[[], Awaitable[T]]) -> Future[T]:
-        async def until_closed() -> T:
-            try:
-                return await job()
-            except asyncio.CancelledError:
-                if self._closed:
-                    raise EngineStoppedError("the encoder is closed") from None
-                raise
-
-        with self._closing:
-            if self._closed:
-                raise EngineStoppedError("the encoder is closed")
-            return asyncio.run_coroutine_threadsafe(until_closed(), self._loop)
+    @asynccontextmanager
+    async def _running(self) -> AsyncIterator[None]:
+        async with self._http:
+            yield
+            for watch in self._watched.values():
+                watch.cancel()
+            await asyncio.gather(*self._watched.values(), return_exceptions=True)
 
     async def _replace_links(self, urls: Sequence[str], strict: bool = False) -> None:
         async with self._listing:
             known = {link.url: link for link in self._watched}
-            links = [known.get(url) or Link(url, self._http, self._wanted, self._changed.set) for url in urls]
+            links = [
+                known.get(url) or Link(url, self._http, self._wanted, self._changed.set)
+                for url in dict.fromkeys(urls)
+            ]
             new = [link for link in links if link not in self._links]
             # The old list serves meanwhile, so that no image finds every worker unprobed.
             await asyncio.gather(*(link.probe() for link in new))
@@ -144,17 +130,10 @@ class RemoteEncoders:
             self._watched.pop(link).cancel()
             self._metrics.forget(link)
 
-    def _expect(self, weights: str) -> None:
+    async def _expect(self, weights: str) -> None:
         self._wanted = replace(self._wanted, weights=weights)
         for link in self._links:
             link.expect(weights)
-
-    async def _stop(self) -> None:
-        tasks = asyncio.all_tasks() - {asyncio.current_task()}
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-        await self._http.aclose()
 
     async def _encode(self, encoding: Encoding) -> Floats:
         failures: dict[Link, str] = {}
@@ -168,7 +147,7 @@ class RemoteEncoders:
 
     async def _follow_weights(self, weights: str) -> None:
         """After an update, the workers may have been restarted with the new weights, unseen."""
-        self._expect(weights)
+        await self._expect(weights)
         if all(link.problem(weights) for link in self._links):
             await asyncio.gather(*(link.probe() for link in self._links if not link.problem(None)))
 
@@ -237,23 +216,6 @@ class _Metrics:
 def _affinity(url: str, key: str) -> bytes:
     """Rendezvous hashing: every replica ranks the workers alike, and a lost one moves only its own images."""
     return hashlib.sha256(f"{url} {key}".encode()).digest()
-
-
-def _checked_urls(texts: Sequence[str]) -> list[str]:
-    return list(dict.fromkeys(map(_checked_url, texts)))
-
-
-def _checked_url(text: str) -> str:
-    try:
-        url = httpx.URL(text)
-    except httpx.InvalidURL as error:
-        raise ConfigError(f"--encoder-url {text!r} is not a URL: {error}") from None
-    if url.userinfo:  # the URL appears in errors and in /health
-        raise ConfigError("--encoder-url may not hold a password: use --encoder-api-key")
-    plain = url.host and "%" not in url.host and not (url.query or url.fragment)
-    if url.scheme not in ("http", "https") or not plain or not 0 <= (url.port or 0) <= 65535:
-        raise ConfigError(f"--encoder-url must look like http://HOST:PORT, not {text!r}")
-    return str(url).rstrip("/")
 
 
 def _authorization(key: str | None) -> dict[bytes, bytes]:

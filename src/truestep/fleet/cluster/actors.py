@@ -10,8 +10,8 @@ from importlib.util import find_spec
 from typing import Any
 from urllib.parse import urlsplit
 
+from truestep.addresses import is_loopback
 from truestep.errors import ConfigError
-from truestep.fleet.addresses import is_loopback
 from truestep.fleet.cluster.local import NO_STATISTICS, STAY_ON_LOOPBACK
 from truestep.fleet.cluster.members import Member, Name
 from truestep.fleet.cluster.supervisor import Report, Supervisor

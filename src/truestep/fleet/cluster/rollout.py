@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 
 import httpx
 
+from truestep.addresses import is_loopback, is_wildcard
 from truestep.errors import ConfigError
-from truestep.fleet.addresses import is_loopback, is_wildcard
 from truestep.fleet.cluster.actors import Actors, Node
 from truestep.fleet.cluster.local import LOOPBACK
 from truestep.fleet.cluster.members import Entrance, Member, Name, members

@@ -177,6 +177,8 @@ class Model(Reply):
     """For an adapter, the model that it applies to."""
     max_model_len: int
     weights_version: str
+    weights_id: str | None = None
+    """The same on all replicas that took the same update, whatever their weight format."""
     adapter_version: str | None = None
     updated: float | None = None
     """When an update last replaced it."""

@@ -36,7 +36,7 @@ _REPLIES: dict[str, dict[str, Any]] = {
     "/tokenizer_info": {"reply": other.TokenizerInfo},
     "/health": {"reply": other.Health, "errors": (503,)},
     "/metrics": {"reply": str},
-    "/v1/models": {"reply": openai.Models},
+    "/v1/models": {"reply": openai.Models, "errors": (503,)},
     "/v1/models/{model}": {"reply": openai.Model, "errors": (404,)},
     "/v1/load_lora_adapter": {"reply": other.Update, "errors": _UPDATES},
     "/v1/unload_lora_adapter": {"reply": other.Update, "errors": (*_UPDATES, 404)},

@@ -137,5 +137,6 @@ class Update(Reply):
     adapter_version: str | None = None
     message: str | None = None
     weights_version: str | None = None
+    weights_id: str | None = None
     replicas: list[ReplicaOutcome] = []
     """From a gateway: which replicas took the update."""

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from truestep.errors import UnknownModelError
+from truestep.errors import EngineStoppedError, UnknownModelError
 from truestep.server.context import Context, RequestContext
 from truestep.server.replies import Json, JsonReply
 
@@ -44,6 +44,8 @@ async def metrics(context: Context) -> Response:
 @router.get("/v1/models")
 async def list_models(context: Context) -> Response:
     """The served model, then its adapters."""
+    if not context.engine.alive:
+        raise EngineStoppedError("the engine has stopped")
     cards = []
     for adapter in (None, *context.engine.adapter_names):
         with suppress(UnknownModelError):  # it has just been unloaded
@@ -68,7 +70,8 @@ def _card(context: RequestContext, adapter: str | None) -> Json:
         "max_model_len": engine.max_model_len,
         "weights_version": engine.weights_version,
         # By these, a gateway tells who has missed an update, and who can finish another's stream.
+        "updated": engine.updated_at.get(adapter),  # read first, so that it is never newer than the rest
+        "weights_id": engine.weights_id,
         "adapter_version": engine.adapter_digest(adapter) if adapter else None,
-        "updated": engine.updated_at.get(adapter),
         "system_fingerprint": engine.fingerprint(adapter),
     }

@@ -91,7 +91,8 @@ async def update_weights(body: UpdateWeightsBody, context: Context, root: Root) 
     folder = _folder_below(root, body.model_path, "model_path")
     asked = None if body.weight_version is None else str(body.weight_version)
     version = await _in_thread(lambda: context.engine.update_weights(folder, version=asked, root=root))
-    return JsonReply({"success": True, "message": "the weights were replaced", "weights_version": version})
+    versions = {"weights_version": version, "weights_id": context.engine.weights_id}
+    return JsonReply({"success": True, "message": "the weights were replaced", **versions})
 
 
 @router.post("/reset_prefix_cache")

@@ -1,4 +1,4 @@
-"""A fleet on an event loop of its own, which serves any thread and any other loop."""
+"""An event loop on a thread of its own, which serves any thread and any other loop."""
 
 import asyncio
 import os
@@ -6,32 +6,32 @@ import selectors
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from contextlib import suppress
-from typing import TypeVar
+from contextlib import AbstractAsyncContextManager, suppress
+from typing import Generic, TypeVar
 
 from truestep.errors import EngineStoppedError
-from truestep.fleet.failover import Fleet, open_fleet
-from truestep.fleet.plan import Plan
 
+Shared = TypeVar("Shared")
 T = TypeVar("T")
 
-CLOSED = "the client is closed"
 
+class Background(Generic[Shared]):
+    """`shared` is entered on the loop, given to each piece of work, and left once they have all ended."""
 
-class Background:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, name: str, shared: AbstractAsyncContextManager[Shared]) -> None:
         self.pid = os.getpid()
+        self._name = name
         # Unlike epoll, poll keeps no state in the kernel, which a forked child would share and could spoil.
         self._loop = asyncio.SelectorEventLoop(selectors.PollSelector())
-        self._fleet: asyncio.Future[Fleet] = self._loop.create_future()
+        self._shared: asyncio.Future[Shared] = self._loop.create_future()
         self._closing = asyncio.Event()
         self._closed = False
         self._submitting = threading.RLock()  # the collector may close a stream while a thread holds it
         self._calls: set[asyncio.Task[object]] = set()
-        self._thread = threading.Thread(target=self._run, args=[plan], name="truestep-client", daemon=True)
+        self._thread = threading.Thread(target=self._run, args=[shared], name=f"truestep-{name}", daemon=True)
         self._thread.start()
 
-    def submit(self, work: Callable[[Fleet], Awaitable[T]]) -> Future[T]:
+    def submit(self, work: Callable[[Shared], Awaitable[T]]) -> Future[T]:
         """Cancelling the future cancels the work."""
 
         async def until_closed() -> T:
@@ -39,17 +39,18 @@ class Background:
             assert task
             self._calls.add(task)
             try:
-                return await work(await asyncio.shield(self._fleet))
+                return await work(await asyncio.shield(self._shared))
             except asyncio.CancelledError:
                 if self._closed:
-                    raise EngineStoppedError(CLOSED) from None
+                    raise EngineStoppedError(f"the {self._name} is closed") from None
                 raise
             finally:
                 self._calls.discard(task)
 
         with self._submitting:
             if self._closed or self.pid != os.getpid():
-                raise EngineStoppedError(CLOSED if self._closed else "a stream does not survive a fork")
+                state = "is closed" if self._closed else "began this before a fork"
+                raise EngineStoppedError(f"the {self._name} {state}")
             return asyncio.run_coroutine_threadsafe(until_closed(), self._loop)
 
     def close(self, wait: bool = True) -> None:
@@ -63,13 +64,13 @@ class Background:
         if wait:
             self._thread.join()
 
-    def _run(self, plan: Plan) -> None:
+    def _run(self, shared: AbstractAsyncContextManager[Shared]) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
-            runner.run(self._serve(plan))
+            runner.run(self._serve(shared))
 
-    async def _serve(self, plan: Plan) -> None:
-        async with open_fleet(plan) as fleet:
-            self._fleet.set_result(fleet)
+    async def _serve(self, shared: AbstractAsyncContextManager[Shared]) -> None:
+        async with shared as entered:
+            self._shared.set_result(entered)
             await self._closing.wait()
             await asyncio.sleep(0)  # the last call that was submitted starts
             for call in self._calls:

@@ -18,7 +18,7 @@ def base_url(text: object, source: str) -> str:
         with suppress(ValueError):  # a port or an IPv6 address that is out of range
             if (parts := urlsplit(text)).port != 0 and host_of(text).encode("idna"):
                 return f"{parts.scheme}://{parts.netloc.lower()}{parts.path.rstrip('/').removesuffix('/v1')}"
-    shown = "one with a user or a query" if re.search("[@?]", str(text)) else f"{text!r:.200}"
+    shown = "one with a user, a password or a query" if re.search("[@?]", str(text)) else f"{text!r:.200}"
     raise ConfigError(f"{source} takes a URL such as http://127.0.0.1:8000, not {shown}")
 
 
