@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import json
-import os
 import random
 import re
 import resource
@@ -50,8 +49,8 @@ def gateway(backends: Sequence[str]) -> Iterator[tuple[str, int]]:
 
 
 def cpu_seconds(pid: int) -> float:
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+    """Of the main thread, which runs the event loop. Unlike `stat`, this is not counted in ticks."""
+    return int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) / 1e9
 
 
 def throughput(args: argparse.Namespace) -> None:
@@ -171,12 +170,13 @@ def stand_in_fleet(count: int) -> Iterator[tuple[str, int]]:
 def stream_at(url: str, pid: int, args: argparse.Namespace, rate: int) -> str:
     each, before = rate * args.seconds, cpu_seconds(pid)
     tokens, seconds, together = uvloop.run(
-        call(url, args.streams, 1, stream=True, max_tokens=each, interval=1 / rate)
+        call(url, args.streams, 1, stream=True, max_tokens=each + 1, interval=1 / rate, together=args.streams)
     )
-    assert tokens == args.streams * each, "tokens were lost"
+    assert tokens == args.streams * (each + 1), "tokens were lost"
+    assert together > 0, "the streams were never all open at once"
     cpu = cpu_seconds(pid) - before
     return (
-        f"{args.streams} streams at {rate} tokens/s, all open for {max(together, 0):.1f} s: "
+        f"{args.streams} streams at {rate} tokens/s, all open for {together:.1f} s: "
         f"{tokens / seconds:,.0f} tokens/s on {cpu / seconds:.0%} of a core, "
         f"{cpu / tokens * 1e6:.0f} µs each; {args.seconds} s of tokens took {seconds:.1f} s"
     )

@@ -1,13 +1,15 @@
 """Replicas that compute nothing, for fleet.py: python benchmarks/stand_ins.py COUNT
 
 They send what truestep does, with as little work as Python allows, since they share the gateway's machine.
-A request's `interval` is the seconds between its tokens.
+A request's `interval` is the seconds between its tokens. Streams wait after their first token until
+`together` of them are open, so that they overlap however long opening them takes.
 """
 
 import asyncio
 import json
 import random
 import sys
+from typing import ClassVar
 
 import uvloop
 
@@ -36,6 +38,8 @@ TOKEN, LAST = event(None), event("length") + framed(b"data: [DONE]\n\n") + frame
 
 
 class Replica(asyncio.Protocol):
+    waiting: ClassVar[list["Replica"]] = []
+
     def connection_made(self, transport: asyncio.Transport) -> None:
         self.transport, self.received = transport, b""
 
@@ -52,14 +56,15 @@ class Replica(asyncio.Protocol):
             reply = json.dumps(whole if request else {"data": [CARD]}).encode()
             self.begin(b"application/json\r\nContent-Length: %d" % len(reply), reply)
             return
-        self.begin(b"text/event-stream\r\nTransfer-Encoding: chunked", b"")
-        self.left, self.interval, loop = (
-            request["max_tokens"],
-            request["interval"],
-            asyncio.get_running_loop(),
-        )
-        self.due = loop.time() + random.random() * self.interval
-        loop.call_at(self.due, self.step, loop)
+        self.begin(b"text/event-stream\r\nTransfer-Encoding: chunked", TOKEN)
+        self.left, self.interval = request["max_tokens"] - 1, request["interval"]
+        self.waiting.append(self)
+        if len(self.waiting) == request["together"]:
+            loop = asyncio.get_running_loop()
+            while self.waiting:
+                stream = self.waiting.pop()
+                stream.due = loop.time() + random.random() * stream.interval
+                loop.call_at(stream.due, stream.step, loop)
 
     def begin(self, headers: bytes, body: bytes) -> None:
         self.transport.write(b"HTTP/1.1 200 OK\r\nContent-Type: %s\r\n\r\n%s" % (headers, body))
