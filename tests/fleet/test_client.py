@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from aiohttp import web
 
 from tests.fleet.stand_ins import gateway_for, text_of, words
 from tests.support.server import eventually
@@ -200,6 +201,19 @@ def test_other_errors_leave_the_status_file_alone(stand_in, client, tmp_path):
     first.stop()
     with pytest.raises(FleetUnavailableError, match="same bits"):
         list(chunks)
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_adapter_that_has_just_gone_is_unknown_and_no_failure(stand_in, client, tmp_path, monkeypatch):
+    monkeypatch.setattr("truestep.fleet.probing.INTERVAL", 600)
+    a = stand_in()
+    a.versions["tuned"] = "t1", None
+    ours = client(a, status_file=tmp_path / "status", retries=0)
+    ours.chat(MESSAGES, model="tuned")
+    del a.versions["tuned"]
+    a.faults.append(web.json_response({"error": {"code": "model_not_found"}}, status=404))
+    with pytest.raises(UnknownModelError):
+        ours.chat(MESSAGES, model="tuned")
     assert not list(tmp_path.iterdir())
 
 

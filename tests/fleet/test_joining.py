@@ -5,12 +5,13 @@ import base64
 import logging
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import httpx
 import pytest
 
 from tests.encoders.helpers import photo, working
-from tests.fleet.stand_ins import gateway_for, start
+from tests.fleet.stand_ins import gateway_for, start, text_of, words
 from tests.support.server import NAME, eventually, serving
 from tests.support.vision import save_tiny_vlm
 from truestep.cli.main import main
@@ -66,6 +67,25 @@ def test_a_restarted_gateway_hears_from_all_its_members_before_it_routes(stand_i
         for late in (updated, other):
             api.post(JOIN_PATH, **heartbeat(late.url))
         assert [call.result() for call in calls] == [updated.url, other.url]
+
+
+def test_a_draining_gateway_keeps_its_members_for_its_last_streams(stand_in, gateway, monkeypatch):
+    a, b = stand_in(), stand_in()
+    a.faults = b.faults = [("pause", 2)]
+    api = gateway(member_timeout=600, drain_seconds=60)
+    for each in (a, b):
+        api.post(JOIN_PATH, **heartbeat(each.url))
+    eventually(lambda: api.state(a) == api.state(b) == "live")
+    with ThreadPoolExecutor() as pool:
+        stream = pool.submit(api.events, "/v1/completions", prompt="Hi", seed=1)
+        eventually(lambda: a.paused or b.paused)
+        api.server.stop()
+        eventually(lambda: api.server.listener.fileno() < 0)
+        later = SimpleNamespace(monotonic=lambda: time.monotonic() + 601)
+        monkeypatch.setattr("truestep.fleet.registry.time", later)
+        time.sleep(0.1)
+        (a if a.paused else b).stop()
+        assert text_of(stream.result()) == "".join(words(1))
 
 
 def test_a_quiet_member_expires_and_a_restarted_one_starts_afresh(stand_in, gateway):

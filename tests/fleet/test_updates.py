@@ -17,7 +17,7 @@ def users(api, model):
 
 def test_updates_reach_every_real_replica(tiny_model, tmp_path, gateway, stack):
     save_lora(tiny_model, tmp_path / "lora")
-    save_tiny_llama(tmp_path / "next", seed=1)
+    (save_tiny_llama(tmp_path / "next", seed=1) / "tokenizer.json").unlink()  # or each update would load it
     replicas = [stack.enter_context(serving(tiny_model, update_root=str(tmp_path))) for _ in range(2)]
     api = gateway(*replicas)
 
@@ -47,12 +47,11 @@ def test_updates_reach_every_real_replica(tiny_model, tmp_path, gateway, stack):
 def test_neither_a_weight_format_nor_a_reused_label_hides_who_took_an_update(
     tiny_model, tmp_path, gateway, stack
 ):
-    for root, names in (("a", ["next"]), ("b", ["next", "last"])):
-        for name in names:
-            shutil.copytree(tiny_model, folder := tmp_path / root / name)
-            weights = folder / "model.safetensors"
-            data = weights.read_bytes()
-            weights.write_bytes(data[:-4] + name[:1].encode() + data[-3:])
+    weights = (tiny_model / "model.safetensors").read_bytes()
+    for path, low_byte in (("a/next", b"1"), ("b/next", b"1"), ("b/last", b"2")):
+        (tmp_path / path).mkdir(parents=True)
+        shutil.copy(tiny_model / "config.json", tmp_path / path)
+        (tmp_path / path / "model.safetensors").write_bytes(weights[:-4] + low_byte + weights[-3:])
     a = stack.enter_context(serving(tiny_model, update_root=str(tmp_path / "a")))
     b = stack.enter_context(serving(tiny_model, update_root=str(tmp_path / "b"), quantization="int8"))
     api = gateway(a, b)

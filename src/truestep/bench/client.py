@@ -5,7 +5,6 @@ a blocking read cost far less for each streamed token than an asynchronous HTTP 
 """
 
 import json
-import re
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
@@ -14,16 +13,11 @@ from time import perf_counter
 from typing import Any
 from urllib.parse import urlsplit
 
+from truestep.addresses import base_url
 from truestep.errors import ConfigError, TruestepError
 
 # Servers' defaults differ, so every filter is spelled out.
 SAMPLING = {"temperature": 1.0, "top_k": 40, "top_p": 1.0, "min_p": 0.0, "ignore_eos": True}
-
-# No user or query in a URL: it is printed and saved, and they may hold secrets.
-_SERVER = re.compile(
-    r"((?P<name>[^=]+)=)?"
-    r"(?P<url>https?://(?P<address>([\w.-]+|\[[\da-fA-F:.]+\])(:(?P<port>\d+))?)(/[^?#]*)?)"
-)
 
 
 class ReplyError(TruestepError):
@@ -115,10 +109,12 @@ class Client:
 
 def parse_server(spec: str) -> tuple[str, str]:
     """The name and base URL in `NAME=URL` or `URL`."""
-    match = _SERVER.fullmatch(spec)
-    if not match or int(match["port"] or 0) > 65535:
-        raise ConfigError("a server is URL or NAME=URL, such as ours=http://127.0.0.1:8000")
-    return match["name"] or match["address"], match["url"].rstrip("/").removesuffix("/v1")
+    name, _, address = ("", "", spec) if spec.startswith(("http://", "https://")) else spec.partition("=")
+    try:
+        url = base_url(address, "a server")
+    except ConfigError:
+        raise ConfigError("a server is URL or NAME=URL, such as ours=http://127.0.0.1:8000") from None
+    return name or urlsplit(url).netloc, url
 
 
 def _events(reply: HTTPResponse) -> Iterator[Any]:

@@ -32,6 +32,10 @@ class DeclinedError(BackendError):
     """It works, but cannot take this request now."""
 
 
+class MissingModelError(DeclinedError):
+    """It no longer has the model that it listed."""
+
+
 class BusyError(DeclinedError):
     """It has too many requests."""
 

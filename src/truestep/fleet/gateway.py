@@ -34,5 +34,9 @@ class GatewayServer(DrainingServer):
             self.config.app = create_gateway_app(self.fleet, self._gateway_settings, self._more_routes)
             await super().serve(sockets)
 
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self.fleet.registry.keep_members()
+        await super().shutdown(sockets)
+
     def _end_requests(self) -> None:
         self._loop.call_soon_threadsafe(self.fleet.stop, "the gateway has stopped")

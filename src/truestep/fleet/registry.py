@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import aiohttp
@@ -93,6 +94,10 @@ class Registry:
         log.info("The %s at %s has left: %s", self.members.pop(url).role, url, reason)
         if url in self.backends and url not in self._plan.keys:
             del self.backends[url]
+
+    def keep_members(self) -> None:
+        """We can hear no more heartbeats, but our last streams may still need another replica."""
+        self.members = {url: replace(member, expires=math.inf) for url, member in self.members.items()}
 
     def interrupt(self, cause: str) -> None:
         for backend in self._probers:

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Sequence
 
 from truestep.errors import FleetUnavailableError, OverloadedError, TruestepError, UnknownModelError
-from truestep.fleet.attempt import BackendError, BusyError, DiedError, UnreachableError
+from truestep.fleet.attempt import BackendError, BusyError, DiedError, MissingModelError, UnreachableError
 from truestep.fleet.backend import Backend
 from truestep.fleet.catalog import Offer
 from truestep.fleet.job import OPENAI_PATHS, Job
@@ -32,10 +32,12 @@ class Search:
         self._errors: dict[Backend, BackendError] = {}
         self._tried: set[Backend] = set()
         self._failures = self._rounds = 0
+        self._outdated = False  # what the backends serve has changed since they were probed
 
     async def options(self, fingerprint: str | None) -> list[Offer]:
         """The backends that may be tried next: for a stream that has begun, those with its fingerprint."""
-        refreshed = False
+        if refreshed := self._outdated:
+            await self._refresh()
         while True:
             if self._registry.members:  # the first to rejoin may be one that has missed an update
                 await self._registry.gathered()
@@ -49,8 +51,7 @@ class Search:
                 if refreshed:
                     raise self._unknown_model()
                 refreshed = True  # an adapter may have been loaded since the last probe
-                await self._registry.gathered()
-                await self._registry.probe(b for b in self._registry.backends.values() if b.usable)
+                await self._refresh()
             elif spent or self._rounds >= self._plan.retries:
                 raise self._all_failed(fingerprint)
             else:
@@ -59,6 +60,7 @@ class Search:
     def failed(self, backend: Backend, error: BackendError) -> None:
         self._errors[backend] = error
         self._tried.add(backend)
+        self._outdated = isinstance(error, MissingModelError)
         # The count limits the harm of a request that brings servers down, so only those that saw it count.
         self._failures += isinstance(error, DiedError) or not isinstance(error, UnreachableError)
 
@@ -75,6 +77,10 @@ class Search:
             return offers
         # Other servers lack the remaining routes, or mean something else by them.
         return [offer for offer in offers if offer.card.native] or offers
+
+    async def _refresh(self) -> None:
+        await self._registry.gathered()
+        await self._registry.probe(backend for backend in self._registry.backends.values() if backend.usable)
 
     async def _next_round(self) -> None:
         await asyncio.sleep(min(FIRST_PAUSE * 2 ** min(self._rounds, 8), LONGEST_PAUSE))

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from truestep.fleet.attempt import BackendError, BusyError, DeclinedError, Reply, excerpt
+from truestep.fleet.attempt import BackendError, BusyError, DeclinedError, MissingModelError, Reply, excerpt
 
 # Errors of a backend that is fit for other requests.
 _DECLINED = ("model_not_found", "encoder_unavailable", "fleet_unavailable")
@@ -20,6 +20,8 @@ def judge_reply(reply: Reply, resuming: bool) -> None:
     status, error = reply.status, reply.error
     if status == 429:
         raise BusyError(str(reply))
+    if error.get("code") == "model_not_found":
+        raise MissingModelError(str(reply))
     if (resuming and status < 500) or status == 408 or error.get("code") in _DECLINED:
         raise DeclinedError(str(reply))
     is_refusal = (400 <= status < 500 and status != 401) or status == 501  # a wrong key is ours
