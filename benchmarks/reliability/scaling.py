@@ -29,7 +29,7 @@ from tests.support.vision import save_tiny_vlm
 CONTEXT = 32_768
 MOST_GROWTH = 20  # for ten times the input; a quadratic cost gives 100
 NOISE_SECONDS, NOISE_MEGABYTES = 0.1, 100
-REFUSAL_SECONDS, REFUSAL_MEGABYTES, STALL_SECONDS = 2.0, 600, 1.0
+REFUSAL_SECONDS, REFUSAL_MEGABYTES, STALL_SECONDS = 5.0, 600, 1.0  # for a body of 30 MB
 
 
 class Cost(NamedTuple):

@@ -201,6 +201,7 @@ class EngineCore:
             if not tails[-1]:
                 raise InvalidRequestError(f"response {index} is empty", "responses")
             self._validator.room_for(0, len(prompt_ids) + len(tails[-1]))
+        self._validator.check_scores(sum(map(len, tails)), top_k)  # before the prompt is copied for each
         return [
             Request.from_prompt(
                 changed(prompt, ids=[*prompt_ids, *tail]),

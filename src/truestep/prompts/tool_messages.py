@@ -6,8 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
-from pydantic_core import from_json
-
 from truestep.errors import InvalidRequestError
 from truestep.prompts.chat import Message, Part
 from truestep.prompts.tools import Tool, ToolFormat
@@ -66,6 +64,8 @@ def _decoded(calls: Any, where: str) -> list[Mapping[str, Any]]:
 
 
 def _arguments(given: object) -> object:
+    from pydantic_core import from_json  # the engine runs without the server's libraries
+
     try:
         return from_json(given or "{}") if isinstance(given, str) else given
     except ValueError:

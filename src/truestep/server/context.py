@@ -82,13 +82,13 @@ class RequestContext:
     async def start(self, requests: Sequence[Request]) -> Call:
         """Start a call that is aborted when this HTTP request ends, however it ends."""
         if self._large or sum(len(request.prompt_ids) for request in requests) > _MANY_IDS:
-            return await asyncio.to_thread(self.submit, requests)
-        return self.submit(requests)
+            return await asyncio.to_thread(self._submit, requests)
+        return self._submit(requests)
 
     async def complete(self, requests: Sequence[Request]) -> list[Completion]:
         return await (await self.start(requests)).completions()
 
-    def submit(self, requests: Sequence[Request]) -> Call:
+    def _submit(self, requests: Sequence[Request]) -> Call:
         self._calls.append(call := self.engine.submit(requests))
         if self._closed:  # the client left while a thread checked its requests
             call.abort()

@@ -52,7 +52,7 @@ async def embed(body: EmbeddingBody, context: Context) -> Response:
             dimensions=body.dimensions,
             **target,
         )
-        completions = await context.submit(requests).completions()
+        completions = await context.complete(requests)
     vectors = await asyncio.to_thread(embedder.vectors, completions, body.dimensions)
     write = _base64 if body.encoding_format == "base64" else _numbers
     tokens = sum(len(request.prompt_ids) for request in requests)
