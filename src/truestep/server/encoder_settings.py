@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from truestep.config import parse_size, setting
 from truestep.errors import ConfigError
-from truestep.server.settings import ServerSettings
+from truestep.server.settings import HttpSettings
 
 
 @dataclass(frozen=True, kw_only=True)
-class EncoderSettings(ServerSettings):
+class EncoderSettings(HttpSettings):
     port: int = setting(8100, "The port to listen on; 0 takes a free one.")
     max_adapter_size: int | str = setting("1GiB", "The size of an adapter's tower part, in float32.")
     spare_adapters: int = setting(4, "Adapters that are kept while no request uses them.")
