@@ -183,6 +183,14 @@ def test_a_mistake_is_one_line_that_names_the_flag(parse, capsys, mistake):
     assert line.startswith("error: ") and (mistake.split()[0].rstrip("=") in line or "big" in line)
 
 
+@pytest.mark.parametrize("key", ["sesame\n", " sesame", "ses\x1bame"])
+def test_a_key_that_no_client_could_send_is_refused(parse, capsys, monkeypatch, key):
+    monkeypatch.setenv("TRUESTEP_API_KEY", key)
+    assert main(["serve", "m"]) == 1
+    error = capsys.readouterr().err
+    assert "TRUESTEP_API_KEY" in error and "ame" not in error
+
+
 def test_every_setting_is_in_the_help_and_the_docs(capsys):
     assert main(["serve", "--help"]) == 0
     shown = capsys.readouterr().out.split()

@@ -142,6 +142,17 @@ def test_another_s_output_is_refused_and_left_alone(job, server, capsys):
         assert_refused()
 
 
+def test_a_batch_for_a_gateway_s_alias_resumes(job, server):
+    async def answer(request, body):
+        return echo(body | {"model": "m"})
+
+    server.answer = answer
+    for names, model in (("a", "other"), ("ab", "other"), ("abc", "m")):
+        job.write(map(line, names))
+        assert job.run("--url", server.url, "--model", model) == 0
+    assert job.answered() == ["a", "b", "c"] and len(server.bodies) == 3
+
+
 def test_two_runs_cannot_share_an_output(job, server, capsys):
     job.write([line("a")])
     with job.output.open("a") as held:

@@ -57,6 +57,11 @@ def test_the_history_grows_until_it_is_cleared(chat, server, capsys):
     assert capsys.readouterr() == ("Yes.\n" * 3, "Hm.\n" * 3)
 
 
+def test_a_saved_script_may_have_a_bom_and_quote_a_command(chat, server):
+    assert chat('\ufeff"""\n/exit is what?\n"""\n"""/clear"""') == 0
+    assert contents(server.bodies[-1]) == ["/exit is what?", "Yes.", "/clear"]
+
+
 def test_images_go_by_path_however_it_is_quoted(chat, server, tmp_path):
     Image.new("RGB", (4, 4)).save(path := tmp_path / "my photo.png")
     escaped = str(path).replace(" ", "\\ ")
@@ -67,7 +72,7 @@ def test_images_go_by_path_however_it_is_quoted(chat, server, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "typed", ["/image", "/image /no/such.png", f"/image {__file__}", "/image 'a", "/imag"]
+    "typed", ["/image", "/image /no/such.png", f"/image {__file__}", "/image 'a", "/imag", '"""Unclosed']
 )
 def test_a_script_stops_at_a_mistake(chat, server, capsys, typed):
     assert chat(f"{typed}\nHi") == 1

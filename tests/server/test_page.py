@@ -93,6 +93,10 @@ def test_with_a_key_a_chat_about_an_image_shows_the_server_s_scores(page, vlm):
 
         page.reload()
         expect(page.locator("#state")).to_have_text("live")
+        expect(page.locator("[name=model] option")).to_have_text([NAME])
+        with_adapter = {"data": [{"id": NAME}, {"id": "loaded later"}]}
+        page.route("**/v1/models", lambda route: route.fulfill(json=with_adapter))
+        expect(page.locator("[name=model] option")).to_have_text([NAME, "loaded later"])
     expect(page.locator("#state")).to_have_text("unreachable")
 
 

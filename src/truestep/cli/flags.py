@@ -20,7 +20,7 @@ TOPICS = {
     "Server": "host port served_model_name api_key update_root drain_seconds access_log",
     "TLS": "ssl_*",
     "Fleet": "register* advertise_url discover_encoders",
-    "Model": "revision task adapter_path lora_modules quantization* max_model_len *_parser",
+    "Model": "revision task adapter_path lora_modules quantization* max_model_len",
     "Compute": "backend device isa threads tensor_parallel_size max_num_* *specula* debug_anomalies",
     "GPU": "dtype attention_backend enforce_eager cudagraph_* batch_invariant",
     "Cache": "max_memory_utilization max_cache_size kv_cache_* block_size enable_prefix_caching",

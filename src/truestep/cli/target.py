@@ -3,14 +3,15 @@
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from inspect import Parameter, Signature, signature
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from truestep.cli.command import set_by_flags
-from truestep.cli.flags import parameters, values_for
-from truestep.cli.serve import prepare_process
+from truestep.cli.flags import parameters
+from truestep.cli.serve import prepare_process, read_flags
 from truestep.cli.summary import log_summary
 from truestep.config import EngineConfig, Limits, flag
 from truestep.errors import ConfigError
@@ -63,13 +64,9 @@ class Target:
             return
         if model is None:
             raise ConfigError("name a model to load, or give --url")
-        self._settings = ServerSettings(access_log=False, **values_for(ServerSettings, flags))
+        self.config, settings = read_flags(model, flags | {"api_key": api_key})
+        self._settings = replace(settings, api_key=None, access_log=False)  # the key is for encoder workers
         self.model_name = self._settings.served_model_name or model
-        shared_key: dict[str, Any] = {"encoder_api_key": api_key}
-        limits = Limits(**values_for(Limits, flags))
-        self.config = EngineConfig(model=model, limits=limits, **shared_key | values_for(EngineConfig, flags))
-        if self.model_name in self.config.lora_modules:
-            raise ConfigError(f"--lora-modules names an adapter {self.model_name!r}, as the model is named")
 
     @contextmanager
     def open(self) -> Iterator["Endpoint"]:

@@ -115,6 +115,8 @@ class BatchRun:
             "request_id": reply.headers.get("x-request-id"),
             "body": body,
         }
+        if not problem and model not in (None, body.get("model")):
+            response["alias"] = model  # the reply has another name for it, and the next run must know both
         self._results.write(line, response, problem)
         self._answers += 1
         with suppress(LookupError, TypeError):

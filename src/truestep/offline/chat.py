@@ -37,7 +37,7 @@ class TerminalChat:
             _note(f"Chatting with {self._conversation.options['model']}. /help lists the commands.")
         while True:
             try:
-                if not self._take(self._read()):
+                if not self._take(input("\n> " * self._interactive).lstrip("\ufeff").strip()):
                     return
             except EOFError:
                 _note("", end="\n" * self._interactive)
@@ -47,13 +47,12 @@ class TerminalChat:
                     raise  # a script must not go on with half a conversation
                 _note(f"error: {error}" if isinstance(error, TruestepError) else "\n(Ctrl-D leaves)")
 
-    def _read(self) -> str:
-        text = input("\n> " * self._interactive).strip()
-        if not text.startswith(FENCE):
-            return text
-        text = text.removeprefix(FENCE)
-        while not text.rstrip().endswith(FENCE):
-            text += "\n" + input(". " * self._interactive)
+    def _read_to_fence(self, text: str) -> str:
+        try:
+            while not text.rstrip().endswith(FENCE):
+                text += "\n" + input(". " * self._interactive)
+        except EOFError:
+            raise InvalidRequestError(f"the message has no closing {FENCE}, so it was not sent") from None
         return text.rstrip().removesuffix(FENCE).strip("\n")
 
     def _take(self, text: str) -> bool:
@@ -61,7 +60,9 @@ class TerminalChat:
         command, _, rest = text.partition(" ")
         if command in ("/exit", "/quit", "/bye"):
             return False
-        if command == "/help":
+        if text.startswith(FENCE):
+            self._ask(self._read_to_fence(text.removeprefix(FENCE)))
+        elif command == "/help":
             _note(HELP)
         elif command == "/clear":
             self._conversation.clear()

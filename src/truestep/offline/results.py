@@ -87,7 +87,8 @@ class Results:
                 claimed = ledger.claim_error(None if retry_errors else number, id, int(error["line"]))
                 return claimed, str(error["message"])
             model = row["response"]["body"].get("model")
-            if ledger.claim_answer(number, id, row["custom_id"], model and str(model)):
+            names = {model, row["response"].get("alias", model)}
+            if any(ledger.claim_answer(number, id, row["custom_id"], name and str(name)) for name in names):
                 return True, None
         except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
             pass

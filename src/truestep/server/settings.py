@@ -45,6 +45,9 @@ class HttpSettings:
         for name, value in vars(self).items():
             if value == "":
                 raise ConfigError(f"{flag(name)} is empty")
+        # No header can carry these, so every caller would be refused. A key from a file often ends in one.
+        if self.api_key and not (self.api_key.isprintable() and self.api_key == self.api_key.strip()):
+            raise ConfigError("--api-key has a line break, a control character, or a space at one end")
         if parse_size(self.max_body_size) < 1:
             raise ConfigError("--max-body-size must be at least 1 byte")
         if not 1 <= self.max_json_depth <= DEEPEST_JSON:

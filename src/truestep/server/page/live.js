@@ -1,4 +1,4 @@
-// The page at /: it polls /health and /metrics, and shows what they say.
+// The page at /: it polls /metrics, /health and /v1/models, and shows what they say.
 import { request } from "./api.js";
 import { Chart } from "./chart.js";
 import { $, element, figure, muted, pill, row } from "./dom.js";
@@ -56,7 +56,6 @@ function showMembers(section, members = [], columns) {
 }
 
 let reading = null;
-let offeredFor = null;
 
 async function poll() {
   // First, since it is the one that asks for the key. /health says less without it.
@@ -64,17 +63,13 @@ async function poll() {
   reading = metrics.ok ? new Reading(await metrics.text(), reading) : null;
   const health = await (await request("health")).json();
   showHealth(health);
-  const served = JSON.stringify([health.model, health.models]);
-  if (health.ok && served !== offeredFor) {
-    offerModels((await (await request("v1/models")).json()).data.map((card) => card.id));
-    offeredFor = served;
-  }
+  if (health.ok) offerModels((await (await request("v1/models")).json()).data.map((card) => card.id));
 }
 
 for (;;) {
   if (!document.hidden) {
     await poll().catch(() => {
-      reading = offeredFor = null;
+      reading = null;
       showState("unreachable", "bad");
     });
     for (const chart of charts) chart.add(reading);

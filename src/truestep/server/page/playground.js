@@ -10,6 +10,8 @@ let measured = false;
 
 export function offerModels(names) {
   const select = form.elements.model;
+  // Replacing the options would close the open list.
+  if (names.join("\n") === [...select.options].map((option) => option.value).join("\n")) return;
   const chosen = select.value;
   select.replaceChildren(...names.map((name) => new Option(name, name, false, name === chosen)));
 }

@@ -1,0 +1,55 @@
+"""The manual's links lead somewhere, and its commands have the flags that they are given."""
+
+import re
+from pathlib import Path
+
+import pytest
+import typer
+
+from truestep.cli.main import app
+
+ROOT = Path(__file__).parents[1]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors(page):
+    """As GitHub makes them."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@every_page
+def test_links_lead_to_files_and_headings(page):
+    def leads_somewhere(link):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        return target.exists() and (not anchor or anchor in anchors(target))
+
+    links = [link for link in re.findall(r"\]\(([^)]+)\)", prose(page)) if "://" not in link]
+    assert [link for link in links if not leads_somewhere(link)] == []
+
+
+def test_every_page_is_linked_from_the_readme():
+    readme = prose(ROOT / "README.md")
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
+
+
+def test_commands_have_the_flags_that_examples_give_them():
+    root = typer.main.get_command(app)
+    text = "\n".join(page.read_text() for page in PAGES).replace("\\\n", "")
+    examples = re.findall(r"^truestep ([^#\n]+)", text, re.MULTILINE)
+    checked = 0
+    for words in (example.split() for example in examples if example.split()[0] in root.commands):
+        command = root.commands[words[0]]
+        command = command.commands[words[1]] if hasattr(command, "commands") else command
+        known = {
+            flag for parameter in command.params for flag in (*parameter.opts, *parameter.secondary_opts)
+        }
+        assert {word for word in words if word.startswith("-")} <= known, words
+        checked += 1
+    assert checked > 20
