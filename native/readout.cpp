@@ -55,6 +55,8 @@ void read_row(const Kernels& kernels, std::span<float> logits, float softcap, co
   const int token = readout.target < 0
                         ? sample(kernels, logits, readout, adjustments, mask_of(readouts, row), scratch)
                         : readout.target;
+  out.finite[row] = token >= 0;  // else no token was left to draw
+  if (!out.finite[row]) return;
 
   const float peak = kernels.maximum(logits.data(), count), scale = 1 / readout.score_temperature;
   const Moments moments = kernels.exponentiate(logits.data(), count, peak, scale, scratch.values);

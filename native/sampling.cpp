@@ -86,8 +86,8 @@ int sample(const Kernels& kernels, std::span<const float> logits, const Readout&
     logits = {scratch.values, logits.size()};
   }
   const float peak = kernels.maximum(logits.data(), count);
-  if (peak == -INFINITY && mask && !adjustments.empty())
-    return sample(kernels, own, readout, {}, mask, scratch);
+  if (peak == -INFINITY)
+    return mask && !adjustments.empty() ? sample(kernels, own, readout, {}, mask, scratch) : -1;
   if (readout.temperature == 0) return std::ranges::find(logits, peak) - logits.begin();
 
   if (readout.top_k > 0 && readout.top_k < count) {

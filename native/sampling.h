@@ -22,6 +22,7 @@ struct RowScratch {
 void top_tokens(std::span<const float> values, int k, Token* best);
 
 // `mask` has a bit for each token, or is null. If the bans leave none of its tokens, it alone applies.
+// Returns -1 if no token is left.
 int sample(const Kernels&, std::span<const float> logits, const Readout&, std::span<const Adjustment>,
            const uint32_t* mask, RowScratch);
 

@@ -17,7 +17,8 @@ from truestep.errors import (
 )
 
 if TYPE_CHECKING:
-    from truestep.engine.api import Engine, Stream
+    from truestep.engine.api import Engine
+    from truestep.engine.stream import Stream
     from truestep.fleet.client import Client
     from truestep.prompts.tokenizer import tokenizer_fingerprint
     from truestep.request import Choice, Completion, Delta, SamplingParams
@@ -47,7 +48,8 @@ __all__ = [
 
 # Imported on first use: the command line must set up its process before numpy and transformers load.
 _HOMES = {
-    **dict.fromkeys(("Engine", "Stream"), "engine.api"),
+    "Engine": "engine.api",
+    "Stream": "engine.stream",
     "tokenizer_fingerprint": "prompts.tokenizer",
     "Client": "fleet.client",
     "Scores": "scores",

@@ -380,7 +380,9 @@ def test_a_mask_outranks_bans_that_leave_nothing(backend, temperature):
     settings = {"target": SAMPLE, "temperature": temperature, "top_k": 5, "top_p": 0.5, "adjustments_end": 1}
     for name, value in settings.items():
         batch.readouts[name] = value
-    assert program.run(batch).scores.token_ids.tolist() == [70, 80, 0]
+    result = program.run(batch)
+    assert result.scores.token_ids[:2].tolist() == [70, 80]
+    assert result.finite.tolist() == [True, True, False]
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 
 from truestep.addresses import base_url
 from truestep.errors import ConfigError, TruestepError
+from truestep.terminal import excerpt
 
 # Servers' defaults differ, so every filter is spelled out.
 SAMPLING = {"temperature": 1.0, "top_k": 40, "top_p": 1.0, "min_p": 0.0, "ignore_eos": True}
@@ -66,7 +67,7 @@ class Client:
         with self._request("/v1/completions", body) as reply:
             for event in _events(reply) if stream else [json.load(reply)]:
                 if error := event.get("error"):
-                    raise ReplyError(f"it sent an error: {_excerpt(json.dumps(error))}")
+                    raise ReplyError(f"it sent an error: {excerpt(json.dumps(error))}")
                 if usage := event.get("usage"):
                     generated = usage["completion_tokens"]
                 for choice in event.get("choices") or ():
@@ -97,12 +98,12 @@ class Client:
                 with connection.getresponse() as reply:
                     if reply.status != 200:
                         text = reply.read(4096).decode(errors="replace")
-                        raise ReplyError(f"HTTP {reply.status}: {_excerpt(text)}")
+                        raise ReplyError(f"HTTP {reply.status}: {excerpt(text)}")
                     yield reply
         except TimeoutError:
             raise ReplyError(f"it sent nothing for {self.timeout:g} s") from None
         except (OSError, HTTPException) as error:
-            raise ReplyError(f"the connection failed: {_excerpt(str(error))}") from None
+            raise ReplyError(f"the connection failed: {excerpt(str(error))}") from None
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise ReplyError(f"the reply is not in OpenAI's format: {type(error).__name__} {error}") from None
 
@@ -121,7 +122,3 @@ def _events(reply: HTTPResponse) -> Iterator[Any]:
     for line in reply:
         if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
             yield json.loads(data)
-
-
-def _excerpt(text: str) -> str:
-    return " ".join(text.split())[:200]

@@ -17,7 +17,7 @@ from truestep.offline.grouping import grouped
 from truestep.offline.ledger import Ledger
 from truestep.offline.progress import Progress
 from truestep.offline.results import Results
-from truestep.offline.terminal import excerpt
+from truestep.terminal import excerpt
 
 # Enough to keep a few servers full; a line that waits there costs only its connection.
 REMOTE_CONCURRENCY = 256

@@ -13,7 +13,7 @@ from truestep.cli.flags import values_for
 from truestep.errors import ConfigError
 from truestep.fleet.cluster.local import LocalCluster
 from truestep.fleet.settings import GatewaySettings
-from truestep.offline.terminal import harmless
+from truestep.terminal import harmless
 
 if TYPE_CHECKING:
     from truestep.fleet.cluster.actors import Actors

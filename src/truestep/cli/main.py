@@ -15,7 +15,7 @@ from truestep.cli.encoder import encoder
 from truestep.cli.gateway import gateway
 from truestep.cli.serve import serve
 from truestep.errors import TruestepError
-from truestep.offline.terminal import harmless
+from truestep.terminal import harmless
 from truestep.version import version
 
 # Plain help, because the boxed kind cuts long flags short on an 80-column terminal.

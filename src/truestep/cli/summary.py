@@ -1,11 +1,11 @@
 """What a server says of itself as it starts."""
 
-import ipaddress
 import logging
 import resource
 from contextlib import suppress
 from pathlib import Path
 
+from truestep.addresses import is_loopback
 from truestep.execution.host import available_memory
 from truestep.server.settings import HttpSettings
 from truestep.version import version
@@ -17,7 +17,7 @@ def log_summary(description: str, settings: HttpSettings) -> None:
     """`description` names what is served: for an engine, its model, back end, threads and cache."""
     log.info("truestep %s: %s", version(), description)
     log.info("Memory: %s MiB in use, %s MiB available", *_mebibytes(_resident_bytes(), available_memory()))
-    if settings.api_key is None and settings.ssl_cert_reqs != 2 and not _is_loopback(settings.host):
+    if settings.api_key is None and settings.ssl_cert_reqs != 2 and not is_loopback(settings.host):
         log.warning("Whoever can reach %s can use this server: set --api-key", settings.host)
 
 
@@ -29,9 +29,3 @@ def _resident_bytes() -> int:
 
 def _mebibytes(*counts: int) -> list[str]:
     return [f"{count >> 20:,}" for count in counts]
-
-
-def _is_loopback(host: str) -> bool:
-    with suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host == "localhost"

@@ -4,7 +4,7 @@ import _thread
 import asyncio
 import threading
 import weakref
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from os import PathLike, fspath
 from types import TracebackType
@@ -15,8 +15,9 @@ from truestep.config import EngineConfig, Limits
 from truestep.engine.call import Call
 from truestep.engine.candidates import Candidates
 from truestep.engine.core import EngineCore
+from truestep.engine.stream import Stream
 from truestep.errors import ConfigError, EngineStoppedError, InvalidRequestError
-from truestep.request import Completion, Delta, Request, SamplingParams
+from truestep.request import Completion, Request, SamplingParams
 from truestep.scores import Floats, Scores
 
 Prompt = str | Sequence[int]
@@ -34,47 +35,6 @@ _CHAT_OPTIONS = (
 )
 
 
-class Stream:
-    """Deltas as they are produced, for `for` or `async for`. Leaving the loop stops the work."""
-
-    def __init__(self, engine: "Engine", call: Call) -> None:
-        self._engine = engine  # a dropped engine is closed
-        self._core = engine._core
-        self._call = call
-        self._closed = False
-
-    def __iter__(self) -> Iterator[Delta]:
-        self._core.require_own_process()
-        try:
-            for delta in self._call:
-                if self._closed:
-                    return
-                yield delta
-        except EngineStoppedError:
-            if not self._closed:
-                raise
-        finally:
-            self.close()
-
-    async def __aiter__(self) -> AsyncIterator[Delta]:
-        self._core.require_own_process()
-        try:
-            async for delta in self._call:
-                if self._closed:
-                    return
-                yield delta
-        except EngineStoppedError:
-            if not self._closed:
-                raise
-        finally:
-            self.close()
-
-    def close(self) -> None:
-        """Stop the work. Any reading, now or later, ends."""
-        self._closed = True
-        self._call.abort()
-
-
 class Engine:
     """A model, loaded and running. Any number of threads and tasks may use it, and are batched together.
 
@@ -84,7 +44,7 @@ class Engine:
 
     def __init__(self, model: str | PathLike[str], *, show_progress: bool = False, **settings: Any) -> None:
         limits = Limits(**_take(settings, [limit.name for limit in fields(Limits)]))
-        known = _take(settings, [entry.name for entry in fields(EngineConfig) if entry.name != "limits"])
+        known = _take(settings, [entry.name for entry in fields(EngineConfig) if "help" in entry.metadata])
         if settings:
             raise ConfigError(f"there is no setting named {', '.join(settings)}")
         self._running: EngineCore | None = EngineCore(
@@ -146,7 +106,7 @@ class Engine:
     def stream(
         self, prompt: Prompt | Prompts, params: SamplingParams | None = None, **options: Any
     ) -> Stream:
-        return Stream(self, self._generate(self._prompts(prompt, options), params, options))
+        return Stream(self, self._core, self._generate(self._prompts(prompt, options), params, options))
 
     @overload
     def chat(self, messages: Messages, params: SamplingParams | None = ..., **options: Any) -> Completion: ...
@@ -173,7 +133,7 @@ class Engine:
         return completions if _is_many_chats(messages) else completions[0]
 
     def stream_chat(self, messages: Messages, params: SamplingParams | None = None, **options: Any) -> Stream:
-        return Stream(self, self._generate(self._chats(messages, options), params, options))
+        return Stream(self, self._core, self._generate(self._chats(messages, options), params, options))
 
     def score(
         self,

@@ -39,7 +39,7 @@ from truestep.prompts.grammar import Grammars
 from truestep.request import Request, SamplingParams, Scoring
 from truestep.scheduling import cached_scores
 
-JOBS = {"generate": "generate and score text", "embed": "embed text (/v1/embeddings)"}
+JOBS = {"generate": "generate or score text", "embed": "embed text (/v1/embeddings)"}
 
 _open_engines: set["EngineCore"] = set()
 

@@ -14,6 +14,7 @@ from aiohttp.http import HttpProcessingError
 from pydantic_core import from_json
 
 from truestep.fleet.backend import Backend
+from truestep.terminal import excerpt
 
 
 class BackendError(Exception):
@@ -63,11 +64,6 @@ def error_in(value: Any) -> dict[str, Any]:
     if not isinstance(error, dict):
         return {"message": str(error)}
     return {**error, "message": str(error.get("message") or error.get("detail") or error)}
-
-
-def excerpt(text: str) -> str:
-    """A backend's words, fit for one line of a log."""
-    return " ".join("".join(c if c.isprintable() else " " for c in text[:300]).split())
 
 
 def describe(error: Exception) -> str:

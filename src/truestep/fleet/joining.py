@@ -10,9 +10,10 @@ import aiohttp
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from truestep.errors import TruestepError
-from truestep.fleet.attempt import BackendError, Reply, describe, excerpt
+from truestep.fleet.attempt import BackendError, Reply, describe
 from truestep.fleet.plan import authorization
 from truestep.fleet.registry import Role
+from truestep.terminal import excerpt
 
 log = logging.getLogger(__name__)
 

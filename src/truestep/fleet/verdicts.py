@@ -3,7 +3,8 @@
 import re
 from typing import Any
 
-from truestep.fleet.attempt import BackendError, BusyError, DeclinedError, MissingModelError, Reply, excerpt
+from truestep.fleet.attempt import BackendError, BusyError, DeclinedError, MissingModelError, Reply
+from truestep.terminal import excerpt
 
 # Errors of a backend that is fit for other requests.
 _DECLINED = ("model_not_found", "encoder_unavailable", "fleet_unavailable")

@@ -15,7 +15,7 @@ from truestep.offline.endpoint import Endpoint, Reply, UnavailableError, check_k
 from truestep.offline.lines import Line, Problem
 from truestep.offline.progress import Progress
 from truestep.offline.results import Results
-from truestep.offline.terminal import excerpt
+from truestep.terminal import excerpt
 
 T = TypeVar("T")
 

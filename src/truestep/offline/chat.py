@@ -9,7 +9,7 @@ from pathlib import Path
 
 from truestep.errors import InvalidRequestError, TruestepError
 from truestep.offline.conversation import Conversation
-from truestep.offline.terminal import harmless
+from truestep.terminal import harmless
 
 FENCE = '"""'
 HELP = f"""\

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from pydantic_core import from_json
 
 from truestep.errors import ConfigError, TruestepError
-from truestep.offline.terminal import excerpt
+from truestep.terminal import excerpt
 
 
 class UnavailableError(TruestepError):

@@ -1,14 +1,14 @@
 """A server or a gateway, over HTTP."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
-from urllib.parse import urlsplit
+from contextlib import asynccontextmanager
 
 import aiohttp
 
+from truestep.addresses import base_url
 from truestep.errors import ConfigError
 from truestep.offline.endpoint import Reply, UnavailableError
-from truestep.offline.terminal import excerpt
+from truestep.terminal import excerpt
 
 # A reply may take hours to compute, so only connecting has a limit.
 _TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=30)
@@ -16,7 +16,7 @@ _TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=30)
 
 class RemoteEndpoint:
     def __init__(self, url: str, api_key: str | None) -> None:
-        self.name = _base_url(url)
+        self.name = base_url(url, "--url")
         self._headers = {"Content-Type": "application/json"}
         if api_key:
             if not api_key.isprintable():
@@ -49,12 +49,3 @@ class RemoteEndpoint:
         if self._session is not None:
             session, self._session = self._session, None
             await session.close()
-
-
-def _base_url(text: str) -> str:
-    with suppress(ValueError):
-        url = urlsplit(text)
-        # No user or query: the URL is printed, and they may hold secrets.
-        if url.scheme in ("http", "https") and url.hostname and url.port != 0 and not set(text) & set("@?# "):
-            return text.rstrip("/").removesuffix("/v1")
-    raise ConfigError("--url takes a server's address, such as http://127.0.0.1:8000")

@@ -1,4 +1,4 @@
-"""Showing a model's or a server's text on a terminal, which would obey the control characters in it."""
+"""Showing a model's or a server's text on a terminal or in a log, which would obey its control characters."""
 
 _C0 = {code: 0x2400 + code for code in range(0x20)}  # Unicode has a picture of each
 _C1 = dict.fromkeys(range(0x7F, 0xA0), 0xFFFD)

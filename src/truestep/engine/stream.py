@@ -1,0 +1,49 @@
+"""A call's output as the Python interface streams it."""
+
+from collections.abc import AsyncIterator, Iterator
+
+from truestep.engine.call import Call
+from truestep.engine.core import EngineCore
+from truestep.errors import EngineStoppedError
+from truestep.request import Delta
+
+
+class Stream:
+    """Deltas as they are produced, for `for` or `async for`. Leaving the loop stops the work."""
+
+    def __init__(self, engine: object, core: EngineCore, call: Call) -> None:
+        self._engine = engine  # a dropped engine is closed
+        self._core = core
+        self._call = call
+        self._closed = False
+
+    def __iter__(self) -> Iterator[Delta]:
+        self._core.require_own_process()
+        try:
+            for delta in self._call:
+                if self._closed:
+                    return
+                yield delta
+        except EngineStoppedError:
+            if not self._closed:
+                raise
+        finally:
+            self.close()
+
+    async def __aiter__(self) -> AsyncIterator[Delta]:
+        self._core.require_own_process()
+        try:
+            async for delta in self._call:
+                if self._closed:
+                    return
+                yield delta
+        except EngineStoppedError:
+            if not self._closed:
+                raise
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        """Stop the work. Any reading, now or later, ends."""
+        self._closed = True
+        self._call.abort()
