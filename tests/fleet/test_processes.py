@@ -8,6 +8,7 @@ import threading
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from pathlib import Path
 
 import pytest
 
@@ -82,20 +83,22 @@ def fleet(tiny_model, tmp_path_factory):
         )
         flags = [str(tiny_model), *key, "--served-model-name", NAME, "--threads", "1", "--register", url]
         flags += ["--kv-cache-tokens", "8192"]
-        replicas = dict(stack.enter_context(serving_command(flags, logs / name))[::-1] for name in "ab")
+        program = [str(Path(__file__).with_name("held_replica.py")), str(logs / "hold")]
+        started = (serving_command(flags, logs / name, program=program) for name in "ab")
+        replicas = dict(stack.enter_context(each)[::-1] for each in started)
         api = stack.enter_context(closing(Api(url, KEY)))
         with closing(Api(next(iter(replicas)), KEY)) as direct, ThreadPoolExecutor(18) as pool:
             seeded = [("/v1/completions", body | {"resume": {"seed": SEED}}) for body in UNSEEDED[:1]]
             undisturbed = list(pool.map(lambda each: direct.events(each[0], **each[1]), STREAMS + seeded))
         for choice in (choice for chunk in undisturbed[-1] for choice in chunk["choices"]):
             del choice["progress"]
-        yield api, replicas, list(map(whole, undisturbed))
+        yield api, replicas, list(map(whole, undisturbed)), logs / "hold"
     assert "Traceback" not in (logs / "log").read_text()
 
 
 def disturb(fleet, monkeypatch, number):
-    """Signal one replica under 16 streams through the gateway, and two unseeded ones from a `Client`."""
-    api, replicas, (*undisturbed, unseeded) = fleet
+    """Signal the busier replica under 16 streams through the gateway, and two unseeded ones from a `Client`."""
+    api, replicas, (*undisturbed, unseeded), hold = fleet
     monkeypatch.setattr(transcript, "new_seed", lambda: SEED)
     eventually(lambda: api.http.get("/health").json()["live_replicas"] == 2)
     resumed = api.metric("truestep:gateway_resumed_streams_total")
@@ -111,13 +114,16 @@ def disturb(fleet, monkeypatch, number):
             lines = filter(None, reply.iter_lines())
             return read(json.loads(line[6:]) for line in iter(lines.__next__, "data: [DONE]"))
 
-    victim = next(iter(replicas.values()))
+    hold.touch()
     with Client(list(replicas), api_key=KEY) as client, ThreadPoolExecutor(18) as pool:
         streams = [pool.submit(through_gateway, *each) for each in STREAMS]
         streams += [pool.submit(lambda x: read(client.complete(stream=True, **x)), body) for body in UNSEEDED]
         for _ in streams:
             assert begun.acquire(timeout=120)
+        busier = max(api.http.get("/health").json()["replicas"], key=lambda replica: replica["in_flight"])
+        victim = replicas[busier["url"]]
         victim.send_signal(number)
+        hold.unlink()
         plain = pool.submit(api.complete, "Hi", seed=1)
         assert [stream.result() for stream in streams] == [*undisturbed, unseeded, unseeded]
         assert plain.result()["choices"] == api.complete("Hi", seed=1)["choices"]
@@ -128,9 +134,9 @@ def disturb(fleet, monkeypatch, number):
 
 def test_a_frozen_replica_changes_no_reply_and_a_killed_one_neither(fleet, monkeypatch):
     disturb(fleet, monkeypatch, signal.SIGSTOP).send_signal(signal.SIGCONT)
-    disturb(fleet, monkeypatch, signal.SIGKILL)
+    killed = disturb(fleet, monkeypatch, signal.SIGKILL)
 
-    api, (_, survivor) = fleet[0], fleet[1].items()
+    api, (survivor,) = fleet[0], (each for each in fleet[1].items() if each[1] is not killed)
     assert api.metric("truestep:generation_tokens_total", backend=survivor[0]) > 0
     survivor[1].terminate()
     assert survivor[1].wait(60) == 0

@@ -122,10 +122,10 @@ def serving(model: Path | str, **options: Any) -> Iterator[Served]:
 
 @contextmanager
 def serving_command(
-    arguments: Sequence[str], log: Path, name: str = "serve"
+    arguments: Sequence[str], log: Path, name: str = "serve", program: Sequence[str] = ("-m", "truestep")
 ) -> Iterator[tuple[subprocess.Popen[bytes], str]]:
     """Run `truestep serve`, or another server's command, on a free port. Gives its process and address."""
-    command = [sys.executable, "-m", "truestep", name, *arguments, "--port", "0"]
+    command = [sys.executable, *program, name, *arguments, "--port", "0"]
     with log.open("wb") as output, subprocess.Popen(command, stdout=output, stderr=output) as process:
         try:
             eventually(lambda: process.poll() is not None or re.search(r"Serving on \S+\n", log.read_text()))

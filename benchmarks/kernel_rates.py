@@ -1,6 +1,6 @@
 """The native kernels' rates, without a server, to set against those of limits.cpp.
 
-python benchmarks/kernels.py [--threads N] [--isa NAME] [--layers N] [--rounds N]
+python benchmarks/kernel_rates.py [--threads N] [--isa NAME] [--layers N] [--rounds N]
 """
 
 import argparse
