@@ -77,9 +77,10 @@ int main() {
   const Vec x = Vec{} + float(sink);
   std::printf("float32 FMA   %6.1f GOP/s\n",
               arithmetic_rate<Vec>(2 * kWidth, [=](Vec sum) { return fma(x, x, sum); }));
-  std::printf("int8 products %6.1f GOP/s\n", arithmetic_rate<Ints>(8 * kWidth, [=](Ints sum) {
-                return widen_nibble_sums(dot_nibbles(sum, (Bits)sum, (Bits)x));
-              }));
+  std::printf(
+      "int8 products %6.1f GOP/s\n", arithmetic_rate<Ints>(16 * kWidth, [=](Ints sum) {
+        return widen_nibble_sums(dot_nibbles(dot_nibbles(sum, (Bits)sum, (Bits)x), (Bits)x, (Bits)sum));
+      }));
   std::printf("int4 products %6.1f GOP/s\n", arithmetic_rate<Ints>(8 * kWidth, [=](Ints sum) {
                 return dot_nibbles(sum, (Bits)sum, (Bits)x);
               }));

@@ -12,14 +12,30 @@ TRUESTEP_INLINE Bits splat_word(const void* from) { return Bits{} + load<uint32_
 template <bool Nibbles>
 constexpr int kCodeBias = Nibbles ? 8 : kByteBias;
 
-TRUESTEP_INLINE void quantize_block(const float* x, int count, int size, int bias, InputBlock& block) {
+// The least peak that keeps the magnitudes of inputs 0, 1, 4 and 5 of each octet, and those of 2, 3, 6 and 7,
+// within a sum of 255 once rounded. Their products with bytes then add up in 16 bits.
+TRUESTEP_INLINE float quartet_peak(const float* magnitudes, int size) {
+  float largest = 0;
+  for (const float* octet = magnitudes; octet < magnitudes + size; octet += 8) {
+    for (const float* m = octet; m < octet + 4; m += 2) {
+      const float sum = (m[0] + m[4]) + (m[1] + m[5]);
+      largest = sum > largest ? sum : largest;
+    }
+  }
+  return largest * (127.0f / 253);
+}
+
+TRUESTEP_INLINE void quantize_block(const float* x, int count, int size, bool nibbles, InputBlock& block) {
   Lanes peaks, sums;
+  float magnitudes[InputBlock::kCodes];
   for_lanes(size, [&](int part, int i) {
     const Vec magnitude = (Vec)((Bits)load_up_to(x + i, count - i) & 0x7fffffffu);
+    std::memcpy(magnitudes + i, &magnitude, sizeof magnitude);
     // A NaN counts as Inf, which the scale then carries into every output.
     peaks.parts[part] = max(min(magnitude, splat(kInfinity)), peaks.parts[part]);
   });
-  const float peak = peaks.largest(), inverse = peak > 1e-30f ? 127 / peak : 0;
+  const float largest = peaks.largest(), least = nibbles ? 0 : quartet_peak(magnitudes, size);
+  const float peak = least > largest ? least : largest, inverse = peak > 1e-30f ? 127 / peak : 0;
   uint32_t words[InputBlock::kCodes];
   for_lanes(size, [&](int part, int i) {
     // Adding 1.5 * 2^23 rounds to an integer, which is left in the low bits.
@@ -30,14 +46,14 @@ TRUESTEP_INLINE void quantize_block(const float* x, int count, int size, int bia
   for (int i = 0; i < size; ++i) block.codes[i] = words[i];
   const float sum = peak < kInfinity ? sums.sum() : 0;
   block.scale = peak * (1.0f / 127);
-  block.start = -bias * static_cast<int>(sum) & kStartMask;
+  block.start = -(nibbles ? kCodeBias<true> : kCodeBias<false>)*static_cast<int>(sum) & kStartMask;
   block.total = block.scale * sum;
 }
 
 // Lays a tile's rows out as [block][row].
 inline void quantize_rows(const Matrix& weight, Rows tile, InputBlock* packed) {
   const int size = weight.block_inputs();
-  const int bias = weight.format == Format::kInt4 ? kCodeBias<true> : kCodeBias<false>;
+  const bool nibbles = weight.format == Format::kInt4;
   for (int row = 0; row < tile.count; ++row) {
     for (int first = 0, block = 0; first < tile.width; first += size, ++block) {
       const int count = min(size, tile.width - first);
@@ -46,7 +62,7 @@ inline void quantize_rows(const Matrix& weight, Rows tile, InputBlock* packed) {
       const float* x = weight.order ? gathered : tile[row] + first;
       InputBlock& out = packed[block * tile.count + row];
       // The constants let the common case unroll.
-      count == 32 ? quantize_block(x, 32, 32, bias, out) : quantize_block(x, count, size, bias, out);
+      count == 32 ? quantize_block(x, 32, 32, nibbles, out) : quantize_block(x, count, size, nibbles, out);
     }
   }
 }
@@ -92,14 +108,23 @@ struct Codes {
       tile.each([&](Vec&, int row, int i) { dots[row][i / kWidth] = (Ints)splat_word(&inputs[row].start); });
       _Pragma("GCC unroll 1") for (int j = 0; j < size; j += 8, octet += kOctetBytes) {
         fetch();
-        TRUESTEP_UNROLL for (int half = 0; half < 2; ++half) {
-          Bits codes[kColumns];
-          TRUESTEP_UNROLL for (int c = 0; c < kColumns; ++c) codes[c] = read(panel(c) + octet, half, lane(c));
-          tile.each([&](Vec&, int row, int i) {
-            const Bits x = splat_word(inputs[row].codes + j + 4 * half);
-            Ints& dot = dots[row][i / kWidth];
-            dot = Nibbles ? dot_nibbles(dot, codes[i / kWidth], x) : dot_bytes(dot, codes[i / kWidth], x);
-          });
+        const auto x = [&](int row, int half) { return splat_word(inputs[row].codes + j + 4 * half); };
+        const auto codes = [&](int c, int half) { return read(panel(c) + octet, half, lane(c)); };
+        if constexpr (Nibbles) {
+          TRUESTEP_UNROLL for (int half = 0; half < 2; ++half) {
+            Bits held[kColumns];
+            TRUESTEP_UNROLL for (int c = 0; c < kColumns; ++c) held[c] = codes(c, half);
+            tile.each([&](Vec&, int row, int i) {
+              dots[row][i / kWidth] = dot_nibbles(dots[row][i / kWidth], held[i / kWidth], x(row, half));
+            });
+          }
+        } else {
+          TRUESTEP_UNROLL for (int c = 0; c < kColumns; ++c) {
+            const Bits low = codes(c, 0), high = codes(c, 1);
+            TRUESTEP_UNROLL for (int row = 0; row < Height; ++row) {
+              dots[row][c] = dot_bytes(dots[row][c], low, x(row, 0), high, x(row, 1));
+            }
+          }
         }
       }
       Vec scales[kColumns];

@@ -39,11 +39,14 @@ inline Ints widen_nibble_sums(Ints sums) {
   return (Ints)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1));
 }
 
-// The weights' signs move to the inputs, which are never -128. A pair then sums to at most
-// 2 * 128 * 127, so the instruction cannot saturate.
-inline Ints dot_bytes(Ints sums, Bits weights, Bits inputs) {
-  return sums + widen_nibble_sums(dot_nibbles(Ints{}, (Bits)_mm256_abs_epi8((__m256i)weights),
-                                              (Bits)_mm256_sign_epi8((__m256i)inputs, (__m256i)weights)));
+// The weights' signs move to the inputs, which are never -128. Four products sum to at most 128 * 255, so
+// both halves share one widening.
+inline Ints dot_bytes(Ints sums, Bits low, Bits low_inputs, Bits high, Bits high_inputs) {
+  const auto add = [](Ints pairs, Bits weights, Bits inputs) {
+    return dot_nibbles(pairs, (Bits)_mm256_abs_epi8((__m256i)weights),
+                       (Bits)_mm256_sign_epi8((__m256i)inputs, (__m256i)weights));
+  };
+  return sums + widen_nibble_sums(add(add(Ints{}, low, low_inputs), high, high_inputs));
 }
 
 }  // namespace truestep::avx2

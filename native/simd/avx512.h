@@ -34,8 +34,8 @@ inline Ints dot_nibbles(Ints sums, Bits weights, Bits inputs) {
   return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)inputs);
 }
 
-inline Ints dot_bytes(Ints sums, Bits weights, Bits inputs) {
-  return dot_nibbles(sums, weights ^ 0x80808080u, inputs);
+inline Ints dot_bytes(Ints sums, Bits low, Bits low_inputs, Bits high, Bits high_inputs) {
+  return dot_nibbles(dot_nibbles(sums, low ^ 0x80808080u, low_inputs), high ^ 0x80808080u, high_inputs);
 }
 
 constexpr int32_t kStartMask = -1;

@@ -27,11 +27,13 @@ inline void store_halves(uint16_t* to, Vec x) {
 
 constexpr int kByteBias = 0;
 
-inline Ints dot_bytes(Ints sums, Bits weights, Bits inputs) {
+inline Ints dot_nibbles(Ints sums, Bits weights, Bits inputs) {
   return (Ints)vdotq_s32((int32x4_t)sums, (int8x16_t)weights, (int8x16_t)inputs);
 }
 
-inline Ints dot_nibbles(Ints sums, Bits weights, Bits inputs) { return dot_bytes(sums, weights, inputs); }
+inline Ints dot_bytes(Ints sums, Bits low, Bits low_inputs, Bits high, Bits high_inputs) {
+  return dot_nibbles(dot_nibbles(sums, low, low_inputs), high, high_inputs);
+}
 
 constexpr int32_t kStartMask = -1;
 inline Ints widen_nibble_sums(Ints sums) { return sums; }

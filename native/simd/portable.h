@@ -44,17 +44,20 @@ inline void store_halves(uint16_t* to, Vec x) {
   for (int lane = 0; lane < kWidth; ++lane) to[lane] = to_half(x[lane]);
 }
 
-// To each lane, the dot functions add four products of a signed input byte and a weight: for dot_bytes a
-// signed byte plus kByteBias, and for dot_nibbles a number from 0 to 15.
+// To each lane, the dot functions add products of a signed input byte and a weight. dot_nibbles adds four,
+// with weights from 0 to 15. dot_bytes adds eight, with signed bytes plus kByteBias, and inputs under
+// quartet_peak.
 constexpr int kByteBias = 0;
 
-inline Ints dot_bytes(Ints sums, Bits weights, Bits inputs) {
+inline Ints dot_nibbles(Ints sums, Bits weights, Bits inputs) {
   for (int shift = 0; shift < 32; shift += 8)
     sums += ((Ints)(weights << shift) >> 24) * ((Ints)(inputs << shift) >> 24);
   return sums;
 }
 
-inline Ints dot_nibbles(Ints sums, Bits weights, Bits inputs) { return dot_bytes(sums, weights, inputs); }
+inline Ints dot_bytes(Ints sums, Bits low, Bits low_inputs, Bits high, Bits high_inputs) {
+  return dot_nibbles(dot_nibbles(sums, low, low_inputs), high, high_inputs);
+}
 
 // Sums from dot_nibbles begin as their start under this mask, and are whole only once they are widened.
 constexpr int32_t kStartMask = -1;

@@ -57,9 +57,12 @@ def test_linear_beyond_one_block_of_rows_or_inputs(dtype, rows, outputs, inputs)
     assert_allclose(got, x @ weight.astype(np.float64).T, atol=1e-3)
 
 
-def rounded_to_bytes(x, block):
+def rounded_to_bytes(x, block, bits):
     padded = np.pad(x, ((0, 0), (0, -x.shape[1] % block))).reshape(len(x), -1, block).astype(np.float64)
     scales = np.abs(padded).max(axis=2, keepdims=True) / 127
+    if bits == 8:  # inputs 0, 1, 4 and 5 of an octet must fit a byte together, and so must the others
+        quartets = np.abs(padded).reshape(len(x), -1, block // 8, 2, 2, 2).sum(axis=(3, 5))
+        scales = np.maximum(scales, quartets.max(axis=(2, 3))[..., None] / 253)
     return (np.rint(padded / scales) * scales).reshape(len(x), -1)[:, : x.shape[1]]
 
 
@@ -79,6 +82,7 @@ def test_quantised_linear_at_every_row_count(bits, group, fancy):
     x = normal(70, inputs)
     # The largest products, on which an instruction that adds pairs in 16 bits could saturate.
     weight.codes[0], weight.codes[1], x[0], x[1] = -limit, limit - 1, 3, -3
+    x[2] = np.resize([63.51, 63.51, 63.51, 63.51, 63.51, 62.47, 63.51, 62.47], inputs) / 32
 
     def compute(backend):
         packed = backend.quantized_matrix(
@@ -99,7 +103,7 @@ def test_quantised_linear_at_every_row_count(bits, group, fancy):
         return whole
 
     order = weight.order if fancy else np.arange(inputs)
-    expected = rounded_to_bytes(x[:, order], min(group, 32)) @ weight.dequantize(inputs)[:, order].T
+    expected = rounded_to_bytes(x[:, order], min(group, 32), bits) @ weight.dequantize(inputs)[:, order].T
     assert_allclose(on_every_machine(compute), expected, atol=2e-4)
 
 
