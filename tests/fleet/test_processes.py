@@ -97,7 +97,7 @@ def fleet(tiny_model, tmp_path_factory):
 
 
 def disturb(fleet, monkeypatch, number):
-    """Signal the busier replica under 16 streams through the gateway, and two unseeded ones from a `Client`."""
+    """Signal the busier replica under 16 gateway streams, and two unseeded ones from a `Client`."""
     api, replicas, (*undisturbed, unseeded), hold = fleet
     monkeypatch.setattr(transcript, "new_seed", lambda: SEED)
     eventually(lambda: api.http.get("/health").json()["live_replicas"] == 2)
