@@ -1,7 +1,7 @@
 """Features hold together: any mix of them gives the bits of a plain run of that request alone."""
 
 from dataclasses import replace
-from itertools import combinations
+from itertools import combinations, cycle
 
 import pytest
 
@@ -42,6 +42,19 @@ def make_request(engine, mix):
     return Request.from_prompt(prompt, sampling=sampling, adapter="lora" if "adapter" in mix else None)
 
 
+def preempt_now_and_then(engine):
+    """Whether the small cache runs out depends on when each image is ready."""
+    scheduler, turns = engine._core._loop.scheduler, cycle(range(11))
+    grow = scheduler._grow
+
+    def preempt_and_grow():
+        if not next(turns) and scheduler.running:
+            scheduler._preempt_last()
+        grow()
+
+    scheduler._grow = preempt_and_grow
+
+
 def together(engine, requests):
     with paused(engine):
         calls = [engine._core.submit([request]) for request in requests]
@@ -67,6 +80,7 @@ def test_every_mix_survives_preemption_and_failover(start, models, family, quant
 
     speculate = str(folder) if speculate == "model" else speculate
     busy = start(folder, **same, speculate=speculate, kv_cache_tokens=256, max_num_batched_tokens=29)
+    preempt_now_and_then(busy)
     for cut in (0, 13):  # from the start, and as the replica that takes over a broken stream
         resumed = [replace(r, resumed={0: a.token_ids[:cut]}) for r, a in zip(requests, alone, strict=True)]
         for mix, got, whole in zip(MIXES, together(busy, resumed if cut else requests), alone, strict=True):
