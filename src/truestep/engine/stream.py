@@ -1,6 +1,7 @@
 """A call's output as the Python interface streams it."""
 
 from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
 
 from truestep.engine.call import Call
 from truestep.engine.core import EngineCore
@@ -18,32 +19,31 @@ class Stream:
         self._closed = False
 
     def __iter__(self) -> Iterator[Delta]:
-        self._core.require_own_process()
-        try:
+        with self._reading():
             for delta in self._call:
                 if self._closed:
                     return
                 yield delta
-        except EngineStoppedError:
-            if not self._closed:
-                raise
-        finally:
-            self.close()
 
     async def __aiter__(self) -> AsyncIterator[Delta]:
-        self._core.require_own_process()
-        try:
+        with self._reading():
             async for delta in self._call:
                 if self._closed:
                     return
                 yield delta
-        except EngineStoppedError:
-            if not self._closed:
-                raise
-        finally:
-            self.close()
 
     def close(self) -> None:
         """Stop the work. Any reading, now or later, ends."""
         self._closed = True
         self._call.abort()
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        self._core.require_own_process()
+        try:
+            yield
+        except EngineStoppedError:
+            if not self._closed:
+                raise
+        finally:
+            self.close()
