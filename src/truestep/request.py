@@ -95,7 +95,7 @@ class Request:
 
 @dataclass(frozen=True, kw_only=True)
 class Delta:
-    """What one choice gained in a step. Its last delta has a `finish_reason`."""
+    """What one choice gained: a token and its text. Its last delta has a `finish_reason`."""
 
     prompt_index: int
     index: int  # which of the prompt's n choices

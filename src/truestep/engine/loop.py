@@ -200,9 +200,9 @@ class Loop:
             message = f"the grammar cannot go on after {len(seq.output_ids) - len(progress.gained)} tokens"
             self._end(job.call, InvalidRequestError(message, "structured_outputs"), "error")
         elif progress.gained or seq.computed >= seq.goal:
-            delta = output.advance(progress.gained, progress.drawn)
-            meter.delivered(delta)
-            job.call.put(delta)
+            for delta in output.advance(progress.gained, progress.drawn):
+                meter.delivered(delta)
+                job.call.put(delta)
             self._news.add(job.call)
             if delta.finish_reason:
                 self._withdraw(job, [seq])

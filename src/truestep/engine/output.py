@@ -1,5 +1,7 @@
 """Turns one sequence's new tokens into text, and decides when it has ended."""
 
+from collections.abc import Iterator
+
 from truestep.prompts.detokenizer import Detokenizer
 from truestep.prompts.stops import StopMatcher
 from truestep.prompts.tokenizer import Tokenizer
@@ -23,23 +25,28 @@ class Output:
         self._stop_reason: str | int | None = None
         self._replayed = "".join(map(self._push, seq.output_ids))
 
-    def advance(self, token_ids: list[int], drawn: Scores) -> Delta:
-        """Tokens after the one that ends the sequence are dropped."""
-        seq, text, kept = self._seq, "" if self._started else self._replayed, 0
-        while kept < len(token_ids) and not self._finish_reason:
-            text += self._push(token_ids[kept])
-            kept += 1
+    def advance(self, token_ids: list[int], drawn: Scores) -> Iterator[Delta]:
+        """A delta for each token, up to the one that ends the sequence: speculation must not show."""
+        for index in range(max(len(token_ids), 1)):  # a sequence that only scores gets one with no token
+            yield self._delta(token_ids[index : index + 1], drawn, index)
+            if self._finish_reason:
+                break
+
+    def _delta(self, token_ids: list[int], drawn: Scores, index: int) -> Delta:
+        seq, text = self._seq, "" if self._started else self._replayed
+        token_ids = [] if self._finish_reason else token_ids  # it was resumed after its last token
+        text += "".join(map(self._push, token_ids))
         scores = None
         if seq.sampling.logprobs is not None:
-            scores = Scores.zeros(kept, seq.sampling.logprobs)
-            if kept:
-                scores[:] = drawn[:kept]  # a copy, since a view would keep the whole step's scores alive
+            scores = Scores.zeros(len(token_ids), seq.sampling.logprobs)
+            if token_ids:
+                scores[:] = drawn[index : index + 1]  # a view would keep the whole step's scores alive
         first, self._started = not self._started, True
         return Delta(
             prompt_index=self._prompt_index,
             index=seq.choice,
             text=text,
-            token_ids=token_ids[:kept],
+            token_ids=token_ids,
             scores=scores,
             prompt_scores=seq.prompt_scores if first else None,
             finish_reason=self._finish_reason,
