@@ -50,11 +50,11 @@ def speed(folder: Path, model: str, lines: int, rounds: int) -> None:
     def prompts() -> list[list[int]]:
         return [random.choices(range(100, 30_000), k=PROMPT_TOKENS) for _ in range(lines)]
 
-    cache = ("--kv-cache-tokens", str(CACHE_TOKENS))
+    settings = ("--kv-cache-tokens", str(CACHE_TOKENS), "--speculate", "off")
     rates = defaultdict(list)
     with (
-        truestep.Engine(model, kv_cache_tokens=CACHE_TOKENS) as engine,
-        serving(model, *cache) as (client, _),
+        truestep.Engine(model, kv_cache_tokens=CACHE_TOKENS, speculate="off") as engine,
+        serving(model, *settings) as (client, _),
     ):
         engine.generate(prompts()[:8], **SAMPLING)
         client.post("/v1/completions", json={"prompt": prompts()[:8], **SAMPLING}).raise_for_status()
@@ -63,7 +63,7 @@ def speed(folder: Path, model: str, lines: int, rounds: int) -> None:
             engine.generate(prompts(), **SAMPLING)
             tokens = lines * (PROMPT_TOKENS + SAMPLING["max_tokens"])
             rates["Engine.generate"].append(tokens / (time.perf_counter() - start))
-            for flags in (("--url", str(client.base_url)), ("--model", model, *cache)):
+            for flags in (("--url", str(client.base_url)), ("--model", model, *settings)):
                 rates[f"batch {flags[0]}"].append(reported_rate([*write_batch(folder, prompts()), *flags]))
     for name, own in rates.items():
         share = statistics.median(a / b for a, b in zip(own, rates["Engine.generate"], strict=True))

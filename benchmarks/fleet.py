@@ -57,7 +57,7 @@ def throughput(args: argparse.Namespace) -> None:
     """16 streams of 32 + 48 tokens, direct and through the gateway in turn."""
     model, streams, tokens = args.model or MEDIUM, 16, 48
     with (
-        serving(model) as (server, _),
+        serving(model, "--speculate", "off") as (server, _),
         gateway([url_of(server)]) as (url, pid),
         ThreadPoolExecutor(streams) as pool,
     ):

@@ -46,25 +46,33 @@ QUESTIONS = [
     "Give me three tips for a first job interview.",
     "Write a short email asking my landlord to fix the heating.",
 ]
-NOISE = [random.Random(seed).choices(range(100, 49_000), k=24) for seed in range(3)]
+CLASSES = [
+    f"Write a Python class named {name} with a list of {items}, and methods to add, remove and count them."
+    for name, items in (("Library", "books"), ("Garage", "cars"), ("Zoo", "animals"), ("Team", "players"))
+]
+NOISE = [random.Random(seed).choices(range(100, 49_000), k=24) for seed in range(4)]
 
 
 @dataclass(frozen=True)
 class Case:
     model: str
-    speculate: str
+    speculate: str | None  # None is the default
     prompts: list[str] | list[list[int]]  # chat messages, or ids; each is timed on its own
     max_tokens: int
     options: dict[str, Any] = field(default_factory=lambda: {"temperature": 0})
+    remembers: bool = False  # the round's earlier replies. Its first prompt has none, and is not counted
 
 
 SAMPLED = {"temperature": 1, "ignore_eos": True}
 CASES = {
-    "edit": Case(MEDIUM, "ngram", EDITS, 200),
-    "ngram-random": Case(MEDIUM, "ngram", NOISE, 64, SAMPLED),
-    "ngram-16": Case(MEDIUM, "ngram", QUESTIONS[:1], 48, SAMPLED | {"n": 16}),
-    "chat": Case(LARGE, SMALL, QUESTIONS, 64),
-    "draft-random": Case(LARGE, SMALL, NOISE, 40, SAMPLED),
+    "edit": Case(MEDIUM, None, EDITS, 200),
+    "shared": Case(MEDIUM, None, CLASSES, 96, remembers=True),
+    "default-random": Case(MEDIUM, None, NOISE, 96, SAMPLED, remembers=True),
+    "default-16": Case(MEDIUM, None, NOISE[:3], 32, SAMPLED | {"n": 16}, remembers=True),
+    "self": Case(LARGE, "self", QUESTIONS, 48),
+    "self-sampled": Case(LARGE, "self", QUESTIONS, 48, {"temperature": 0.7}),
+    "chat": Case(LARGE, SMALL, QUESTIONS, 48),
+    "draft-random": Case(LARGE, SMALL, NOISE[:3], 40, SAMPLED),
     "draft-16": Case(LARGE, SMALL, QUESTIONS[:1], 24, SAMPLED | {"n": 16}),
 }
 
@@ -72,16 +80,17 @@ CASES = {
 def counters(engine: Engine) -> Counter[str]:
     names = {
         "steps": ("stage_seconds_count", {"stage": "forward"}),
+        "forward": ("stage_seconds_sum", {"stage": "forward"}),
+        "guessing": ("stage_seconds_sum", {"stage": "draft"}),
         "drafted": ("spec_decode_num_draft_tokens_total", {}),
         "accepted": ("spec_decode_num_accepted_tokens_total", {}),
     }
     read = engine._core.registry.get_sample_value
-    return Counter({key: int(read(f"truestep:{name}", labels) or 0) for key, (name, labels) in names.items()})
+    return Counter({key: read(f"truestep:{name}", labels) or 0 for key, (name, labels) in names.items()})
 
 
 def timed(engine: Engine, case: Case, prompt: Any, seed: int) -> tuple[list[list[int]], float, float]:
     """The replies, the seconds in all, and the seconds after the first token."""
-    engine._core.reset_prefix_cache()
     options = {"max_tokens": case.max_tokens, "seed": seed, **case.options}
     replies: list[list[int]] = [[] for _ in range(options.get("n", 1))]
     started, first = time.perf_counter(), 0.0
@@ -97,19 +106,28 @@ def timed(engine: Engine, case: Case, prompt: Any, seed: int) -> tuple[list[list
 
 
 def compare(name: str, case: Case, plain: Engine, guessing: Engine, rounds: int) -> None:
-    before = counters(plain), counters(guessing)
+    without, used = Counter[str](), Counter[str]()
     whole, decoding = [], []
     for turn, prompt in enumerate(case.prompts * rounds):
-        order = (plain, guessing) if turn % 2 else (guessing, plain)  # the machine's speed drifts
+        first = prompt is case.prompts[0]
+        if first or not case.remembers:
+            plain._core.reset_prefix_cache()
+            guessing._core.reset_prefix_cache()
+        before = counters(plain), counters(guessing)
+        order = (plain, guessing) if len(whole) % 2 else (guessing, plain)  # the machine's speed drifts
         runs = {engine: timed(engine, case, prompt, turn) for engine in order}
         assert runs[plain][0] == runs[guessing][0], f"{name}: speculation changed the output"
-        whole.append(runs[plain][1] / runs[guessing][1])
-        decoding.append(runs[plain][2] / runs[guessing][2])
-    without, used = counters(plain) - before[0], counters(guessing) - before[1]
+        if not (first and case.remembers):
+            whole.append(runs[plain][1] / runs[guessing][1])
+            decoding.append(runs[plain][2] / runs[guessing][2])
+            without += counters(plain) - before[0]
+            used += counters(guessing) - before[1]
     print(
-        f"{name:13} decoding {statistics.median(decoding):.2f}x ({min(decoding):.2f}-{max(decoding):.2f})  "
-        f"with the prompt {statistics.median(whole):.2f}x  steps {without['steps']} -> {used['steps']}  "
-        f"accepted {used['accepted']} of {used['drafted']}",
+        f"{name:14} decoding {statistics.median(decoding):.2f}x ({min(decoding):.2f}-{max(decoding):.2f})  "
+        f"with the prompt {statistics.median(whole):.2f}x  "
+        f"steps {without['steps']:.0f} -> {used['steps']:.0f}  "
+        f"accepted {used['accepted']:.0f} of {used['drafted']:.0f}  "
+        f"guessing took {used['guessing'] / used['forward']:.1%} of the steps' time",
         flush=True,
     )
 
@@ -122,17 +140,21 @@ def main() -> None:
     parser.add_argument("--num-speculative-tokens", type=int)
     args = parser.parse_args()
     settings = {"quantization": args.quantization, "kv_cache_tokens": 2048}
-    for model, speculate in dict.fromkeys((CASES[name].model, CASES[name].speculate) for name in args.only):
-        most = args.num_speculative_tokens
-        with (
-            Engine(model, **settings) as plain,
-            Engine(model, speculate=speculate, num_speculative_tokens=most, **settings) as guessing,
-        ):
-            for engine in (plain, guessing):
-                engine.generate("Warming up", max_tokens=4, temperature=0)
-            for name in args.only:
-                if (CASES[name].model, CASES[name].speculate) == (model, speculate):
-                    compare(name, CASES[name], plain, guessing, args.rounds)
+    cases = {name: CASES[name] for name in args.only}
+    for model in dict.fromkeys(case.model for case in cases.values()):
+        own = {name: case for name, case in cases.items() if case.model == model}
+        with Engine(model, speculate="off", **settings) as plain:
+            for speculate in dict.fromkeys(case.speculate for case in own.values()):
+                if speculate == "self" and args.quantization != "none":
+                    print("self is left out: it needs 16-bit weights")
+                    continue
+                most = args.num_speculative_tokens
+                with Engine(model, speculate=speculate, num_speculative_tokens=most, **settings) as guessing:
+                    for engine in (plain, guessing):
+                        engine.generate("Warming up", max_tokens=4, temperature=0)
+                    for name, case in own.items():
+                        if case.speculate == speculate:
+                            compare(name, case, plain, guessing, args.rounds)
 
 
 if __name__ == "__main__":

@@ -52,7 +52,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--max-tokens", type=int, default=64)
     args = parser.parse_args()
-    with Engine(args.model, kv_cache_tokens=4096) as engine:
+    with Engine(args.model, speculate="off", kv_cache_tokens=4096) as engine:
         for name, grammar in GRAMMARS.items():
             engine.chat(MESSAGES, structured_outputs=grammar, max_tokens=2)
             for streams in args.streams:

@@ -28,7 +28,7 @@ UPDATE_SECONDS = 5
 ALLOWED_GROWTH = 1.03
 WEIGHTS, ADAPTERS = ("weights-0", "weights-1"), ("adapter-0", "adapter-1")
 CROWDED = ("--kv-cache-tokens", "1024", "--encoder-cache-size", "256KiB", "--speculate", "ngram")
-PLAIN = ("--kv-cache-tokens", "8192", "--no-enable-prefix-caching")
+PLAIN = ("--kv-cache-tokens", "8192", "--no-enable-prefix-caching", "--speculate", "off")
 
 
 class Exchange(NamedTuple):

@@ -14,7 +14,8 @@ from truestep.gpus import gpu_is_usable, parse_gpus
 # The attention kernels read the cache in pages of this many tokens.
 PAGE_TOKENS = 16
 
-NGRAM = "ngram"
+NGRAM, SELF, OFF = "ngram", "self", "off"  # any other value of --speculate names a draft model
+SPECULATE_VALUES = f"{NGRAM}, {SELF}, {OFF} or a draft model"
 SPECULATIVE_TOKENS = 8
 CPU_STEP_TOKENS, GPU_STEP_TOKENS = 512, 4096
 GRAPH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
@@ -107,7 +108,9 @@ class EngineConfig:
     quantization_ignore: Sequence[str] = setting(
         (), "Modules to leave unquantised, as patterns like '*.down_proj'."
     )
-    speculate: str | None = setting(None, f"Guess tokens ahead: {NGRAM}, or a draft model's name or folder.")
+    speculate: str | None = setting(
+        None, f"Guess tokens ahead: {SPECULATE_VALUES}. Default: {NGRAM}, where it applies."
+    )
     num_speculative_tokens: int | None = setting(
         None, f"The most tokens to guess for a sequence in one step. Default: {SPECULATIVE_TOKENS}."
     )
@@ -148,6 +151,11 @@ class EngineConfig:
         return bool(self.encoder_url) or self.discover_encoders
 
     @property
+    def must_speculate(self) -> bool:
+        """Whether speculation was asked for. Where it cannot work, that is refused; the default is not."""
+        return self.speculate not in (None, OFF)
+
+    @property
     def gpus(self) -> tuple[int, ...]:
         """The index of each rank's GPU; none on a CPU."""
         return parse_gpus(self.device, self.tensor_parallel_size) if self.backend == "cuda" else ()
@@ -157,7 +165,7 @@ class EngineConfig:
         """The rows in each CUDA graph, smallest first; none if there are no graphs."""
         if not self.gpus or self.enforce_eager or self.debug_anomalies or self.attention_backend == "sdpa":
             return ()
-        guesses = (self.num_speculative_tokens or SPECULATIVE_TOKENS) if self.speculate else 0
+        guesses = (self.num_speculative_tokens or SPECULATIVE_TOKENS) if self.must_speculate else 0
         most = min(self.max_num_seqs * (1 + guesses), self.max_num_batched_tokens)
         # The last is the first that holds the largest decoding step.
         return tuple(self.cudagraph_capture_sizes) or GRAPH_SIZES[: bisect_left(GRAPH_SIZES, most) + 1]
@@ -191,9 +199,13 @@ class EngineConfig:
             if isinstance(getattr(self, name), str):
                 raise ConfigError(f"{name} takes a list, not one string")
         if self.speculate is not None and not (isinstance(self.speculate, str) and self.speculate):
-            raise ConfigError(f"--speculate takes {NGRAM} or a draft model, as text, not {self.speculate!r}")
-        if self.num_speculative_tokens and not self.speculate:
-            raise ConfigError("--num-speculative-tokens needs --speculate")
+            raise ConfigError(f"--speculate takes {SPECULATE_VALUES}, as text, not {self.speculate!r}")
+        if self.num_speculative_tokens and self.speculate == OFF:
+            raise ConfigError(f"--num-speculative-tokens has no use with --speculate {OFF}")
+        if self.speculate == SELF and self.quantization != "none":
+            raise ConfigError(
+                f"--speculate {SELF} drafts for 16- or 32-bit weights, not --quantization {self.quantization}"
+            )
         self._settle("backend", self._choose_backend())
         self._settle("cudagraph_capture_sizes", _graph_sizes(self.cudagraph_capture_sizes))
         if not self.max_num_batched_tokens:

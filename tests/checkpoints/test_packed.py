@@ -9,6 +9,7 @@ from tests.support.models import save_tiny_llama
 from truestep.checkpoints.checkpoint import Checkpoint
 from truestep.checkpoints.rounding import Rounding
 from truestep.errors import CheckpointError, ConfigError
+from truestep.execution.draft import four_bit_copy
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 64, "version": "GEMM", "zero_point": True}
@@ -92,6 +93,8 @@ def test_inconsistent_tensors_are_named(packed, part, tensor, message):
 def test_it_is_not_quantised_twice(packed):
     with pytest.raises(ConfigError, match=r"--quantization needs .* is gptq"):
         Checkpoint.open(str(packed), rounding=Rounding(8))
+    with pytest.raises(ConfigError, match=r"--speculate self drafts for .* is gptq"):
+        four_bit_copy(Checkpoint.open(str(packed)))
 
 
 def test_a_quantised_draft_loads_as_it_is(packed):

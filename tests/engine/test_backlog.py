@@ -19,7 +19,7 @@ OPTIONS = {"max_tokens": 60, "n": 3, "presence_penalty": 0.5}
 def stalled(start, monkeypatch):
     """An engine, and a call on it that has paused."""
     monkeypatch.setattr("truestep.engine.call.BACKLOG", 16)
-    engine = start(enable_updates=True)
+    engine = start(enable_updates=True, speculate="off")
     call = submit(engine, ids(9), **OPTIONS)
     call._streaming = True
     eventually(

@@ -15,9 +15,9 @@ OPTIONS = {"structured_outputs": {"regex": PATTERN}, "max_tokens": 40, "seed": 3
 
 
 def test_a_pattern_holds_and_speculation_changes_nothing(start, tiny_model):
-    plain = asyncio.run(start().agenerate(ids(9), **OPTIONS))
+    plain = asyncio.run(start(speculate="off").agenerate(ids(9), **OPTIONS))
     assert all(re.fullmatch(PATTERN, one.text) and one.finish_reason == "stop" for one in plain.choices)
-    for speculate in ("ngram", str(tiny_model)):
+    for speculate in ("ngram", "self", str(tiny_model)):
         assert start(speculate=speculate).generate(ids(9), **OPTIONS).choices == plain.choices
 
 

@@ -64,7 +64,7 @@ def together(engine, requests):
 @pytest.mark.parametrize(
     ("family", "quantization", "speculate"),
     [
-        (ATTENTION, "none", "ngram"),
+        (ATTENTION, "none", "self"),
         (ATTENTION, "int8", "model"),
         (ATTENTION, "int4", "ngram"),
         (HYBRID, "none", None),
@@ -74,7 +74,7 @@ def together(engine, requests):
 def test_every_mix_survives_preemption_and_failover(start, models, family, quantization, speculate):
     folder, adapter = models[family]
     same = {"quantization": quantization, "lora_modules": {"lora": str(adapter)}}
-    solo = start(folder, **same, enable_prefix_caching=False)
+    solo = start(folder, **same, speculate="off", enable_prefix_caching=False)
     requests = [make_request(solo, mix) for mix in MIXES]
     alone = [together(solo, [request])[0] for request in requests]
 

@@ -3,15 +3,27 @@
 import json
 import random
 import shutil
+from dataclasses import replace
 
+import numpy as np
 import pytest
+from safetensors.torch import load_file
 
 from tests.engine.helpers import VOCAB, assert_idle, edited_copy, ids, metric, request, submit
+from tests.support.families import save_family
 from tests.support.models import save_lora, save_tiny_llama
 from tests.support.vision import random_image, save_tiny_vlm
-from truestep import CheckpointError, ConfigError
+from truestep import CheckpointError, ConfigError, SamplingParams
+from truestep.config import EngineConfig
 from truestep.execution import host
+from truestep.execution.packing import pack
+from truestep.execution.sizing import room_after_weights
+from truestep.ops.native.backend import NativeBackend
+from truestep.request import Scoring
+from truestep.scheduling.block_pool import Block
+from truestep.scheduling.sequence import Sequence
 from truestep.scheduling.speculation.costs import Plan, StepCosts
+from truestep.scheduling.speculation.self_draft import SelfDrafter
 
 FEW = dict.fromkeys(range(500, 504), 9.0)  # a bias under which replies repeat, and any two models often agree
 
@@ -27,6 +39,8 @@ def always_worth_it(monkeypatch):
     monkeypatch.setattr(StepCosts, "plan", plan)
     monkeypatch.setattr(StepCosts, "observe", lambda *_: None)
     monkeypatch.setattr("truestep.scheduling.speculation.model.PAYBACK", 0)
+    monkeypatch.setattr(SelfDrafter, "_pays", lambda *_: True)
+    monkeypatch.setattr(SelfDrafter, "_worth_another", lambda self, states, *_: states)
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +91,7 @@ def random_requests(seed, adapter):
     ]
 
 
-@pytest.mark.parametrize("method", ["ngram", "itself", "other"])
+@pytest.mark.parametrize("method", ["ngram", "self", "itself", "other"])
 @pytest.mark.parametrize(
     ("seed", "settings"),
     [
@@ -89,7 +103,7 @@ def random_requests(seed, adapter):
 def test_answers_keep_their_bits(start, tiny_model, other, tmp_path, method, seed, settings):
     speculate = {"itself": str(tiny_model), "other": other}.get(method, method)
     adapters = {"lora_modules": {"tuned": str(save_lora(tiny_model, tmp_path))}} if seed == 0 else {}
-    plain, engine = start(**adapters), start(speculate=speculate, **settings | adapters)
+    plain, engine = start(speculate="off", **adapters), start(speculate=speculate, **settings | adapters)
     requests = random_requests(seed, "tuned" if adapters else None)
     if "kv_cache_tokens" in settings:  # these start together, and then outgrow the cache
         requests.insert(0, request(ids(3), n=3, max_tokens=60, logit_bias=FEW))
@@ -111,21 +125,111 @@ def test_a_model_always_agrees_with_itself_up_to_the_end_of_the_context(start, t
     assert metric(engine, "computed_tokens_total") == 32
 
 
-def test_ngram_saves_steps_on_a_reply_that_repeats(start):
-    engine = start(speculate="ngram")
-    assert submit(engine, ids(5), max_tokens=60, logit_bias={500: 100}).result()[0].token_ids == [500] * 60
-    assert steps(engine) < 20
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, range(20)),
+        ({"speculate": "ngram"}, range(20)),
+        ({"num_speculative_tokens": 1}, range(30, 35)),
+        ({"speculate": "off"}, [60]),
+        ({"backend": "eager"}, [60]),  # where guesses could change the bits
+        ({"backend": "eager", "speculate": "ngram"}, range(20)),
+    ],
+)
+def test_ngrams_save_steps_by_default_and_a_stream_does_not_show_it(start, settings, expected):
+    engine = start(**settings)
+    deltas = engine.stream(ids(5), max_tokens=60, logit_bias={500: 100})
+    assert [delta.token_ids for delta in deltas] == [[500]] * 60
+    assert steps(engine) in expected
+
+
+def test_the_default_stays_off_for_a_hybrid_and_where_steps_overlap(start, tmp_path, monkeypatch):
+    hybrid = start(save_family(tmp_path, "qwen3_5_text"))
+    hybrid.generate([5, 6], max_tokens=20, logit_bias={7: 100})
+    assert steps(hybrid) == 20
+    monkeypatch.setattr(NativeBackend, "overlaps", True)
+    assert start()._core._loop.stepper._overlaps
+    assert not start(speculate="ngram")._core._loop.stepper._overlaps
+
+
+def test_scoring_pays_nothing_for_drafts(engine):
+    engine.score(ids(40), [ids(9, 1), ids(9, 2)])
+    engine.generate(ids(40), max_tokens=1)
+    assert metric(engine, "stage_seconds_count", stage="draft") == 0
+    assert engine._core._loop.stepper.speculator.drafter.replies.nbytes == 0
+
+
+@pytest.mark.parametrize("caching", [True, False])
+def test_replies_are_shared_as_cached_prompts_are(start, caching):
+    engine = start(enable_prefix_caching=caching)
+
+    def steps_for(salt):
+        before = steps(engine)
+        answers(engine, [replace(request(ids(9), max_tokens=40), cache_salt=salt)])
+        return steps(engine) - before
+
+    assert [steps_for(salt) for salt in ("a", "b", None)] == [40] * 3
+    assert steps_for("a") < 10 if caching else steps_for("a") == 40
+    engine._core.reset_prefix_cache()
+    assert steps_for("a") == 40
+
+
+def agreement(engine, adapter=None):
+    """The share of first guesses that are right, of a random model. Unrelated weights get none."""
+    before = counts(engine)
+    answers(engine, [request(ids(30, seed), adapter, max_tokens=30, temperature=0.02) for seed in range(3)])
+    drafted, accepted = (now - then for now, then in zip(counts(engine), before, strict=True))
+    return accepted / drafted
+
+
+def test_the_copy_follows_adapters_and_updates(start, tiny_model, tmp_path):
+    adapters = {"tuned": str(save_lora(tiny_model, tmp_path / "lora"))}
+    engine = start(speculate="self", num_speculative_tokens=1, enable_updates=True, lora_modules=adapters)
+    assert agreement(engine) > 0.25 and agreement(engine, "tuned") > 0.25
+    newer = save_tiny_llama(tmp_path / "newer", 1)
+    engine.update_weights(newer)
+    assert agreement(engine) > 0.25
+    requests = [request(ids(20), max_tokens=20)]
+    assert answers(engine, requests) == answers(start(newer, speculate="off"), requests)
+
+
+def test_the_copy_is_closer_to_the_model_for_reading_its_cache(start, tiny_model, tmp_path):
+    """It would not be, if the quantiser evened out these columns by rescaling the values."""
+    name = "model.layers.0.self_attn.o_proj.weight"
+    columns = load_file(tiny_model / "model.safetensors")[name][:, ::2]
+    uneven = edited_copy(tiny_model, tmp_path / "uneven", name, np.s_[:, ::2], 4 * columns)
+    model = start(uneven, speculate="self")._core._runner.model
+    seq = Sequence(
+        prompt_ids=ids(64), sampling=SamplingParams(max_tokens=0), seed=0, scoring=Scoring(start=1)
+    )
+    seq.blocks = list(map(Block, range(4)))
+
+    def logprobs(program, cached):
+        seq.cached = cached
+        return program.run(pack([seq.chunk(63)], VOCAB)).scores.token_logprobs
+
+    exact = logprobs(model.program, 0)
+    reading, alone = (abs(logprobs(model.draft.program, cached) - exact).mean() for cached in (63, 0))
+    assert 0 < reading < alone
+
+
+def test_the_copy_needs_no_cache_but_room_for_updates(start, tiny_model):
+    sized = {"kv_cache_tokens": None, "max_cache_size": "1MiB"}
+    assert start(speculate="self", **sized)._core._runner.blocks == start(**sized)._core._runner.blocks
+    updated = {"model": str(tiny_model), "enable_updates": True, "max_memory_utilization": 1}
+    assert room_after_weights(EngineConfig(speculate="self", **updated), 1000, 100, 30) == 740
+    assert room_after_weights(EngineConfig(speculate="small", **updated), 1000, 100, 30) == 770
 
 
 def test_images_and_a_larger_vocabulary_than_the_drafts(start, tiny_model, other, tmp_path):
     options = {"max_tokens": 12, "seed": 0, "logprobs": 1, "ignore_eos": True}
     padded = {"logit_bias": FEW | {VOCAB + 9: 9.0}, **options}
-    plain, engine = start(other), start(other, speculate=str(tiny_model))
+    plain, engine = start(other, speculate="off"), start(other, speculate=str(tiny_model))
     assert engine.generate([VOCAB + 9, 7], **padded) == plain.generate([VOCAB + 9, 7], **padded)
 
     folder = save_tiny_vlm(tmp_path, "qwen3_vl")
     chat = [{"role": "user", "content": [{"type": "image", "image": random_image(40, 70, 2)}]}]
-    plain, engine = start(folder), start(folder, speculate=str(folder))
+    plain, engine = start(folder, speculate="off"), start(folder, speculate=str(folder))
     assert engine.chat(chat, **options) == plain.chat(chat, **options)
     assert counts(engine)[0] > 0
 
@@ -133,7 +237,7 @@ def test_images_and_a_larger_vocabulary_than_the_drafts(start, tiny_model, other
 def test_a_draft_that_gives_nan_only_stops_drafting(start, tiny_model, tmp_path):
     broken = edited_copy(tiny_model, tmp_path / "nan", "model.norm.weight", 0, float("nan"))
     engine, requests = start(speculate=str(broken)), [request(ids(20), max_tokens=8)]
-    assert answers(engine, requests) == answers(start(), requests)
+    assert answers(engine, requests) == answers(start(speculate="off"), requests)
     assert counts(engine) == [0, 0]
     assert_all_returned(engine)
 
@@ -143,7 +247,7 @@ def test_nan_from_a_wrong_guess_does_not_fail_the_request(start, tiny_model, tmp
     engine, requests = start(broken, speculate="ngram"), [request(ids(20), max_tokens=8)]
     drafter = engine._core._loop.stepper.speculator.drafter
     monkeypatch.setattr(drafter, "propose", lambda rooms, _: [[77] * room for room in rooms.values()])
-    assert answers(engine, requests) == answers(start(broken), requests)
+    assert answers(engine, requests) == answers(start(broken, speculate="off"), requests)
     assert steps(engine) == 9
 
 
@@ -165,13 +269,15 @@ def test_the_draft_is_counted_in_memory(start, tiny_model, monkeypatch):
 
 
 def test_refusals(start, other, tmp_path):
-    with pytest.raises(ConfigError, match="--num-speculative-tokens needs --speculate"):
-        start(num_speculative_tokens=3)
+    with pytest.raises(ConfigError, match="--num-speculative-tokens has no use with --speculate off"):
+        start(speculate="off", num_speculative_tokens=3)
+    with pytest.raises(ConfigError, match=r"--speculate self drafts for 16- .* not --quantization int8"):
+        start(speculate="self", quantization="int8")
     with pytest.raises(ConfigError, match="at least 1"):
         start(speculate="ngram", num_speculative_tokens=0)
     with pytest.raises(ConfigError, match="--speculate takes"):
         start(speculate="")
-    with pytest.raises(CheckpointError, match="--speculate takes ngram or a draft model"):
+    with pytest.raises(CheckpointError, match="--speculate takes ngram, self, off or a draft model"):
         start(speculate=str(tmp_path))
 
     file = shutil.copytree(other, tmp_path / "draft") / "tokenizer.json"

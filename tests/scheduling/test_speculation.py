@@ -1,4 +1,4 @@
-"""The n-gram index, and the policy under costs that the tests choose."""
+"""The drafters and their policy, under costs that the tests choose."""
 
 import random
 from math import log
@@ -12,19 +12,20 @@ from truestep.scheduling.block_pool import BlockPool
 from truestep.scheduling.sequence import Sequence
 from truestep.scheduling.speculation.costs import PROBE_EVERY, StepCosts
 from truestep.scheduling.speculation.model import Draft, ModelDrafter
-from truestep.scheduling.speculation.ngram import NgramDrafter, NgramIndex
+from truestep.scheduling.speculation.ngram import NgramDrafter
+from truestep.scheduling.speculation.self_draft import SelfDrafter
 from truestep.scores import Scores
 
 
-def indexed(tokens):
-    index = NgramIndex()
-    for token in tokens:
-        index.push(token)
-    return index
+def ngrams(sharing=True):
+    return NgramDrafter(StepCosts(), sharing)
 
 
-def sequence(prompt, max_tokens=10_000):
-    return Sequence(prompt_ids=list(prompt), sampling=SamplingParams(max_tokens=max_tokens), seed=0)
+def sequence(prompt, max_tokens=10_000, salt=None):
+    sampling = SamplingParams(max_tokens=max_tokens)
+    seq = Sequence(prompt_ids=list(prompt), sampling=sampling, seed=0, namespace=("v1", None, salt))
+    seq.computed = seq.cached = seq.length - 1
+    return seq
 
 
 def speedup(drafter, sequences, truth, other_cost=lambda: 0):
@@ -37,7 +38,9 @@ def speedup(drafter, sequences, truth, other_cost=lambda: 0):
         for seq, draft in zip(live, drafts, strict=True):
             assert len(draft) <= rooms[seq]
             seq.draft_ids = draft
-            gained = seq.advance(0, [truth(seq.length + ahead) for ahead in range(len(draft) + 1)])
+            gained = seq.advance(
+                len(draft) + 1, [truth(seq.length + ahead) for ahead in range(len(draft) + 1)]
+            )
             plain += len(gained) * costs(len(sequences)) / len(sequences)
     drafter.retain([])
     return plain / (cost + other_cost())
@@ -77,27 +80,33 @@ class FakeDraft:
         return ratio
 
 
-def test_the_longest_match_wins_over_the_latest():
-    assert indexed([1, 2, 3, 4, 5, 9, 3, 7, 1, 2, 3]).continuation(2) == [4, 5]
-    assert indexed([1, 2, 3]).continuation(4) == []
-    assert indexed([9, 1, 2, 1, 2]).continuation(5) == [1, 2, 1, 2, 1]
+class FakeCopy:
+    """Costs 0.3 of the target, and a quarter more for each further row. It draws `guess(position)`."""
 
+    def __init__(self, guess):
+        self.guess, self.rows, self.pool = guess, [], BlockPool(4096, 16)
+        self.drafter = SelfDrafter(StepCosts(), ngrams(), self.run, 0.3, self.pool)
 
-@pytest.mark.parametrize("seed", range(5))
-def test_a_match_is_real_and_short_ones_are_the_longest(seed):
-    rng, index = random.Random(seed), NgramIndex()
-    for _ in range(120):
-        index.push(rng.randrange(5))
-        text = bytes(index.tokens)
-        assert text[: index.source].endswith(text[len(text) - index.matched :])
-        assert index.matched >= max((n for n in (1, 2, 3) if text[-n:] in text[:-1]), default=0)
+    def run(self, chunks):
+        self.rows.append(sum(len(chunk.token_ids) for chunk in chunks))
+        results = []
+        for chunk in chunks:
+            stop, drawn = chunk.position + len(chunk.token_ids), Scores.zeros(len(chunk.draws))
+            assert chunk.write_from <= chunk.position and stop <= 16 * len(chunk.blocks)
+            drawn.token_ids[:] = [self.guess(position + 1) for position in range(chunk.position, stop)]
+            drawn.token_logprobs[:] = log(0.5)
+            results.append(ChunkResult(drawn[:0], drawn, None))
+        return results, 0.0
+
+    def speedup(self, truth, *sequences):
+        return speedup(self.drafter, sequences, truth, lambda: sum(0.3 * (3 + n) / 4 for n in self.rows))
 
 
 def test_a_stronger_match_earns_a_longer_draft():
     lengths = []
     for matched in (0, 1, 4, 12):
         seq = sequence([*range(40), 99, *range(matched)])
-        lengths += map(len, NgramDrafter(StepCosts()).propose({seq: 8}, 1))
+        lengths += map(len, ngrams().propose({seq: 8}, 1))
     assert lengths[0] == 0 and lengths == sorted(set(lengths))
 
 
@@ -105,7 +114,7 @@ def test_ngram_speeds_up_a_copy_with_edits():
     def edited(position):
         return position % 200 if position % 25 else 1000 + position
 
-    assert speedup(NgramDrafter(StepCosts()), [sequence(range(200), 200)], edited) > 2.5
+    assert speedup(ngrams(), [sequence(range(200), 200)], edited) > 2.5
 
 
 @pytest.mark.parametrize("streams", [1, 16])
@@ -113,7 +122,59 @@ def test_ngram_speeds_up_a_copy_with_edits():
 def test_ngram_costs_little_when_matches_mislead(streams, kinds):
     text = np.random.default_rng(0).integers(0, kinds, 300).tolist()
     sequences = [sequence(text[:100], 200) for _ in range(streams)]
-    assert speedup(NgramDrafter(StepCosts()), sequences, text.__getitem__) > 0.97
+    assert speedup(ngrams(), sequences, text.__getitem__) > 0.97
+
+
+def test_misleading_replies_cost_little():
+    drafter, texts = ngrams(), np.random.default_rng(0).integers(0, 50, (20, 100)).tolist()
+    assert all(speedup(drafter, [sequence(text[:30], 70)], text.__getitem__) > 0.97 for text in texts)
+
+
+@pytest.mark.parametrize(
+    ("sharing", "salt", "reset", "helped"),
+    [
+        (True, "a", False, True),
+        (True, "b", False, False),
+        (True, "a", True, False),
+        (False, "a", False, False),
+    ],
+)
+def test_a_reply_helps_later_ones_with_its_salt(sharing, salt, reset, helped):
+    drafter = ngrams(sharing)
+    assert speedup(drafter, [sequence(range(20), 100, "a")], int) == pytest.approx(1)
+    if reset:
+        drafter.forget_all()
+    gain = speedup(drafter, [sequence(range(500, 520), 100, salt)], int)
+    assert gain > 4 if helped else gain == pytest.approx(1)
+
+
+def test_the_copy_pays_after_any_prompt_and_never_reads_it():
+    copy = FakeCopy(lambda position: position * (position % 10 > 0))
+    assert copy.speedup(int, sequence(range(5000), 100)) > 1.6
+    assert set(copy.rows) == {1}
+
+
+def test_a_poor_copy_costs_little_and_rests_under_load():
+    assert FakeCopy(lambda position: 0).speedup(int, sequence(range(30), 1000)) > 0.9
+    copy = FakeCopy(int)
+    assert copy.speedup(int, *(sequence(range(30), 50) for _ in range(16))) == pytest.approx(1)
+    assert not copy.rows
+
+
+def test_ngrams_replace_the_copy_on_a_repeat_and_shorten_its_work_on_phrases():
+    def repeat(position):
+        return position % 200
+
+    copy = FakeCopy(repeat)
+    assert copy.speedup(repeat, sequence(range(200), 200)) > 4
+    assert len(copy.rows) < 10
+
+    def phrases(position):
+        return position % 12 if position % 12 < 6 else position
+
+    plain, hinted = FakeCopy(int), FakeCopy(phrases)
+    assert hinted.speedup(phrases, sequence([0], 300)) > 1.1 * plain.speedup(int, sequence([0], 300))
+    assert max(hinted.rows) > 1
 
 
 def test_load_shortens_drafts():

@@ -52,7 +52,7 @@ class Checkpoint:
         self._hashes: list[Future[str]] = []
         scheme = self._settings.get("quantization_config")
         self._packing = Packing.parse(scheme, self.config_file) if scheme else None
-        if rounding and (stored_as := self._quantized_as()):
+        if rounding and (stored_as := self.quantized_as()):
             if rounding.strict:
                 raise ConfigError(
                     f"--quantization needs 16- or 32-bit weights, but {self.name} is {stored_as}"
@@ -123,6 +123,20 @@ class Checkpoint:
         tower = filter(naming.in_tower, sorted(tensors))
         return self._digest([name for name in tower if isinstance(tensors[name], RoundedTensor)])
 
+    def quantized_as(self) -> str:
+        """The formats of the files' quantised weights; empty if there are none."""
+        if self._packing:
+            return self._packing.layout
+        tensors = self._gguf.tensors.values() if self._gguf else ()
+        return ", ".join(sorted({each.type_name for each in tensors if isinstance(each, QuantizedTensor)}))
+
+    def rounded(self, rounding: Rounding) -> Self:
+        """The same open files, which are not hashed again, to be loaded with another rounding."""
+        other = copy.copy(self)
+        other._rounding = rounding
+        vars(other).pop("version", None)
+        return other
+
     def start_hashing(self) -> None:
         """Work out the version in the background, so that it overlaps with loading the weights."""
         turns = threading.Semaphore(HASHING_THREADS)
@@ -146,12 +160,6 @@ class Checkpoint:
         hashes = [future.result() for future in self._hashes]
         content = json.dumps([settings, hashes, *rounding], sort_keys=True)
         return hashlib.sha256(content.encode()).hexdigest()[:16]
-
-    def _quantized_as(self) -> str:
-        if self._packing:
-            return self._packing.layout
-        tensors = self._gguf.tensors.values() if self._gguf else ()
-        return ", ".join(sorted({each.type_name for each in tensors if isinstance(each, QuantizedTensor)}))
 
     @cached_property
     def _shards(self) -> list[TensorFile]:

@@ -3,7 +3,7 @@
 from truestep.checkpoints.checkpoint import SMALL_FILES, Checkpoint
 from truestep.checkpoints.rounding import Rounding
 from truestep.checkpoints.sentence import Recipe, default_recipe, read_recipe
-from truestep.config import NGRAM, EngineConfig, flag
+from truestep.config import NGRAM, OFF, SELF, SPECULATE_VALUES, EngineConfig, flag
 from truestep.errors import CheckpointError, ConfigError
 from truestep.execution.runner import Runner
 from truestep.models import check_supported, generates, has_tower
@@ -21,7 +21,7 @@ def embedding_recipe(config: EngineConfig, checkpoint: Checkpoint) -> Recipe | N
     recipe = read_recipe(checkpoint)
     if recipe is None and can_generate and config.task == "auto":
         return None
-    if config.speculate:
+    if config.must_speculate:
         raise ConfigError(f"--speculate is for generating, and {config.model} is served to embed")
     return recipe or default_recipe(checkpoint.config)
 
@@ -64,7 +64,8 @@ def check_vocabulary(checkpoint: Checkpoint, tokenizer: Tokenizer, vocab_size: i
 
 
 def open_draft(config: EngineConfig, tokenizer: Tokenizer) -> Checkpoint | None:
-    if config.speculate is None or config.speculate == NGRAM:
+    """The checkpoint of a separate draft model, if one is named."""
+    if config.speculate is None or config.speculate in (NGRAM, SELF, OFF):
         return None
     try:
         checkpoint = Checkpoint.open(config.speculate, rounding=Rounding.of(config, strict=False))
@@ -73,7 +74,7 @@ def open_draft(config: EngineConfig, tokenizer: Tokenizer) -> Checkpoint | None:
             raise CheckpointError(f"{config.speculate} is a text encoder")
         fingerprint = load_tokenizer(checkpoint).fingerprint
     except CheckpointError as error:
-        raise CheckpointError(f"--speculate takes {NGRAM} or a draft model: {error}") from error
+        raise CheckpointError(f"--speculate takes {SPECULATE_VALUES}: {error}") from error
     if fingerprint != tokenizer.fingerprint:
         raise CheckpointError(f"the draft model {config.speculate} has another tokenizer than {config.model}")
     return checkpoint

@@ -5,8 +5,8 @@ from dataclasses import replace
 from itertools import takewhile
 from weakref import WeakSet
 
-from truestep.batch import ChunkResult, Step
-from truestep.config import SPECULATIVE_TOKENS, EngineConfig
+from truestep.batch import Chunk, ChunkResult, Step
+from truestep.config import SELF, SPECULATIVE_TOKENS, EngineConfig
 from truestep.engine.metrics import Metrics
 from truestep.execution.executor import Executor
 from truestep.execution.runner import Runner
@@ -18,6 +18,7 @@ from truestep.scheduling.speculation.costs import StepCosts
 from truestep.scheduling.speculation.drafter import Drafter
 from truestep.scheduling.speculation.model import Draft, ModelDrafter
 from truestep.scheduling.speculation.ngram import NgramDrafter
+from truestep.scheduling.speculation.self_draft import SelfDrafter
 
 Outcome = tuple[Sequence, int, ChunkResult]  # with the rows that were computed
 
@@ -27,17 +28,22 @@ class Speculator:
         self, config: EngineConfig, scheduler: Scheduler, runner: Runner, executor: Executor, metrics: Metrics
     ) -> None:
         self.costs = StepCosts()
-        self.drafter = _drafter(config, self.costs, runner, executor)
-        self._most = (config.num_speculative_tokens or SPECULATIVE_TOKENS) if config.speculate else 0
+        self.drafter = _drafter(config, self.costs, runner, executor, scheduler.pool)
+        self._most = (config.num_speculative_tokens or SPECULATIVE_TOKENS) if runner.speculates else 0
         self._max_rows = config.max_num_batched_tokens
         self._scheduler = scheduler
         self._metrics = metrics
         self._barred: WeakSet[Sequence] = WeakSet()
 
     def propose(self) -> None:
-        if self._most:
+        if not self._most:
+            return
+        running = self._scheduler.running
+        self.drafter.retain(running)
+        # Not before the first token, which must not wait for a draft.
+        if decoding := [seq for seq in running if seq.decoding and seq.output_ids]:
             started = time.perf_counter()
-            self._propose()
+            self._propose(decoding)
             self._metrics.record_stage("draft", time.perf_counter() - started)
 
     def review(
@@ -50,13 +56,8 @@ class Speculator:
         outcomes = zip(sequences, rows, results, strict=True)
         return [self._check(*outcome) if outcome[0].draft_ids else outcome for outcome in outcomes]
 
-    def _propose(self) -> None:
+    def _propose(self, decoding: list[Sequence]) -> None:
         running, pool = self._scheduler.running, self._scheduler.pool
-        self.drafter.retain(running)
-        # Not before the first token, which must not wait for a draft.
-        decoding = [seq for seq in running if seq.decoding and seq.output_ids]
-        if not decoding:
-            return
         # Guesses must not take another sequence's rows, nor the blocks that keep it from preemption.
         most = min(self._most, self._max_rows // len(decoding) - 1)
         crowded = pool.available < len(running) * (most // pool.block_size + 1)
@@ -82,15 +83,24 @@ class Speculator:
         return seq, rows, result
 
 
-def _drafter(config: EngineConfig, costs: StepCosts, runner: Runner, executor: Executor) -> Drafter:
-    if runner.draft is None:
-        return NgramDrafter(costs) if config.speculate else Drafter()
+def _drafter(
+    config: EngineConfig, costs: StepCosts, runner: Runner, executor: Executor, pool: BlockPool
+) -> Drafter:
+    def run(chunks: list[Chunk]) -> tuple[list[ChunkResult], float]:
+        return executor.submit_draft(chunks).result()
+
+    ngrams = NgramDrafter(costs, sharing=config.enable_prefix_caching)
+    model = runner.model.draft
+    if model is None:
+        return ngrams if runner.speculates else Drafter()
+    if config.speculate == SELF:
+        return SelfDrafter(costs, ngrams, run, model.size, pool)
     draft = Draft(
-        run=lambda chunks: executor.submit_draft(chunks).result(),
-        size=runner.draft.size,
-        max_positions=runner.draft.decoder.max_positions,
+        run=run,
+        size=model.size,
+        max_positions=model.decoder.max_positions,
         max_rows=config.max_num_batched_tokens,
         target_vocab_size=runner.model.decoder.vocab_size,
     )
-    pool = BlockPool(runner.blocks, config.block_size)
-    return ModelDrafter(costs, draft, pool, config.enable_prefix_caching)
+    own_pool = BlockPool(runner.blocks, config.block_size)
+    return ModelDrafter(costs, draft, own_pool, config.enable_prefix_caching)

@@ -53,7 +53,7 @@ class Stepper:
         )
         self.speculator = Speculator(config, self.scheduler, runner, executor, metrics)
         # Guesses follow from the last step's tokens, so speculation cannot run ahead of them.
-        self._overlaps = runner.backend.overlaps and not config.speculate
+        self._overlaps = runner.backend.overlaps and not runner.speculates
         self._embeds = runner.model.decoder.head is None
         self._executor = executor
         self._metrics = metrics

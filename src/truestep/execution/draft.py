@@ -1,4 +1,4 @@
-"""A small model that guesses for the served one, on the same back end, with a cache of its own."""
+"""A model that guesses for the served one, on the same back end: a smaller one, or its own 4-bit copy."""
 
 import time
 from collections.abc import Callable
@@ -7,11 +7,21 @@ import numpy as np
 
 from truestep.batch import Chunk, ChunkResult
 from truestep.checkpoints.checkpoint import Checkpoint
+from truestep.checkpoints.rounding import Rounding
 from truestep.checkpoints.weights import Weights
-from truestep.config import EngineConfig
+from truestep.config import SELF, EngineConfig
+from truestep.errors import ConfigError
 from truestep.execution.packing import pack, unpack
 from truestep.models import load_model
 from truestep.ops.protocol import Backend, Cache
+
+
+def four_bit_copy(checkpoint: Checkpoint) -> Checkpoint:
+    if stored_as := checkpoint.quantized_as():
+        raise ConfigError(
+            f"--speculate {SELF} drafts for 16- or 32-bit weights, but {checkpoint.name} is {stored_as}"
+        )
+    return checkpoint.rounded(Rounding(4))
 
 
 class DraftModel:
@@ -20,7 +30,7 @@ class DraftModel:
         checkpoint: Checkpoint,
         config: EngineConfig,
         backend: Backend,
-        progress: Callable[[int], None],
+        progress: Callable[[int], None] | None,
         size: float,
     ) -> None:
         checkpoint.config.served_length = config.max_model_len

@@ -44,8 +44,8 @@ class Executor:
         return self.between_steps(lambda: self._finish(launched.result()))
 
     def submit_draft(self, chunks: list[Chunk]) -> Future[tuple[list[ChunkResult], float]]:
-        assert self._runner.draft
-        return self.between_steps(partial(self._runner.draft.run, chunks))
+        assert self._runner.model.draft
+        return self.between_steps(partial(self._runner.model.draft.run, chunks))
 
     def between_steps(self, job: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()

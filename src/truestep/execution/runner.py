@@ -11,11 +11,11 @@ from rich.progress import DownloadColumn, Progress
 
 from truestep.checkpoints.checkpoint import Checkpoint
 from truestep.checkpoints.weights import Site, Weights
-from truestep.config import EngineConfig
+from truestep.config import OFF, SELF, EngineConfig
 from truestep.errors import CheckpointError, ConfigError
 from truestep.execution import sizing, trial
 from truestep.execution.backends import open_backend, with_types
-from truestep.execution.draft import DraftModel
+from truestep.execution.draft import DraftModel, four_bit_copy
 from truestep.execution.memory import CachedModel, open_memory
 from truestep.execution.vision import VisionEncoder
 from truestep.models import (
@@ -38,6 +38,7 @@ class LoadedModel:
     decoder: TextModel
     program: Program
     vision: VisionEncoder | None
+    draft: DraftModel | None
     sites: dict[str, Site]
     eos_token_ids: frozenset[int]
     tower_version: str
@@ -64,9 +65,12 @@ class Runner:
         self.death: Future[None] = Future()  # fails if the back end loses a worker process
         self.backend = open_backend(config, self.death.set_exception)
         self._parts = {"tower": not config.remote_encoders, "head": config.task != "embed"}
+        self._drafts_itself = config.speculate == SELF
         self.whole_prompts = not generates(checkpoint.config)
         try:
             weight_bytes = bytes_to_load(checkpoint, **self._parts)
+            if self._drafts_itself:
+                draft = four_bit_copy(checkpoint)
             draft_bytes = bytes_to_load(draft, tower=False) if draft else 0
             memory = open_memory(config, self.backend, weight_bytes, draft_bytes, promised_bytes)
             # A back end may read weights as late as when it compiles.
@@ -74,24 +78,36 @@ class Runner:
                 weights = Weights(checkpoint, self.backend, progress)
                 parts = self._load(checkpoint, weights)
                 size = draft_bytes / weight_bytes
-                self.draft = DraftModel(draft, config, self.backend, progress, size) if draft else None
-                models = self._cached_models(parts)
+                drafter = DraftModel(draft, config, self.backend, progress, size) if draft else None
+                models = self._cached_models(parts, drafter)
                 room = memory.room(models, parts.tower)
                 if has_tower(checkpoint.config):
                     room -= sizing.image_bytes(config, parts.tower)
-                self._size_caches(models, room, extra_token_bytes, memory.promised)
+                owners = models[:1] if self._drafts_itself else models
+                self._size_caches(owners, room, extra_token_bytes, memory.promised)
                 self.cache = self.backend.cache(models[0].spec, self.blocks, self.states)
-                self.model = self._compile(checkpoint, weights, parts)
+                self.model = self._compile(checkpoint, weights, parts, drafter)
                 trial.warm_up(config, self.model.program)
-                if self.draft:
-                    self.draft.compile(self.backend, self.backend.cache(models[1].spec, self.blocks))
-                    trial.warm_up(config, self.draft.program)
+                if drafter:
+                    own = None if self._drafts_itself else self.backend.cache(models[1].spec, self.blocks)
+                    drafter.compile(self.backend, own or self.cache)
+                    trial.warm_up(config, drafter.program)
         except BaseException:
             self.backend.close()
             raise
 
+    @property
+    def speculates(self) -> bool:
+        """By default, only where that cannot change a reply, nor keep two steps from overlapping."""
+        if self.config.speculate is not None:
+            return self.config.speculate != OFF
+        decoder, backend = self.model.decoder, self.backend
+        can_roll_back = decoder.head is not None and not decoder.recurrences
+        return can_roll_back and backend.arithmetic is not None and not backend.overlaps
+
     def load_replacement(self, checkpoint: Checkpoint) -> LoadedModel:
         """Load other weights for the same model, beside those in use."""
+        copy = four_bit_copy(checkpoint) if self._drafts_itself else None
         weights = Weights(checkpoint, self.backend, require_finite=True)
         parts = self._load(checkpoint, weights)
         assert parts.decoder
@@ -102,23 +118,28 @@ class Runner:
                     f"{checkpoint.name} is not the served architecture: "
                     f"{name} is {theirs.get(name)}, not {ours.get(name)}"
                 )
+        drafter = self.model.draft
+        if drafter and copy:
+            drafter = DraftModel(copy, self.config, self.backend, None, drafter.size)
+            drafter.compile(self.backend, self.cache)
+        model = self._compile(checkpoint, weights, parts, drafter)
         # Stop tokens go with the tokenizer and template, which stay; a trainer may not save them.
-        return replace(self._compile(checkpoint, weights, parts), eos_token_ids=self.model.eos_token_ids)
+        return replace(model, eos_token_ids=self.model.eos_token_ids)
 
     def free(self) -> None:
         """Give the memory back now, whoever still refers to this runner. The back end is closed already."""
-        for name in ("model", "draft", "cache", "backend"):
+        for name in ("model", "cache", "backend"):
             vars(self).pop(name, None)
 
     def _load(self, checkpoint: Checkpoint, weights: Weights) -> Model:
         checkpoint.config.served_length = self.config.max_model_len
         return load_parts(checkpoint.config, weights, **self._parts)
 
-    def _cached_models(self, parts: Model) -> list[CachedModel]:
+    def _cached_models(self, parts: Model, draft: DraftModel | None) -> list[CachedModel]:
         """The served model, then any draft."""
         assert parts.decoder
-        decoders = [parts.decoder, self.draft.decoder] if self.draft else [parts.decoder]
-        if self.config.speculate and any(decoder.recurrences for decoder in decoders):
+        decoders = [parts.decoder, draft.decoder] if draft else [parts.decoder]
+        if self.config.must_speculate and any(decoder.recurrences for decoder in decoders):
             raise ConfigError(
                 "--speculate cannot work with a recurrent model, "
                 "whose state cannot be rolled back after a wrong guess"
@@ -129,7 +150,7 @@ class Runner:
     def _size_caches(
         self, models: list[CachedModel], room: int, extra_token_bytes: int, promised: int
     ) -> None:
-        """A draft model's cache has as many blocks as the served one's."""
+        """A separate draft model's cache has as many blocks as the served one's."""
         config, specs = self.config, [model.spec for model in models]
         self.block_bytes = sum(map(self.backend.block_bytes, specs)) + config.block_size * extra_token_bytes
         state_bytes = self.backend.state_bytes(specs[0])
@@ -143,13 +164,16 @@ class Runner:
             self.blocks = sizing.cache_blocks(config, room, self.block_bytes, self.states * state_bytes)
         self.cache_bytes = self.blocks * self.block_bytes + self.states * state_bytes
 
-    def _compile(self, checkpoint: Checkpoint, weights: Weights, parts: Model) -> LoadedModel:
+    def _compile(
+        self, checkpoint: Checkpoint, weights: Weights, parts: Model, draft: DraftModel | None
+    ) -> LoadedModel:
         decoder = parts.decoder
         assert decoder
         return LoadedModel(
             decoder=decoder,
             program=self.backend.compile(decoder.forward, decoder.head, self.cache),
             vision=VisionEncoder(parts.tower, self.backend) if parts.tower else None,
+            draft=draft,
             sites=weights.sites,
             eos_token_ids=frozenset(id for id in checkpoint.eos_token_ids if id < decoder.vocab_size),
             tower_version=tower_version(checkpoint),

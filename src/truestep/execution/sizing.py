@@ -1,6 +1,6 @@
 """How much of the available memory the cache may take."""
 
-from truestep.config import EngineConfig, parse_size
+from truestep.config import SELF, EngineConfig, parse_size
 from truestep.errors import ConfigError
 from truestep.models.family import TextModel
 from truestep.models.tower import Tower
@@ -15,8 +15,10 @@ def mebibytes(count: float) -> str:
 
 
 def room_after_weights(config: EngineConfig, available: int, weight_bytes: int, draft_bytes: int = 0) -> int:
-    """Refuses, before any are loaded, weights that will not fit. A draft model's are never updated."""
+    """Refuses, before any are loaded, weights that will not fit."""
     copies = 2 if config.enable_updates else 1
+    if config.speculate == SELF:  # a separate draft model is never updated
+        draft_bytes *= copies
     allowed = int(available * config.max_memory_utilization)
     if copies * weight_bytes + draft_bytes >= allowed:
         twice = ", twice to allow updates," if config.enable_updates else ","

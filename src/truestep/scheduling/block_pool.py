@@ -79,6 +79,14 @@ class BlockPool:
             self._created += 1
         return self.acquire(self._empty.pop())
 
+    def grow(self, path: list[Block], tokens: int) -> bool:
+        """Add blocks until the path can hold this many tokens, unless too few are available."""
+        needed = -(-tokens // self.block_size) - len(path)
+        if needed > self.available:
+            return False
+        path += [self.allocate() for _ in range(needed)]
+        return True
+
     def acquire(self, block: Block) -> Block:
         self._idle.pop(block, None)
         block.users += 1

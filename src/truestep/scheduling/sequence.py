@@ -98,25 +98,26 @@ class Sequence:
             return min(self.pooled, self.length - 1)
         return min(scored if scored < len(self.prompt_ids) else self.length, self.goal) - 1
 
-    def chunk(self, rows: int) -> Chunk:
-        """The work that takes this sequence `rows` further."""
-        stop = self.computed + rows
+    def chunk(self, rows: int, skip: int = 0) -> Chunk:
+        """The work that takes this sequence `rows` further, after `skip` rows that a draft has computed."""
+        start = self.computed + skip
+        stop = start + rows
         scored = range(self.scored, max(self.scored, min(stop + 1, len(self.prompt_ids))))
         draws = stop - self.length + 1 if self.generates else 0
         return Chunk(
-            token_ids=self.tokens(self.computed, stop),
-            position=self.computed,
+            token_ids=self.tokens(start, stop),
+            position=start,
             write_from=self.cached,
             blocks=[block.id for block in self.blocks],
             state_slot=self.state,
             adapter_slot=self.adapter_slot,
-            rope_positions=self.media.rope(self.computed, stop),
-            embedded=self.media.inputs(self.computed, stop),
+            rope_positions=self.media.rope(start, stop),
+            embedded=self.media.inputs(start, stop),
             scoring=self.scoring,
             scored=scored,
             targets=self.prompt_ids[scored.start : scored.stop],
             sampling=self.sampling,
-            draws=[self._draw(drafted) for drafted in range(draws)],
+            draws=[self._draw(drafted) for drafted in range(skip, draws)],
             pooled=range(self.pooled, min(stop, self._pooled_rows.stop)),
         )
 

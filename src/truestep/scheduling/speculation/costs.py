@@ -11,6 +11,8 @@ CHEAPEST_ROW = 0.015
 LEARNING_RATE = 0.1
 OUTLIER = 0.25  # a step that is further off than this was probably interrupted
 PROBE_EVERY = 32  # steps. One offers rows at half price, or a band that once seemed dear is never retried
+LEAST_SPEEDUP = 1.1  # from a draft model; a smaller expected gain is within the error of the estimates
+FADE = 1 / 512  # of bad news, in each step without a draft model. That leads to a probe now and then
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +82,24 @@ class StepCosts:
                 width = start - self._starts[band - 1]
                 self._bases[band] = self._bases[band - 1] + self._slopes[band - 1] * width
             self._slopes[band] = min(max(self._slopes[band], CHEAPEST_ROW), self._bases[band] / start)
+
+
+class DraftPrice:
+    """What a draft model's step costs. It is learned as a share of the served model's with as many rows."""
+
+    def __init__(self, costs: StepCosts, size: float) -> None:
+        self.share = self._size = size
+        self._costs = costs
+
+    def __call__(self, rows: int) -> float:
+        return self.share * self._costs(rows)
+
+    def observe(self, rows: int, seconds: float) -> None:
+        if unit := self._costs.unit_seconds:
+            self.share = blend(self.share, seconds / (unit * self._costs(rows)))
+
+    def fade(self) -> None:
+        self.share += (min(self._size, self.share) - self.share) * FADE
 
 
 def blend(average: float, measured: float) -> float:

@@ -8,16 +8,14 @@ from truestep.batch import Chunk, ChunkResult
 from truestep.scheduling.block_pool import BlockPool
 from truestep.scheduling.prefix_cache import PrefixCache
 from truestep.scheduling.sequence import Sequence
-from truestep.scheduling.speculation.costs import StepCosts, blend
+from truestep.scheduling.speculation.costs import FADE, LEAST_SPEEDUP, DraftPrice, StepCosts
 from truestep.scheduling.speculation.drafter import Drafter
 from truestep.scheduling.speculation.odds import Odds
 from truestep.scheduling.speculation.shadow import PRIOR, Shadow
 
-LEAST_SPEEDUP = 1.1  # a smaller expected gain is within the error of the estimates
 CATCH_UP_ROWS = 128  # in one step, so that the streams do not stall
 PAYBACK = 2  # catching up must be expected to save this many times its cost
 SHORT_REPLY = 16  # a reply is expected to go on for as long as it has already, and this many tokens more
-FADE = 1 / 512  # of bad news, in each step without a draft. That leads to a probe now and then
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +32,7 @@ class ModelDrafter(Drafter):
         self.pool = pool
         self._costs = costs
         self._draft = draft
-        self._price = draft.size  # of a draft step, as a share of the target's with as many rows
+        self._price = DraftPrice(costs, draft.size)
         self._cache = PrefixCache(pool, prefix_caching)
         self._shadows: dict[Sequence, Shadow] = {}
         # A sequence starts with the odds that the last one of its kind, greedy or not, ended with.
@@ -46,23 +44,23 @@ class ModelDrafter(Drafter):
         for shadow in shadows:
             if shadow not in chosen:
                 shadow.room = 0
-                shadow.odds.fade(FADE)
+                shadow.guesses.odds.fade(FADE)
         if not chosen:
-            self._price += (min(self._draft.size, self._price) - self._price) * FADE
+            self._price.fade()
         spent = 0.0
         while chosen:
             spent += self._step(chosen)
-            rate = self._costs.plan([shadow.chances for shadow in shadows], rows, spent).rate
+            rate = self._costs.plan([shadow.guesses.chances for shadow in shadows], rows, spent).rate
             chosen, next_rate = self._choose(shadows, rows, spent)
             if next_rate <= rate:
                 break
-        lengths = self._costs.plan([shadow.chances for shadow in shadows], rows, spent).lengths
-        return [shadow.guesses[:length] for shadow, length in zip(shadows, lengths, strict=True)]
+        lengths = self._costs.plan([shadow.guesses.chances for shadow in shadows], rows, spent).lengths
+        return [shadow.guesses.token_ids[:n] for shadow, n in zip(shadows, lengths, strict=True)]
 
     def retain(self, running: list[Sequence]) -> None:
         for seq in self._shadows.keys() - running:
             shadow = self._follow(seq, 0)
-            self._inherited[seq.sampling.temperature == 0] = self._shadows.pop(seq).odds
+            self._inherited[seq.sampling.temperature == 0] = self._shadows.pop(seq).guesses.odds
             self._cache.retire(shadow.seq)
             self.pool.release(shadow.seq.blocks)
 
@@ -95,17 +93,17 @@ class ModelDrafter(Drafter):
         for shadow in chosen:
             produced = len(shadow.target.output_ids)
             to_come = min(produced + SHORT_REPLY, (shadow.target.sampling.max_tokens or 0) - produced)
-            if PAYBACK * self._price * (self._costs(shadow.lag) - 1) > saved_by_token * to_come:
+            if PAYBACK * self._price.share * (self._costs(shadow.lag) - 1) > saved_by_token * to_come:
                 shadow.room = 0
         return [shadow for shadow in chosen if shadow.room]
 
     def _choose(self, shadows: list[Shadow], rows: int, spent: float) -> tuple[list[Shadow], float]:
         """Those whose next guess would be checked, and the rate to expect after making it."""
-        cost = self._price * self._costs(max(sum(shadow.room > 0 for shadow in shadows), 1))
-        chances = [shadow.chances + [shadow.next_chance] * (shadow.room > 0) for shadow in shadows]
+        cost = self._price(max(sum(shadow.room > 0 for shadow in shadows), 1))
+        chances = [each.guesses.chances + [each.guesses.next_chance] * (each.room > 0) for each in shadows]
         plan = self._costs.plan(chances, rows, spent + cost)
         pairs = zip(shadows, plan.lengths, strict=True)
-        return [shadow for shadow, length in pairs if length > len(shadow.chances)], plan.rate
+        return [shadow for shadow, length in pairs if length > len(shadow.guesses.chances)], plan.rate
 
     def _step(self, shadows: list[Shadow]) -> float:
         """Run the draft once for all of them. Returns the cost, less that of catching up."""
@@ -113,7 +111,7 @@ class ModelDrafter(Drafter):
         budget = min(CATCH_UP_ROWS + len(shadows), self._draft.max_rows)
         for shadow in sorted(shadows, key=lambda shadow: shadow.lag):
             rows = min(shadow.lag, budget)
-            if rows and self._reserve(shadow.seq, rows):
+            if rows and self.pool.grow(shadow.seq.blocks, shadow.seq.computed + rows):
                 shares[shadow] = rows
                 budget -= rows
             if shares.get(shadow) != shadow.lag:
@@ -127,13 +125,5 @@ class ModelDrafter(Drafter):
                 self._cache.purge(shadow.seq)
             else:
                 shadow.advance(rows, result, self._draft.target_vocab_size)
-        if unit := self._costs.unit_seconds:
-            self._price = blend(self._price, seconds / (unit * self._costs(sum(shares.values()))))
-        return self._price * self._costs(len(shares))
-
-    def _reserve(self, seq: Sequence, rows: int) -> bool:
-        needed = -(-(seq.computed + rows) // self.pool.block_size) - len(seq.blocks)
-        if needed > self.pool.available:
-            return False
-        seq.blocks += [self.pool.allocate() for _ in range(needed)]
-        return True
+        self._price.observe(sum(shares.values()), seconds)
+        return self._price(len(shares))

@@ -1,80 +1,107 @@
-"""Guesses that a sequence goes on as it did the last time that it ended in the same tokens."""
+"""Guesses that a sequence goes on as it did, or as an earlier reply did, after the same tokens."""
 
-from array import array
+import hashlib
+from dataclasses import dataclass
 
 from truestep.scheduling.sequence import Sequence
 from truestep.scheduling.speculation.costs import StepCosts
 from truestep.scheduling.speculation.drafter import Drafter
+from truestep.scheduling.speculation.ngram_index import LONGEST_MATCH, NO_MATCH, NgramIndex, SharedReplies
 from truestep.scheduling.speculation.odds import Odds
 
-ORDERS = (6, 3, 2, 1)  # the lengths of the suffixes that are indexed
-SLOTS = 1 << 16
-LONGEST_MATCH = 12  # longer ones count as this
-PRIOR: dict[float, float] = {1: 0.15, 2: 0.35, 3: 0.5, 4: 0.65, 6: 0.8, LONGEST_MATCH: 0.9}  # by match length
+# How often a guess is right, by the length of its match. Among many replies, short matches are accidents.
+OWN_PRIOR: dict[float, float] = {1: 0.15, 2: 0.35, 3: 0.5, 4: 0.65, 6: 0.8, LONGEST_MATCH: 0.9}
+SHARED_PRIOR: dict[float, float] = {1: 0.08, 2: 0.2, 3: 0.35, 4: 0.5, 6: 0.7, LONGEST_MATCH: 0.85}
 LEAST_CHANCE = 0.1
 
 
-class NgramIndex:
-    """Takes constant time a token. Its table has a fixed size: a collision only loses an older entry."""
+@dataclass(frozen=True, slots=True)
+class Proposal:
+    token_ids: list[int]
+    chances: list[float]  # that each guess and all before it are right
 
-    def __init__(self) -> None:
-        self.tokens: list[int] = []
-        self.source = 0  # the tokens before this position match the last ones...
-        self.matched = 0  # ...for this many
-        self._ends = array("i", bytes(4 * SLOTS))
 
-    def push(self, token: int) -> None:
-        tokens = self.tokens
-        if self.matched and tokens[self.source] == token:
-            self.source, self.matched = self.source + 1, min(self.matched + 1, LONGEST_MATCH)
-        else:
-            self.matched = 0
-        tokens.append(token)
-        for order in ORDERS:
-            slot = hash(tuple(tokens[-order:])) % SLOTS
-            end, self._ends[slot] = self._ends[slot], len(tokens)
-            # The match being followed wins a tie: a text is mostly copied in order.
-            if 0 < end < len(tokens) and (length := self._match(end)) > self.matched:
-                self.source, self.matched = end, length
+class _Source:
+    """How one text has matched a sequence."""
 
-    def continuation(self, count: int) -> list[int]:
-        """What followed the match. If that runs into the present, the text is repeating itself."""
-        period = self.tokens[self.source : self.source + count] if self.matched else []
-        return (period * count)[:count]
+    def __init__(self, prior: dict[float, float]) -> None:
+        self.odds = Odds(prior)
+        self.match = NO_MATCH
 
-    def _match(self, end: int) -> int:
-        tokens, length, most = self.tokens, 0, min(end, LONGEST_MATCH)
-        while length < most and tokens[end - 1 - length] == tokens[-1 - length]:
-            length += 1
-        return length
+
+class Matcher:
+    """Follows one sequence through its own text, and through the replies that it may see."""
+
+    def __init__(self, seq: Sequence, replies: SharedReplies) -> None:
+        self._seq, self._replies = seq, replies
+        self._key = hashlib.sha256(repr(seq.namespace).encode()).digest()  # a salt may be of any length
+        self._text = NgramIndex()
+        self._text.extend(seq.tokens(0, seq.length - 1))
+        self._first = seq.length - 1
+        self._own, self._shared = _Source(OWN_PRIOR), _Source(SHARED_PRIOR)
+
+    def follow(self) -> None:
+        """Each new token shows whether a guess would have been right, so learning costs no rows."""
+        for token in self._seq.tokens(len(self._text.tokens), self._seq.length):
+            self._text.extend([token])
+            tail = self._tail()
+            for source, index in self._sources():
+                if source.match.length:
+                    source.odds.record(source.match.length, source.match.token == token)
+                source.match = index.find(tail, source.match.end + 1)
+
+    def propose(self, room: int, after: list[int] | None = None) -> Proposal:
+        """The likeliest continuation of the sequence; or of it and some guesses, if they are given."""
+        best = Proposal([], [])
+        for source, index in self._sources():
+            match = index.find(self._tail() + after, source.match.end + len(after)) if after else source.match
+            chances, chance = [], 1.0
+            for length in range(match.length, match.length + room) if match.length else ():
+                chance *= source.odds(length)
+                if chance < LEAST_CHANCE:
+                    break
+                chances.append(chance)
+            if sum(chances) > sum(best.chances):
+                token_ids = index.continuation(match, len(chances))
+                best = Proposal(token_ids, chances[: len(token_ids)])
+        return best
+
+    def share_reply(self) -> None:
+        """With a few tokens before it, by which a later request finds its start."""
+        self._replies.add(self._key, self._seq.tokens(max(self._first - LONGEST_MATCH, 0), self._seq.length))
+
+    def _sources(self) -> list[tuple[_Source, NgramIndex]]:
+        replies = self._replies.get(self._key)
+        return [(self._own, self._text), (self._shared, replies)] if replies else [(self._own, self._text)]
+
+    def _tail(self) -> list[int]:
+        return self._text.tokens[-LONGEST_MATCH:].tolist()
 
 
 class NgramDrafter(Drafter):
-    def __init__(self, costs: StepCosts) -> None:
+    def __init__(self, costs: StepCosts, sharing: bool) -> None:
+        """With `sharing`, sequences that may share cached prompts also guess from each other's replies."""
+        self.replies = SharedReplies()
         self._costs = costs
-        self._states: dict[Sequence, tuple[NgramIndex, Odds]] = {}
+        self._sharing = sharing
+        self._matchers: dict[Sequence, Matcher] = {}
 
     def propose(self, rooms: dict[Sequence, int], rows: int) -> list[list[int]]:
-        chances = [self._chances(seq, room) for seq, room in rooms.items()]
-        lengths = self._costs.plan(chances, rows).lengths
-        return [self._states[seq][0].continuation(n) for seq, n in zip(rooms, lengths, strict=True)]
+        proposals = [self.follow(seq).propose(room) for seq, room in rooms.items()]
+        lengths = self._costs.plan([proposal.chances for proposal in proposals], rows).lengths
+        return [proposal.token_ids[:length] for proposal, length in zip(proposals, lengths, strict=True)]
+
+    def follow(self, seq: Sequence) -> Matcher:
+        if seq not in self._matchers:
+            self._matchers[seq] = Matcher(seq, self.replies)
+        self._matchers[seq].follow()
+        return self._matchers[seq]
 
     def retain(self, running: list[Sequence]) -> None:
-        self._states = {seq: self._states[seq] for seq in running if seq in self._states}
+        for seq in sorted(self._matchers.keys() - running):
+            matcher = self._matchers.pop(seq)
+            if self._sharing:
+                matcher.share_reply()
 
-    def _chances(self, seq: Sequence, room: int) -> list[float]:
-        if seq not in self._states:
-            self._states[seq] = NgramIndex(), Odds(PRIOR)
-        index, odds = self._states[seq]
-        for token in seq.tokens(len(index.tokens), seq.length):
-            # Every new token shows whether a guess would have been right, so learning costs no rows.
-            if index.matched and len(index.tokens) >= len(seq.prompt_ids):
-                odds.record(index.matched, index.tokens[index.source] == token)
-            index.push(token)
-        chances, chance = [], 1.0
-        for matched in range(index.matched, index.matched + room) if index.matched else ():
-            chance *= odds(matched)
-            if chance < LEAST_CHANCE:
-                break
-            chances.append(chance)
-        return chances
+    def forget_all(self) -> None:
+        self.replies.clear()

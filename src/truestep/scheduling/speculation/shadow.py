@@ -2,14 +2,13 @@
 
 from copy import copy
 from dataclasses import replace
-from math import exp
 
 from truestep.batch import ChunkResult
 from truestep.scheduling.sequence import Sequence
+from truestep.scheduling.speculation.guesses import UNSEEN, Guesses
 from truestep.scheduling.speculation.odds import Odds
 
 # How often a draft is right: by the probability that it gives its guess, and before that is known.
-UNSEEN = -1.0
 PRIOR: dict[float, float] = {UNSEEN: 0.65, 0: 0.3, 0.2: 0.45, 0.4: 0.62, 0.6: 0.78, 0.8: 0.9, 0.95: 0.97}
 
 
@@ -28,47 +27,28 @@ class Shadow:
             constraint=target.constraint,
             namespace=target.namespace[-1:],  # the salt: the target's weights and adapter do not matter
         )
-        self.odds = copy(odds)
+        self.guesses = Guesses(copy(odds))
         self.room = 0  # for more guesses in this step
         self.failed = False
-        self.guesses: list[int] = []
-        self.chances: list[float] = []  # that each guess and all before it are right
-        self._confidences: list[float] = []
 
     @property
     def lag(self) -> int:
         """The rows to compute for the next guess."""
         return self.seq.length - self.seq.computed
 
-    @property
-    def next_chance(self) -> float:
-        return self._chance(UNSEEN)
-
     def advance(self, rows: int, result: ChunkResult, vocab_size: int) -> None:
         drawn = result.drawn.token_ids.tolist()
         if drawn and (drawn[0] >= vocab_size or drawn[0] in self.seq.stop_ids):
             drawn, self.room = [], 0  # the target cannot read this token, or need not
         if self.seq.advance(rows, drawn):
-            confidence = exp(result.drawn.token_logprobs[0])
-            self.chances.append(self._chance(confidence))
-            self._confidences.append(confidence)
-            self.guesses += drawn
+            self.guesses.add(drawn[0], result.drawn.token_logprobs[0])
             self.room -= 1
 
     def follow(self) -> None:
         """Replace the guesses with what the target produced, and learn from the difference."""
         seq = self.seq
-        known = len(seq.output_ids) - len(self.guesses)
-        gained, valid = self.target.output_ids[known:], len(seq.prompt_ids) + known
-        for guess, confidence, token in zip(self.guesses, self._confidences, gained, strict=False):
-            self.odds.record(confidence, guess == token)
-            self.odds.record(UNSEEN, guess == token)
-            if guess != token:
-                break
-            valid += 1
+        known = len(seq.output_ids) - len(self.guesses.token_ids)
+        gained = self.target.output_ids[known:]
+        valid = len(seq.prompt_ids) + known + self.guesses.settle(gained)
         seq.replace_output(known, gained)
         seq.computed = seq.cached = min(seq.computed, valid, seq.length - 1)
-        self.guesses, self.chances, self._confidences = [], [], []
-
-    def _chance(self, confidence: float) -> float:
-        return self.odds(confidence) * (self.chances[-1] if self.chances else 1)

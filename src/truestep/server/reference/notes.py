@@ -27,7 +27,7 @@ _FIELDS = {
     # Which model, and how soon
     "model": "The served name, or an adapter's. It may be left out where only one model is served.",
     "priority": "Lower runs first.",
-    "cache_salt": "Share cached prompts only with requests that have the same salt.",
+    "cache_salt": "Share cached prompts and guesses only with requests that have the same salt.",
     "request_id": "Repeated in the reply.",
     # Prompts
     "prompt": "Text or token ids.",
