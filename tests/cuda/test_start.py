@@ -1,5 +1,6 @@
 """Finding a GPU, choosing types and graph sizes, and sizing the cache."""
 
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
@@ -15,6 +16,7 @@ from truestep.execution.backends import with_types
 from truestep.ops.cuda.backend import CudaBackend
 from truestep.ops.cuda.device import Gpu
 from truestep.ops.cuda.program import CudaProgram
+from truestep.version import source_hash
 
 GIB = 1 << 30
 
@@ -112,3 +114,9 @@ def test_a_pending_token_must_name_a_readout():
     program = cuda_backend().compile(lambda ops: ops.inputs(1), None, None)
     with pytest.raises(ValueError, match="awaits readout 0"):
         program.launch(make_batch(Chunk([-1])))
+
+
+def test_only_batch_invariance_names_the_arithmetic():
+    with closing(cuda_backend(batch_invariant=True)) as fixed, closing(cuda_backend()) as free:
+        assert source_hash("ops/cuda", "ops/eager") in fixed.arithmetic and "float32" in fixed.arithmetic
+        assert free.arithmetic is None

@@ -25,6 +25,7 @@ from truestep.checkpoints.weights import Weights
 from truestep.config import EngineConfig, Limits
 from truestep.engine.encoding.protocol import Encoding, TowerAdapter
 from truestep.engine.encoding.remote import RemoteEncoders
+from truestep.engine.encoding.wire import Identity
 from truestep.engine.encoding.worker import EncoderWorker
 from truestep.execution.backends import open_backend
 from truestep.execution.vision import VisionEncoder
@@ -92,7 +93,8 @@ class Jobs:
         self, *urls: str, registry: CollectorRegistry | None = None, **options: Any
     ) -> closing[RemoteEncoders]:
         config = EngineConfig(model="unused", encoder_url=urls, **options)
-        return closing(RemoteEncoders(config, self.weights, registry or CollectorRegistry()))
+        wanted = Identity.here(self.weights, config, self.backend, self._images)
+        return closing(RemoteEncoders(config, wanted, registry or CollectorRegistry()))
 
 
 class Worker:

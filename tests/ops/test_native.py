@@ -1,6 +1,5 @@
 """The native kernels: right against numpy, and the same bits whatever the rows, threads and ISA."""
 
-import re
 from contextlib import closing
 from dataclasses import replace
 
@@ -448,10 +447,9 @@ def test_a_bad_index_is_refused(backend, name, column, value):
     assert program.run(good).scores == before
 
 
-def test_the_arithmetic_is_named_for_the_sources_alone(backend):
+def test_the_arithmetic_does_not_name_the_isa_or_the_threads(backend):
     with closing(NativeBackend(1, "portable")) as other:
-        assert other.arithmetic == backend.arithmetic
-    assert re.fullmatch("native [0-9a-f]{16}", backend.arithmetic)
+        assert other.arithmetic == backend.arithmetic == "native"
 
 
 def test_an_isa_that_the_cpu_lacks_is_refused():

@@ -74,7 +74,9 @@ class EngineCore:
             check_vocabulary(checkpoint, self.tokenizer, self.vocab_size)
             self.max_model_len, source = context_length(config, runner, recipe)
             self.description = self._describe()
-            self._fingerprints = Fingerprints(runner, self.tokenizer, self.max_model_len)
+            self._fingerprints = Fingerprints(
+                runner, self.tokenizer, image_prompts, recipe, self.max_model_len
+            )
             width = runner.model.decoder.hidden_size
             self._embedder = recipe and Embedder(
                 recipe, self.tokenizer, self.max_model_len, width, config.limits

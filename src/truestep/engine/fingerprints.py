@@ -2,21 +2,44 @@
 
 import hashlib
 import json
+from dataclasses import asdict
+from importlib import metadata
 
+from truestep.checkpoints.sentence import Recipe
 from truestep.execution.runner import LoadedModel, Runner
 from truestep.prompts.tokenizer import Tokenizer
-from truestep.version import version
+from truestep.prompts.vision import ImagePrompts
+from truestep.version import ARITHMETIC_VERSION
+
+
+def arithmetic(images: ImagePrompts | None) -> str:
+    """What decides the bits beside the weights and the back end, for fingerprints and encoder identities.
+
+    transformers fills in a config's defaults, sets up the tokenizer and prepares images.
+    """
+    parts = [f"arithmetic {ARITHMETIC_VERSION}", _library("transformers")]
+    if images:
+        parts += [_library("Pillow"), f"image processor {images.fingerprint}"]
+    return " + ".join(parts)
 
 
 class Fingerprints:
-    def __init__(self, runner: Runner, tokenizer: Tokenizer, max_model_len: int) -> None:
-        config, arithmetic = runner.config, runner.backend.arithmetic
+    def __init__(
+        self,
+        runner: Runner,
+        tokenizer: Tokenizer,
+        images: ImagePrompts | None,
+        recipe: Recipe | None,
+        max_model_len: int,
+    ) -> None:
+        config, backend = runner.config, runner.backend.arithmetic
         prompts = [tokenizer.fingerprint, tokenizer.chat_template, config.mm_processor_kwargs]
         lengths = [max_model_len, config.max_model_len, sorted(runner.model.eos_token_ids)]
+        readout = asdict(recipe) if recipe else _library("llguidance")  # which tokens a grammar allows
         settings = json.dumps(
-            [version(), arithmetic, config.kv_cache_dtype, prompts, lengths], sort_keys=True
+            [arithmetic(images), backend, config.kv_cache_dtype, prompts, lengths, readout], sort_keys=True
         )
-        self._settings = None if arithmetic is None else hashlib.sha256(settings.encode()).hexdigest()
+        self._settings = None if backend is None else hashlib.sha256(settings.encode()).hexdigest()
         self._digests: dict[str, str] = {}  # an update may give any weights any name
         self.add(runner.model)
 
@@ -30,3 +53,7 @@ class Fingerprints:
         name = weights_version if weights_version in self._digests else weights_version.rpartition("+")[0]
         content = self._digests[name] + weights_version.removeprefix(name)
         return "fp_" + hashlib.sha256((self._settings + content).encode()).hexdigest()[:20]
+
+
+def _library(name: str) -> str:
+    return f"{name} {metadata.version(name)}"

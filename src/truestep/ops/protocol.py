@@ -192,7 +192,7 @@ class Backend(Protocol):
 
     @property
     def arithmetic(self) -> str | None:
-        """Back ends with the same text give the same bits, whatever the batch. None promises nothing."""
+        """With one `ARITHMETIC_VERSION`, the same text means the same bits. None promises nothing."""
 
     def free_device_memory(self) -> int | None:
         """Bytes, on the device with least; None where weights and cache are in the host's memory."""

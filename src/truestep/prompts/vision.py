@@ -94,6 +94,12 @@ class ImagePrompts:
             limits=limits,
         )
 
+    @property
+    def fingerprint(self) -> str:
+        """Of the checkpoint's settings for images, and its processor's chat template."""
+        settings = json.dumps([json.loads(self._processor.to_json_string()), self._chat_template])
+        return hashlib.sha256(settings.encode()).hexdigest()[:8]
+
     def options(self, mm_processor_kwargs: Options | None = None) -> Options:
         """Every option's value, as JSON data. Given its own result, it returns the same on any server."""
         changes = {} if mm_processor_kwargs is None else mm_processor_kwargs

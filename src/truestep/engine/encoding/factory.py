@@ -21,8 +21,10 @@ def open_encoder(
 ) -> Encoder:
     if config.remote_encoders:
         from truestep.engine.encoding.remote import RemoteEncoders  # brings in an HTTP client
+        from truestep.engine.encoding.wire import Identity
 
-        return RemoteEncoders(config, runner.model.tower_version, registry)
+        wanted = Identity.here(runner.model.tower_version, config, runner.backend, prompts)
+        return RemoteEncoders(config, wanted, registry)
 
     def encode(images: Sequence[Pixels], slot: int) -> Slices:
         assert runner.model.vision

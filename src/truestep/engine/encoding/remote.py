@@ -34,7 +34,7 @@ OUTCOMES = ("encoded", "failed", "refused", "cancelled")
 class RemoteEncoders:
     """Its methods are for any thread. The requests run on an event loop of its own."""
 
-    def __init__(self, config: EngineConfig, weights: str, registry: CollectorRegistry) -> None:
+    def __init__(self, config: EngineConfig, wanted: Identity, registry: CollectorRegistry) -> None:
         self._configured = [base_url(url, "--encoder-url") for url in config.encoder_url]
         self._timeout = config.encoder_timeout
         self._http = httpx.AsyncClient(
@@ -47,7 +47,7 @@ class RemoteEncoders:
         self._changed = asyncio.Event()  # a worker's load or state
         self._turn = asyncio.Lock()  # images get a worker in the order they came
         self._listing = asyncio.Lock()  # lists take effect in the order they came
-        self._wanted = Identity.here(weights, config)
+        self._wanted = wanted
         self._links: list[Link] = []  # replaced, never edited, because other threads read it
         # Those too, and dropped ones that still hold images.
         self._watched: dict[Link, asyncio.Task[None]] = {}

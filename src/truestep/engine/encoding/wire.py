@@ -4,7 +4,6 @@ import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from functools import cache
-from importlib import metadata
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -13,8 +12,10 @@ import safetensors.numpy
 from pydantic import TypeAdapter, ValidationError
 
 from truestep.config import EngineConfig
+from truestep.engine.fingerprints import arithmetic
 from truestep.errors import InvalidRequestError
-from truestep.ops.protocol import LowRank
+from truestep.ops.protocol import Backend, LowRank
+from truestep.prompts.vision import ImagePrompts
 from truestep.scores import Floats
 
 T = TypeVar("T")
@@ -30,19 +31,19 @@ LATENCY_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150
 
 @dataclass(frozen=True)
 class Identity:
-    """What decides an embedding's bits, beside the image and the adapter."""
+    """What decides an embedding's bits, beside the image and the adapter.
+
+    Every release has these three fields, so that each can read another's and say how it differs.
+    """
 
     weights: str
     backend: str
     version: str
 
     @classmethod
-    def here(cls, weights: str, config: EngineConfig) -> Self:
-        backend = config.backend + " (--batch-invariant)" * (config.batch_invariant and bool(config.gpus))
-        try:
-            return cls(weights, backend, metadata.version("truestep"))
-        except metadata.PackageNotFoundError:
-            return cls(weights, backend, "source")
+    def here(cls, weights: str, config: EngineConfig, backend: Backend, images: ImagePrompts) -> Self:
+        """Back ends that promise no bits need only be of one kind, so their GPUs may differ."""
+        return cls(weights, backend.arithmetic or config.backend, arithmetic(images))
 
     def difference(self, wanted: "Identity") -> str | None:
         found = [

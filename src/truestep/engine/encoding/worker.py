@@ -74,7 +74,7 @@ class EncoderWorker:
             tower = load_parts(checkpoint.config, weights, decoder=False).tower
             assert tower is not None
             vision = VisionEncoder(tower, backend)
-            self.identity = wire.Identity.here(tower_version(checkpoint), config)
+            self.identity = wire.Identity.here(tower_version(checkpoint), config, backend, self._images)
             self._compute = stack.enter_context(ThreadPoolExecutor(1, "truestep-executor"))
             self._readers = stack.enter_context(ThreadPoolExecutor(READERS, "truestep-reader"))
             self._local = LocalEncoder(
@@ -166,7 +166,7 @@ class EncoderWorker:
     def _open(self, data: bytes, job: wire.Job) -> Image:
         image = self._images.open(data, job.options)
         if image.key != job.key:
-            raise OtherIdentityError("it decodes the image to other pixels: is its Pillow another version?")
+            raise OtherIdentityError("it decodes the image to other pixels: is its Pillow another build?")
         return image
 
     def _on(self, threads: ThreadPoolExecutor, job: Callable[[], T]) -> asyncio.Future[T]:

@@ -19,6 +19,7 @@ from truestep.execution.parallel.weights import LazyMatrix, Loader, Unread
 from truestep.ops.protocol import Cache, CacheSpec, Forward, Head, LowRank, Matrix, Program, Vector
 from truestep.ops.quantized import Quantized
 from truestep.scores import Floats
+from truestep.version import source_hash
 
 SELF_TEST_SECONDS = 120.0
 
@@ -39,7 +40,8 @@ class ParallelBackend:
             raise
         workers.on_death = on_death
         self.description = f"{ranks} ranks, the first {description}"
-        self.arithmetic = arithmetic and f"{arithmetic}, {ranks} ranks"
+        sharding = source_hash("execution/parallel")  # it decides the order of sums
+        self.arithmetic = arithmetic and f"{arithmetic} + {ranks} ranks + sharding {sharding}"
 
     def matrix(
         self, name: str, shape: tuple[int, int], dtype: np.dtype[Any], rows: Iterable[NDArray[Any]]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Self, cast
 
 from truestep.fleet.cluster.plan import COMMANDS, Group, Plan, Role, arguments
-from truestep.version import version
+from truestep.version import ARITHMETIC_VERSION, version
 
 
 @dataclass(frozen=True, order=True)
@@ -60,7 +60,8 @@ def members(plan: Plan, entrance: Entrance, api_key: str | None) -> Iterator[Mem
     numbers: Counter[str] = Counter()
     for group in (plan.gateway, *sorted(plan.workers, key=lambda x: (x.gpus, x.cpus), reverse=True)):
         command = _command(group, entrance)
-        identity = json.dumps([command, group.cpus, group.gpus, str(plan.folder), api_key, version()])
+        versions = [version(), ARITHMETIC_VERSION]  # replicas refuse encoders of other arithmetic
+        identity = json.dumps([command, group.cpus, group.gpus, str(plan.folder), api_key, *versions])
         digest = hashlib.sha256(identity.encode()).hexdigest()[:8]
         for _ in range(group.count):
             numbers[digest] += 1

@@ -23,6 +23,7 @@ from truestep.ops.eager.weights import QuantizedMatrix
 from truestep.ops.protocol import Cache, CacheSpec, Forward, Head, LowRank, Matrix, Program, Vector
 from truestep.ops.quantized import Quantized
 from truestep.scores import Floats
+from truestep.version import source_hash
 
 
 class CudaBackend(EagerBackend):
@@ -47,8 +48,10 @@ class CudaBackend(EagerBackend):
             graph_sizes=config.graph_sizes,
         )
         if fixed:
+            # Golden hashes would differ for each GPU and compiler, so any edit counts as a change.
             self.arithmetic = (
-                f"{gpu.name}, {config.dtype}, torch {torch.__version__}, Triton {triton.__version__}"
+                f"{gpu.name} + {config.dtype} + torch {torch.__version__} + Triton {triton.__version__} + "
+                f"kernels {source_hash('ops/cuda', 'ops/eager')} (--batch-invariant)"
             )
         # Weights and caches outlive `close`, but not their back end.
         weakref.finalize(self, gpu.release_memory).atexit = False

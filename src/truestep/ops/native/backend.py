@@ -19,7 +19,7 @@ from truestep.scores import Floats
 
 class NativeBackend:
     overlaps = False
-    arithmetic = f"native {_core.SOURCE_HASH[:16]}"
+    arithmetic = "native"
 
     def __init__(self, threads: int, isa: str = "auto", debug_anomalies: bool = False) -> None:
         supported = _core.supported_isas()
