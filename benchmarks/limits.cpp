@@ -9,16 +9,19 @@
 #include <thread>
 #include <vector>
 
+#define TRUESTEP_ISA widest
 #if defined(__AVX512VNNI__)
 #include "simd/avx512.h"
-using namespace truestep::avx512;
+#elif defined(__AVX512BW__)
+#include "simd/avx512bw.h"
+#elif defined(__AVXVNNI__)
+#include "simd/avxvnni.h"
 #elif defined(__AVX2__)
 #include "simd/avx2.h"
-using namespace truestep::avx2;
 #else
 #include "simd/neon.h"
-using namespace truestep::neon;
 #endif
+using namespace truestep::widest;
 
 const int kThreads = std::thread::hardware_concurrency();
 volatile int sink;
@@ -77,11 +80,13 @@ int main() {
   const Vec x = Vec{} + float(sink);
   std::printf("float32 FMA   %6.1f GOP/s\n",
               arithmetic_rate<Vec>(2 * kWidth, [=](Vec sum) { return fma(x, x, sum); }));
-  std::printf(
-      "int8 products %6.1f GOP/s\n", arithmetic_rate<Ints>(16 * kWidth, [=](Ints sum) {
-        return widen_nibble_sums(dot_nibbles(dot_nibbles(sum, (Bits)sum, (Bits)x), (Bits)x, (Bits)sum));
-      }));
-  std::printf("int4 products %6.1f GOP/s\n", arithmetic_rate<Ints>(8 * kWidth, [=](Ints sum) {
-                return dot_nibbles(sum, (Bits)sum, (Bits)x);
+  const int8_t inputs[16] = {int8_t(sink), 0, 0, 0, int8_t(sink)};
+  std::printf("int8 products %6.1f GOP/s\n", arithmetic_rate<Ints>(16 * kWidth, [=](Ints sum) {
+                const auto both = [&](Ints start) {
+                  return dot(dot(start, (Bits)sum, inputs, 0), (Bits)sum, inputs, 1);
+                };
+                return kWideSums ? both(sum) : sum + widen(both(Ints{}));
               }));
+  std::printf("int4 products %6.1f GOP/s\n",
+              arithmetic_rate<Ints>(8 * kWidth, [=](Ints sum) { return dot(sum, (Bits)sum, inputs, 0); }));
 }

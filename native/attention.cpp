@@ -10,7 +10,7 @@ namespace {
 std::vector<Pages> locate_pages(Machine& machine, const AttentionShape& shape, const CacheLayer& cache,
                                 std::span<const Segment> segments, std::span<const int32_t> blocks) {
   const size_t page_bytes =
-      2 * kLanes * round_up(shape.head_dim, kLanes) * (cache.format == Format::kFloat16 ? 2 : 4);
+      2 * kLanes * round_up(shape.head_dim, kLanes) * (cache.type == CacheType::kFloat16 ? 2 : 4);
   std::vector<Pages> located;
   if (!cache.base) {
     size_t pages = 0;
@@ -18,7 +18,7 @@ std::vector<Pages> locate_pages(Machine& machine, const AttentionShape& shape, c
     std::byte* next = machine.uncached_pages.get<std::byte>(pages * page_bytes);
     for (const Segment& segment : segments) {
       for (int head = 0; head < shape.kv_heads; ++head, next += ceil_div(segment.rows, kLanes) * page_bytes) {
-        located.push_back({next, nullptr, 0, page_bytes, 1, cache.format});
+        located.push_back({next, nullptr, 0, page_bytes, 1, cache.type});
       }
     }
     return located;
@@ -31,7 +31,7 @@ std::vector<Pages> locate_pages(Machine& machine, const AttentionShape& shape, c
     if (segment.table + needed > blocks.size()) throw std::out_of_range("a block table is too short");
     for (int head = 0; head < shape.kv_heads; ++head) {
       located.push_back({cache.base + head * cache.block_pages * page_bytes, &blocks[segment.table],
-                         cache.block_bytes, page_bytes, cache.block_pages, cache.format});
+                         cache.block_bytes, page_bytes, cache.block_pages, cache.type});
     }
   }
   return located;
@@ -48,7 +48,7 @@ int last_span(const QueryTile& tile) { return ceil_div(tile.end[tile.count - 1],
 // Each task takes a tile through all its spans.
 template <class TileAt>
 void attend_by_tile(Machine& machine, int tiles, size_t floats, TileAt tile_at) {
-  float* scratch = machine.partials.get(2 * floats * machine.pool.threads());
+  float* scratch = machine.task_memory.get(2 * floats * machine.pool.threads());
   machine.pool.run(tiles, [&](int index, int thread) {
     const QueryTile tile = tile_at(index);
     float *totals = scratch + 2 * floats * thread, *partials = totals + floats;
@@ -61,7 +61,8 @@ void attend_by_tile(Machine& machine, int tiles, size_t floats, TileAt tile_at) 
   });
 }
 
-// With too few tiles to share out evenly, each span is a task. The merges, and so the bits, are the same.
+// With too few tiles to share out evenly, each span is a task, and whichever finishes a tile's last merges
+// them all. The merges, and so the bits, are the same.
 template <class TileAt>
 void attend_by_span(Machine& machine, int tiles, size_t floats, TileAt tile_at) {
   std::vector<std::pair<int, int>> spans;
@@ -72,19 +73,30 @@ void attend_by_span(Machine& machine, int tiles, size_t floats, TileAt tile_at) 
     for (int span = first_span(tile); span < last_span(tile); ++span) spans.emplace_back(index, span);
   }
   starts.push_back(spans.size());
-  if (spans.size() == size_t(tiles)) return attend_by_tile(machine, tiles, floats, tile_at);
-  float* partials = machine.partials.get(floats * spans.size());
+  std::vector<std::atomic<int>> finished(tiles);
+  float* partials = machine.task_memory.get(floats * spans.size());
   machine.pool.run(spans.size(), [&](int task, int) {
-    machine.kernels.attend(tile_at(spans[task].first), spans[task].second, partials + floats * task);
-  });
-  machine.pool.run(tiles, [&](int index, int) {
+    const auto [index, span] = spans[task];
     const QueryTile tile = tile_at(index);
+    machine.kernels.attend(tile, span, partials + floats * task);
+    if (++finished[index] < starts[index + 1] - starts[index]) return;
     float* totals = partials + floats * starts[index];
-    for (int task = starts[index] + 1; task < starts[index + 1]; ++task) {
-      machine.kernels.merge(tile, partials + floats * task, totals);
+    for (int other = starts[index] + 1; other < starts[index + 1]; ++other) {
+      machine.kernels.merge(tile, partials + floats * other, totals);
     }
     machine.kernels.finish(tile, totals);
   });
+}
+
+// The queries in a tile. Heads that share their keys part ways only where threads would else have no task.
+int tile_height(const Machine& machine, const AttentionShape& shape, std::span<const Segment> segments) {
+  int64_t query_spans = 0;
+  for (const Segment& segment : segments) {
+    const int seen = segment.position + segment.rows;
+    query_spans += int64_t{segment.rows} * shape.heads *
+                   ceil_div(shape.window ? std::min(seen, shape.window) : seen, kSpan);
+  }
+  return std::clamp<int64_t>(query_spans / machine.pool.threads(), 1, machine.kernels.tile_rows);
 }
 
 }  // namespace
@@ -119,13 +131,14 @@ void attention(Machine& machine, const AttentionShape& shape, const CacheLayer& 
   });
 
   // The queries that read one source are counted head by head within each row.
+  const int height = tile_height(machine, shape, segments);
   std::vector<Run> tasks;
   for (int source = 0; source < int(sources.size()); ++source) {
     const int queries = segments[source / shape.kv_heads].rows * group;
-    const Tiling tiling{queries, ceil_div(queries, machine.kernels.tile_rows)};
+    const Tiling tiling{queries, ceil_div(queries, height)};
     for (int i = 0; i < tiling.tiles; ++i) tasks.push_back({source, tiling.first_row(i), tiling.height(i)});
   }
-  const int ahead = ceil_div(machine.kernels.tile_rows, group);
+  const int ahead = ceil_div(height, group);
   const auto tile_at = [&](int index) {
     const auto [source, first, count] = tasks[index];
     const Segment& segment = segments[source / shape.kv_heads];
@@ -147,7 +160,7 @@ void attention(Machine& machine, const AttentionShape& shape, const CacheLayer& 
     return tile;
   };
   const int tiles = tasks.size();
-  const size_t floats = machine.kernels.tile_rows * partial_floats(dim);
+  const size_t floats = height * partial_floats(dim);
   if (tiles < 8 * machine.pool.threads()) return attend_by_span(machine, tiles, floats, tile_at);
   attend_by_tile(machine, tiles, floats, tile_at);
 }

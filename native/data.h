@@ -16,42 +16,31 @@ constexpr int kLanes = 16;
 TRUESTEP_INLINE constexpr int ceil_div(int count, int size) { return (count + size - 1) / size; }
 TRUESTEP_INLINE constexpr int round_up(int count, int size) { return ceil_div(count, size) * size; }
 
-enum class Format { kFloat32, kFloat16, kBfloat16, kInt8, kInt4 };
-enum class Activation { kSilu, kGeluTanh, kGelu, kRelu, kSigmoid };
+enum class CacheType { kFloat32, kFloat16 };
+enum class Activation { kSilu, kGeluTanh, kGelu, kRelu, kSigmoid, kNone };
 
-// Inputs to quantised weights are rounded to bytes, in blocks that share a scale.
-struct InputBlock {
-  static constexpr int kCodes = 32;
-  int8_t codes[kCodes];
-  float scale;
-  int32_t start;  // for the integer sums
-  float total;    // of the rounded inputs, which the weights' offset multiplies
-};
+struct WeightFormat;
 
-// Panels of 16 outputs. Zeros pad the outputs to whole strips, and the inputs to 16 or to a group. A panel is
-//   float32, float16: [inputs][16]
-//   bfloat16:         [inputs / 2][16][2]
-//   int8:             scales [groups][16], any offsets likewise, then codes [inputs / 4][16][4]
-//   int4:             the same with codes [inputs / 8][16][4], plus 8; inputs 4 to 7 take the high nibbles
+// Panels of 16 outputs, the last padded with zeros. A panel is a run of blocks. A block holds the same few
+// inputs' weights for its 16 outputs, interleaved field by field, so that one load reads a field of each.
 struct Matrix {
   const std::byte* data;
-  Format format;
+  const WeightFormat* format;
   int outputs, inputs;
   size_t panel_bytes;
+  int block_inputs, block_bytes;
 
-  int group = 0;  // inputs that share a scale; 0 unless quantised
-  bool half_scales = false;
-  size_t offsets_at = 0, codes_at = 0;  // in a panel; 0 for no offsets
+  bool half_scales = false;             // of the formats that may have either kind
   const int32_t* order = nullptr;       // the input that each column multiplies, if not its own
+  const float* input_scales = nullptr;  // a factor of all the weights of each input, if any
 
-  TRUESTEP_INLINE int block_inputs() const { return group < InputBlock::kCodes ? group : InputBlock::kCodes; }
-  TRUESTEP_INLINE size_t packed_row_bytes() const {
-    return group ? ceil_div(inputs, block_inputs()) * sizeof(InputBlock)
-                 : round_up(inputs, kLanes) * sizeof(float);
+  TRUESTEP_INLINE int panels() const { return ceil_div(outputs, kLanes); }
+  TRUESTEP_INLINE const std::byte* block(int panel, int input) const {
+    return data + panel * panel_bytes + size_t(input / block_inputs) * block_bytes;
   }
 };
 
-// Two panels: the least that a task computes. A linear op reads and writes up to a strip past a row.
+// Two vectors of virtual lanes.
 constexpr int kStrip = 2 * kLanes;
 
 struct Rows {
@@ -113,7 +102,7 @@ struct Pages {
   const int32_t* blocks;  // null when the pages are consecutive
   size_t block_bytes, page_bytes;
   int block_pages;
-  Format format;
+  CacheType type;
 
   TRUESTEP_INLINE std::byte* keys(int page) const {
     if (!blocks) return base + page * page_bytes;

@@ -40,8 +40,7 @@ void delta_net(Machine& machine, const DeltaNet& net, const StateLayer& states,
   }
 
   // Each row's q, k and v, then its heads' decays, then their strengths.
-  const int width = channels + 2 * heads, stride = round_up(width, kStrip) + kLanes;
-  const Rows mixed{machine.delta_rows.get(size_t(qkv.count) * stride), stride, qkv.count, width};
+  const Rows mixed = machine.delta_rows.rows(qkv.count, channels + 2 * heads);
   // With these weights, an RMS norm gives keys of length 1, and queries of length 1 / sqrt(dim).
   const std::vector<float> key_weight(dim, 1 / std::sqrt(float(dim))), query_weight(dim, 1.0f / dim);
   for_rows(machine, mixed, [&](int row) {

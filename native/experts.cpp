@@ -13,7 +13,7 @@ namespace {
 std::vector<Token> choose(Machine& machine, const Experts& experts, Rows logits) {
   const Kernels& kernels = machine.kernels;
   std::vector<Token> choices(logits.count * experts.top_k);
-  float* scratch = machine.sampling.get(size_t(logits.count) * logits.width);
+  float* scratch = machine.task_memory.get(size_t(logits.count) * logits.width);
   for_rows(machine, logits, [&](int row) {
     const std::span<Token> chosen(&choices[row * experts.top_k], experts.top_k);
     top_tokens({logits[row], size_t(logits.width)}, experts.top_k, chosen.data());
@@ -30,12 +30,6 @@ std::vector<Token> choose(Machine& machine, const Experts& experts, Rows logits)
   return choices;
 }
 
-// With the room past each row that a linear op needs, and a stride that is odd in cache lines.
-Rows take_rows(Scratch& scratch, int count, int width) {
-  const int stride = round_up(width, kStrip) + kStrip + kLanes;
-  return {scratch.get(size_t(count) * stride), stride, count, width};
-}
-
 }  // namespace
 
 void experts(Machine& machine, const Experts& experts, Rows x, Rows logits, const int32_t* slots, Rows add,
@@ -49,28 +43,32 @@ void experts(Machine& machine, const Experts& experts, Rows x, Rows logits, cons
   std::partial_sum(starts.begin(), starts.end(), starts.begin());
   for (int i = count - 1; i >= 0; --i) places[i] = --starts[choices[i].id];
 
-  const Rows sorted = take_rows(machine.expert_rows, count, x.width);
-  const Rows gate_up = take_rows(machine.expert_inner, count, 2 * inner);
-  const Rows gates{gate_up.data, gate_up.stride, count, inner};
+  const Rows sorted = machine.expert_rows.rows(count, x.width),
+             gates = machine.expert_inner.rows(count, inner);
   std::vector<int32_t> sorted_slots(count);
   for_rows(machine, sorted, [&](int i) {
     std::copy_n(x[i / top_k], x.width, sorted[places[i]]);
     sorted_slots[places[i]] = slots[i / top_k];
   });
 
-  const auto apply = [&](const std::vector<Linear>& layers, Rows from, Rows to) {
+  const auto apply = [&](const std::vector<Linear>& layers, Rows from, Rows to, Activation gate) {
     std::vector<LinearCall> calls;
     for (int expert = 0; expert < logits.width; ++expert) {
       const int first = starts[expert], rows = starts[expert + 1] - first;
       if (rows == 0) continue;
-      calls.push_back(
-          {layers[expert], from.slice(first, rows), &sorted_slots[first], {}, to.slice(first, rows)});
+      calls.push_back({layers[expert],
+                       from.slice(first, rows),
+                       &sorted_slots[first],
+                       {},
+                       to.slice(first, rows),
+                       {},
+                       gate,
+                       gate != Activation::kNone});
     }
     linear(machine, calls);
   };
-  apply(experts.gate_up, sorted, gate_up);
-  activate(machine, experts.activation, gates, gate_up.from(inner), gates);
-  apply(experts.down, gates, sorted);
+  apply(experts.gate_up, sorted, gates, experts.activation);
+  apply(experts.down, gates, sorted, Activation::kNone);
 
   for_rows(machine, out, [&](int row) {
     float* sums = out[row];

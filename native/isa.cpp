@@ -1,44 +1,109 @@
 #include "isa.h"
 
-#if defined(__aarch64__) && defined(__linux__)
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
+#elif defined(__aarch64__) && defined(__APPLE__)
+#include <sys/sysctl.h>
 #endif
+
+#define TRUESTEP_DECLARE(tier)            \
+  namespace tier {                        \
+  extern const Kernels kKernels;          \
+  extern const WeightFormat kQuantized[]; \
+  }
 
 namespace truestep {
 
-namespace portable {
-extern const Kernels kKernels;
-}
-namespace neon {
-extern const Kernels kKernels;
-}
-namespace avx2 {
-extern const Kernels kKernels;
-}
-namespace avx512 {
-extern const Kernels kKernels;
-}
+TRUESTEP_DECLARE(portable)
+TRUESTEP_DECLARE(avx2)
+TRUESTEP_DECLARE(avxvnni)
+TRUESTEP_DECLARE(avx512bw)
+TRUESTEP_DECLARE(avx512)
+TRUESTEP_DECLARE(neon)
+TRUESTEP_DECLARE(i8mm)
 
-std::vector<const Kernels*> supported_kernels() {
-  std::vector<const Kernels*> found;
-#if defined(TRUESTEP_EMULATE_AVX512)
-  found = {&avx512::kKernels, &avx2::kKernels};
-#elif defined(__x86_64__)
-  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni")) {
-    found.push_back(&avx512::kKernels);
-  }
-  // Every CPU with these two has F16C as well.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(&avx2::kKernels);
-#elif defined(__aarch64__) && defined(__linux__)
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back(&neon::kKernels);
-#elif defined(__aarch64__) && defined(__APPLE__)
-  found.push_back(&neon::kKernels);  // every Apple CPU that runs macOS has sdot
+namespace {
+
+struct Cpu {
+  std::vector<Tier> tiers;
+  std::vector<std::string> unused;
+};
+
+#if defined(__x86_64__)
+
+Cpu detect() {
+#if defined(TRUESTEP_EMULATE)
+  constexpr bool kEmulated = true;
+#else
+  constexpr bool kEmulated = false;
 #endif
-  found.push_back(&portable::kKernels);
-  return found;
+  // Not every compiler knows the newer features by name.
+  unsigned leaf_edx = 0, subleaf_eax = 0, ignored;
+  __get_cpuid_count(7, 0, &ignored, &ignored, &ignored, &leaf_edx);
+  __get_cpuid_count(7, 1, &subleaf_eax, &ignored, &ignored, &ignored);
+  // Every CPU with these two has F16C as well.
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool has_avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                          __builtin_cpu_supports("avx512vl");
+  Cpu cpu;
+  if (kEmulated || (has_avx512 && __builtin_cpu_supports("avx512vnni"))) {
+    cpu.tiers.push_back({"avx512", avx512bw::kKernels, avx512::kQuantized});
+  }
+  if (kEmulated || has_avx512) cpu.tiers.push_back({"avx512bw", avx512bw::kKernels, avx512bw::kQuantized});
+  if (kEmulated || (has_avx2 && subleaf_eax >> 4 & 1)) {
+    cpu.tiers.push_back({"avxvnni", avx2::kKernels, avxvnni::kQuantized});
+  }
+  if (has_avx2) cpu.tiers.push_back({"avx2", avx2::kKernels, avx2::kQuantized});
+  if (!has_avx2 && __builtin_cpu_supports("avx")) cpu.unused.push_back("AVX");
+  if (subleaf_eax >> 5 & 1) cpu.unused.push_back("AVX512-BF16");
+  if (leaf_edx >> 25 & 1) cpu.unused.push_back("AMX");
+  return cpu;
 }
 
-const char* source_hash() { return TRUESTEP_SOURCE_HASH; }
+#elif defined(__aarch64__)
+
+Cpu detect() {
+#if defined(__linux__)
+  const unsigned long first = getauxval(AT_HWCAP), second = getauxval(AT_HWCAP2);
+  const bool has_sdot = first >> 20 & 1, has_sve = first >> 22 & 1;
+  const bool has_i8mm = second >> 13 & 1, has_bf16 = second >> 14 & 1, has_sme = second >> 23 & 1;
+#elif defined(__APPLE__)
+  const auto has = [](const std::string& name) {
+    int value = 0;
+    size_t size = sizeof value;
+    return sysctlbyname(("hw.optional.arm.FEAT_" + name).c_str(), &value, &size, nullptr, 0) == 0 && value;
+  };
+  const bool has_sdot = true, has_sve = false, has_i8mm = has("I8MM"), has_bf16 = has("BF16"),
+             has_sme = has("SME");
+#else
+  const bool has_sdot = false, has_sve = false, has_i8mm = false, has_bf16 = false, has_sme = false;
+#endif
+  Cpu cpu;
+  if (has_sdot && has_i8mm) cpu.tiers.push_back({"i8mm", neon::kKernels, i8mm::kQuantized});
+  if (has_sdot) cpu.tiers.push_back({"neon", neon::kKernels, neon::kQuantized});
+  if (!has_sdot) cpu.unused.push_back("NEON");
+  if (has_bf16) cpu.unused.push_back("BF16");
+  if (has_sve) cpu.unused.push_back("SVE");
+  if (has_sme) cpu.unused.push_back("SME");
+  return cpu;
+}
+
+#else
+
+Cpu detect() { return {}; }
+
+#endif
+
+}  // namespace
+
+std::vector<Tier> supported_tiers() {
+  std::vector<Tier> tiers = detect().tiers;
+  tiers.push_back({"portable", portable::kKernels, portable::kQuantized});
+  return tiers;
+}
+
+std::vector<std::string> unused_features() { return detect().unused; }
 
 }  // namespace truestep

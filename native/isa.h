@@ -1,15 +1,16 @@
 #pragma once
 
+#include <string>
 #include <vector>
 
 #include "kernels.h"
 
 namespace truestep {
 
-// The kernels that this CPU can run, fastest first.
-std::vector<const Kernels*> supported_kernels();
+// The tiers that this CPU can run, fastest first.
+std::vector<Tier> supported_tiers();
 
-// Of the files that this was built from.
-const char* source_hash();
+// This CPU's instructions for matrix products that no tier uses.
+std::vector<std::string> unused_features();
 
 }  // namespace truestep

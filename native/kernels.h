@@ -10,18 +10,39 @@ struct Tiling {
   int rows, tiles;
 
   TRUESTEP_INLINE int first_row(int tile) const { return static_cast<int>(int64_t{rows} * tile / tiles); }
+  TRUESTEP_INLINE int tile_of(int row) const {
+    return static_cast<int>((int64_t{tiles} * (row + 1) - 1) / rows);
+  }
   TRUESTEP_INLINE int height(int tile) const { return first_row(tile + 1) - first_row(tile); }
 };
 
-// Some tiles of rows times some strips of a matrix.
+// A product takes this many panels at most. Its sums lie in rows of that width.
+constexpr int kProductPanels = 4;
+constexpr int kProductOutputs = kProductPanels * kLanes;
+
+// Some tiles of rows times some panels of a matrix, over some of its inputs.
 struct Product {
-  const std::byte* packed;  // from Kernels::pack, tile after tile
-  Tiling tiling;
-  int first_tile, last_tile, first_strip, last_strip;
-  const std::byte* next;  // the weights with which this thread goes on, for prefetching
   const Matrix* weight;
-  const float* bias;  // or null
-  Rows add, out;      // add.data may be null
+  const std::byte* packed;  // [tile][group of inputs][row of the tile], from WeightFormat::pack
+  size_t packed_row_bytes;
+  Tiling tiling;
+  int first_tile, last_tile;
+  int first_panel, panels;
+  int first_input, last_input;  // the sums start from zero at input 0, and else go on
+  const std::byte* next;        // the block with which this thread goes on, for prefetching
+  float* sums;                  // from the first tile's first row
+};
+
+// The kernels for one format of weights.
+struct WeightFormat {
+  const char* name;
+  int tile_rows;
+  int group_inputs, group_bytes;  // of packed inputs
+
+  // Writes a row's groups `stride` bytes apart.
+  void (*pack)(const Matrix&, const float* row, std::byte* packed, size_t stride);
+  void (*multiply)(const Product&);
+  void (*unpack_row)(const Matrix&, int row, float* out);
 };
 
 constexpr int kMaxTileRows = 12;
@@ -58,14 +79,13 @@ struct Moments {
   float mass, weighted;
 };
 
+// The floating-point kernels. Tiers with the same vectors share them.
 struct Kernels {
-  const char* name;
-  int tile_rows;  // half as many for quantised weights
+  int tile_rows;
+  const WeightFormat* formats;  // the last has no name
 
-  void (*pack)(const Matrix&, Rows tile, std::byte* packed);
-  void (*multiply)(const Product&);
-  void (*unpack_row)(const Matrix&, int row, float* out);
-
+  // out = x + y + z, in that order. Either of the last two may be null.
+  void (*add)(const float* x, const float* y, const float* z, int width, float* out);
   void (*rms_norm)(const float* x, const float* weight, int width, float eps, float* out);
   void (*layer_norm)(const float* x, const float* weight, const float* bias, int width, float eps,
                      float* out);
@@ -83,8 +103,16 @@ struct Kernels {
   void (*mask)(const float* logits, const uint32_t* allowed, int count, float* out);
   bool (*all_finite)(const float* x, int count);
   float (*maximum)(const float* x, int count);
+  int (*find_above)(const float* x, int first, int count, float threshold);  // or `count`
   int (*count_above)(const float* x, int count, float threshold);
   Moments (*exponentiate)(const float* logits, int count, float max, float scale, float* weights);
+};
+
+// One instruction set's kernels.
+struct Tier {
+  const char* name;
+  const Kernels& kernels;
+  const WeightFormat* quantized;  // the last has no name
 };
 
 }  // namespace truestep

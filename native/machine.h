@@ -5,6 +5,9 @@
 
 #include <mutex>
 #include <new>
+#include <optional>
+#include <stdexcept>
+#include <string>
 
 #include "kernels.h"
 #include "pool.h"
@@ -33,6 +36,12 @@ class Scratch {
     return static_cast<T*>(data_);
   }
 
+  // With a stride that is odd in cache lines, so that rows do not share cache sets.
+  Rows rows(int count, int width) {
+    const int stride = round_up(width, kStrip) + kLanes;
+    return {get(size_t(count) * stride), stride, count, width};
+  }
+
  private:
   static constexpr size_t kHugePage = 2 << 20;
 
@@ -45,13 +54,31 @@ class Scratch {
   size_t bytes_ = 0;
 };
 
+// What the tasks of one round of products read.
+struct ProductCount {
+  int tasks = 0;
+  size_t weight_bytes = 0, weights_read = 0, inputs_read = 0;
+};
+
 struct Machine {
-  Machine(const Kernels& kernels, int threads) : kernels(kernels), pool(threads) {}
+  Machine(const Tier& tier, std::vector<Domain> domains)
+      : kernels(tier.kernels), quantized(tier.quantized), pool(std::move(domains)) {}
+
+  const WeightFormat* format(std::string_view name) const {
+    for (const WeightFormat* format : {kernels.formats, quantized}) {
+      for (; format->name; ++format) {
+        if (format->name == name) return format;
+      }
+    }
+    throw std::invalid_argument("no kernel reads the format " + std::string(name));
+  }
 
   const Kernels& kernels;
+  const WeightFormat* quantized;
   Pool pool;
-  std::mutex running;  // one plan at a time
-  Scratch activations, packed, low_rank, partials, uncached_pages, logits, sampling;
+  std::mutex running;                               // one plan at a time
+  std::optional<std::vector<ProductCount>> census;  // kept only on request
+  Scratch activations, packed, task_memory, normalized, unactivated, low_rank, uncached_pages, logits;
   Scratch expert_rows, expert_inner, delta_rows;
 };
 

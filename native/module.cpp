@@ -98,46 +98,64 @@ void run(Plan& plan, nb::handle batch, nb::handle result, std::optional<Array<in
 
 NB_MODULE(_core, m) {
   m.attr("MAX_HEAD_DIM") = kMaxHeadDim;
-  m.attr("SOURCE_HASH") = source_hash();
   m.def("supported_isas", [] {
     std::vector<std::string> names;
-    for (const Kernels* kernels : supported_kernels()) names.push_back(kernels->name);
+    for (const Tier& tier : supported_tiers()) names.push_back(tier.name);
     return names;
   });
+  m.def("unused_features", &unused_features);
 
-  nb::enum_<Format>(m, "Format")
-      .value("float32", Format::kFloat32)
-      .value("float16", Format::kFloat16)
-      .value("bfloat16", Format::kBfloat16)
-      .value("int8", Format::kInt8)
-      .value("int4", Format::kInt4);
+  nb::enum_<CacheType>(m, "CacheType")
+      .value("float32", CacheType::kFloat32)
+      .value("float16", CacheType::kFloat16);
   nb::enum_<Activation>(m, "Activation")
       .value("silu", Activation::kSilu)
       .value("gelu_tanh", Activation::kGeluTanh)
       .value("gelu", Activation::kGelu)
       .value("relu", Activation::kRelu)
-      .value("sigmoid", Activation::kSigmoid);
+      .value("sigmoid", Activation::kSigmoid)
+      .value("none", Activation::kNone);
 
+  nb::class_<Domain>(m, "Domain").def(nb::init<int, int, std::vector<int>>());
+  nb::class_<ProductCount>(m, "ProductCount")
+      .def_ro("tasks", &ProductCount::tasks)
+      .def_ro("weight_bytes", &ProductCount::weight_bytes)
+      .def_ro("weights_read", &ProductCount::weights_read)
+      .def_ro("inputs_read", &ProductCount::inputs_read);
   nb::class_<Machine>(m, "Machine")
-      .def("__init__", [](Machine* self, size_t isa,
-                          int threads) { new (self) Machine(*supported_kernels().at(isa), threads); })
+      .def("__init__",
+           [](Machine* self, size_t isa, std::vector<Domain> domains) {
+             new (self) Machine(supported_tiers().at(isa), domains);
+           })
+      .def_rw("census", &Machine::census)
+      .def_prop_ro("joins", [](Machine& self) { return self.pool.rounds(); })
       .def("stop", [](Machine& self) { self.pool.stop(); });
 
   nb::class_<Matrix>(m, "Matrix")
       .def("__init__",
-           [](Matrix* self, Bytes panels, Format format, int outputs, int inputs) {
-             new (self) Matrix{reinterpret_cast<std::byte*>(panels.data()), format, outputs, inputs,
-                               panels.shape(1)};
+           [](Matrix* self, const Machine& machine, const std::string& format, Bytes panels, int outputs,
+              int inputs, int block_inputs) {
+             new (self) Matrix{reinterpret_cast<std::byte*>(panels.data()),
+                               machine.format(format),
+                               outputs,
+                               inputs,
+                               panels.shape(1) * panels.shape(2),
+                               block_inputs,
+                               int(panels.shape(2))};
            })
       .def(
           "set_groups",
-          [](Matrix& self, int group, bool half_scales, size_t offsets_at, size_t codes_at,
-             std::optional<Array<int32_t>> order) {
-            self.group = group, self.half_scales = half_scales;
-            self.offsets_at = offsets_at, self.codes_at = codes_at;
+          [](Matrix& self, bool half_scales, std::optional<Array<int32_t>> order,
+             std::optional<Array<float>> scales) {
+            self.half_scales = half_scales;
             self.order = order ? order->data() : nullptr;
+            self.input_scales = scales ? scales->data() : nullptr;
           },
-          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none().noconvert());
+          nb::arg(), nb::arg().none().noconvert(), nb::arg().none().noconvert());
+  nb::class_<Norm>(m, "Norm")
+      .def(nb::init<>())
+      .def("__init__",
+           [](Norm* self, Array<float> weight, float eps) { new (self) Norm{weight.data(), eps}; });
   nb::class_<Adapters>(m, "Adapters")
       .def(nb::init<>())
       .def("set", [](Adapters& self, int slot, Matrix down, Matrix up) { self[slot] = {down, up}; })
@@ -153,10 +171,10 @@ NB_MODULE(_core, m) {
   nb::class_<Experts>(m, "Experts")
       .def(nb::init<std::vector<Linear>, std::vector<Linear>, Activation, int, bool>());
   nb::class_<CacheLayer>(m, "CacheLayer")
-      .def("__init__", [](CacheLayer* self) { new (self) CacheLayer{nullptr, 0, 0, 0, Format::kFloat32}; })
-      .def("__init__", [](CacheLayer* self, Bytes blocks, size_t offset, int block_pages, Format format) {
+      .def("__init__", [](CacheLayer* self) { new (self) CacheLayer{nullptr, 0, 0, 0, CacheType::kFloat32}; })
+      .def("__init__", [](CacheLayer* self, Bytes blocks, size_t offset, int block_pages, CacheType type) {
         new (self) CacheLayer{reinterpret_cast<std::byte*>(blocks.data()) + offset, blocks.shape(1),
-                              int(blocks.shape(0)), block_pages, format};
+                              int(blocks.shape(0)), block_pages, type};
       });
   nb::class_<AttentionShape>(m, "AttentionShape").def(nb::init<int, int, int, float, int, bool, float>());
   nb::class_<DeltaShape>(m, "DeltaShape")

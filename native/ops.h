@@ -9,10 +9,13 @@
 
 namespace truestep {
 
-// Calls visit(row) in tasks of about 8,000 values: fewer are not worth another thread's time.
+// Fewer values than this are not worth another thread's time.
+constexpr int kTaskValues = 8192;
+
+// Calls visit(row) for each row. A single row never costs a join.
 template <class Visit>
 void for_rows(Machine& machine, Rows rows, Visit visit) {
-  const int task_rows = ceil_div(8192, rows.width);
+  const int task_rows = ceil_div(kTaskValues, rows.width);
   machine.pool.run(ceil_div(rows.count, task_rows), [&](int task, int) {
     for (int row = task * task_rows; row < std::min(rows.count, (task + 1) * task_rows); ++row) visit(row);
   });
@@ -29,18 +32,38 @@ struct Linear {
   std::vector<Matrix> parts;  // stacked; several only where formats differ
   const float* bias;          // or null
   const Adapters* adapters;
+
+  int outputs() const {
+    int total = 0;
+    for (const Matrix& part : parts) total += part.outputs;
+    return total;
+  }
 };
 
+// An RMS norm over whole rows.
+struct Norm {
+  const float* weight = nullptr;  // null for none
+  float eps = 0;
+};
+
+// out = activation(norm(x) @ weight + bias + add). Gated, that is the first half of the outputs, times the
+// second.
 struct LinearCall {
   const Linear& layer;
   Rows x;
   const int32_t* adapter_slots;
   Rows add, out;
+  Norm norm = {};
+  Activation activation = Activation::kNone;
+  bool gated = false;
 };
 
 // The threads share out all the calls' tasks at once.
 void linear(Machine&, std::span<const LinearCall>);
 inline void linear(Machine& machine, const LinearCall& call) { linear(machine, {&call, 1}); }
+
+// With several memory nodes, moves each weight to that of the thread which multiplies it by a single row.
+void place(Machine&, const Linear&, bool gated);
 
 struct Experts {
   std::vector<Linear> gate_up, down;
@@ -56,7 +79,7 @@ struct CacheLayer {
   std::byte* base;  // null for attention without a cache
   size_t block_bytes;
   int blocks, block_pages;
-  Format format;
+  CacheType type;
 };
 
 void attention(Machine&, const AttentionShape&, const CacheLayer&, std::span<const Segment>,

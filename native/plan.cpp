@@ -102,16 +102,21 @@ void Plan::readout_rows(View x, View out) {
   });
 }
 
-void Plan::linear(const Linear& layer, View x, View residual, View out) {
-  weights_.push_back(layer.parts.front());
+void Plan::linear(const Linear& layer, View x, View residual, Norm norm, Activation activation, View out) {
+  const bool gated = out.width < layer.outputs();
+  place(machine_, layer, gated);
+  const Matrix& first = layer.parts.front();
+  weights_.emplace_back(first.data, std::min(first.outputs, out.width) / kLanes * first.panel_bytes);
   const size_t next = weights_.size();
   append(out, [=, this](const Step&) {
-    truestep::linear(machine_, {layer, at(x), slots_of(x), at(residual), at(out)});
+    truestep::linear(machine_, {layer, at(x), slots_of(x), at(residual), at(out), norm, activation, gated});
     read_ahead(next);
   });
 }
 
 void Plan::experts(const Experts& experts, View x, View logits, View residual, View out) {
+  for (const Linear& layer : experts.gate_up) place(machine_, layer, true);
+  for (const Linear& layer : experts.down) place(machine_, layer, false);
   append(out, [=, this](const Step&) {
     truestep::experts(machine_, experts, at(x), at(logits), slots_of(x), at(residual), at(out));
   });
@@ -161,7 +166,9 @@ void Plan::delta_net(const DeltaNet& net, const StateLayer& states, View qkv, Vi
 }
 
 void Plan::read_out(const Linear& head, float softcap, View x) {
-  weights_.push_back(head.parts.front());
+  place(machine_, head, false);
+  const Matrix& weight = head.parts.front();
+  weights_.emplace_back(weight.data, weight.panels() * weight.panel_bytes);
   append({}, [=, this](const Step& step) {
     require(step.readouts.rows.size() == size_t(at(x).count), "each output row needs one readout");
     truestep::read_out(machine_, head, softcap, at(x), slots_of(x), step.readouts);
@@ -178,8 +185,7 @@ void Plan::output(View x) {
 
 void Plan::read_ahead(size_t matrix) const {
   if (matrix == weights_.size() || step_->tokens.size() > kMemoryBoundRows) return;
-  const Matrix& weight = weights_[matrix];
-  machine_.pool.read_ahead(weight.data, weight.outputs / kLanes * weight.panel_bytes);
+  machine_.pool.read_ahead(weights_[matrix].data(), weights_[matrix].size());
 }
 
 void Plan::find_anomalies(int op) const {
@@ -195,6 +201,7 @@ void Plan::run(const Step& step) {
   check(step);
   const std::lock_guard lock(machine_.running);
   const DefaultFloatMode mode;
+  const Pool::Visit visit(machine_.pool);
   step_ = &step;
   readout_slots_.clear();
   for (int row : step.readout_rows) readout_slots_.push_back(step.adapter_slots[row]);

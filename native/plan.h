@@ -34,7 +34,7 @@ class Plan {
   void inputs(View out);
   void add_embeddings(View x, int part, View out);
   void readout_rows(View x, View out);
-  void linear(const Linear& layer, View x, View residual, View out);
+  void linear(const Linear& layer, View x, View residual, Norm norm, Activation activation, View out);
   void experts(const Experts& experts, View x, View logits, View residual, View out);
   void add(View x, View y, View out);
   void scale(View x, float factor, View out);
@@ -66,7 +66,7 @@ class Plan {
   Machine& machine_;
   const size_t row_floats_;
   std::vector<Op> ops_;
-  std::vector<Matrix> weights_;  // in the order of use
+  std::vector<std::span<const std::byte>> weights_;  // that each product begins with, in the order of use
   const Step* step_ = nullptr;
   float* arena_ = nullptr;
   std::vector<int32_t> readout_slots_;

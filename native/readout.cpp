@@ -82,13 +82,13 @@ void read_out(Machine& machine, const Linear& head, float softcap, Rows hidden, 
               const Readouts& readouts) {
   const int vocabulary = head.parts.at(0).outputs;
   check(readouts, vocabulary);
-  const size_t stride = round_up(vocabulary, kStrip) + kLanes;  // odd in lines, so rows share no cache set
+  const size_t stride = round_up(vocabulary, kLanes);
   const Tiling tiling{hidden.count, ceil_div(hidden.count, kLogitRows)};
-  float* scratch = machine.sampling.get(3 * stride * machine.pool.threads());
   for (int tile = 0; tile < tiling.tiles; ++tile) {
     const int first = tiling.first_row(tile), rows = tiling.height(tile);
-    const Rows logits{machine.logits.get(rows * stride), ptrdiff_t(stride), rows, vocabulary};
+    const Rows logits = machine.logits.rows(rows, vocabulary);
     linear(machine, {head, hidden.slice(first, rows), slots + first, {}, logits});
+    float* scratch = machine.task_memory.get(3 * stride * machine.pool.threads());
     machine.pool.run(rows, [&](int row, int thread) {
       float* mine = scratch + 3 * stride * thread;
       read_row(machine.kernels, {logits[row], size_t(vocabulary)}, softcap, readouts, first + row,

@@ -6,12 +6,11 @@
 namespace truestep {
 
 void embed(Machine& machine, const Matrix& table, const int32_t* tokens, Rows out) {
-  for_rows(machine, out, [&](int row) { machine.kernels.unpack_row(table, tokens[row], out[row]); });
+  for_rows(machine, out, [&](int row) { table.format->unpack_row(table, tokens[row], out[row]); });
 }
 
 void add(Machine& machine, Rows x, Rows y, Rows out) {
-  for_rows(machine, out,
-           [&](int row) { std::transform(x[row], x[row] + x.width, y[row], out[row], std::plus{}); });
+  for_rows(machine, out, [&](int row) { machine.kernels.add(x[row], y[row], nullptr, x.width, out[row]); });
 }
 
 void scale(Machine& machine, Rows x, float factor, Rows out) {

@@ -7,13 +7,13 @@ namespace truestep::TRUESTEP_ISA {
 constexpr int kSpanPages = kSpan / kLanes;
 
 template <class Run>
-TRUESTEP_INLINE void with_cache_format(Format format, Run run) {
-  format == Format::kFloat16 ? run(Float16{}) : run(Float32{});
+TRUESTEP_INLINE void with_cache_type(CacheType type, Run run) {
+  type == CacheType::kFloat16 ? run(Float16{}) : run(Float32{});
 }
 
 inline void write_cache(const Pages& pages, int position, const float* key, const float* value,
                         int head_dim) {
-  with_cache_format(pages.format, [&]<class F>(F) {
+  with_cache_type(pages.type, [&]<class F>(F) {
     using Element = typename F::Element;
     const int page = position / kLanes, token = position % kLanes;
     auto* keys = reinterpret_cast<Element*>(pages.keys(page)) + token;
@@ -68,7 +68,9 @@ struct SpanAttention {
 
   void score_keys() {
     alignas(64) float queries[Height * kMaxHeadDim];
-    pack_rows(Height, tile.head_dim, tile.scale, queries, [&](int q) { return tile.query[q]; });
+    _Pragma("GCC unroll 1") for (int q = 0; q < Height; ++q) {
+      pack_row(tile.query[q], tile.head_dim, tile.scale, queries + q * kLanes, Height * kLanes);
+    }
     const int first = begin[0] / kLanes, last = ceil_div(end[Height - 1], kLanes);
     const int last_page = (tile.end[Height - 1] - 1) / kLanes;
     for_panels<panels_for(Height)>(first, last, [&]<int Panels>(int page) {
@@ -144,7 +146,7 @@ struct SpanAttention {
 };
 
 inline void attend(const QueryTile& tile, int span, float* partials) {
-  with_cache_format(tile.pages.format, [&]<class F>(F) {
+  with_cache_type(tile.pages.type, [&]<class F>(F) {
     with_height(tile.count, [&]<int Height>() { SpanAttention<F, Height>(tile, span, partials).run(); });
   });
 }

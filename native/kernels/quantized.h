@@ -1,155 +1,258 @@
-// Products of 8-bit inputs and 8- or 4-bit weights. Sums within a block are exact integers, so only the
-// scaling rounds, and it does so block by block, in order, on every instruction set.
+// Products of 8-bit inputs and quantised weights. Sums within a group are exact integers, so only the scaling
+// rounds, and it does so group by group, in order, on every instruction set.
+//
+// A group's codes are unpacked into registers once, and a whole tile of rows streams past them. So one loop
+// serves a single row and a prompt, and a format costs a prompt almost nothing to unpack.
 #pragma once
 
-#include "kernels/tile.h"
+#include "kernels/formats.h"
 
 namespace truestep::TRUESTEP_ISA {
 
-TRUESTEP_INLINE Bits splat_word(const void* from) { return Bits{} + load<uint32_t>(from); }
+// Their sums take 12 KB, which leaves room in the L1 cache for their inputs and the weights.
+constexpr int kQuantizedTileRows = 48;
 
-// The instructions multiply by code + bias, so the sums start at -bias * the sum of the inputs.
-template <bool Nibbles>
-constexpr int kCodeBias = Nibbles ? 8 : kByteBias;
+// Inputs, rounded to bytes that share a scale.
+template <int Group>
+struct InputGroup {
+  int8_t codes[Group];
+  float scale;
+  int32_t start;  // of the integer sums: it takes away what the codes' bias will add
+  float total;    // of the rounded inputs, which the weights' offset multiplies
+};
 
-// The least peak that keeps the magnitudes of inputs 0, 1, 4 and 5 of each octet, and those of 2, 3, 6 and 7,
-// within a sum of 255 once rounded. Their products with bytes then add up in 16 bits.
-TRUESTEP_INLINE float quartet_peak(const float* magnitudes, int size) {
-  float largest = 0;
-  for (const float* octet = magnitudes; octet < magnitudes + size; octet += 8) {
-    for (const float* m = octet; m < octet + 4; m += 2) {
-      const float sum = (m[0] + m[4]) + (m[1] + m[5]);
-      largest = sum > largest ? sum : largest;
+// What `dot` sees added to each weight. Sums in 16 bits may wrap on their way, but must end in range: at most
+// 16 products with codes up to 16, or 8 with codes up to 32. So wider codes count from their middle.
+template <class F>
+constexpr int kBias = F::kBits == 8  ? kByteBias
+                      : F::kBits > 4 ? 1 << (F::kBits - 1)
+                                     : F::kZero;
+
+// Sums over the lanes that differ in the bits of Mask. The values are whole numbers, or the bits are within a
+// quartet, so the order is the same at any width.
+template <int Mask, int Count>
+TRUESTEP_INLINE void sum_across(Vec (&x)[Count]) {
+  if constexpr (Mask != 0) {
+    constexpr int kBit = Mask & -Mask;
+    Vec others[Count];
+    TRUESTEP_UNROLL for (int i = 0; i < Count; ++i) {
+      if constexpr (kBit < kWidth) others[i] = swap_lanes<kBit>(x[i]);
+      if constexpr (kBit >= kWidth) others[i] = x[i ^ kBit / kWidth];
     }
+    TRUESTEP_UNROLL for (int i = 0; i < Count; ++i) x[i] += others[i];
+    sum_across<Mask - kBit>(x);
   }
-  return largest * (127.0f / 253);
 }
 
-TRUESTEP_INLINE void quantize_block(const float* x, int count, int size, bool nibbles, InputBlock& block) {
-  Lanes peaks, sums;
-  float magnitudes[InputBlock::kCodes];
-  for_lanes(size, [&](int part, int i) {
-    const Vec magnitude = (Vec)((Bits)load_up_to(x + i, count - i) & 0x7fffffffu);
-    std::memcpy(magnitudes + i, &magnitude, sizeof magnitude);
+// The magnitude that a group's largest code stands for. For 8-bit weights, inputs 0, 1, 4 and 5 of an octet
+// form a quartet, and so do the others. A quartet's positive inputs must round to at most 128 together, and
+// likewise its negative ones: then their products with unsigned bytes add up in 16 bits.
+template <bool Quartets, int Count>
+TRUESTEP_INLINE float input_peak(const Vec (&x)[Count]) {
+  Vec above[Count], below[Count];
+  TRUESTEP_UNROLL for (int i = 0; i < Count; ++i) {
     // A NaN counts as Inf, which the scale then carries into every output.
-    peaks.parts[part] = max(min(magnitude, splat(kInfinity)), peaks.parts[part]);
-  });
-  const float largest = peaks.largest(), least = nibbles ? 0 : quartet_peak(magnitudes, size);
-  const float peak = least > largest ? least : largest, inverse = peak > 1e-30f ? 127 / peak : 0;
-  uint32_t words[InputBlock::kCodes];
-  for_lanes(size, [&](int part, int i) {
-    // Adding 1.5 * 2^23 rounds to an integer, which is left in the low bits.
-    const Vec shifted = fma(load_up_to(x + i, count - i), splat(inverse), splat(0x1.8p23f));
-    std::memcpy(words + i, &shifted, sizeof shifted);
-    sums.parts[part] += shifted - 0x1.8p23f;
-  });
-  for (int i = 0; i < size; ++i) block.codes[i] = words[i];
-  const float sum = peak < kInfinity ? sums.sum() : 0;
-  block.scale = peak * (1.0f / 127);
-  block.start = -(nibbles ? kCodeBias<true> : kCodeBias<false>)*static_cast<int>(sum) & kStartMask;
-  block.total = block.scale * sum;
-}
-
-// Lays a tile's rows out as [block][row].
-inline void quantize_rows(const Matrix& weight, Rows tile, InputBlock* packed) {
-  const int size = weight.block_inputs();
-  const bool nibbles = weight.format == Format::kInt4;
-  for (int row = 0; row < tile.count; ++row) {
-    for (int first = 0, block = 0; first < tile.width; first += size, ++block) {
-      const int count = min(size, tile.width - first);
-      float gathered[InputBlock::kCodes];
-      for (int i = 0; weight.order && i < count; ++i) gathered[i] = tile[row][weight.order[first + i]];
-      const float* x = weight.order ? gathered : tile[row] + first;
-      InputBlock& out = packed[block * tile.count + row];
-      // The constants let the common case unroll.
-      count == 32 ? quantize_block(x, 32, 32, nibbles, out) : quantize_block(x, count, size, nibbles, out);
-    }
+    const Vec capped = min(x[i], splat(kInfinity));
+    above[i] = Quartets ? max(capped, Vec{}) : capped, below[i] = Quartets ? max(-capped, Vec{}) : -capped;
   }
-}
-
-TRUESTEP_INLINE Vec read_scales(const Matrix& weight, const std::byte* panel, int group, int lane) {
-  const int index = group * kLanes + lane;
-  if (weight.half_scales) return load_halves(reinterpret_cast<const uint16_t*>(panel) + index);
-  return load(reinterpret_cast<const float*>(panel) + index);
-}
-
-TRUESTEP_INLINE Vec read_offsets(const Matrix& weight, const std::byte* panel, int group, int lane) {
-  return load(reinterpret_cast<const float*>(panel + weight.offsets_at) + group * kLanes + lane);
-}
-
-template <bool Nibbles>
-struct Codes {
-  // Integer and float sums each take half the accumulators.
-  static constexpr int kRowCost = 2;
-  static constexpr int kOctetBytes = Nibbles ? 64 : 128;  // of eight inputs in a panel
-  template <int Panels>
-  static constexpr int kStreams = Panels * kOctetBytes / 64 + 1;
-
-  static int fetches(const Matrix& weight) { return round_up(weight.inputs, weight.block_inputs()) / 8; }
-
-  // The codes of inputs 0 to 3 or 4 to 7 of an octet, four to a lane.
-  static TRUESTEP_INLINE Bits read(const std::byte* octet, int half, int lane) {
-    if (Nibbles) return load<Bits>(octet + 4 * lane) >> 4 * half & 0x0f0f0f0fu;
-    return load<Bits>(octet + 64 * half + 4 * lane);
+  if constexpr (Quartets) sum_across<5>(above), sum_across<5>(below);
+  Lanes peaks;
+  TRUESTEP_UNROLL for (int i = 0; i < Count; ++i) {
+    peaks.parts[i % kPanelVecs] = max(max(above[i], below[i]), peaks.parts[i % kPanelVecs]);
   }
+  return peaks.largest();
+}
 
-  template <int Height, int Panels, class Fetch>
-  static TRUESTEP_INLINE void accumulate(Tile<Height, Panels>& tile, const Matrix weight,
-                                         const std::byte* first_panel, const std::byte* packed, Fetch fetch) {
-    constexpr int kColumns = Tile<Height, Panels>::kColumns;
-    const auto panel = [&](int column) { return first_panel + column / kPanelVecs * weight.panel_bytes; };
-    const auto lane = [](int column) { return column % kPanelVecs * kWidth; };
-    const auto* inputs = reinterpret_cast<const InputBlock*>(packed);
-    const int size = weight.block_inputs();
-    size_t octet = weight.codes_at;
-    for (int k = 0, group = 0, group_end = weight.group; k < weight.inputs; k += size, inputs += Height) {
-      if (k == group_end) ++group, group_end += weight.group;
-      Ints dots[Height][kColumns];
-      tile.each([&](Vec&, int row, int i) { dots[row][i / kWidth] = (Ints)splat_word(&inputs[row].start); });
-      _Pragma("GCC unroll 1") for (int j = 0; j < size; j += 8, octet += kOctetBytes) {
-        fetch();
-        const auto x = [&](int row, int half) { return splat_word(inputs[row].codes + j + 4 * half); };
-        const auto codes = [&](int c, int half) { return read(panel(c) + octet, half, lane(c)); };
-        if constexpr (Nibbles) {
-          TRUESTEP_UNROLL for (int half = 0; half < 2; ++half) {
-            Bits held[kColumns];
-            TRUESTEP_UNROLL for (int c = 0; c < kColumns; ++c) held[c] = codes(c, half);
-            tile.each([&](Vec&, int row, int i) {
-              dots[row][i / kWidth] = dot_nibbles(dots[row][i / kWidth], held[i / kWidth], x(row, half));
-            });
-          }
-        } else {
-          TRUESTEP_UNROLL for (int c = 0; c < kColumns; ++c) {
-            const Bits low = codes(c, 0), high = codes(c, 1);
-            TRUESTEP_UNROLL for (int row = 0; row < Height; ++row) {
-              dots[row][c] = dot_bytes(dots[row][c], low, x(row, 0), high, x(row, 1));
-            }
-          }
-        }
+template <int Group, bool Quartets, int Bias>
+TRUESTEP_INLINE void round_group(const float* from, InputGroup<Group>& out) {
+  constexpr int kCount = Group / kWidth;
+  Vec x[kCount], sums[kPanelVecs] = {};
+  TRUESTEP_UNROLL for (int i = 0; i < kCount; ++i) x[i] = load(from + i * kWidth);
+  constexpr float kLargestCode = Quartets ? 126.9f : 127;  // rounding adds at most 2 to a quartet
+  const float peak = input_peak<Quartets>(x), scale = peak * (1 / kLargestCode);
+  const bool usable = peak > 1e-30f && peak < kInfinity;
+  const Vec inverse = splat(kLargestCode / peak);
+  TRUESTEP_UNROLL for (int i = 0; i < kCount; ++i) {
+    // Adding 1.5 * 2^23 rounds to an integer.
+    const Vec rounded = usable ? fma(x[i], inverse, splat(0x1.8p23f)) - 0x1.8p23f : Vec{};
+    store_bytes(out.codes + i * kWidth, __builtin_convertvector(rounded, Ints));
+    sums[i % kPanelVecs] += rounded;
+  }
+  sum_across<13>(sums);  // leaves apart the first two inputs of each quad and the last two
+  const int low = sums[0][0], high = sums[0][2];
+  out.scale = scale;
+  out.start = kWideSums ? -Bias * (low + high) : (-Bias * low & 0xffff) | -Bias * high << 16;
+  if (Quartets) out.start = -Bias * (low + high);  // it joins these sums after they are widened
+  out.total = scale * (low + high);
+}
+
+template <int Group, bool Quartets, int Bias>
+void round_inputs(const Matrix& weight, const float* row, std::byte* packed, size_t stride) {
+  const int32_t* const order = weight.order;
+  const float* const scales = weight.input_scales;
+  for (int first = 0, inputs = weight.inputs; first < inputs; first += Group, packed += stride) {
+    const float* from = row + first;
+    alignas(64) float gathered[Group];
+    if (order || first + Group > inputs) {
+      _Pragma("GCC unroll 1") for (int i = 0; i < Group; ++i) {
+        const int input = first + i >= inputs ? -1 : order ? order[first + i] : first + i;
+        gathered[i] = input < 0 ? 0 : scales ? row[input] * scales[input] : row[input];
       }
-      Vec scales[kColumns];
-      TRUESTEP_UNROLL for (int c = 0; c < kColumns; ++c) scales[c] =
-          read_scales(weight, panel(c), group, lane(c));
-      tile.each([&](Vec& sum, int row, int i) {
-        const Ints whole = dots[row][i / kWidth];
-        const Vec dot = __builtin_convertvector(Nibbles ? widen_nibble_sums(whole) : whole, Vec);
-        sum = fma(dot, scales[i / kWidth] * inputs[row].scale, sum);
-      });
-      if (!weight.offsets_at) continue;
-      tile.each([&](Vec& sum, int row, int i) {
-        sum = fma(read_offsets(weight, panel(i / kWidth), group, lane(i / kWidth)), splat(inputs[row].total),
-                  sum);
-      });
+      from = gathered;
+    } else if (scales) {
+      for (int i = 0; i < Group; i += kWidth) store(gathered + i, load(from + i) * load(scales + first + i));
+      from = gathered;
+    }
+    round_group<Group, Quartets, Bias>(from, *reinterpret_cast<InputGroup<Group>*>(packed));
+  }
+}
+
+// One group of some vectors of outputs, unpacked.
+template <class F, int Columns>
+struct HeldGroup {
+  static constexpr int kQuads = F::kGroup / 4;
+  using Inputs = InputGroup<F::kGroup>;
+
+  Bits codes[Columns][kQuads];
+  Vec scales[Columns], offsets[Columns];
+
+  TRUESTEP_INLINE void read(int column, Block block, unsigned group) {
+    TRUESTEP_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
+      codes[column][quad] = F::codes(block, group, quad) ^ (F::kBits == 8 ? kByteBias * 0x01010101u : 0);
+    }
+    scales[column] = F::scale(block, group);
+    if constexpr (F::kOffsets) {
+      offsets[column] = F::offset(block, group);
+      constexpr float kMoved = F::kBits == 8 ? 0 : kBias<F> - F::kZero;
+      if (kMoved != 0) offsets[column] = fma(scales[column], splat(kMoved), offsets[column]);
     }
   }
 
-  static float value(const Matrix& weight, const std::byte* panel, int k, int lane) {
-    const int first = lane - lane % kWidth, own = lane % kWidth, group = k / weight.group;
-    const uint32_t word = read(panel + weight.codes_at + k / 8 * kOctetBytes, k / 4 % 2, first)[own];
-    const int code = static_cast<int8_t>(word >> k % 4 * 8) - (Nibbles ? 8 : 0);
-    const float scaled = code * read_scales(weight, panel, group, first)[own];
-    return weight.offsets_at ? scaled + read_offsets(weight, panel, group, first)[own] : scaled;
+  template <int Rows>
+  TRUESTEP_INLINE void dots(const Inputs* x, Ints (&sums)[Rows][Columns]) const {
+    const auto each = [](auto visit) __attribute__((always_inline)) {
+      TRUESTEP_UNROLL for (int row = 0; row < Rows; ++row) {
+        TRUESTEP_UNROLL for (int c = 0; c < Columns; ++c) visit(row, c);
+      }
+    };
+    each([&](int row, int c) { sums[row][c] = Ints{} + (kBias<F> ? x[row].start : 0); });
+#ifdef TRUESTEP_DOTS_TWO_ROWS
+    if constexpr (Rows == 2) {
+      TRUESTEP_UNROLL for (int c = 0; c < Columns; ++c)
+          dot_two_rows(sums[0][c], sums[1][c], codes[c], x[0].codes, x[1].codes);
+      return;
+    }
+#endif
+    if constexpr (F::kBits == 8 && !kWideSums) {
+      TRUESTEP_UNROLL for (int quad = 0; quad < kQuads; quad += 2) {
+        each([&](int row, int c) {
+          const Ints first = dot(Ints{}, codes[c][quad], x[row].codes, quad);
+          sums[row][c] += widen(dot(first, codes[c][quad + 1], x[row].codes, quad + 1));
+        });
+      }
+    } else {
+      TRUESTEP_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
+        each([&](int row, int c) { sums[row][c] = dot(sums[row][c], codes[c][quad], x[row].codes, quad); });
+      }
+      each([&](int row, int c) { sums[row][c] = widen(sums[row][c]); });
+    }
+  }
+
+  template <int Rows>
+  TRUESTEP_INLINE void add(const Inputs* __restrict x, float* __restrict sums) const {
+    Ints whole[Rows][Columns];
+    dots(x, whole);
+    TRUESTEP_UNROLL for (int row = 0; row < Rows; ++row) {
+      TRUESTEP_UNROLL for (int c = 0; c < Columns; ++c) {
+        float* const at = sums + row * kProductOutputs + c * kWidth;
+        Vec sum = fma(__builtin_convertvector(whole[row][c], Vec), scales[c] * x[row].scale, load(at));
+        if constexpr (F::kOffsets) sum = fma(offsets[c], splat(x[row].total), sum);
+        store(at, sum);
+      }
+    }
   }
 };
+
+// Adds the product's inputs to one tile's sums, for vectors [first, last) of its outputs.
+template <class F, int Columns>
+__attribute__((noinline)) void multiply_columns(const Product& product, unsigned first, unsigned last,
+                                                const std::byte* packed, int rows, const std::byte* next,
+                                                float* sums) {
+  const Matrix weight = *product.weight;
+  const unsigned block_groups = weight.block_inputs / F::kGroup,
+                 first_group = product.first_input / F::kGroup;
+  const int step = ceil_div(weight.block_bytes, block_groups);
+  const auto* x = reinterpret_cast<const InputGroup<F::kGroup>*>(packed) + first_group * rows;
+  const std::byte* block = weight.block(product.first_panel, product.first_input);
+  unsigned group = first_group % block_groups;
+  for (int left = ceil_div(product.last_input, F::kGroup) - first_group; left;
+       --left, x += rows, next += step) {
+    for (unsigned column = first; column < last; column += Columns) {
+      HeldGroup<F, Columns> held;
+      TRUESTEP_UNROLL for (unsigned c = 0; c < Columns; ++c) {
+        const size_t panel = (column + c) / kPanelVecs * weight.panel_bytes;
+        const int lane = (column + c) % kPanelVecs * kWidth;
+        for (int line = 0; lane == 0 && line < step; line += 64)
+          __builtin_prefetch(next + panel + line, 0, 2);
+        held.read(c, {block + panel, lane, weight.half_scales}, group);
+      }
+      int row = 0;
+      if constexpr (kRowsAtOnce > 1) {
+        for (; row + kRowsAtOnce <= rows; row += kRowsAtOnce) {
+          held.template add<kRowsAtOnce>(x + row, sums + row * kProductOutputs + column * kWidth);
+        }
+      }
+      _Pragma("GCC unroll 1") for (; row < rows; ++row) {
+        held.template add<1>(x + row, sums + row * kProductOutputs + column * kWidth);
+      }
+    }
+    if (++group == block_groups) group = 0, block += weight.block_bytes;
+  }
+}
+
+template <class F>
+void multiply_codes(const Product& product) {
+  const int columns = product.panels * kPanelVecs, whole = columns - columns % kHeldColumns;
+  float* sums = product.sums;
+  for (int tile = product.first_tile; tile < product.last_tile; ++tile) {
+    const int rows = product.tiling.height(tile);
+    const std::byte* packed = product.packed + product.tiling.first_row(tile) * product.packed_row_bytes;
+    if (product.first_input == 0) std::memset(sums, 0, rows * kProductOutputs * sizeof(float));
+    multiply_columns<F, kHeldColumns>(product, 0, whole, packed, rows, product.next, sums);
+    if constexpr (kPanelVecs % kHeldColumns != 0) {
+      if (whole < columns) multiply_columns<F, 1>(product, whole, columns, packed, rows, product.next, sums);
+    }
+    sums += rows * kProductOutputs;
+  }
+}
+
+template <class F>
+void unpack_codes(const Matrix& weight, int row, float* out) {
+  const int own = row % kWidth;
+  for (int first = 0; first < weight.inputs; first += F::kGroup) {
+    const Block block{weight.block(row / kLanes, first), row % kLanes - own, weight.half_scales};
+    const int group = first % weight.block_inputs / F::kGroup;
+    const float scale = F::scale(block, group)[own];
+    uint32_t word = 0;
+    for (int i = 0; i < min(F::kGroup, weight.inputs - first); ++i, word >>= 8) {
+      if (i % 4 == 0) word = F::codes(block, group, i / 4)[own];
+      float value = (static_cast<int8_t>(word) - F::kZero) * scale;
+      if constexpr (F::kOffsets) value += F::offset(block, group)[own];
+      const int input = weight.order ? weight.order[first + i] : first + i;
+      out[input] = weight.input_scales ? value * weight.input_scales[input] : value;
+    }
+  }
+}
+
+template <class F>
+constexpr WeightFormat quantized_format(const char* name) {
+  return {name,
+          kQuantizedTileRows,
+          F::kGroup,
+          sizeof(InputGroup<F::kGroup>),
+          round_inputs<F::kGroup, F::kBits == 8, kBias<F>>,
+          multiply_codes<F>,
+          unpack_codes<F>};
+}
 
 }  // namespace truestep::TRUESTEP_ISA

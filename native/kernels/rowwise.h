@@ -4,6 +4,15 @@
 
 namespace truestep::TRUESTEP_ISA {
 
+inline void add(const float* x, const float* y, const float* z, int width, float* out) {
+  for (int i = 0; i < width; i += kWidth) {
+    Vec sum = load_up_to(x + i, width - i);
+    if (y) sum += load_up_to(y + i, width - i);
+    if (z) sum += load_up_to(z + i, width - i);
+    store_up_to(out + i, width - i, sum);
+  }
+}
+
 inline void rms_norm(const float* x, const float* weight, int width, float eps, float* out) {
   Lanes squares;
   for_lanes(width, [&](int part, int i) {
@@ -69,6 +78,8 @@ inline void activate(Activation function, const float* x, const float* times, in
       return apply([](Vec v) { return max(Vec{}, v); });
     case Activation::kSigmoid:
       return apply([](Vec v) { return 1.0f / (1.0f + exp(-v)); });
+    case Activation::kNone:
+      return apply([](Vec v) { return v; });
   }
 }
 
@@ -109,6 +120,18 @@ inline float maximum(const float* x, int count) {
     peaks.parts[part] = max(load_up_to(x + i, count - i, -kInfinity), peaks.parts[part]);
   });
   return peaks.largest();
+}
+
+inline int find_above(const float* x, int first, int count, float threshold) {
+  constexpr int kRun = 4 * kLanes;
+  for (; first + kRun <= count; first += kRun) {
+    Lanes peaks(-kInfinity);
+    for_lanes(kRun,
+              [&](int part, int i) { peaks.parts[part] = max(load(x + first + i), peaks.parts[part]); });
+    if (peaks.largest() > threshold) break;
+  }
+  while (first < count && !(x[first] > threshold)) ++first;
+  return first;
 }
 
 inline int count_above(const float* x, int count, float threshold) {

@@ -107,16 +107,13 @@ TRUESTEP_INLINE void for_panels(int first, int last, Run run) {
   if constexpr (Panels > 1) for_panels<Panels / 2>(first, last, run);
 }
 
-// Lays rows out as [width / 16][rows][16], so that a tile reads one stream at fixed offsets.
-template <class Row>
-TRUESTEP_INLINE void pack_rows(int rows, int width, float scale, float* packed, Row row_at) {
-  for (int row = 0; row < rows; ++row) {
-    const float* from = row_at(row);
-    for_lanes(width, [&](int part, int i) {
-      float* to = packed + (i / kLanes * rows + row) * kLanes + part * kWidth;
-      store(to, load_up_to(from + i, width - i) * scale);
-    });
-  }
+// Writes a row in runs of 16, `stride` floats apart. A tile's rows are so interleaved, [width /
+// 16][rows][16], that it reads one stream at fixed offsets.
+__attribute__((noinline)) inline void pack_row(const float* row, int width, float scale, float* packed,
+                                               size_t stride) {
+  for_lanes(width, [&](int part, int i) {
+    store(packed + i / kLanes * stride + part * kWidth, load_up_to(row + i, width - i) * scale);
+  });
 }
 
 }  // namespace truestep::TRUESTEP_ISA

@@ -35,17 +35,32 @@ TRUESTEP_INLINE V load(const void* from) {
 
 TRUESTEP_INLINE void store(float* to, Vec x) { std::memcpy(to, &x, sizeof x); }
 
-// Tails go through the same vector arithmetic as bodies. `count` may be anything, even negative.
-TRUESTEP_INLINE Vec load_up_to(const float* from, int count, float padding = 0) {
-  if (count >= kWidth) return load(from);
+// Out of line, as tails are rare and would be most of the code to compile.
+__attribute__((noinline, cold)) inline Vec load_tail(const float* from, int count, float padding) {
   Vec x = splat(padding);
   if (count > 0) std::memcpy(&x, from, count * sizeof(float));
   return x;
 }
 
-TRUESTEP_INLINE void store_up_to(float* to, int count, Vec x) {
-  if (count >= kWidth) return store(to, x);
+__attribute__((noinline, cold)) inline void store_tail(float* to, int count, Vec x) {
   if (count > 0) std::memcpy(to, &x, count * sizeof(float));
+}
+
+// Tails go through the same vector arithmetic as bodies. `count` may be anything, even negative.
+TRUESTEP_INLINE Vec load_up_to(const float* from, int count, float padding = 0) {
+  return count >= kWidth ? load(from) : load_tail(from, count, padding);
+}
+
+TRUESTEP_INLINE void store_up_to(float* to, int count, Vec x) {
+  count >= kWidth ? store(to, x) : store_tail(to, count, x);
+}
+
+// Each lane takes the value of lane ^ Mask.
+template <int Mask, class V>
+TRUESTEP_INLINE V swap_lanes(V x) {
+  V other{};
+  TRUESTEP_UNROLL for (int lane = 0; lane < kWidth; ++lane) other[lane] = x[lane ^ Mask];
+  return other;
 }
 
 // Sixteen virtual lanes, so that a reduction takes the same order at any vector width.

@@ -1,15 +1,20 @@
+// Armv8.2 with sdot.
 #pragma once
 
 #include <arm_neon.h>
 
 #include <cstdint>
 
-namespace truestep::neon {
+namespace truestep::TRUESTEP_ISA {
 
 constexpr int kWidth = 4;
 // Of 32 registers, a tile of 6 rows x 4 vectors leaves 8 for weights and broadcast inputs.
 constexpr int kAccumulators = 24;
 constexpr int kTileRows = 6;
+constexpr int kHeldColumns = 2;
+constexpr int kRowsAtOnce = 2;
+constexpr int kByteBias = 0;
+constexpr bool kWideSums = true;
 
 using Vec = float __attribute__((vector_size(16)));
 using Bits = uint32_t __attribute__((vector_size(16)));
@@ -25,17 +30,31 @@ inline void store_halves(uint16_t* to, Vec x) {
   vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32((float32x4_t)x)));
 }
 
-constexpr int kByteBias = 0;
-
-inline Ints dot_nibbles(Ints sums, Bits weights, Bits inputs) {
-  return (Ints)vdotq_s32((int32x4_t)sums, (int8x16_t)weights, (int8x16_t)inputs);
+inline void store_bytes(int8_t* to, Ints x) {
+  const int16x4_t shorts = vmovn_s32((int32x4_t)x);
+  const int32_t word = vget_lane_s32(vreinterpret_s32_s8(vmovn_s16(vcombine_s16(shorts, shorts))), 0);
+  __builtin_memcpy(to, &word, 4);
 }
 
-inline Ints dot_bytes(Ints sums, Bits low, Bits low_inputs, Bits high, Bits high_inputs) {
-  return dot_nibbles(dot_nibbles(sums, low, low_inputs), high, high_inputs);
+inline Bits look_up(const int8_t* table, Bits indices) {
+  return (Bits)vqtbl1q_s8(vld1q_s8(table), (uint8x16_t)indices);
 }
 
-constexpr int32_t kStartMask = -1;
-inline Ints widen_nibble_sums(Ints sums) { return sums; }
+// By lane, so that one load serves four quads. The lane must be a literal; unrolling removes the switch.
+inline Ints dot(Ints sums, Bits codes, const int8_t* inputs, int quad) {
+  const int8x16_t quads = vld1q_s8(inputs + quad / 4 * 16);
+  switch (quad % 4) {
+    case 0:
+      return (Ints)vdotq_laneq_s32((int32x4_t)sums, (int8x16_t)codes, quads, 0);
+    case 1:
+      return (Ints)vdotq_laneq_s32((int32x4_t)sums, (int8x16_t)codes, quads, 1);
+    case 2:
+      return (Ints)vdotq_laneq_s32((int32x4_t)sums, (int8x16_t)codes, quads, 2);
+    default:
+      return (Ints)vdotq_laneq_s32((int32x4_t)sums, (int8x16_t)codes, quads, 3);
+  }
+}
 
-}  // namespace truestep::neon
+inline Ints widen(Ints sums) { return sums; }
+
+}  // namespace truestep::TRUESTEP_ISA

@@ -1,14 +1,17 @@
-// Plain C++ for any CPU, and the reference that every other instruction set must equal.
+// Plain C++ for any CPU, and the reference that every other instruction set must equal. It also says what
+// such a header defines.
 #pragma once
 
 #include <bit>
 #include <cstdint>
 
-namespace truestep::portable {
+namespace truestep::TRUESTEP_ISA {
 
 constexpr int kWidth = 4;
-constexpr int kAccumulators = 16;
-constexpr int kTileRows = 4;
+constexpr int kAccumulators = 8;  // vectors of float sums that stay in registers
+constexpr int kTileRows = 2;
+constexpr int kHeldColumns = 1;  // vectors of outputs whose codes, eight vectors each, stay in registers
+constexpr int kRowsAtOnce = 1;   // whose integer sums are interleaved, to hide their latency
 
 using Vec = float __attribute__((vector_size(16)));
 using Bits = uint32_t __attribute__((vector_size(16)));
@@ -36,7 +39,7 @@ inline uint16_t to_half(float x) {
   return sign | (bits - (112u << 23) + 0xfff + (bits >> 13 & 1)) >> 13;  // ties go to even
 }
 
-inline Vec load_halves(const uint16_t* from) {
+__attribute__((noinline)) inline Vec load_halves(const uint16_t* from) {
   return Vec{from_half(from[0]), from_half(from[1]), from_half(from[2]), from_half(from[3])};
 }
 
@@ -44,23 +47,32 @@ inline void store_halves(uint16_t* to, Vec x) {
   for (int lane = 0; lane < kWidth; ++lane) to[lane] = to_half(x[lane]);
 }
 
-// To each lane, the dot functions add products of a signed input byte and a weight. dot_nibbles adds four,
-// with weights from 0 to 15. dot_bytes adds eight, with signed bytes plus kByteBias, and inputs under
-// quartet_peak.
+// The values fit.
+inline void store_bytes(int8_t* to, Ints x) {
+  for (int lane = 0; lane < kWidth; ++lane) to[lane] = x[lane];
+}
+
+// Replaces each byte, which is below 16, by that entry of the table.
+__attribute__((noinline)) inline Bits look_up(const int8_t* table, Bits indices) {
+  Bits found{};
+  for (int i = 0; i < 4 * kWidth; ++i) {
+    found[i / 4] |= uint32_t{static_cast<uint8_t>(table[indices[i / 4] >> i % 4 * 8 & 15])} << i % 4 * 8;
+  }
+  return found;
+}
+
+// 128 where `dot` takes its codes as unsigned, so that signed bytes need it added.
 constexpr int kByteBias = 0;
 
-inline Ints dot_nibbles(Ints sums, Bits weights, Bits inputs) {
-  for (int shift = 0; shift < 32; shift += 8)
-    sums += ((Ints)(weights << shift) >> 24) * ((Ints)(inputs << shift) >> 24);
+// If not, a lane holds two sums of 16 bits, of its first two products and of its last two, until `widen`.
+constexpr bool kWideSums = true;
+
+// Adds to each lane the products of its four codes with inputs 4 * quad to 4 * quad + 3.
+__attribute__((noinline)) inline Ints dot(Ints sums, Bits codes, const int8_t* inputs, int quad) {
+  for (int i = 0; i < 4; ++i) sums += ((Ints)(codes << (24 - 8 * i)) >> 24) * int32_t{inputs[4 * quad + i]};
   return sums;
 }
 
-inline Ints dot_bytes(Ints sums, Bits low, Bits low_inputs, Bits high, Bits high_inputs) {
-  return dot_nibbles(dot_nibbles(sums, low, low_inputs), high, high_inputs);
-}
+inline Ints widen(Ints sums) { return sums; }
 
-// Sums from dot_nibbles begin as their start under this mask, and are whole only once they are widened.
-constexpr int32_t kStartMask = -1;
-inline Ints widen_nibble_sums(Ints sums) { return sums; }
-
-}  // namespace truestep::portable
+}  // namespace truestep::TRUESTEP_ISA

@@ -25,7 +25,7 @@ BackendName = Literal["auto", "native", "eager", "cuda"]
 FloatType = Literal["auto", "bfloat16", "float16", "float32"]
 AttentionBackend = Literal["auto", "triton", "sdpa"]
 Quantization = Literal["none", "int8", "int4"]
-IsaName = Literal["auto", "avx512", "avx2", "neon", "portable"]
+IsaName = Literal["auto", "avx512", "avx512bw", "avxvnni", "avx2", "i8mm", "neon", "portable"]
 
 
 def setting(default: Any, help: str) -> Any:

@@ -14,7 +14,15 @@ from safetensors.torch import load_file
 from tests.checkpoints.editing import edit_tensors
 
 # The package cannot quantise to these, so they are random but for these float16 factors, by offset.
-K_FACTORS = {"Q4_K": {0: 2e-4, 2: 1.5e-3}, "Q5_K": {0: 1e-4, 2: 1.5e-3}, "Q6_K": {208: 5e-5}}
+K_FACTORS = {
+    "Q2_K": {80: 4e-3, 82: 6e-3},
+    "Q3_K": {108: 1e-3},
+    "Q4_K": {0: 2e-4, 2: 1.5e-3},
+    "Q5_K": {0: 1e-4, 2: 1.5e-3},
+    "Q6_K": {208: 5e-5},
+    "IQ4_NL": {0: 7e-4},
+    "IQ4_XS": {0: 4e-5},
+}
 VOCABULARY = {
     "model": "gpt2",
     "pre": "gpt-2",
@@ -29,7 +37,8 @@ def encode(values: np.ndarray, type_name: str) -> np.ndarray:
     if type_name not in K_FACTORS:
         return gguf.quantize(values, kind).view(np.uint8)
     random = np.random.default_rng(values.view(np.uint32)[0, 0])
-    blocks = random.integers(0, 256, (values.size // 256, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8)
+    weights, size = gguf.GGML_QUANT_SIZES[kind]
+    blocks = random.integers(0, 256, (values.size // weights, size), np.uint8)
     for at, size in K_FACTORS[type_name].items():
         factors = size * random.uniform(0.8, 1.2, (len(blocks), 1))
         blocks[:, at : at + 2] = factors.astype(np.float16).view(np.uint8)

@@ -1,6 +1,5 @@
 """GGUF files: their tensors, their names on the hub, and what is refused."""
 
-import logging
 import shutil
 
 import huggingface_hub
@@ -10,9 +9,9 @@ import pytest
 from tests.checkpoints.editing import assert_same_values, load
 from tests.checkpoints.gguf_files import VOCABULARY, save_gguf
 from truestep.checkpoints.checkpoint import Checkpoint
-from truestep.checkpoints.gguf.blocks import BLOCK_FORMATS
 from truestep.checkpoints.rounding import Rounding
 from truestep.errors import CheckpointError, ConfigError
+from truestep.ops.formats import BLOCK_FORMATS
 
 
 @pytest.fixture
@@ -21,10 +20,8 @@ def path(wide, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["F32", "F16", "BF16", *BLOCK_FORMATS])
-def test_values_are_exact_and_growth_is_logged(wide, tmp_path, odd_spans, caplog, kind):
-    with caplog.at_level(logging.INFO, "truestep"):
-        assert_same_values(*save_gguf(wide, tmp_path, {"*": kind}))
-    assert (f"{kind} is widened" in caplog.text) == (kind not in ("F32", "F16", "BF16", "Q8_0", "Q4_0"))
+def test_values_are_exact(wide, tmp_path, odd_spans, kind):
+    assert_same_values(*save_gguf(wide, tmp_path, {"*": kind}))
 
 
 def test_end_tokens(wide, tmp_path):

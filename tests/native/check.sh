@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Builds kernel_check.cpp for this CPU under ASan and UBSan, and for the other architecture under emulation,
 # and requires every instruction set to print the same hash. It needs cmake, qemu-user, a cross compiler, and
-# SIMDe's headers where the CPU lacks AVX-512.
+# SIMDe's headers, for the x86 instructions that this CPU lacks.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 
@@ -13,8 +13,7 @@ build() {
 }
 
 other=$([[ $(uname -m) == x86_64 ]] && echo aarch64 || echo x86_64)
-emulate=$([[ $other == aarch64 ]] && ! grep -qw avx512_vnni /proc/cpuinfo && echo ON || echo OFF)
-build sanitized -DTRUESTEP_EMULATE_AVX512="$emulate" \
+build sanitized -DTRUESTEP_EMULATE=ON \
   -DCMAKE_CXX_FLAGS="-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
 build "$other" -DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR="$other" \
   -DCMAKE_CXX_COMPILER="$other-linux-gnu-g++" -DCMAKE_EXE_LINKER_FLAGS=-static

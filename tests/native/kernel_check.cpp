@@ -16,24 +16,37 @@ namespace {
 
 // Heap buffers of exactly the promised sizes, so that AddressSanitizer sees any overrun.
 struct Block {
-  Block(int rows, int width, int slack = 0) : values(size_t(rows) * (width + slack)) {
-    view = {values.data(), width + slack, rows, width};
-  }
+  Block(int rows, int width) : values(size_t(rows) * width), view{values.data(), width, rows, width} {}
   std::vector<float> values;
   Rows view;
 };
 
+// Of a block, for one output. Bytes [first_code, last_code) may hold anything.
+struct Layout {
+  int inputs, bytes, first_code, last_code;
+};
+
+const std::map<std::string, Layout> kBlockLayouts = {
+    {"Q8_0", {32, 34, 2, 34}},    {"Q4_0", {32, 18, 2, 18}},    {"Q4_1", {32, 20, 4, 20}},
+    {"Q5_0", {32, 22, 2, 22}},    {"Q5_1", {32, 24, 4, 24}},    {"Q2_K", {256, 84, 0, 80}},
+    {"Q3_K", {256, 110, 0, 108}}, {"Q4_K", {256, 144, 4, 144}}, {"Q5_K", {256, 176, 4, 176}},
+    {"Q6_K", {256, 210, 0, 208}}, {"IQ4_NL", {32, 18, 2, 18}},  {"IQ4_XS", {256, 136, 2, 136}},
+    {"MXFP4", {32, 17, 1, 17}}};
+
 class Check {
  public:
-  Check(const Kernels& kernels, int threads) : machine_(kernels, threads) {}
+  Check(const Tier& tier, std::vector<Domain> domains) : machine_(tier, std::move(domains)) {}
 
   uint64_t run() {
-    for (Format format :
-         {Format::kFloat32, Format::kFloat16, Format::kBfloat16, Format::kInt8, Format::kInt4}) {
-      for (int rows = 1; rows <= 26; ++rows) check_linear(format, rows);
+    for (const char* name : {"float32", "float16", "bfloat16"}) {
+      for (int rows = 1; rows <= 26; ++rows) check_linear(name, rows, 150);
+      check_linear(name, 70, 700);
     }
-    for (Format format : {Format::kFloat32, Format::kFloat16}) {
-      for (int rows : {1, 2, 5, 13}) check_attention(format, rows);
+    for (const WeightFormat* format = machine_.quantized; format->name; ++format) {
+      for (int rows : {1, 2, 3, 4, 7, 8, 50}) check_linear(format->name, rows, 150);
+    }
+    for (CacheType type : {CacheType::kFloat32, CacheType::kFloat16}) {
+      for (int rows : {1, 2, 5, 13}) check_attention(type, rows);
     }
     for (int width : {2, 14, 16, 38, 100}) check_rowwise(width);
     for (int rows : {1, 3, 20}) check_experts(rows), check_delta_net(rows);
@@ -45,8 +58,8 @@ class Check {
   int below(int limit) { return random_() % limit; }
   float real() { return (below(1 << 20) - (1 << 19)) * 0x1p-18f; }
 
-  Block reals(int rows, int width, int slack = 0) {
-    Block block(rows, width, slack);
+  Block reals(int rows, int width) {
+    Block block(rows, width);
     for (float& value : block.values) value = real();
     return block;
   }
@@ -65,58 +78,72 @@ class Check {
     }
   }
 
-  // Any 16 bits with this one clear are a finite half, a small bfloat16, or half of a small float.
-  void fill_finite(std::byte* data, size_t bytes) {
-    for (size_t i = 0; i < bytes; i += 2) {
-      const uint16_t bits = (random_() & 0x83ff) | 0x3c00;
-      std::memcpy(data + i, &bits, 2);
-    }
+  // Every byte is from 0x20 to 0x3f, or that with its top bit set, so any field is a small finite float.
+  void fill_finite(std::span<std::byte> bytes) {
+    for (std::byte& byte : bytes) byte = std::byte((random_() & 0x9f) | 0x20);
   }
 
-  Matrix matrix(Format format, int outputs, int inputs, bool saturating) {
-    Matrix weight{nullptr, format, outputs, inputs, 0};
-    weight.panel_bytes = kLanes * round_up(inputs, kLanes) * (format == Format::kFloat32 ? 4 : 2);
-    if (format == Format::kInt8 || format == Format::kInt4) {
-      weight.group = 16 << below(3), weight.half_scales = below(2);
-      const int groups = ceil_div(inputs, weight.group);
-      weight.codes_at = round_up(kLanes * groups * (weight.half_scales ? 2 : 4), 64);
-      if (below(2)) weight.offsets_at = weight.codes_at, weight.codes_at += kLanes * groups * 4;
-      weight.panel_bytes =
-          weight.codes_at + kLanes * groups * weight.group / (format == Format::kInt4 ? 2 : 1);
+  Matrix matrix(std::string name, int outputs, int inputs, bool saturating) {
+    Matrix weight{nullptr, machine_.format(name), outputs, inputs, 0, kLanes, 0};
+    Layout layout{kLanes, name == "float32" ? 64 : 32, 0, 0};
+    if (name.starts_with("int")) {
+      const int group = weight.format->group_inputs == 16 ? 16 : 32 * (1 + below(3));
+      weight.half_scales = below(2);
+      const int codes_at = (weight.half_scales ? 2 : 4) + (name.ends_with("offsets") ? 4 : 0);
+      const int bytes = codes_at + group / (name.starts_with("int4") ? 2 : 1);
+      layout = {group, bytes, codes_at, bytes};
       std::vector<int32_t>& order = orders_.emplace_back(inputs);
       std::iota(order.rbegin(), order.rend(), 0);
       if (below(2)) weight.order = order.data();
+      if (below(2)) weight.input_scales = scales_.emplace_back(reals(1, inputs)).view.data;
+    } else if (kBlockLayouts.contains(name)) {
+      layout = kBlockLayouts.at(name);
     }
-    std::vector<std::byte>& panels =
-        panels_.emplace_back(round_up(outputs, kStrip) / kLanes * weight.panel_bytes);
-    fill_finite(panels.data(), panels.size());
-    for (size_t i = 0; weight.group && i < panels.size(); ++i) {
-      const int extreme = format == Format::kInt8 ? 0x80 : 0xff;
-      if (i % weight.panel_bytes >= weight.codes_at) panels[i] = std::byte(saturating ? extreme : below(256));
+    weight.block_inputs = layout.inputs, weight.block_bytes = kLanes * layout.bytes;
+    weight.panel_bytes = size_t(ceil_div(inputs, layout.inputs)) * weight.block_bytes;
+    std::vector<std::byte>& panels = panels_.emplace_back(weight.panels() * weight.panel_bytes);
+    fill_finite(panels);
+    const int extremes[] = {0, 0x7f, 0x80, 0xff};
+    for (size_t i = 0; i < panels.size(); ++i) {
+      const int at = i % weight.block_bytes / kLanes;
+      if (at < layout.first_code || at >= layout.last_code) continue;
+      panels[i] = std::byte(saturating ? extremes[i % kProductOutputs / 4 % 4] : below(256));
+    }
+    if (name == "MXFP4") {
+      for (size_t i = 0; i < panels.size(); i += weight.block_bytes)
+        std::fill_n(&panels[i], kLanes, std::byte(120 + below(9)));
     }
     weight.data = panels.data();
     return weight;
   }
 
-  void check_linear(Format format, int rows) {
-    const int outputs = 1 + below(150), inputs = 1 + below(150);
+  void check_linear(const std::string& name, int rows, int most_inputs) {
+    const int outputs = 1 + below(rows > 26 ? 40 : 150);
+    const int inputs = kBlockLayouts.contains(name) ? 256 : 1 + below(most_inputs);
     const bool saturating = rows % 4 == 0;
-    const Matrix weight = matrix(format, outputs, inputs, saturating);
-    Block x = reals(rows, inputs), add = reals(rows, outputs, kStrip), out(rows, outputs, kStrip);
+    const Matrix weight = matrix(name, outputs, inputs, saturating);
+    Block x = reals(rows, inputs), add = reals(rows, outputs), out(rows, outputs);
     if (saturating) std::fill(x.values.begin(), x.values.end(), rows % 8 ? 3.0f : -3.0f);
-    const Block bias = reals(1, outputs, kStrip);
+    const Block bias = reals(1, outputs), norm = reals(1, inputs);
     const Adapters none;
-    linear(machine_, {Linear{{weight}, bias.view.data, &none}, x.view, nullptr, add.view, out.view});
+    const Linear layer{{weight}, bias.view.data, &none};
+    if (outputs % 2 == 0) {
+      const Block gated(rows, outputs / 2);
+      linear(machine_,
+             {layer, x.view, nullptr, {}, gated.view, {norm.view.data, 1e-5f}, Activation::kSilu, true});
+      absorb(gated.view);
+    }
+    linear(machine_, {layer, x.view, nullptr, add.view, out.view});
     absorb(out.view);
     const int32_t token = below(outputs);
     embed(machine_, weight, &token, x.view.slice(0, 1));
     absorb(x.view);
   }
 
-  void check_attention(Format format, int rows) {
+  void check_attention(CacheType type, int rows) {
     const int dim = 8 * (1 + below(10)), kv_heads = 2, heads = kv_heads * (1 + below(4)), blocks = 20;
     const size_t block_bytes =
-        kv_heads * 2 * kLanes * round_up(dim, kLanes) * (format == Format::kFloat16 ? 2 : 4);
+        kv_heads * 2 * kLanes * round_up(dim, kLanes) * (type == CacheType::kFloat16 ? 2 : 4);
     std::vector<std::byte> pages(blocks * block_bytes, std::byte{0xff});  // stale NaNs
     std::vector<int32_t> table(blocks);
     std::iota(table.rbegin(), table.rend(), 0);
@@ -124,23 +151,23 @@ class Check {
     for (const Segment segment : {Segment{0, 254, 0, 0, 0}, Segment{0, rows, 254, 254, 0}}) {
       const Block q = reals(segment.rows, heads * dim), out(segment.rows, heads * dim);
       const Block k = reals(segment.rows, kv_heads * dim), v = reals(segment.rows, kv_heads * dim);
-      const CacheLayer cache{pages.data(), block_bytes, blocks, 1, format};
+      const CacheLayer cache{pages.data(), block_bytes, blocks, 1, type};
       attention(machine_, shape, cache, {&segment, 1}, table, q.view, k.view, v.view, out.view);
       absorb(out.view);
       if (segment.rows != rows) continue;
-      attention(machine_, {heads, kv_heads, dim, 0.3f, 0, false}, {nullptr, 0, 0, 0, format}, {&segment, 1},
-                {}, q.view, k.view, v.view, out.view);
+      attention(machine_, {heads, kv_heads, dim, 0.3f, 0, false}, {nullptr, 0, 0, 0, type}, {&segment, 1}, {},
+                q.view, k.view, v.view, out.view);
       absorb(out.view);
     }
   }
 
   void check_experts(int rows) {
-    constexpr int kWidth = 37, kInner = 21, kCount = 5;
+    constexpr int kWidth = 37, kInner = 32, kCount = 5;
     const Adapters none;
     Experts mixture{{}, {}, Activation::kSilu, 2, rows == 3};
-    for (int expert = 0; expert < kCount; ++expert) {  // one of each format
-      mixture.gate_up.push_back({{matrix(Format(expert), 2 * kInner, kWidth, false)}, nullptr, &none});
-      mixture.down.push_back({{matrix(Format(expert), kWidth, kInner, false)}, nullptr, &none});
+    for (const char* format : {"float32", "float16", "bfloat16", "int8", "int4"}) {
+      mixture.gate_up.push_back({{matrix(format, 2 * kInner, kWidth, false)}, nullptr, &none});
+      mixture.down.push_back({{matrix(format, kWidth, kInner, false)}, nullptr, &none});
     }
     const Block x = reals(rows, kWidth), logits = reals(rows, kCount), out(rows, kWidth);
     experts(machine_, mixture, x.view, logits.view, std::vector<int32_t>(rows).data(), x.view, out.view);
@@ -184,7 +211,7 @@ class Check {
 
   void check_readout() {
     constexpr int kRows = 3, kTop = 4;
-    const Matrix head = matrix(Format::kFloat16, 301, 9, false);
+    const Matrix head = matrix("float16", 301, 9, false);
     const Readout rows[kRows] = {{1, 300, 0.7f, kTop, 0, 0, 1, 0, 0, 0},
                                  {2, -1, 1, kTop, 0, 0, 1, 0, 0, 1},
                                  {3, -1, 1, kTop, 1.5f, 50, 0.9f, 0.001f, 0, 2}};
@@ -215,15 +242,16 @@ class Check {
   std::mt19937 random_{1};
   std::deque<std::vector<std::byte>> panels_;
   std::deque<std::vector<int32_t>> orders_;
+  std::deque<Block> scales_;
   uint64_t hash_ = 0xcbf29ce484222325;
 };
 
 }  // namespace
 
 int main() {
-  int threads = 1;
-  for (const Kernels* kernels : supported_kernels()) {
-    std::printf("%s %016llx\n", kernels->name,
-                static_cast<unsigned long long>(Check(*kernels, threads++).run()));
+  std::vector<Domain> domains;  // one more for each tier, on two nodes
+  for (const Tier& tier : supported_tiers()) {
+    domains.push_back({1 + int(domains.size()) % 2, int(domains.size()) / 2 % 2});
+    std::printf("%s %016llx\n", tier.name, static_cast<unsigned long long>(Check(tier, domains).run()));
   }
 }

@@ -22,7 +22,6 @@ from truestep.batch import ADJUSTMENT, SAMPLE
 from truestep.errors import CheckpointError, ConfigError
 from truestep.ops.native.backend import NativeBackend
 from truestep.ops.protocol import Attention, CacheSpec, Head, LowRank, Rope
-from truestep.ops.quantized import Quantized, quantize
 
 
 @pytest.mark.parametrize("dtype", WEIGHT_TYPES)
@@ -54,70 +53,6 @@ def test_linear_beyond_one_block_of_rows_or_inputs(dtype, rows, outputs, inputs)
     weight, x = normal(outputs, inputs).astype(dtype), normal(rows, inputs, seed=1)
     got = on_every_machine(lambda b: apply(b, x, lambda ops, rows: ops.linear(rows, matrix(b, weight))))
     assert_allclose(got, x @ weight.astype(np.float64).T, atol=1e-3)
-
-
-def rounded_to_bytes(x, block, bits):
-    padded = np.pad(x, ((0, 0), (0, -x.shape[1] % block))).reshape(len(x), -1, block).astype(np.float64)
-    scales = np.abs(padded).max(axis=2, keepdims=True) / 127
-    if bits == 8:  # inputs 0, 1, 4 and 5 of an octet must fit a byte together, and so must the others
-        quartets = np.abs(padded).reshape(len(x), -1, block // 8, 2, 2, 2).sum(axis=(3, 5))
-        scales = np.maximum(scales, quartets.max(axis=(2, 3))[..., None] / 253)
-    return (np.rint(padded / scales) * scales).reshape(len(x), -1)[:, : x.shape[1]]
-
-
-@pytest.mark.parametrize("bits", [4, 8])
-@pytest.mark.parametrize(("group", "fancy"), [(32, False), (16, False), (64, True)])
-def test_quantised_linear_at_every_row_count(bits, group, fancy):
-    outputs, inputs, rng = 83, 75, np.random.default_rng(bits + group)
-    groups, limit = -(-inputs // group), 2 ** (bits - 1)
-    weight = Quantized(
-        bits=bits,
-        group=group,
-        codes=rng.integers(-limit, limit, (outputs, groups * group), np.int8),
-        scales=(normal(outputs, groups) / limit).astype(np.float32 if fancy else np.float16),
-        offsets=normal(outputs, groups, seed=1) if fancy else None,
-        order=rng.permutation(inputs).astype(np.int32) if fancy else None,
-    )
-    x = normal(70, inputs)
-    # The largest products, on which an instruction that adds pairs in 16 bits could saturate.
-    weight.codes[0], weight.codes[1], x[0], x[1] = -limit, limit - 1, 3, -3
-    x[2] = np.resize([63.51, 63.51, 63.51, 63.51, 63.51, 62.47, 63.51, 62.47], inputs) / 32
-
-    def compute(backend):
-        packed = backend.quantized_matrix(
-            "matrix", (outputs, inputs), [weight[:7], weight[7:40], weight[40:]]
-        )
-        table = backend.compile(lambda ops: ops.embed(packed), None, None)
-        assert_array_equal(
-            table.run(make_batch(Chunk(list(range(outputs))))).hidden, weight.dequantize(inputs)
-        )
-        program = backend.compile(lambda ops: ops.linear(ops.inputs(inputs), packed), None, None)
-        whole = program.run(feed(x)).hidden
-        for count in range(1, 70):
-            assert_same_bits(program.run(feed(x[-count:])).hidden, whole[-count:])
-        for bad in (np.nan, np.inf):
-            assert not np.isfinite(
-                program.run(feed(np.where(np.arange(inputs) == 70, bad, x[:1]))).hidden
-            ).any()
-        return whole
-
-    order = weight.order if fancy else np.arange(inputs)
-    expected = rounded_to_bytes(x[:, order], min(group, 32), bits) @ weight.dequantize(inputs)[:, order].T
-    assert_allclose(on_every_machine(compute), expected, atol=2e-4)
-
-
-def test_stacked_formats_equal_their_parts(backend):
-    x, bias = normal(9, 40), normal(71)
-    parts = [
-        backend.quantized_matrix("a", (21, 40), [quantize(normal(21, 40), 4)]),
-        matrix(backend, normal(45, 40)),
-        backend.quantized_matrix("c", (5, 40), [quantize(normal(5, 40), 8)]),
-    ]
-    apart = np.hstack(
-        [apply(backend, x, lambda ops, rows, part=part: ops.linear(rows, part)) for part in parts]
-    )
-    stacked, shift = backend.stack("all", parts), backend.vector(bias)
-    assert_same_bits(apply(backend, x, lambda ops, rows: ops.linear(rows, stacked, shift)), apart + bias)
 
 
 def test_adapters_change_only_their_own_rows():

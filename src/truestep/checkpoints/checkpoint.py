@@ -62,8 +62,6 @@ class Checkpoint:
         self.eos_token_ids = self._read_eos_token_ids()
         if not source.on_hub:
             _ = self.tensors  # reading the headers is cheap, and finds a broken folder now
-        if gguf:
-            gguf.log_growth()
 
     @classmethod
     def open(

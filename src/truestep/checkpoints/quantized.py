@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from truestep.checkpoints.tensors import StoredTensor
-from truestep.ops.quantized import Quantized
+from truestep.ops.formats import BlockFormat, Blocks, QuantizedRows
 
 
 @dataclass(frozen=True)
@@ -31,10 +31,10 @@ class Scheme:
 class QuantizedTensor(StoredTensor, ABC):
     @property
     @abstractmethod
-    def scheme(self) -> Scheme: ...
+    def scheme(self) -> Scheme | BlockFormat: ...
 
     @abstractmethod
-    def quantized_groups(self) -> Iterator[Quantized]:
+    def quantized_groups(self) -> Iterator[QuantizedRows]:
         """The rows of each of `spans`."""
 
     @property
@@ -43,8 +43,21 @@ class QuantizedTensor(StoredTensor, ABC):
 
     @property
     def loaded_bytes(self) -> int:
-        groups = -(-math.prod(self.shape[1:]) // self.scheme.group)
-        return self.shape[0] * groups * self.scheme.group_bytes
+        scheme = self.scheme
+        return self._bytes_as(scheme) if isinstance(scheme, Scheme) else self.nbytes
+
+    @property
+    def widened_bytes(self) -> int:
+        scheme = self.scheme
+        return self._bytes_as(scheme if isinstance(scheme, Scheme) else _widened(scheme))
+
+    def _bytes_as(self, scheme: Scheme) -> int:
+        return self.shape[0] * -(-math.prod(self.shape[1:]) // scheme.group) * scheme.group_bytes
 
     def row_groups(self) -> Iterator[NDArray[Any]]:
         return (rows.dequantize(self.shape[1]) for rows in self.quantized_groups())
+
+
+def _widened(entry: BlockFormat) -> Scheme:
+    rows = Blocks(entry, np.zeros((1, entry.bytes), np.uint8)).widen()
+    return Scheme(rows.bits, rows.group, 2 if rows.scales.itemsize == 2 else 4, rows.offsets is not None)

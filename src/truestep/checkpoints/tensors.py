@@ -113,6 +113,11 @@ class StoredTensor:
         return self.nbytes
 
     @property
+    def widened_bytes(self) -> int:
+        """The same, in one that has no kernels for block formats."""
+        return self.loaded_bytes
+
+    @property
     def place(self) -> tuple[TensorFile, str, str, tuple[int, ...], int, int]:
         return self.file, self.name, self.type_name, self.shape, self.offset, self.nbytes
 

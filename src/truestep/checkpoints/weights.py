@@ -14,11 +14,11 @@ from truestep.checkpoints.naming import Selection, is_head
 from truestep.checkpoints.quantized import QuantizedTensor, Scheme
 from truestep.checkpoints.tensors import StoredTensor
 from truestep.errors import CheckpointError
+from truestep.ops.formats import BlockFormat, QuantizedRows, concatenate, widen
 from truestep.ops.protocol import Backend, Matrix, Vector
-from truestep.ops.quantized import Quantized
 from truestep.scores import Floats, Ints
 
-Group = TypeVar("Group", bound=NDArray[Any] | Quantized)
+Group = TypeVar("Group", bound=NDArray[Any] | QuantizedRows)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -181,10 +181,10 @@ class Weights:
         groups = (rows.reshape(-1, shape[1]) for site in sites for rows in self._floats(site, dtype))
         return self._backend.matrix(name, shape, dtype, groups)
 
-    def _codes(self, site: Site) -> Iterable[Quantized]:
+    def _codes(self, site: Site) -> Iterable[QuantizedRows]:
         assert isinstance(site.stored, QuantizedTensor)
         groups = self._counted(site.stored, site.stored.quantized_groups())
-        return groups if site.picks is None else [Quantized.concatenate(list(groups))[site.picks]]
+        return groups if site.picks is None else [concatenate(list(groups))[site.picks]]
 
     def _floats(self, site: Site, dtype: np.dtype[Any]) -> Iterable[NDArray[Any]]:
         groups = self._stream([site.stored], dtype)
@@ -221,8 +221,9 @@ class Weights:
             yield rows
 
 
-def _is_finite(rows: NDArray[Any] | Quantized) -> bool:
-    if isinstance(rows, Quantized):
+def _is_finite(rows: NDArray[Any] | QuantizedRows) -> bool:
+    if not isinstance(rows, np.ndarray):
+        rows = widen(rows)
         return _is_finite(rows.scales) and (rows.offsets is None or _is_finite(rows.offsets))
     # Inf is the exponent's bits alone. Integers are much faster than np.isfinite on 16-bit floats.
     word = f"u{rows.itemsize}"
@@ -230,5 +231,5 @@ def _is_finite(rows: NDArray[Any] | Quantized) -> bool:
     return bool((rows.view(word) & exponent).max(initial=0) != exponent)
 
 
-def _scheme(site: Site) -> Scheme | None:
+def _scheme(site: Site) -> Scheme | BlockFormat | None:
     return site.stored.scheme if isinstance(site.stored, QuantizedTensor) else None

@@ -61,7 +61,7 @@ def open_rank(config: EngineConfig, rank: int) -> Backend:
     if config.backend == "native":
         from truestep.ops.native.backend import NativeBackend
 
-        return NativeBackend(threads, config.isa, config.debug_anomalies)
+        return NativeBackend(threads, config.isa, config.debug_anomalies, host.domains(threads))
     if config.backend == "cuda":
         for module in ("torch", "triton"):
             if not find_spec(module):

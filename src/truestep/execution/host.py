@@ -1,28 +1,64 @@
 """The cores and memory that this process may really use, which in a container is not what the host has."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterator
+from itertools import accumulate, pairwise
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 _ROOT = Path("/")
+_CPU = "sys/devices/system/cpu/cpu{}"
 _ASSUMED_MEMORY = 4 << 30
+
+
+class Domain(NamedTuple):
+    """Threads on cores that share a last-level cache."""
+
+    threads: int
+    node: int
+    cpus: list[int]
 
 
 def usable_cpus(root: Path = _ROOT) -> int:
     """How many compute threads can run flat out: one for each physical core, within any CPU quota."""
-    affinity = getattr(os, "sched_getaffinity", None)
-    cpus = affinity(0) if affinity else range(os.cpu_count() or 1)
-    # Hyperthreads share their core's vector units, so a second thread there adds only waiting.
-    siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    cores = {_read(root / siblings.format(cpu)) or str(cpu) for cpu in cpus}
     quotas = [quota for group in _cgroups(root, "cpu") if (quota := _cpu_quota(group)) is not None]
-    return max(1, min([len(cores), *quotas]))
+    return max(1, min([_count_cores(root, _allowed_cpus()), *quotas]))
+
+
+def domains(threads: int, root: Path = _ROOT) -> list[Domain]:
+    """Where to keep the threads; nowhere, unless they take every core of several domains.
+
+    With fewer threads, other processes are meant to run too, and all of them would pick the same cores.
+    """
+    sharing: defaultdict[tuple[int, str], list[int]] = defaultdict(list)
+    for cpu in _allowed_cpus():
+        folder = root / _CPU.format(cpu)
+        node = next((int(link.name.removeprefix("node")) for link in folder.glob("node[0-9]*")), 0)
+        sharing[node, _read(folder / "cache/index3/shared_cpu_list")].append(cpu)
+    ends = list(accumulate((_count_cores(root, cpus) for cpus in sharing.values()), initial=0))
+    if len(sharing) == 1 or threads < ends[-1]:
+        return []
+    return [
+        Domain(threads * last // ends[-1] - threads * first // ends[-1], node, cpus)
+        for ((node, _), cpus), (first, last) in zip(sharing.items(), pairwise(ends), strict=True)
+    ]
 
 
 def available_memory(root: Path = _ROOT) -> int:
     """Bytes that this process can still take without swapping or being killed. Page cache counts as free."""
     headrooms = [room for group in _cgroups(root, "memory") if (room := _headroom(group)) is not None]
     return max(0, min([_host_memory(root), *headrooms]))
+
+
+def _allowed_cpus() -> list[int]:
+    affinity = getattr(os, "sched_getaffinity", None)
+    return sorted(affinity(0) if affinity else range(os.cpu_count() or 1))
+
+
+def _count_cores(root: Path, cpus: list[int]) -> int:
+    # Hyperthreads share their core's vector units, so a second thread there adds only waiting.
+    return len({_read(root / _CPU.format(cpu) / "topology/thread_siblings_list") or str(cpu) for cpu in cpus})
 
 
 def _cpu_quota(group: Path) -> int | None:

@@ -72,7 +72,8 @@ class Runner:
             if self._drafts_itself:
                 draft = four_bit_copy(checkpoint)
             draft_bytes = bytes_to_load(draft, tower=False) if draft else 0
-            memory = open_memory(config, self.backend, weight_bytes, draft_bytes, promised_bytes)
+            held = bytes_to_load(checkpoint, **self._parts, widened=config.tensor_parallel_size > 1)
+            memory = open_memory(config, self.backend, held, draft_bytes, promised_bytes)
             # A back end may read weights as late as when it compiles.
             with progress_bar(weight_bytes + draft_bytes, show_progress) as progress:
                 weights = Weights(checkpoint, self.backend, progress)

@@ -84,12 +84,18 @@ def generates(config: Any) -> bool:
 
 
 def bytes_to_load(
-    checkpoint: Checkpoint, *, decoder: bool = True, tower: bool = True, head: bool = True
+    checkpoint: Checkpoint,
+    *,
+    decoder: bool = True,
+    tower: bool = True,
+    head: bool = True,
+    widened: bool = False,
 ) -> int:
-    """The memory that the weights will take, which is also what `load_parts` reports as progress."""
+    """The memory that the weights will take. Unless `widened`, `load_parts` reports as much progress."""
     selection = Selection(_family(checkpoint.config).naming, decoder, tower, head)
     tensors = checkpoint.tensors_to_load(selection.naming)
-    return sum(tensor.loaded_bytes for name, tensor in tensors.items() if selection.includes(name))
+    chosen = (tensor for name, tensor in tensors.items() if selection.includes(name))
+    return sum(tensor.widened_bytes if widened else tensor.loaded_bytes for tensor in chosen)
 
 
 def tower_version(checkpoint: Checkpoint) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from truestep.batch import Batch, StepResult
-from truestep.ops.quantized import Quantized
+from truestep.ops.formats import QuantizedRows
 from truestep.scores import Floats, Ints
 
 Rows = NewType("Rows", object)  # float32 activations: one row for each token, or for each readout
@@ -202,8 +202,8 @@ class Backend(Protocol):
     ) -> Matrix:
         """Copy in weights that arrive as consecutive groups of rows. Adapters find them by name."""
 
-    def quantized_matrix(self, name: str, shape: tuple[int, int], rows: Iterable[Quantized]) -> Matrix:
-        """The same, for rows that share bits, group, order, type of scale, and having offsets or not."""
+    def quantized_matrix(self, name: str, shape: tuple[int, int], rows: Iterable[QuantizedRows]) -> Matrix:
+        """The same, for rows of one block format, or that share all but their codes, scales and offsets."""
 
     def stack(self, name: str, parts: Sequence[Matrix]) -> Matrix:
         """One matrix whose outputs are those of the parts, which may differ in format. Not for tables."""

@@ -1,4 +1,4 @@
-"""The one form that every quantised format is repacked into, and quantising into it."""
+"""Integer codes in groups: the form of GPTQ, AWQ and widened blocks, and quantising into it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -22,6 +22,7 @@ class Quantized:
     scales: NDArray[np.float16] | Floats  # [rows, groups]
     offsets: Floats | None = None  # [rows, groups]
     order: Ints | None = None  # [inputs]: the input that each column multiplies, if not its own
+    input_scales: Floats | None = None  # [inputs]: a further factor of all the weights of each input
 
     def __len__(self) -> int:
         return len(self.codes)
@@ -45,7 +46,8 @@ class Quantized:
         if self.offsets is not None:
             groups += self.offsets[..., None]
         columns: Floats = groups.reshape(len(self), -1)[:, :inputs]
-        return columns if self.order is None else columns[:, np.argsort(self.order)]
+        columns = columns if self.order is None else columns[:, np.argsort(self.order)]
+        return columns if self.input_scales is None else columns * self.input_scales
 
 
 def quantize(rows: NDArray[Any], bits: Literal[4, 8]) -> Quantized:

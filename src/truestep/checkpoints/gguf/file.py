@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from truestep.checkpoints.gguf.blocks import BLOCK_FORMATS, Bytes
-from truestep.checkpoints.quantized import QuantizedTensor, Scheme
+from truestep.checkpoints.quantized import QuantizedTensor
 from truestep.checkpoints.tensors import FLOAT_TYPES, StoredTensor, TensorFile
 from truestep.errors import CheckpointError
-from truestep.ops.quantized import Quantized
+from truestep.ops.formats import BLOCK_FORMATS, BlockFormat, Blocks, Bytes
 
 U32, STRING, ARRAY, U64 = 4, 8, 9, 10
 NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))  # as struct codes
@@ -35,11 +34,11 @@ class GgufTensor(StoredTensor):
 
 class BlockTensor(GgufTensor, QuantizedTensor):
     @property
-    def scheme(self) -> Scheme:
-        return BLOCK_FORMATS[self.type_name].scheme
+    def scheme(self) -> BlockFormat:
+        return BLOCK_FORMATS[self.type_name]
 
-    def quantized_groups(self) -> Iterator[Quantized]:
-        return (BLOCK_FORMATS[self.type_name].repack(self._read_bytes(rows)) for rows in self.spans())
+    def quantized_groups(self) -> Iterator[Blocks]:
+        return (Blocks(self.scheme, self._read_bytes(rows)) for rows in self.spans())
 
 
 class GgufFile(TensorFile):

@@ -1,15 +1,12 @@
 """A GGUF file in transformers' terms: its config, its tensors' names and its end tokens."""
 
-import logging
 import re
 from dataclasses import replace
 from typing import Any
 
-from truestep.checkpoints.gguf.file import BlockTensor, GgufFile, GgufTensor
+from truestep.checkpoints.gguf.file import GgufFile, GgufTensor
 from truestep.checkpoints.tensors import StoredTensor
 from truestep.errors import CheckpointError
-
-log = logging.getLogger(__name__)
 
 MODULES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
 LAYER_MODULES = {
@@ -42,18 +39,6 @@ class GgufModel:
         self.settings = self._read_settings()
         self.tensors = dict(map(self._rename, file.tensors.values()))
         self.tensors.pop(ROPE_DIVISORS, None)
-
-    def log_growth(self) -> None:
-        blocks = [tensor for tensor in self.tensors.values() if isinstance(tensor, BlockTensor)]
-        for kind in sorted({tensor.type_name for tensor in blocks if tensor.loaded_bytes > tensor.nbytes}):
-            tensors = [tensor for tensor in blocks if tensor.type_name == kind]
-            log.info(
-                "%s: %s is widened to keep its values, from %.1f MiB to %.1f MiB",
-                self.file.name,
-                kind,
-                sum(tensor.nbytes for tensor in tensors) / 2**20,
-                sum(tensor.loaded_bytes for tensor in tensors) / 2**20,
-            )
 
     def _read_settings(self) -> dict[str, Any]:
         tensors = self.file.tensors

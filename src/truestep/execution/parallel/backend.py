@@ -16,8 +16,8 @@ from truestep.execution.parallel.plan import plan, plan_head
 from truestep.execution.parallel.processes import Workers
 from truestep.execution.parallel.shares import cache_specs
 from truestep.execution.parallel.weights import LazyMatrix, Loader, Unread
+from truestep.ops.formats import QuantizedRows, widen
 from truestep.ops.protocol import Cache, CacheSpec, Forward, Head, LowRank, Matrix, Program, Vector
-from truestep.ops.quantized import Quantized
 from truestep.scores import Floats
 from truestep.version import source_hash
 
@@ -48,8 +48,8 @@ class ParallelBackend:
     ) -> Matrix:
         return Matrix(LazyMatrix(name, [Unread(name, shape, np.dtype(dtype), rows)]))
 
-    def quantized_matrix(self, name: str, shape: tuple[int, int], rows: Iterable[Quantized]) -> Matrix:
-        return Matrix(LazyMatrix(name, [Unread(name, shape, None, rows)]))
+    def quantized_matrix(self, name: str, shape: tuple[int, int], rows: Iterable[QuantizedRows]) -> Matrix:
+        return Matrix(LazyMatrix(name, [Unread(name, shape, None, map(widen, rows))]))
 
     def stack(self, name: str, parts: Sequence[Matrix]) -> Matrix:
         return Matrix(LazyMatrix(name, [piece for part in parts for piece in cast(LazyMatrix, part).pieces]))

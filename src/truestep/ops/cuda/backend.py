@@ -20,8 +20,8 @@ from truestep.ops.cuda.program import CudaProgram
 from truestep.ops.cuda.weights import CudaMatrix
 from truestep.ops.eager.backend import EagerBackend
 from truestep.ops.eager.weights import QuantizedMatrix
+from truestep.ops.formats import QuantizedRows, widen
 from truestep.ops.protocol import Cache, CacheSpec, Forward, Head, LowRank, Matrix, Program, Vector
-from truestep.ops.quantized import Quantized
 from truestep.scores import Floats
 from truestep.version import source_hash
 
@@ -72,8 +72,8 @@ class CudaBackend(EagerBackend):
             stored = weights.dense(name, shape, rows, self._context.dtype, self._gpu)
         return Matrix(CudaMatrix(name, [stored]))
 
-    def quantized_matrix(self, name: str, shape: tuple[int, int], rows: Iterable[Quantized]) -> Matrix:
-        values = QuantizedMatrix.collect(name, shape, rows).values
+    def quantized_matrix(self, name: str, shape: tuple[int, int], rows: Iterable[QuantizedRows]) -> Matrix:
+        values = widen(QuantizedMatrix.collect(name, shape, rows).values)
         with self._context.allocating(name):
             return Matrix(CudaMatrix(name, [weights.quantized(values, shape[1], self.device)]))
 

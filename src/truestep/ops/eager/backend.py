@@ -23,8 +23,8 @@ from truestep.ops.eager.weights import (
     StackedMatrix,
     adapter_tensors,
 )
+from truestep.ops.formats import QuantizedRows
 from truestep.ops.protocol import Cache, CacheSpec, Forward, Head, LowRank, Matrix, Program, Rows, Vector
-from truestep.ops.quantized import Quantized
 from truestep.scores import Floats, Scores
 
 TILE_READOUTS = 64  # rows of logits held at a time; the same in every process, whatever its share of them
@@ -50,7 +50,7 @@ class EagerBackend:
     ) -> Matrix:
         return Matrix(FloatMatrix.collect(name, shape, np.dtype(dtype), rows))
 
-    def quantized_matrix(self, name: str, shape: tuple[int, int], rows: Iterable[Quantized]) -> Matrix:
+    def quantized_matrix(self, name: str, shape: tuple[int, int], rows: Iterable[QuantizedRows]) -> Matrix:
         return Matrix(QuantizedMatrix.collect(name, shape, rows))
 
     def stack(self, name: str, parts: Sequence[Matrix]) -> Matrix:

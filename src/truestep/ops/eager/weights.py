@@ -10,8 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from truestep.ops.formats import QuantizedRows, concatenate
 from truestep.ops.protocol import LowRank, Matrix
-from truestep.ops.quantized import Quantized
 from truestep.scores import Ints
 
 TILE_WEIGHTS = 1 << 20  # widened at a time: 4 MB
@@ -78,11 +78,11 @@ class FloatMatrix(EagerMatrix):
 
 @dataclass(frozen=True, eq=False)
 class QuantizedMatrix(EagerMatrix):
-    values: Quantized
+    values: QuantizedRows
 
     @classmethod
-    def collect(cls, name: str, shape: tuple[int, int], groups: Iterable[Quantized]) -> Self:
-        values = Quantized.concatenate(list(groups))
+    def collect(cls, name: str, shape: tuple[int, int], groups: Iterable[QuantizedRows]) -> Self:
+        values = concatenate(list(groups))
         if len(values) != shape[0]:
             raise ValueError(f"{name} has {shape[0]} rows, but {len(values)} arrived")
         return cls(name, shape, values)

@@ -1,5 +1,6 @@
 """The types of native/module.cpp."""
 
+from collections.abc import Sequence
 from enum import Enum
 from typing import overload
 
@@ -10,16 +11,13 @@ from truestep.batch import Batch, StepResult
 from truestep.scores import Floats, Ints
 
 MAX_HEAD_DIM: int
-SOURCE_HASH: str
 
 def supported_isas() -> list[str]: ...
+def unused_features() -> list[str]: ...
 
-class Format(Enum):
+class CacheType(Enum):
     float32 = 0
     float16 = 1
-    bfloat16 = 2
-    int8 = 3
-    int4 = 4
 
 class Activation(Enum):
     silu = 0
@@ -27,16 +25,43 @@ class Activation(Enum):
     gelu = 2
     relu = 3
     sigmoid = 4
+    none = 5
+
+class Domain:
+    def __init__(self, threads: int, node: int, cpus: Sequence[int], /) -> None: ...
+
+class ProductCount:
+    tasks: int
+    weight_bytes: int
+    weights_read: int
+    inputs_read: int
 
 class Machine:
-    def __init__(self, isa: int, threads: int, /) -> None: ...
+    census: list[ProductCount] | None  # set to a list, it gains an entry for each round of products
+
+    def __init__(self, isa: int, domains: list[Domain], /) -> None: ...
+    @property
+    def joins(self) -> int: ...
     def stop(self) -> None: ...
 
 class Matrix:
-    def __init__(self, panels: NDArray[np.uint8], format: Format, outputs: int, inputs: int, /) -> None: ...
-    def set_groups(
-        self, group: int, half_scales: bool, offsets_at: int, codes_at: int, order: Ints | None, /
+    def __init__(
+        self,
+        machine: Machine,
+        format: str,
+        panels: NDArray[np.uint8],
+        outputs: int,
+        inputs: int,
+        block_inputs: int,
+        /,
     ) -> None: ...
+    def set_groups(self, half_scales: bool, order: Ints | None, input_scales: Floats | None, /) -> None: ...
+
+class Norm:
+    @overload
+    def __init__(self) -> None: ...
+    @overload
+    def __init__(self, weight: Floats, eps: float, /) -> None: ...
 
 class Adapters:
     def set(self, slot: int, down: Matrix, up: Matrix, /) -> None: ...
@@ -60,7 +85,7 @@ class CacheLayer:
     @overload
     def __init__(self) -> None: ...
     @overload
-    def __init__(self, blocks: NDArray[np.uint8], offset: int, pages: int, format: Format, /) -> None: ...
+    def __init__(self, blocks: NDArray[np.uint8], offset: int, pages: int, type: CacheType, /) -> None: ...
 
 class AttentionShape:
     def __init__(

@@ -1,3 +1,4 @@
+import logging
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, cast
@@ -6,31 +7,44 @@ import numpy as np
 from numpy.typing import NDArray
 
 from truestep.errors import ConfigError
+from truestep.ops.formats import QuantizedRows
 from truestep.ops.native import _core
 from truestep.ops.native.cache import NativeCache, block_bytes, state_bytes
 from truestep.ops.native.memory import Slabs
 from truestep.ops.native.program import NativeProgram
 from truestep.ops.native.recorder import Columns, Recorder
-from truestep.ops.native.weights import PackedMatrix, pack_matrix, pack_quantized, pack_vector
+from truestep.ops.native.weights import PackedMatrix, Packer
 from truestep.ops.protocol import Cache, CacheSpec, Forward, Head, LowRank, Matrix, Ops, Program, Vector
-from truestep.ops.quantized import Quantized
 from truestep.scores import Floats
+
+log = logging.getLogger(__name__)
+
+# Threads, their memory node, and the CPUs to keep them on, for each set of cores that share a cache.
+Domains = Sequence[tuple[int, int, Sequence[int]]]
 
 
 class NativeBackend:
     overlaps = False
     arithmetic = "native"
 
-    def __init__(self, threads: int, isa: str = "auto", debug_anomalies: bool = False) -> None:
+    def __init__(
+        self, threads: int, isa: str = "auto", debug_anomalies: bool = False, domains: Domains = ()
+    ) -> None:
         supported = _core.supported_isas()
         if isa == "auto":
             isa = supported[0]
         if isa not in supported:
             raise ConfigError(f"--isa {isa}: this CPU runs only {', '.join(supported)}")
         self.description = f"native ({isa}, {threads} thread{'s' * (threads > 1)})"
-        self._machine = _core.Machine(supported.index(isa), threads)
+        if isa != supported[0]:
+            log.warning("--isa %s leaves this CPU's faster %s kernels unused", isa, supported[0])
+        elif unused := _core.unused_features():
+            log.warning("This CPU has %s, which truestep's kernels do not use", " and ".join(unused))
+        self.machine = _core.Machine(
+            supported.index(isa), [_core.Domain(*domain) for domain in domains or [(threads, 0, ())]]
+        )
         self._debug_anomalies = debug_anomalies
-        self._slabs = Slabs()
+        self._packer = Packer(self.machine, Slabs().take)
         # By matrix name, so that adapters outlast an update of the weights.
         self._adapters: defaultdict[str, _core.Adapters] = defaultdict(_core.Adapters)
         self._adapter_weights: dict[int, dict[str, list[PackedMatrix]]] = {}
@@ -38,10 +52,10 @@ class NativeBackend:
     def matrix(
         self, name: str, shape: tuple[int, int], dtype: np.dtype[Any], rows: Iterable[NDArray[Any]]
     ) -> Matrix:
-        return Matrix(pack_matrix(name, shape, dtype, rows, self._slabs.take))
+        return Matrix(self._packer.floats(name, shape, dtype, rows))
 
-    def quantized_matrix(self, name: str, shape: tuple[int, int], rows: Iterable[Quantized]) -> Matrix:
-        return Matrix(pack_quantized(name, shape, rows, self._slabs.take))
+    def quantized_matrix(self, name: str, shape: tuple[int, int], rows: Iterable[QuantizedRows]) -> Matrix:
+        return Matrix(self._packer.quantized(name, shape, rows))
 
     def stack(self, name: str, parts: Sequence[Matrix]) -> Matrix:
         packed = cast(Sequence[PackedMatrix], parts)
@@ -52,7 +66,7 @@ class NativeBackend:
         )
 
     def vector(self, values: Floats) -> Vector:
-        return Vector(pack_vector(values))
+        return Vector(values.astype(np.float32).ravel())
 
     def free_device_memory(self) -> int | None:
         return None
@@ -70,12 +84,12 @@ class NativeBackend:
         recorder = Recorder(cast(NativeCache | None, cache), self._adapters)
         output = cast(Columns, forward(cast(Ops, recorder)))
         recorder.finish(output, head)
-        return NativeProgram(self._machine, recorder, output if head is None else None, self._debug_anomalies)
+        return NativeProgram(self.machine, recorder, output if head is None else None, self._debug_anomalies)
 
     def set_adapter(self, slot: int, changes: Mapping[str, LowRank]) -> None:
-        allocate = Slabs().take  # its own slabs, which are freed with it
+        packer = Packer(self.machine, Slabs().take)  # its own slabs, which are freed with it
         packed = {
-            name: [pack_matrix(name, x.shape, x.dtype, [x], allocate) for x in (change.down, change.up)]
+            name: [packer.floats(name, x.shape, x.dtype, [x]) for x in (change.down, change.up)]
             for name, change in changes.items()
         }
         for name in self._adapter_weights.get(slot, ()):
@@ -85,4 +99,4 @@ class NativeBackend:
         self._adapter_weights[slot] = packed
 
     def close(self) -> None:
-        self._machine.stop()
+        self.machine.stop()

@@ -8,9 +8,10 @@ from itertools import accumulate
 import numpy as np
 
 from truestep.config import PAGE_TOKENS
+from truestep.ops.formats import Bytes
 from truestep.ops.native import _core
 from truestep.ops.native.memory import reserve
-from truestep.ops.native.weights import LANES, Bytes, round_up
+from truestep.ops.native.weights import LANES, round_up
 from truestep.ops.protocol import CacheSpec, Recurrence
 
 _SYSTEM_PAGE = 4096
@@ -49,7 +50,7 @@ class NativeCache:
     def __init__(self, spec: CacheSpec, blocks: int, states: int) -> None:
         self._blocks = _table(blocks, block_bytes(spec) if spec.layers else 0)
         self._states = _table(states, state_bytes(spec)).view(np.float32)
-        pages, element = spec.block_size // PAGE_TOKENS, _core.Format[spec.dtype.name]
+        pages, element = spec.block_size // PAGE_TOKENS, _core.CacheType[spec.dtype.name]
         self.layers = {
             layer: _core.CacheLayer(self._blocks, offset, pages, element)
             for layer, offset in zip(spec.layers, _layer_offsets(spec), strict=False)

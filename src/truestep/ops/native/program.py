@@ -7,6 +7,7 @@ import numpy as np
 
 from truestep.batch import Batch, StepResult
 from truestep.ops.native import _core
+from truestep.ops.native.fusion import fuse
 from truestep.ops.native.recorder import Buffer, Columns, Op, Recorder
 from truestep.scores import Ints, Scores
 
@@ -39,7 +40,8 @@ class NativeProgram:
         self._recorded = recorded
         self._output = output
         self._debug_anomalies = debug_anomalies
-        offsets, row_floats = place_buffers(recorded.ops)
+        ops = recorded.ops if debug_anomalies else fuse(recorded.ops)
+        offsets, row_floats = place_buffers(ops)
 
         def bind(x: object) -> object:
             if isinstance(x, Columns):
@@ -47,7 +49,7 @@ class NativeProgram:
             return _core.View() if x is None else x
 
         self._plan = _core.Plan(machine, row_floats)
-        for op in recorded.ops:
+        for op in ops:
             getattr(self._plan, op.method)(*map(bind, op.arguments))
 
     def run(self, batch: Batch) -> StepResult:

@@ -12,7 +12,7 @@ from truestep.batch import ROPE_AXES
 from truestep.errors import CheckpointError
 from truestep.ops.native import _core
 from truestep.ops.native.cache import NativeCache, delta_shape
-from truestep.ops.native.weights import LANES, STRIP, PackedMatrix, round_up
+from truestep.ops.native.weights import LANES, PackedMatrix, round_up
 from truestep.ops.protocol import Activation, Attention, DeltaWeights, Experts, Head, Recurrence, Rope
 from truestep.scores import Floats
 
@@ -90,7 +90,8 @@ class Recorder:
     ) -> Columns:
         _require(_alike(x, add, weight.outputs), weight.name)
         layer = self._layer(x.width, weight, bias)
-        return self._record("linear", layer, x, add, width=weight.outputs, readout=x.buffer.readout)
+        unfused = (_core.Norm(), _core.Activation.none)
+        return self._record("linear", layer, x, add, *unfused, width=weight.outputs, readout=x.buffer.readout)
 
     def add(self, x: Columns, y: Columns) -> Columns:
         _require(_alike(x, y, x.width), "add")
@@ -198,8 +199,7 @@ class Recorder:
 
     def _record(self, method: str, *arguments: object, width: int, readout: bool = False) -> Columns:
         _require(width > 0, method)
-        # Room for the strip that a linear op may write past the end. One more line makes the stride odd
-        # in cache lines, so that rows do not share cache sets.
-        out = Columns(Buffer(round_up(width, STRIP) + STRIP + LANES, readout), 0, width)
+        # A stride that is odd in cache lines, so that rows do not share cache sets.
+        out = Columns(Buffer(round_up(width, 2 * LANES) + LANES, readout), 0, width)
         self.ops.append(Op(method, (*arguments, out), self._scope))
         return out

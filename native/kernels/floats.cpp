@@ -1,23 +1,23 @@
-// Compiled once for each instruction set. The linker keeps one copy of an inline function that several
+// Compiled once for each width of vector. The linker keeps one copy of an inline function that several
 // objects define, so code here stays in its own namespace and uses no standard containers or algorithms.
 #include "kernels/attention.h"
 #include "kernels/delta_net.h"
 #include "kernels/linear.h"
 #include "kernels/rowwise.h"
 
-#define TRUESTEP_QUOTE(name) #name
-#define TRUESTEP_NAME(name) TRUESTEP_QUOTE(name)
-
 namespace truestep::TRUESTEP_ISA {
 
 static_assert(kTileRows <= kMaxTileRows);
 
+constexpr WeightFormat kFloatFormats[] = {float_format<Float32>("float32"),
+                                          float_format<Float16>("float16"),
+                                          float_format<Bfloat16>("bfloat16"),
+                                          {}};
+
 extern const Kernels kKernels{
-    .name = TRUESTEP_NAME(TRUESTEP_ISA),
     .tile_rows = kTileRows,
-    .pack = pack,
-    .multiply = multiply,
-    .unpack_row = unpack_row,
+    .formats = kFloatFormats,
+    .add = add,
     .rms_norm = rms_norm,
     .layer_norm = layer_norm,
     .activate = activate,
@@ -31,6 +31,7 @@ extern const Kernels kKernels{
     .mask = mask,
     .all_finite = all_finite,
     .maximum = maximum,
+    .find_above = find_above,
     .count_above = count_above,
     .exponentiate = exponentiate,
 };
