@@ -1,20 +1,25 @@
 """Mean KL divergence from the 16-bit model, over the whole vocabulary, for quantised weights.
 
-    python benchmarks/quality.py MODEL [--gguf FILE ... --llama-python PYTHON]
+    python benchmarks/quality.py MODEL --reference FOLDER [--quantization int8 int4] [--gguf FILE ...]
+        [--llama-gguf FILE ... --llama-python PYTHON]
 
-The text is the 16-bit model's own replies, sampled with a fixed seed. GGUF files run in llama.cpp, through
-the llama-cpp-python package of the given interpreter.
+The text is the 16-bit model's own replies, sampled with fixed seeds. `truestep quantize` calibrates on
+other prompts. FOLDER keeps the text and its 16-bit log-probabilities (2 GB for SmolLM2) for later runs.
+llama.cpp runs through the llama-cpp-python package of the given interpreter.
 """
 
 import argparse
 import json
 import subprocess
-import tempfile
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 
 from truestep import Engine
+from truestep.checkpoints.checkpoint import Checkpoint
+from truestep.checkpoints.rounding import Rounding
+from truestep.models import bytes_to_load
 
 QUESTIONS = (
     "Explain how vaccines work.",
@@ -25,61 +30,103 @@ QUESTIONS = (
     "A train covers 180 km in 2.5 hours. Work out its speed, step by step.",
     "Compare renting a home with buying one.",
     "Write an email that asks a colleague to review a report.",
+    "How does a refrigerator keep food cold?",
+    "Write a speech for a friend's wedding.",
+    "What is a hash table, and when is it the wrong choice?",
+    "Describe daily life in a medieval town.",
+    "How should a beginner train for a 10 km race?",
+    "Why do some birds migrate?",
+    "Review an imaginary film about a jazz pianist.",
+    "What should I know before adopting a dog?",
 )
+REPLY_TOKENS = 256
 LLAMA = """
-import json, sys, llama_cpp, numpy
+import json, sys, llama_cpp
 model = llama_cpp.Llama(sys.argv[1], n_ctx=512, logits_all=True, flash_attn=True, verbose=False)
-rows = []
 for prompt, reply in json.load(sys.stdin):
     model.reset()
     model.eval(prompt + reply)
-    rows.append(model.scores[len(prompt) - 1 : len(prompt + reply) - 1].copy())
-numpy.save(sys.argv[2], numpy.concatenate(rows))
+    sys.stdout.buffer.write(model.scores[len(prompt) - 1 : len(prompt + reply) - 1].tobytes())
 """
-EVERY_TOKEN = {"max_logprobs": 1 << 20, "max_score_entries": 1 << 40}
+SETTINGS = {"max_logprobs": 1 << 20, "max_score_entries": 1 << 40, "kv_cache_tokens": 8192}
 Texts = list[tuple[list[int], list[int]]]
 
 
-def our_logprobs(engine: Engine, texts: Texts, vocabulary: int) -> np.ndarray:
-    everything = np.arange(vocabulary)
-    rows = [engine.score(prompt, [reply], candidates=everything)[0] for prompt, reply in texts]
-    return np.concatenate([scores.candidate_logprobs for scores in rows])
+def count(texts: Texts) -> int:
+    return sum(len(reply) for _, reply in texts)
 
 
-def llama_logprobs(python: str, file: Path, texts: Texts) -> np.ndarray:
-    with tempfile.NamedTemporaryFile(suffix=".npy") as saved:
-        subprocess.run(
-            [python, "-c", LLAMA, file, saved.name], input=json.dumps(texts), text=True, check=True
-        )
-        logits = np.load(saved.name)
-    logits -= logits.max(axis=1, keepdims=True)
-    return logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
+def our_logprobs(engine: Engine, texts: Texts, vocabulary: int) -> Iterator[np.ndarray]:
+    for prompt, reply in texts:
+        yield engine.score(prompt, [reply], candidates=np.arange(vocabulary))[0].candidate_logprobs
+
+
+def llama_logprobs(python: str, file: Path, texts: Texts, vocabulary: int) -> Iterator[np.ndarray]:
+    with subprocess.Popen([python, "-c", LLAMA, file], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as peer:
+        peer.stdin.write(json.dumps(texts).encode())
+        peer.stdin.close()
+        for _, reply in texts:
+            data = peer.stdout.read(4 * len(reply) * vocabulary)
+            logits = np.frombuffer(data, np.float32).reshape(len(reply), vocabulary)
+            logits = logits - logits.max(axis=1, keepdims=True)
+            yield logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
+
+
+def prepare_reference(model: str, folder: Path, tokens: int, vocabulary: int, settings: dict) -> Texts:
+    """The first texts that make up the tokens. Any that the folder lacks are added to it."""
+    index = folder / "texts.json"
+    texts = json.loads(index.read_text()) if index.exists() else []
+    if count(texts) < tokens:
+        folder.mkdir(parents=True, exist_ok=True)
+        with Engine(model, kv_cache_dtype="float32", **settings) as engine:
+            while count(texts) < tokens:
+                chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
+                replies = engine.chat(chats, max_tokens=REPLY_TOKENS, temperature=0.8, seed=len(texts))
+                added = [(reply.prompt_token_ids, reply.token_ids) for reply in replies]
+                for number, logprobs in enumerate(our_logprobs(engine, added, vocabulary), len(texts)):
+                    np.save(folder / f"{number}.npy", logprobs)
+                texts += added
+                index.write_text(json.dumps(texts))
+    while count(texts[:-1]) >= tokens:
+        texts.pop()
+    return texts
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model")
-    parser.add_argument("--vocabulary", type=int, default=49152)
-    parser.add_argument("--tokens", type=int, default=256, help="in each reply, at most")
-    parser.add_argument("--gguf", type=Path, nargs="*", default=[])
+    parser.add_argument("--reference", type=Path, required=True, metavar="FOLDER")
+    parser.add_argument("--tokens", type=int, default=10_000, help="at least")
+    parser.add_argument("--quantization", nargs="*", choices=["int8", "int4"], default=["int8", "int4"])
+    parser.add_argument("--gguf", type=Path, nargs="*", default=[], help="files to run in truestep")
+    parser.add_argument("--llama-gguf", type=Path, nargs="*", default=[], help="files to run in llama.cpp")
     parser.add_argument("--llama-python", default="python3")
+    parser.add_argument("--threads", type=int, help="truestep's")
     options = parser.parse_args()
 
-    with Engine(options.model, kv_cache_dtype="float32", **EVERY_TOKEN) as engine:
-        chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
-        replies = engine.chat(chats, max_tokens=options.tokens, temperature=0.8, seed=0)
-        texts = [(reply.prompt_token_ids, reply.token_ids) for reply in replies]
-        exact = our_logprobs(engine, texts, options.vocabulary)
+    checkpoint, settings = Checkpoint.open(options.model), SETTINGS | {"threads": options.threads}
+    vocabulary, folder = checkpoint.config.vocab_size, options.reference / checkpoint.source_version
+    texts = prepare_reference(options.model, folder, options.tokens, vocabulary, settings)
 
-    def report(name: str, logprobs: np.ndarray) -> None:
-        divergence = (np.exp(exact) * (exact - logprobs)).sum(axis=1).mean()
-        print(f"{name}: mean KL {divergence:.5f} nats over {len(exact)} tokens", flush=True)
+    def report(name: str, size: int, results: Iterable[np.ndarray]) -> None:
+        total = 0.0
+        for number, logprobs in enumerate(results):
+            exact = np.load(folder / f"{number}.npy")
+            total += (np.exp(exact) * (exact - logprobs)).sum(dtype=np.float64)
+        tokens = count(texts)
+        print(f"{name}, {size / 1e6:.1f} MB: mean KL {total / tokens:.5f} over {tokens} tokens", flush=True)
 
-    for width in ("int8", "int4"):
-        with Engine(options.model, quantization=width, **EVERY_TOKEN) as engine:
-            report(f"truestep {width}", our_logprobs(engine, texts, options.vocabulary))
+    for width in options.quantization:
+        size = bytes_to_load(Checkpoint.open(options.model, rounding=Rounding(int(width[-1]))))
+        with Engine(options.model, quantization=width, **settings) as engine:
+            report(f"truestep {width}", size, our_logprobs(engine, texts, vocabulary))
     for file in options.gguf:
-        report(f"llama.cpp {file.name}", llama_logprobs(options.llama_python, file, texts))
+        size = Checkpoint.open(str(file)).weight_bytes
+        with Engine(file, **settings) as engine:
+            report(f"truestep {file}", size, our_logprobs(engine, texts, vocabulary))
+    for file in options.llama_gguf:
+        size = Checkpoint.open(str(file)).weight_bytes
+        report(f"llama.cpp {file}", size, llama_logprobs(options.llama_python, file, texts, vocabulary))
 
 
 if __name__ == "__main__":

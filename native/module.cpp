@@ -7,6 +7,7 @@
 
 #include "isa.h"
 #include "plan.h"
+#include "rounding.h"
 
 namespace nb = nanobind;
 using namespace truestep;
@@ -94,6 +95,26 @@ void run(Plan& plan, nb::handle batch, nb::handle result, std::optional<Array<in
   plan.run(step);
 }
 
+void bind_rounding(nb::module_& m) {
+  m.def("add_column_moments", [](Array<const float> weights, Array<float> sums, Array<float> squares) {
+    if (weights.ndim() != 2 || sums.size() != weights.shape(1) || squares.size() != sums.size())
+      throw nb::value_error("the shapes do not fit together");
+    const nb::gil_scoped_release released;
+    return add_column_moments(weights.data(), weights.shape(0), sums.size(), sums.data(), squares.data());
+  });
+  m.def(
+      "round_weights", [](Array<const float> weights, Array<const float> factors,
+                          Array<const float> importance, int bits, Array<int8_t> codes, Array<float> scales) {
+        const size_t inputs = factors.size();
+        if (weights.ndim() != 2 || weights.shape(1) != inputs || importance.size() != inputs || inputs % 32 ||
+            codes.size() != weights.size() || scales.size() != weights.size() / 32 || bits < 2 || bits > 8)
+          throw nb::value_error("the shapes or the bits do not fit together");
+        const nb::gil_scoped_release released;
+        round_weights(weights.data(), weights.shape(0), inputs, factors.data(), importance.data(), bits,
+                      codes.data(), scales.data());
+      });
+}
+
 }  // namespace
 
 NB_MODULE(_core, m) {
@@ -104,6 +125,8 @@ NB_MODULE(_core, m) {
     return names;
   });
   m.def("unused_features", &unused_features);
+
+  bind_rounding(m);
 
   nb::enum_<CacheType>(m, "CacheType")
       .value("float32", CacheType::kFloat32)

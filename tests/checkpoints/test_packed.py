@@ -8,6 +8,7 @@ from tests.checkpoints.packers import save_packed
 from tests.support.models import save_tiny_llama
 from truestep.checkpoints.checkpoint import Checkpoint
 from truestep.checkpoints.rounding import Rounding
+from truestep.config import EngineConfig
 from truestep.errors import CheckpointError, ConfigError
 from truestep.execution.draft import four_bit_copy
 
@@ -94,7 +95,7 @@ def test_it_is_not_quantised_twice(packed):
     with pytest.raises(ConfigError, match=r"--quantization needs .* is gptq"):
         Checkpoint.open(str(packed), rounding=Rounding(8))
     with pytest.raises(ConfigError, match=r"--speculate self drafts for .* is gptq"):
-        four_bit_copy(Checkpoint.open(str(packed)))
+        four_bit_copy(Checkpoint.open(str(packed)), EngineConfig(model=str(packed)))
 
 
 def test_a_quantised_draft_loads_as_it_is(packed):

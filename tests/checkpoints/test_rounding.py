@@ -1,7 +1,9 @@
 """Quantising at load: what is rounded, how large it is, and what version it has."""
 
+from dataclasses import replace
+
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 from tests.support.models import save_tiny_llama
 from tests.support.vision import save_tiny_vlm
@@ -9,12 +11,13 @@ from truestep import Engine
 from truestep.checkpoints import rounding
 from truestep.checkpoints.checkpoint import Checkpoint
 from truestep.checkpoints.naming import Naming
-from truestep.checkpoints.rounding import RoundedTensor, Rounding
+from truestep.checkpoints.rounding import RoundedTensor, Rounding, Stack
 from truestep.checkpoints.weights import Weights
 from truestep.errors import ConfigError
 from truestep.models import FAMILIES, bytes_to_load, load_parts, tower_version
 from truestep.ops.eager.backend import EagerBackend
-from truestep.ops.quantized import Quantized, quantize
+from truestep.ops.quantized import Quantized
+from truestep.ops.rounding import Balance, Moments, quantize
 
 
 def rounded(folder, bits, *ignore):
@@ -26,12 +29,14 @@ def bits_by_module(checkpoint):
     return {name[: -len(".weight")]: x.bits for name, x in tensors.items() if isinstance(x, RoundedTensor)}
 
 
-def test_pieces_equal_the_whole(wide, odd_spans, monkeypatch):
+def test_pieces_equal_the_whole_on_any_number_of_threads(wide, odd_spans, monkeypatch):
     monkeypatch.setattr(rounding, "PIECE_WEIGHTS", 3000)
     tensor = rounded(wide, 4).tensors_to_load(Naming())["model.layers.0.mlp.down_proj.weight"]
-    pieces, whole = Quantized.concatenate(list(tensor.quantized_groups())), quantize(tensor.read(), 4)
-    assert_array_equal(pieces.codes, whole.codes)
-    assert_array_equal(pieces.scales, whole.scales)
+    balance = Stack([tensor]).balance
+    assert_allclose(balance.input_scales, Balance.of([Moments.of(tensor.read())]).input_scales, rtol=1e-5)
+    for threads in (1, 5):
+        pieces = Quantized.concatenate(list(replace(tensor, threads=threads).quantized_groups()))
+        assert_array_equal(pieces.dequantize(512), quantize(tensor.read(), 4, balance).dequantize(512))
 
 
 def test_int4_keeps_the_table_and_head_at_eight_bits(wide):

@@ -51,12 +51,12 @@ def stored(bits, dtype=torch.bfloat16, order=None):
     if not bits:
         return linear.Stored(empty(4096, 4096, dtype=dtype), 4096)
     values = empty(4096, 512 * bits, dtype=torch.uint8 if bits == 4 else torch.int8)
-    return linear.Stored(values, 4096, bits, 32, floats(4096, 128), floats(4096, 128), order)
+    return linear.Stored(values, 4096, bits, 32, floats(4096, 128), floats(4096, 128), order, floats(4096))
 
 
 def mix(weights, x):
     routing = experts.route(x[:, :60], 4, True)
-    banks = [experts.Bank(0, weights, empty(60, 5, dtype=torch.int64))]
+    banks = [experts.Bank(0, weights, empty(60, 6, dtype=torch.int64))]
     experts.combine(experts.routed_linear(x, banks, routing, False), routing)
 
 

@@ -147,6 +147,7 @@ def quantized(backend, name, outputs, inputs, bits, group, offsets=False, order=
         scales=scales if offsets else scales.astype(np.float16),
         offsets=normal(outputs, groups, seed=seed + 1, scale=0.05) if offsets else None,
         order=random.permutation(inputs).astype(np.int32) if order else None,
+        input_scales=random.uniform(0.5, 1.5, inputs).astype(np.float32) if bits == 4 else None,
     )
     return backend.quantized_matrix(name, (outputs, inputs), [values[:3], values[3:]])
 

@@ -5,7 +5,6 @@ import shutil
 
 import numpy as np
 import pytest
-import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.torch import load_file
 
@@ -16,13 +15,13 @@ from tests.models.harness import WIDE, Chunk, LoadedModel, random_ids
 from tests.models.test_vision import finish
 from tests.support import vision
 from tests.support.models import reference_logprobs, save_lora, save_tiny_llama
+from tests.support.rounding import round_in_place
 from truestep.batch import NO_ADAPTER
 from truestep.checkpoints.adapters import load_adapter
 from truestep.checkpoints.rounding import Rounding
 from truestep.execution.vision import VisionEncoder
 from truestep.ops.eager.backend import EagerBackend
 from truestep.ops.native.backend import NativeBackend
-from truestep.ops.quantized import quantize
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -42,12 +41,10 @@ CASES = [*ROUNDINGS, *PACKINGS, *GGUF_TYPES]
 
 def save_rounded(source, folder, bits_of):
     """A float32 copy with the values that rounding gives."""
-    changes = {}
-    for name, tensor in load_file(source / "model.safetensors").items():
-        if tensor.ndim > 1 and (bits := bits_of(name)):
-            rows = tensor.float().flatten(1).numpy()
-            values = quantize(rows, bits).dequantize(rows.shape[1])
-            changes[name] = torch.tensor(values).reshape(tensor.shape).contiguous()
+    tensors = load_file(source / "model.safetensors")
+    names = sorted(tensors, key=lambda name: "q_proj" not in name)  # queries, keys, values
+    changes = {name: tensors[name].float().contiguous() for name in names if tensors[name].ndim > 1}
+    round_in_place({name: tensor.flatten(1) for name, tensor in changes.items()}, bits_of)
     edit_tensors(shutil.copytree(source, folder / "plain") / "model.safetensors", changes)
     return folder / "plain"
 

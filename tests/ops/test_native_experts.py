@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from tests.ops.native_harness import assert_same_bits, feed, matrix, normal, on_every_machine
 from truestep.errors import CheckpointError
 from truestep.ops.protocol import Experts, LowRank
-from truestep.ops.quantized import quantize
+from truestep.ops.rounding import Balance, Moments, quantize
 
 COUNT, WIDTH, INNER, ROWS = 6, 37, 21, 40
 GATE_UP, DOWN = normal(COUNT, 2 * INNER, WIDTH) / 4, normal(COUNT, WIDTH, INNER) / 4
@@ -72,7 +72,9 @@ def test_quantised_experts_equal_their_own_linear_ops():
     def compute(backend):
         def store(weight, name):  # each in two formats
             parts = [
-                backend.quantized_matrix(name, rows.shape, [quantize(rows, bits)])
+                backend.quantized_matrix(
+                    name, rows.shape, [quantize(rows, bits, Balance.of([Moments.of(rows)]))]
+                )
                 for rows, bits in zip(np.split(weight, [7 + int(name[-1])]), (4, 8), strict=True)
             ]
             return backend.stack(name, parts)

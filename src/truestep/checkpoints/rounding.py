@@ -1,11 +1,12 @@
 """`--quantization`: which tensors are rounded as they load, and to how many bits."""
 
-from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from functools import partial
-from typing import Any, Literal, Self
+from functools import cached_property, partial
+from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,31 +16,63 @@ from truestep.checkpoints.quantized import QuantizedTensor, Scheme
 from truestep.checkpoints.tensors import StoredTensor
 from truestep.config import EngineConfig
 from truestep.errors import ConfigError
-from truestep.ops.quantized import GROUP, Quantized, quantize
+from truestep.ops.quantized import GROUP, Quantized
+from truestep.ops.rounding import Balance, Moments, quantize
 
-PIECE_WEIGHTS = 1 << 17  # rounded at a time: the float32 copies stay in a core's own cache
-THREADS = 2
+PIECE_WEIGHTS = 1 << 18  # rounded at a time: the float32 copy stays in a core's own cache
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
 class RoundedTensor(QuantizedTensor):
     source: StoredTensor
     bits: Literal[4, 8]
+    threads: int
+    stack: "Stack | None" = None  # None if it is a matrix by itself
 
     @property
     def scheme(self) -> Scheme:
         return Scheme(self.bits, GROUP)
 
     def quantized_groups(self) -> Iterator[Quantized]:
-        with ThreadPoolExecutor(THREADS) as pool:
-            for rows in self.source.row_groups():
-                count = min(len(rows), 1 + rows.size // PIECE_WEIGHTS)
-                pieces = np.array_split(rows.reshape(len(rows), -1), count)
-                yield Quantized.concatenate(list(pool.map(partial(quantize, bits=self.bits), pieces)))
+        balance = (self.stack or Stack([self])).balance
+        yield from self.map_pieces(partial(quantize, bits=self.bits, balance=balance))
 
     def row_groups(self) -> Iterator[NDArray[Any]]:
         """Not rounded: these serve comparisons, and tables that stay outside the back end."""
         return self.source.row_groups()
+
+    def map_pieces(self, function: Callable[[NDArray[Any]], Result]) -> Iterator[Result]:
+        """The result for each piece of rows, in order. Only a few pieces for each thread are in memory."""
+        pending: deque[Future[Result]] = deque()
+        with ThreadPoolExecutor(self.threads) as pool:
+            for rows in self.source.row_groups():
+                count = min(len(rows), -(-rows.size // PIECE_WEIGHTS))
+                for piece in np.array_split(rows.reshape(len(rows), -1), count):
+                    pending.append(pool.submit(function, piece))
+                    if len(pending) > 2 * self.threads:
+                        yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+
+
+@dataclass(frozen=True, eq=False)
+class Stack:
+    """The modules of one matrix. They share their input scales, so that their input is rounded only once."""
+
+    tensors: Sequence[RoundedTensor]
+
+    @cached_property
+    def balance(self) -> Balance:
+        """This reads the weights once more, which costs less than keeping them."""
+        return Balance.of([Moments.total(tensor.map_pieces(Moments.of)) for tensor in self.tensors])
+
+
+def stacked(tensors: Sequence[StoredTensor]) -> list[StoredTensor]:
+    """The same tensors, as the modules of one matrix."""
+    stack = Stack([tensor for tensor in tensors if isinstance(tensor, RoundedTensor)])
+    return [replace(x, stack=stack) if isinstance(x, RoundedTensor) else x for x in tensors]
 
 
 @dataclass(frozen=True)
@@ -47,12 +80,13 @@ class Rounding:
     bits: Literal[4, 8]
     ignore: tuple[str, ...] = ()
     strict: bool = True  # else it applies where it can: the flags were written for another model
+    threads: int = 1  # they change no byte
 
     @classmethod
-    def of(cls, config: EngineConfig, strict: bool = True) -> Self | None:
+    def of(cls, config: EngineConfig, threads: int, strict: bool = True) -> Self | None:
         if config.quantization != "none":
             ignore = tuple(sorted({*config.quantization_ignore}))
-            return cls(4 if config.quantization == "int4" else 8, ignore, strict)
+            return cls(4 if config.quantization == "int4" else 8, ignore, strict, threads)
         if config.quantization_ignore:
             raise ConfigError("--quantization-ignore needs --quantization int8 or int4")
         return None
@@ -75,7 +109,7 @@ class Rounding:
                 # Four bits cost these more quality than any other matrix.
                 bits = 8 if module in vocabulary or naming.in_tower(module) else self.bits
                 source = tensors[f"{module}.weight"]
-                rounded[f"{module}.weight"] = RoundedTensor(*source.place, source, bits)
+                rounded[f"{module}.weight"] = RoundedTensor(*source.place, source, bits, self.threads)
         return rounded
 
     def _find_ignored(self, modules: list[str]) -> set[str]:

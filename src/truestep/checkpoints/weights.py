@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from truestep.checkpoints.checkpoint import Checkpoint
 from truestep.checkpoints.naming import Selection, is_head
 from truestep.checkpoints.quantized import QuantizedTensor, Scheme
+from truestep.checkpoints.rounding import stacked
 from truestep.checkpoints.tensors import StoredTensor
 from truestep.errors import CheckpointError
 from truestep.ops.formats import BlockFormat, QuantizedRows, concatenate, widen
@@ -78,13 +79,14 @@ class Weights:
         first, *others = modules
         name = "+".join([first, *(module.rpartition(".")[2] for module in others)])
         counts = [len(picks[module]) if module in picks else count for module, count in modules.items()]
-        for module, count, stop in zip(modules, counts, accumulate(counts), strict=True):
+        tensors = stacked([self._take(f"{module}.weight", n, *row_shape) for module, n in modules.items()])
+        for module, tensor, count, stop in zip(modules, tensors, counts, accumulate(counts), strict=True):
             self.sites[module] = Site(
                 matrix=name,
                 outputs=range(stop - count, stop),
                 matrix_outputs=sum(counts),
                 inputs=math.prod(row_shape),
-                stored=self._take(f"{module}.weight", modules[module], *row_shape),
+                stored=tensor,
                 spellings=naming.spellings(module),
                 in_tower=naming.in_tower(module),
                 picks=picks.get(module),

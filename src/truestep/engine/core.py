@@ -12,7 +12,6 @@ from typing import Any
 
 from truestep.checkpoints.adapters import load_adapter
 from truestep.checkpoints.checkpoint import Checkpoint
-from truestep.checkpoints.rounding import Rounding
 from truestep.config import EngineConfig, Task, parse_size
 from truestep.engine.adapters import version_with
 from truestep.engine.call import Call
@@ -31,6 +30,7 @@ from truestep.engine.opening import (
 from truestep.engine.prompting import Prompter
 from truestep.engine.validation import Validator
 from truestep.errors import CheckpointError, EngineStoppedError, InvalidRequestError
+from truestep.execution.backends import rounding_for
 from truestep.execution.runner import Runner
 from truestep.execution.sizing import mebibytes
 from truestep.images import Prompt
@@ -48,7 +48,7 @@ class EngineCore:
     def __init__(self, config: EngineConfig, show_progress: bool = False, any_path: bool = False) -> None:
         """`any_path` lets images name any local file, for a caller who owns the machine."""
         self._pid = os.getpid()
-        checkpoint = Checkpoint.open(config.model, config.revision, rounding=Rounding.of(config))
+        checkpoint = Checkpoint.open(config.model, config.revision, rounding=rounding_for(config))
         check_supported(checkpoint.config)
         recipe = embedding_recipe(config, checkpoint)
         self.config = config = changed(config, task="embed" if recipe else "generate")
@@ -233,7 +233,7 @@ class EngineCore:
             raise InvalidRequestError("no memory was set aside for updates: start with enable_updates=True")
         with self._updating:
             self._loop.require_alive()
-            checkpoint = Checkpoint.open(path, root=root, rounding=Rounding.of(self.config))
+            checkpoint = Checkpoint.open(path, root=root, rounding=rounding_for(self.config))
             has_tokenizer = checkpoint.gguf_metadata or (checkpoint.folder / "tokenizer.json").exists()
             if has_tokenizer and load_tokenizer(checkpoint).fingerprint != self.tokenizer.fingerprint:
                 raise CheckpointError(f"{path} has another tokenizer than the served model")

@@ -1,10 +1,10 @@
 """What an engine reads from a checkpoint besides its weights, checked against the settings."""
 
 from truestep.checkpoints.checkpoint import SMALL_FILES, Checkpoint
-from truestep.checkpoints.rounding import Rounding
 from truestep.checkpoints.sentence import Recipe, default_recipe, read_recipe
 from truestep.config import NGRAM, OFF, SELF, SPECULATE_VALUES, EngineConfig, flag
 from truestep.errors import CheckpointError, ConfigError
+from truestep.execution.backends import rounding_for
 from truestep.execution.runner import Runner
 from truestep.models import check_supported, generates, has_tower
 from truestep.prompts.tokenizer import Tokenizer
@@ -68,7 +68,7 @@ def open_draft(config: EngineConfig, tokenizer: Tokenizer) -> Checkpoint | None:
     if config.speculate is None or config.speculate in (NGRAM, SELF, OFF):
         return None
     try:
-        checkpoint = Checkpoint.open(config.speculate, rounding=Rounding.of(config, strict=False))
+        checkpoint = Checkpoint.open(config.speculate, rounding=rounding_for(config, strict=False))
         check_supported(checkpoint.config)
         if not generates(checkpoint.config):
             raise CheckpointError(f"{config.speculate} is a text encoder")

@@ -9,10 +9,19 @@ from typing import cast
 
 from truestep.checkpoints.checkpoint import Checkpoint
 from truestep.checkpoints.quantized import QuantizedTensor
+from truestep.checkpoints.rounding import Rounding
 from truestep.config import EngineConfig, FloatType
 from truestep.errors import ConfigError
 from truestep.execution import host
 from truestep.ops.protocol import Backend
+
+
+def thread_count(config: EngineConfig) -> int:
+    return config.threads or host.usable_cpus()
+
+
+def rounding_for(config: EngineConfig, strict: bool = True) -> Rounding | None:
+    return Rounding.of(config, thread_count(config), strict)
 
 
 def with_types(config: EngineConfig, checkpoint: Checkpoint) -> EngineConfig:
@@ -57,7 +66,7 @@ def open_backend(
 
 def open_rank(config: EngineConfig, rank: int) -> Backend:
     """One process's back end."""
-    threads = max(1, (config.threads or host.usable_cpus()) // config.tensor_parallel_size)
+    threads = max(1, thread_count(config) // config.tensor_parallel_size)
     if config.backend == "native":
         from truestep.ops.native.backend import NativeBackend
 

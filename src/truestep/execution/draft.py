@@ -11,17 +11,18 @@ from truestep.checkpoints.rounding import Rounding
 from truestep.checkpoints.weights import Weights
 from truestep.config import SELF, EngineConfig
 from truestep.errors import ConfigError
+from truestep.execution.backends import thread_count
 from truestep.execution.packing import pack, unpack
 from truestep.models import load_model
 from truestep.ops.protocol import Backend, Cache
 
 
-def four_bit_copy(checkpoint: Checkpoint) -> Checkpoint:
+def four_bit_copy(checkpoint: Checkpoint, config: EngineConfig) -> Checkpoint:
     if stored_as := checkpoint.quantized_as():
         raise ConfigError(
             f"--speculate {SELF} drafts for 16- or 32-bit weights, but {checkpoint.name} is {stored_as}"
         )
-    return checkpoint.rounded(Rounding(4))
+    return checkpoint.rounded(Rounding(4, threads=thread_count(config)))
 
 
 class DraftModel:

@@ -70,7 +70,7 @@ class Runner:
         try:
             weight_bytes = bytes_to_load(checkpoint, **self._parts)
             if self._drafts_itself:
-                draft = four_bit_copy(checkpoint)
+                draft = four_bit_copy(checkpoint, config)
             draft_bytes = bytes_to_load(draft, tower=False) if draft else 0
             held = bytes_to_load(checkpoint, **self._parts, widened=config.tensor_parallel_size > 1)
             memory = open_memory(config, self.backend, held, draft_bytes, promised_bytes)
@@ -108,7 +108,7 @@ class Runner:
 
     def load_replacement(self, checkpoint: Checkpoint) -> LoadedModel:
         """Load other weights for the same model, beside those in use."""
-        copy = four_bit_copy(checkpoint) if self._drafts_itself else None
+        copy = four_bit_copy(checkpoint, self.config) if self._drafts_itself else None
         weights = Weights(checkpoint, self.backend, require_finite=True)
         parts = self._load(checkpoint, weights)
         assert parts.decoder

@@ -1,4 +1,4 @@
-"""Integer codes in groups: the form of GPTQ, AWQ and widened blocks, and quantising into it."""
+"""Integer codes in groups: the form of GPTQ, AWQ and widened blocks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -48,22 +48,3 @@ class Quantized:
         columns: Floats = groups.reshape(len(self), -1)[:, :inputs]
         columns = columns if self.order is None else columns[:, np.argsort(self.order)]
         return columns if self.input_scales is None else columns * self.input_scales
-
-
-def quantize(rows: NDArray[Any], bits: Literal[4, 8]) -> Quantized:
-    """Round to nearest, in groups of 32 with a float16 scale: 8.5 or 4.5 bits a weight."""
-    values = rows.astype(np.float32)
-    if padding := -values.shape[1] % GROUP:
-        values = np.pad(values, ((0, 0), (0, padding)))
-    # With a group's members in the first axis, numpy reduces whole vectors at a time.
-    members = np.ascontiguousarray(values.reshape(-1, GROUP).T)
-    low, high = members.min(axis=0), members.max(axis=0)
-    # The weight of largest size takes the code that has no positive twin, so that no level is wasted.
-    limit = 2 ** (bits - 1)
-    with np.errstate(all="ignore"):  # a NaN or Inf stays in its group's scale
-        scales = (np.where(high > -low, high, low) / np.float32(-limit)).astype(np.float16)
-        members /= np.where(scales == 0, 1, scales).astype(np.float32)
-        codes = np.rint(members, out=members).clip(-limit, limit - 1, out=members).astype(np.int8)
-    return Quantized(
-        bits=bits, group=GROUP, codes=codes.T.reshape(len(values), -1), scales=scales.reshape(len(values), -1)
-    )

@@ -14,7 +14,6 @@ from typing import TypeVar
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from truestep.checkpoints.checkpoint import Checkpoint
-from truestep.checkpoints.rounding import Rounding
 from truestep.checkpoints.weights import Weights
 from truestep.config import EngineConfig, parse_size
 from truestep.engine.encoding import wire
@@ -23,7 +22,7 @@ from truestep.engine.encoding.protocol import Encoding
 from truestep.engine.encoding.uploads import UploadedAdapters, check_changes
 from truestep.errors import CheckpointError, EngineStoppedError, OverloadedError, TruestepError
 from truestep.execution import host, sizing
-from truestep.execution.backends import open_backend, with_types
+from truestep.execution.backends import open_backend, rounding_for, with_types
 from truestep.execution.vision import VisionEncoder
 from truestep.images import Image
 from truestep.models import bytes_to_load, has_tower, load_parts, tower_version
@@ -56,7 +55,7 @@ class EncoderWorker:
 
     def __init__(self, config: EngineConfig, spare_adapters: int = 4) -> None:
         self.config = config
-        checkpoint = Checkpoint.open(config.model, config.revision, rounding=Rounding.of(config))
+        checkpoint = Checkpoint.open(config.model, config.revision, rounding=rounding_for(config))
         if not has_tower(checkpoint.config):
             raise CheckpointError(
                 f"{config.model} (model_type {checkpoint.config.model_type!r}) has no vision tower to serve"

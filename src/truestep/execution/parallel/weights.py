@@ -141,6 +141,7 @@ def _columns(rows: Group, inputs: NDArray[np.bool_]) -> Group:
         scales=_take(rows.scales, groups),
         offsets=None if rows.offsets is None else _take(rows.offsets, groups),
         order=None if rows.order is None else place[rows.order[stored]],
+        input_scales=None if rows.input_scales is None else rows.input_scales[inputs],
     )
 
 

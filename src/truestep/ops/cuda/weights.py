@@ -43,12 +43,15 @@ def quantized(rows: Quantized, inputs: int, device: torch.device) -> Stored:
     if rows.bits == 4:
         raised = (codes + 8).astype(np.uint8)
         codes = raised[:, 0::2] | raised[:, 1::2] << 4
-    values, scales, offsets, order = (
+    factors = rows.input_scales
+    if factors is not None and rows.order is not None:
+        factors = factors[rows.order]
+    values, scales, offsets, order, column_scales = (
         None if array is None else torch.tensor(np.ascontiguousarray(array), device=device)
-        for array in (codes, rows.scales, rows.offsets, rows.order)
+        for array in (codes, rows.scales, rows.offsets, rows.order, factors)
     )
     assert values is not None
-    return Stored(values, inputs, rows.bits, rows.group, scales, offsets, order)
+    return Stored(values, inputs, rows.bits, rows.group, scales, offsets, order, column_scales)
 
 
 def multiply(x: Tensor, parts: Sequence[Stored], fixed: bool, dtype: torch.dtype | None = None) -> Tensor:

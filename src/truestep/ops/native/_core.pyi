@@ -14,6 +14,16 @@ MAX_HEAD_DIM: int
 
 def supported_isas() -> list[str]: ...
 def unused_features() -> list[str]: ...
+def add_column_moments(weights: Floats, sums: Floats, squares: Floats, /) -> int: ...
+def round_weights(
+    weights: Floats,
+    factors: Floats,
+    importance: Floats,
+    bits: int,
+    codes: NDArray[np.int8],
+    scales: Floats,
+    /,
+) -> None: ...
 
 class CacheType(Enum):
     float32 = 0

@@ -12,7 +12,7 @@ from torch import Tensor
 from truestep.ops.cuda.kernels.linear import Stored, multiply_tile, tiling
 
 # The columns of `Bank.places`.
-PRESENT, VALUES, SCALES, OFFSETS, ORDER, PLACE_FIELDS = map(tl.constexpr, range(6))
+PRESENT, VALUES, SCALES, OFFSETS, ORDER, COLUMN_SCALES, PLACE_FIELDS = map(tl.constexpr, range(7))
 COMBINE_TILE = 1024
 
 
@@ -43,7 +43,7 @@ class Bank:
 
 
 def _tensors(part: Stored) -> tuple[Tensor | None, ...]:
-    return part.values, part.scales, part.offsets, part.order
+    return part.values, part.scales, part.offsets, part.order, part.column_scales
 
 
 def _place(part: Stored | None, base: Stored) -> list[int]:
@@ -97,7 +97,7 @@ def route(logits: Tensor, top_k: int, renormalize: bool) -> Routing:
 @triton.jit
 def _routed_linear(
     x, out, pairs, bounds, places, x_stride, out_stride, order,
-    values, scales, offsets, outputs, inputs, stride, groups,
+    values, scales, offsets, column_scales, outputs, inputs, stride, groups,
     EXPERTS: tl.constexpr, PAIRS_PER_ROW: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr,
     RUN: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_OUT: tl.constexpr, TILE_IN: tl.constexpr,
 ):  # fmt: skip
@@ -122,9 +122,12 @@ def _routed_linear(
         offsets += tl.load(place + OFFSETS)
     if order is not None:
         order += tl.load(place + ORDER)
+    if column_scales is not None:
+        column_scales += tl.load(place + COLUMN_SCALES)
     multiply_tile(
-        x + pair // PAIRS_PER_ROW * x_stride, out + pair * out_stride, live, values, scales, offsets, order,
-        outputs, inputs, stride, groups, BITS, GROUP, RUN, TILE_ROWS, TILE_OUT, TILE_IN,
+        x + pair // PAIRS_PER_ROW * x_stride, out + pair * out_stride, live,
+        values, scales, offsets, column_scales, order, outputs, inputs, stride, groups,
+        BITS, GROUP, RUN, TILE_ROWS, TILE_OUT, TILE_IN,
     )  # fmt: skip
 
 

@@ -23,6 +23,7 @@ class Stored:
     scales: Tensor | None = None
     offsets: Tensor | None = None
     order: Tensor | None = None
+    column_scales: Tensor | None = None  # the input scales, in the order of the columns
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -31,6 +32,7 @@ class Stored:
             "values": self.values,
             "scales": self.scales,
             "offsets": self.offsets,
+            "column_scales": self.column_scales,
             "outputs": len(self.values),
             "inputs": self.inputs,
             "stride": self.values.shape[1],
@@ -54,7 +56,7 @@ def tiling(rows: int, x: Tensor, fixed: bool) -> dict[str, int]:
 
 @triton.jit
 def _load_weights(
-    values, scales, offsets, rows, live, step, stride, groups,
+    values, scales, offsets, column_scales, rows, live, step, inputs, stride, groups,
     BITS: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """The `step`th run of columns of these rows, with zeros beyond the matrix."""
@@ -71,12 +73,15 @@ def _load_weights(
         if offsets is not None:
             runs += tl.load(offsets + at, present, 0)[:, :, None]
         tile = tl.reshape(runs, (ROWS, COLUMNS))
+    if column_scales is not None:  # on the weights, since scaled inputs could overflow float16
+        columns = step * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+        tile *= tl.load(column_scales + columns, columns < inputs, 0)
     return tile
 
 
 @triton.jit
 def multiply_tile(
-    x_rows, out_rows, live, values, scales, offsets, order, outputs, inputs, stride, groups,
+    x_rows, out_rows, live, values, scales, offsets, column_scales, order, outputs, inputs, stride, groups,
     BITS: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr,
     TILE_ROWS: tl.constexpr, TILE_OUT: tl.constexpr, TILE_IN: tl.constexpr,
 ):  # fmt: skip
@@ -90,8 +95,8 @@ def multiply_tile(
             columns = tl.load(order + columns, present, 0)
         x = tl.load(x_rows[:, None] + columns[None, :], live[:, None] & present[None, :], 0)
         weights = _load_weights(
-            values, scales, offsets, output.to(tl.int64), output < outputs, step, stride, groups,
-            BITS, GROUP, RUN, TILE_OUT, TILE_IN,
+            values, scales, offsets, column_scales, output.to(tl.int64), output < outputs, step,
+            inputs, stride, groups, BITS, GROUP, RUN, TILE_OUT, TILE_IN,
         )  # fmt: skip
         total = tl.dot(x, tl.trans(weights.to(x.dtype)), total, input_precision="ieee")
     tl.store(out_rows[:, None] + output[None, :], total, live[:, None] & (output < outputs)[None, :])
@@ -99,13 +104,13 @@ def multiply_tile(
 
 @triton.jit(do_not_specialize=["rows"])
 def _linear(
-    x, out, rows, x_stride, out_stride, values, scales, offsets, outputs, inputs, stride, groups,
-    BITS: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr,
+    x, out, rows, x_stride, out_stride, values, scales, offsets, column_scales,
+    outputs, inputs, stride, groups, BITS: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr,
     TILE_ROWS: tl.constexpr, TILE_OUT: tl.constexpr, TILE_IN: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)
     multiply_tile(
-        x + row * x_stride, out + row * out_stride, row < rows, values, scales, offsets, None,
+        x + row * x_stride, out + row * out_stride, row < rows, values, scales, offsets, column_scales, None,
         outputs, inputs, stride, groups, BITS, GROUP, RUN, TILE_ROWS, TILE_OUT, TILE_IN,
     )  # fmt: skip
 
@@ -121,14 +126,14 @@ def linear(x: Tensor, weights: Stored, out: Tensor, fixed: bool) -> None:
 
 @triton.jit(do_not_specialize=["rows", "first"])
 def _look_up(
-    ids, out, rows, first, order, values, scales, offsets, outputs, inputs, stride, groups,
+    ids, out, rows, first, order, values, scales, offsets, column_scales, outputs, inputs, stride, groups,
     BITS: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     own = tl.load(ids + row, row < rows, 0).to(tl.int64) - first
     tile = _load_weights(
-        values, scales, offsets, own, (own >= 0) & (own < outputs), tl.program_id(1), stride, groups,
-        BITS, GROUP, RUN, ROWS, COLUMNS,
+        values, scales, offsets, column_scales, own, (own >= 0) & (own < outputs), tl.program_id(1),
+        inputs, stride, groups, BITS, GROUP, RUN, ROWS, COLUMNS,
     )  # fmt: skip
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     present = columns < inputs
