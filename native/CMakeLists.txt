@@ -25,6 +25,8 @@ function(add_tier name sources)
   # The loops that matter are unrolled and vectorised by hand, so -O3 would only cost time.
   target_compile_options(${name} PRIVATE $<$<CONFIG:Release>:-O2> -ffp-contract=off -fno-math-errno
     -Wall -Wextra -Wno-psabi ${ARGN})
+  # GCC would move all of a loop's multiplications before its additions, and run out of registers.
+  target_compile_options(${name} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-tree-ter -fno-tree-reassoc>)
   target_sources(core PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()
 

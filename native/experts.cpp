@@ -16,7 +16,7 @@ std::vector<Token> choose(Machine& machine, const Experts& experts, Rows logits)
   float* scratch = machine.task_memory.get(size_t(logits.count) * logits.width);
   for_rows(machine, logits, [&](int row) {
     const std::span<Token> chosen(&choices[row * experts.top_k], experts.top_k);
-    top_tokens({logits[row], size_t(logits.width)}, experts.top_k, chosen.data());
+    top_tokens(kernels, {logits[row], size_t(logits.width)}, experts.top_k, chosen.data());
     float* weights = scratch + size_t(row) * logits.width;
     float total = kernels.exponentiate(logits[row], logits.width, chosen[0].value, 1, weights).mass;
     if (experts.renormalize) {
@@ -43,6 +43,15 @@ void experts(Machine& machine, const Experts& experts, Rows x, Rows logits, cons
   std::partial_sum(starts.begin(), starts.end(), starts.begin());
   for (int i = count - 1; i >= 0; --i) places[i] = --starts[choices[i].id];
 
+  const auto read_ahead = [&](const std::vector<Linear>& layers, bool gated) {
+    std::vector<std::span<const std::byte>> chosen;
+    for (int expert = 0; x.count <= kMemoryBoundRows && expert < logits.width; ++expert) {
+      if (starts[expert + 1] > starts[expert]) chosen.push_back(layers[expert].leading(gated));
+    }
+    machine.pool.read_ahead(chosen);
+  };
+  read_ahead(experts.gate_up, true);
+
   const Rows sorted = machine.expert_rows.rows(count, x.width),
              gates = machine.expert_inner.rows(count, inner);
   std::vector<int32_t> sorted_slots(count);
@@ -68,6 +77,7 @@ void experts(Machine& machine, const Experts& experts, Rows x, Rows logits, cons
     linear(machine, calls);
   };
   apply(experts.gate_up, sorted, gates, experts.activation);
+  read_ahead(experts.down, false);
   apply(experts.down, gates, sorted, Activation::kNone);
 
   for_rows(machine, out, [&](int row) {

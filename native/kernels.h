@@ -5,14 +5,15 @@
 
 namespace truestep {
 
+// Older x86 cores divide 32 bits three times as fast as 64.
+TRUESTEP_INLINE int divide(uint64_t x, uint32_t y) { return x >> 32 ? x / y : static_cast<uint32_t>(x) / y; }
+
 // Rows are cut into tiles of nearly equal height, so that none is left short.
 struct Tiling {
   int rows, tiles;
 
-  TRUESTEP_INLINE int first_row(int tile) const { return static_cast<int>(int64_t{rows} * tile / tiles); }
-  TRUESTEP_INLINE int tile_of(int row) const {
-    return static_cast<int>((int64_t{tiles} * (row + 1) - 1) / rows);
-  }
+  TRUESTEP_INLINE int first_row(int tile) const { return divide(uint64_t(rows) * tile, tiles); }
+  TRUESTEP_INLINE int tile_of(int row) const { return divide(uint64_t(tiles) * (row + 1) - 1, rows); }
   TRUESTEP_INLINE int height(int tile) const { return first_row(tile + 1) - first_row(tile); }
 };
 
@@ -29,8 +30,10 @@ struct Product {
   int first_tile, last_tile;
   int first_panel, panels;
   int first_input, last_input;  // the sums start from zero at input 0, and else go on
-  const std::byte* next;        // the block with which this thread goes on, for prefetching
   float* sums;                  // from the first tile's first row
+  // To prefetch: the block with which this thread goes on, and some inputs of the same rows.
+  const std::byte* next;
+  int first_next_input, last_next_input;
 };
 
 // The kernels for one format of weights.

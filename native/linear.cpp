@@ -1,5 +1,5 @@
 // Matrix products. One round packs the inputs, and one multiplies. A task keeps a few panels of weights and
-// streams the rows past them, so a step reads each weight from memory once, or twice on very many threads.
+// streams the rows past them, so a step reads each weight from memory once for every 256 rows.
 #include <algorithm>
 #include <stdexcept>
 
@@ -10,7 +10,7 @@ namespace truestep {
 namespace {
 
 // A task's sums, and the part of its inputs and weights that it works on, stay in the L2 cache together.
-constexpr int kTaskRows = 512, kTaskRuns = 2;
+constexpr int kTaskRows = 256, kTaskRuns = 4;
 constexpr size_t kChunkInputBytes = 256 << 10, kChunkPanelBytes = 32 << 10;
 constexpr int kTasksPerThread = 4;  // at least, so that stealing can even out the threads
 constexpr int kManyRows = 48;       // from which a product waits for arithmetic, not for memory
@@ -89,7 +89,7 @@ struct Job {
 
 struct Task {
   const Job* job;
-  int first_tile, last_tile, first_output, runs;
+  int first_tile, last_tile, runs;
   Run run[kTaskRuns];
 };
 
@@ -162,14 +162,15 @@ class Products {
     for (Job& job : jobs_) {
       const Tiling tiling = operands_[job.main.operands].tiling;
       const bool many = tiling.rows > kManyRows;
-      const int most = many && !job.up.panels ? kTaskRuns * kProductPanels : kProductPanels;
-      int span = most;
-      while (span > (many ? 2 : 1) && panels < span * wanted * (span > kProductPanels ? 2 : 1)) span /= 2;
+      const int blocks = ceil_div(tiling.rows, kTaskRows);
+      int span = kProductPanels * (many ? kTaskRuns / (job.up.panels ? 2 : 1) : 1);
+      while (span > (many ? 2 : 1) && panels * blocks < span * wanted * (span > kProductPanels ? 2 : 1))
+        span /= 2;
       job.grain = std::min(span, 2);
       const int grains = ceil_div(job.main.panels, job.grain), columns = ceil_div(job.main.panels, span);
       job.columns = {grains, jobs_.size() == 1 ? std::min(grains, round_up(columns, threads)) : columns};
       const int splits = many ? ceil_div(wanted, ceil_div(panels, span)) : 1;
-      job.blocks = {tiling.tiles, std::clamp(splits, ceil_div(tiling.rows, kTaskRows), tiling.tiles)};
+      job.blocks = {tiling.tiles, std::clamp(splits, blocks, tiling.tiles)};
       job.first_task = tasks, tasks += job.columns.tiles * job.blocks.tiles;
     }
     return tasks;
@@ -177,15 +178,17 @@ class Products {
 
   Task task(int index) const {
     const Job& job = *(std::ranges::upper_bound(jobs_, index, {}, &Job::first_task) - 1);
-    const int column = (index - job.first_task) / job.blocks.tiles,
-              block = (index - job.first_task) % job.blocks.tiles;
+    const int block = (index - job.first_task) / job.columns.tiles,
+              column = (index - job.first_task) % job.columns.tiles;
     const int first = job.columns.first_row(column) * job.grain;
-    const int panels = std::min(job.columns.first_row(column + 1) * job.grain, job.main.panels) - first;
-    const Run main{job.main.operands, first, std::min(panels, kProductPanels)};
-    const Run second = job.up.panels ? Run{job.up.operands, job.up.first_panel + first, panels}
-                                     : Run{job.main.operands, first + main.panels, panels - main.panels};
-    return {&job,           job.blocks.first_row(block), job.blocks.first_row(block + 1),
-            first * kLanes, second.panels ? 2 : 1,       {main, second}};
+    const int last = std::min(job.columns.first_row(column + 1) * job.grain, job.main.panels);
+    Task task{&job, job.blocks.first_row(block), job.blocks.first_row(block + 1), 0, {}};
+    for (int panel = first; panel < last; panel += kProductPanels) {
+      const int panels = std::min(last - panel, kProductPanels);
+      task.run[task.runs++] = {job.main.operands, panel, panels};
+      if (job.up.panels) task.run[task.runs++] = {job.up.operands, job.up.first_panel + panel, panels};
+    }
+    return task;
   }
 
   // The sums are carried from one chunk of inputs to the next, which changes no bit.
@@ -203,9 +206,12 @@ class Products {
         const std::byte* next = i + 1 < task.runs ? start(task.run[i + 1], first)
                                 : last < inputs   ? start(task.run[0], last)
                                                   : following;
+        const int after = last < inputs ? last : 0;
+        const Tiling next_inputs{chunk < inputs ? std::min(chunk, inputs - after) : 0, task.runs};
         own.weight->format->multiply({own.weight, own.packed, own.row_bytes, own.tiling, task.first_tile,
                                       task.last_tile, task.run[i].first_panel, task.run[i].panels, first,
-                                      last, next, sums + i * run_floats});
+                                      last, sums + i * run_floats, next, after + next_inputs.first_row(i),
+                                      after + next_inputs.first_row(i + 1)});
       }
     }
   }
@@ -216,8 +222,8 @@ class Products {
     const bool activated = activation != Activation::kNone;
     const Tiling tiling = operands_[main.operands].tiling;
     const int first_row = tiling.first_row(task.first_tile), last_row = tiling.first_row(task.last_tile);
-    for (int i = 0; i < (up.panels ? 1 : task.runs); ++i) {
-      const int first = task.first_output + i * kProductOutputs;
+    for (int i = 0; i < task.runs; i += up.panels ? 2 : 1) {
+      const int first = task.run[i].first_panel * kLanes;
       const int width = std::min(task.run[i].panels * kLanes, out.width - first);
       float* sum = sums + i * run_floats;
       for (int row = first_row; row < last_row; ++row, sum += kProductOutputs) {

@@ -9,6 +9,9 @@
 
 namespace truestep {
 
+// With more rows than this, the weights arrive faster than they are used.
+constexpr int kMemoryBoundRows = 8;
+
 // Fewer values than this are not worth another thread's time.
 constexpr int kTaskValues = 8192;
 
@@ -37,6 +40,12 @@ struct Linear {
     int total = 0;
     for (const Matrix& part : parts) total += part.outputs;
     return total;
+  }
+
+  // The weights that the threads' shares begin in.
+  std::span<const std::byte> leading(bool gated) const {
+    const Matrix& first = parts.front();
+    return {first.data, first.panels() / (gated && parts.size() == 1 ? 2 : 1) * first.panel_bytes};
   }
 };
 

@@ -7,9 +7,6 @@
 namespace truestep {
 namespace {
 
-// With more rows than this, the weights arrive faster than they are used.
-constexpr size_t kMemoryBoundRows = 8;
-
 void require(bool condition, const char* problem) {
   if (!condition) throw std::out_of_range(problem);
 }
@@ -105,8 +102,7 @@ void Plan::readout_rows(View x, View out) {
 void Plan::linear(const Linear& layer, View x, View residual, Norm norm, Activation activation, View out) {
   const bool gated = out.width < layer.outputs();
   place(machine_, layer, gated);
-  const Matrix& first = layer.parts.front();
-  weights_.emplace_back(first.data, std::min(first.outputs, out.width) / kLanes * first.panel_bytes);
+  weights_.push_back(layer.leading(gated));
   const size_t next = weights_.size();
   append(out, [=, this](const Step&) {
     truestep::linear(machine_, {layer, at(x), slots_of(x), at(residual), at(out), norm, activation, gated});
@@ -167,8 +163,7 @@ void Plan::delta_net(const DeltaNet& net, const StateLayer& states, View qkv, Vi
 
 void Plan::read_out(const Linear& head, float softcap, View x) {
   place(machine_, head, false);
-  const Matrix& weight = head.parts.front();
-  weights_.emplace_back(weight.data, weight.panels() * weight.panel_bytes);
+  weights_.push_back(head.leading(false));
   append({}, [=, this](const Step& step) {
     require(step.readouts.rows.size() == size_t(at(x).count), "each output row needs one readout");
     truestep::read_out(machine_, head, softcap, at(x), slots_of(x), step.readouts);
@@ -184,8 +179,8 @@ void Plan::output(View x) {
 }
 
 void Plan::read_ahead(size_t matrix) const {
-  if (matrix == weights_.size() || step_->tokens.size() > kMemoryBoundRows) return;
-  machine_.pool.read_ahead(weights_[matrix].data(), weights_[matrix].size());
+  if (matrix == weights_.size() || std::ssize(step_->tokens) > kMemoryBoundRows) return;
+  machine_.pool.read_ahead({&weights_[matrix], 1});
 }
 
 void Plan::find_anomalies(int op) const {

@@ -92,6 +92,15 @@ int Pool::node_of(int index, int count) const {
   return teams_[shares_[int64_t{index} * threads() / count].team].domain->node;
 }
 
+void Pool::read_ahead(std::span<const std::span<const std::byte>> runs) {
+  if (runs.empty() || runs.size() > ahead_.begins.size()) return;
+  constexpr auto kRelaxed = std::memory_order_relaxed;
+  for (size_t i = 0; i < runs.size(); ++i)
+    ahead_.begins[i].store(reinterpret_cast<uintptr_t>(runs[i].data()), kRelaxed);
+  ahead_.runs.store(runs.size(), kRelaxed), ahead_.bytes.store(runs[0].size(), kRelaxed);
+  ++ahead_.version;
+}
+
 // A count from an earlier round stands for none.
 int Pool::next_task(int owner, uint64_t taken, uint64_t round) const {
   const int index =
@@ -163,14 +172,16 @@ void Pool::dispatch(int count) {
 void Pool::serve(int thread) {
   std::fesetenv(FE_DFL_ENV);  // threads inherit flush-to-zero, which some libraries turn on
   run_on(teams_[shares_[thread].team].domain->cpus);
-  uintptr_t ahead = 0, next = 0, end = 0;
+  int version = 0;
+  uintptr_t next = 0, end = 0;
   for (uint64_t seen = 0; !stopping_;) {
     const auto called = [&] { return round_ != seen || stopping_; };
     const auto read_until_called = [&] {
       while (!called()) {
-        if (const uintptr_t latest = ahead_; latest != ahead) {
-          const size_t share = ahead_bytes_ / threads();
-          ahead = latest, next = ahead + thread * share, end = next + std::min(share, kReadAheadBytes);
+        if (const int latest = ahead_.version; latest != version) {
+          const size_t runs = ahead_.runs, share = ahead_.bytes / threads(), place = thread * runs;
+          version = latest, next = ahead_.begins[place / threads()] + place % threads() * share;
+          end = next + std::min(share * runs, kReadAheadBytes);
         }
         if (next >= end) return false;
         for (int line = 0; line < 16; ++line, next += 64)

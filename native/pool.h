@@ -5,6 +5,7 @@
 // looks for more in its own team first, and reports to that team's counter.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <cstdint>
 #include <span>
@@ -33,7 +34,7 @@ class Pool {
   void stop();
 
   // Calls task(index, thread) for each index below count. A thread takes consecutive indices while its
-  // own share lasts, which keeps its reads sequential.
+  // own share lasts, which keeps its reads sequential. A single task is a plain call, which may run others.
   template <class Task>
   void run(int count, const Task& task) {
     if (count == 0) return;
@@ -49,12 +50,10 @@ class Pool {
   // The memory node of the thread whose share has this task.
   int node_of(int index, int count) const;
 
-  // Until they have tasks, workers prefetch the start of their shares of this memory, so that the bus is not
-  // idle while the caller works alone. It is only a hint: the memory need not stay mapped.
-  void read_ahead(const std::byte* begin, size_t bytes) {
-    ahead_bytes_.store(bytes, std::memory_order_relaxed);
-    ahead_.store(reinterpret_cast<uintptr_t>(begin), std::memory_order_release);
-  }
+  // Until they have tasks, workers prefetch the start of their shares of some equally long runs of memory, so
+  // that the bus is not idle while the caller works alone. It is only a hint: the memory need not stay
+  // mapped.
+  void read_ahead(std::span<const std::span<const std::byte>> runs);
 
   // Keeps the calling thread, which is thread 0, in its domain for a while.
   class Visit {
@@ -98,9 +97,12 @@ class Pool {
   alignas(64) std::atomic<uint64_t> round_{0};  // its number in the high half, and its tasks in the low
   const void* task_ = nullptr;
   void (*call_)(const void*, int, int) = nullptr;
-  std::atomic<uintptr_t> ahead_{0};
-  std::atomic<size_t> ahead_bytes_{0};
   std::atomic<bool> stopping_{false};
+  struct {
+    std::atomic<int> version{0}, runs{1};
+    std::atomic<size_t> bytes{0};
+    std::array<std::atomic<uintptr_t>, 16> begins{};
+  } ahead_;
   alignas(64) std::atomic<int> sleepers_{0};
   std::atomic<int> alarms_{0};  // 32 bits, so that waiting on it is a futex
 };

@@ -41,35 +41,41 @@ const uint32_t* mask_of(const Readouts& readouts, int row) {
   return readouts.masks + (found - readouts.masked.begin()) * readouts.mask_words;
 }
 
-void read_row(const Kernels& kernels, std::span<float> logits, float softcap, const Readouts& readouts,
-              size_t row, RowScratch scratch) {
+void read_row(const RowWorker& worker, std::span<float> logits, float softcap, const Readouts& readouts,
+              size_t row) {
+  const Kernels& kernels = worker.kernels;
   const Readout& readout = readouts.rows[row];
   const Results& out = readouts.results;
   const int count = logits.size();
-  out.finite[row] = kernels.all_finite(logits.data(), count);
+  const std::vector<float> peaks = worker.over_slices(count, [&](int first, int size) {
+    if (!kernels.all_finite(&logits[first], size)) return INFINITY;
+    if (softcap) kernels.soft_cap(&logits[first], size, softcap);
+    return kernels.maximum(&logits[first], size);
+  });
+  const float peak = std::ranges::max(peaks);
+  out.finite[row] = peak < INFINITY;
   if (!out.finite[row]) return;
-  if (softcap) kernels.soft_cap(logits.data(), count, softcap);
 
   const auto adjustments = readouts.adjustments.subspan(readout.adjustments_begin,
                                                         readout.adjustments_end - readout.adjustments_begin);
   const int token = readout.target < 0
-                        ? sample(kernels, logits, readout, adjustments, mask_of(readouts, row), scratch)
+                        ? sample(worker, logits, peak, readout, adjustments, mask_of(readouts, row))
                         : readout.target;
   out.finite[row] = token >= 0;  // else no token was left to draw
   if (!out.finite[row]) return;
 
-  const float peak = kernels.maximum(logits.data(), count), scale = 1 / readout.score_temperature;
-  const Moments moments = kernels.exponentiate(logits.data(), count, peak, scale, scratch.values);
+  const float scale = 1 / readout.score_temperature;
+  const Moments moments = kernels.exponentiate(logits.data(), count, peak, scale, worker.values);
   const float log_mass = exact::log(moments.mass);
   const auto logprob = [&](int id) { return std::max((logits[id] - peak) * scale - log_mass, -FLT_MAX); };
   out.token_ids[row] = token;
   out.token_logprobs[row] = logprob(token);
   out.ranks[row] = 1 + kernels.count_above(logits.data(), count, logits[token]);
   out.entropy[row] = log_mass - moments.weighted / moments.mass;
-  if (readout.top_logprobs > 0) top_tokens(logits, readout.top_logprobs, scratch.tokens);
+  if (readout.top_logprobs > 0) top_tokens(kernels, logits, readout.top_logprobs, worker.tokens);
   for (int i = 0; i < readout.top_logprobs; ++i) {
-    out.top_ids[row * out.top_width + i] = scratch.tokens[i].id;
-    out.top_logprobs[row * out.top_width + i] = logprob(scratch.tokens[i].id);
+    out.top_ids[row * out.top_width + i] = worker.tokens[i].id;
+    out.top_logprobs[row * out.top_width + i] = logprob(worker.tokens[i].id);
   }
   for (size_t i = row * readouts.candidate_width; i < (row + 1) * readouts.candidate_width; ++i) {
     out.candidate_logprobs[i] = logprob(readouts.candidates[i]);
@@ -89,10 +95,12 @@ void read_out(Machine& machine, const Linear& head, float softcap, Rows hidden, 
     const Rows logits = machine.logits.rows(rows, vocabulary);
     linear(machine, {head, hidden.slice(first, rows), slots + first, {}, logits});
     float* scratch = machine.task_memory.get(3 * stride * machine.pool.threads());
+    // A lone row has its vocabulary split among the threads instead.
     machine.pool.run(rows, [&](int row, int thread) {
       float* mine = scratch + 3 * stride * thread;
-      read_row(machine.kernels, {logits[row], size_t(vocabulary)}, softcap, readouts, first + row,
-               {mine, reinterpret_cast<Token*>(mine + stride)});
+      const RowWorker worker{machine.kernels, rows == 1 ? &machine.pool : nullptr, mine,
+                             reinterpret_cast<Token*>(mine + stride)};
+      read_row(worker, {logits[row], size_t(vocabulary)}, softcap, readouts, first + row);
     });
   }
 }

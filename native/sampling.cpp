@@ -42,27 +42,32 @@ float nucleus_floor(std::span<const float> weights, float floor, float top_p, To
   return least;
 }
 
+struct Runner {
+  double speed = 0;
+  int id = 0;
+};
+
 // Every token draws an exponential time with its weight as the rate, and the first to finish wins.
-int race(std::span<const float> weights, float floor, uint64_t key) {
-  int winner = 0;
-  double best = 0;
-  for (int id = 0; id < int(weights.size()); ++id) {
-    if (weights[id] < floor) continue;
+Runner race(const Kernels& kernels, const float* weights, int first, int last, float floor, uint64_t key) {
+  const float too_light = std::nextafter(floor, 0.0f);
+  Runner best;
+  for (int id = first; id < last; ++id) {
+    if (weights[id] < floor && (id = kernels.find_above(weights, id, last, too_light)) == last) break;
     const double chance = uniform(key, id);
-    if (weights[id] < best * chance) continue;  // the time is never less than `chance`, so skip the log
+    if (weights[id] < best.speed * chance) continue;  // the time is never less than `chance`, so skip the log
     const double speed = weights[id] / exact::exponential_quantile(chance);
-    if (speed > best) best = speed, winner = id;
+    if (speed > best.speed) best = {speed, id};
   }
-  return winner;
+  return best;
 }
 
 }  // namespace
 
-void top_tokens(std::span<const float> values, int k, Token* best) {
+void top_tokens(const Kernels& kernels, std::span<const float> values, int k, Token* best) {
+  const int count = values.size();
   for (int id = 0; id < k; ++id) best[id] = {values[id], id};
   std::make_heap(best, best + k, better);  // the worst is in front
-  for (int id = k; id < int(values.size()); ++id) {
-    if (values[id] <= best[0].value) continue;
+  for (int id = k; (id = kernels.find_above(values.data(), id, count, best[0].value)) < count; ++id) {
     std::pop_heap(best, best + k, better);
     best[k - 1] = {values[id], id};
     std::push_heap(best, best + k, better);
@@ -70,39 +75,45 @@ void top_tokens(std::span<const float> values, int k, Token* best) {
   std::sort_heap(best, best + k, better);
 }
 
-int sample(const Kernels& kernels, std::span<const float> logits, const Readout& readout,
-           std::span<const Adjustment> adjustments, const uint32_t* mask, RowScratch scratch) {
-  const std::span<const float> own = logits;
+int sample(const RowWorker& worker, std::span<const float> logits, float peak, const Readout& readout,
+           std::span<const Adjustment> adjustments, const uint32_t* mask) {
+  const Kernels& kernels = worker.kernels;
   const int count = logits.size();
-  if (!adjustments.empty()) {
-    std::ranges::copy(logits, scratch.values);
-    for (const Adjustment& change : adjustments) {
-      scratch.values[change.token] = adjusted(logits[change.token], change);
-    }
-    logits = {scratch.values, logits.size()};
+  float* const values = worker.values;
+  if (mask || !adjustments.empty()) {
+    std::ranges::copy(logits, values);
+    for (const Adjustment& change : adjustments)
+      values[change.token] = adjusted(logits[change.token], change);
+    if (mask) kernels.mask(values, mask, count, values);
+    peak = kernels.maximum(values, count);
+    if (peak == -INFINITY)
+      return mask && !adjustments.empty() ? sample(worker, logits, peak, readout, {}, mask) : -1;
+    logits = {values, logits.size()};
   }
-  if (mask) {
-    kernels.mask(logits.data(), mask, count, scratch.values);
-    logits = {scratch.values, logits.size()};
-  }
-  const float peak = kernels.maximum(logits.data(), count);
-  if (peak == -INFINITY)
-    return mask && !adjustments.empty() ? sample(kernels, own, readout, {}, mask, scratch) : -1;
-  if (readout.temperature == 0) return std::ranges::find(logits, peak) - logits.begin();
+  if (readout.temperature == 0)
+    return kernels.find_above(logits.data(), 0, count, std::nextafter(peak, -INFINITY));
 
+  float least = -INFINITY;  // top-k goes by logit: at a high enough temperature, all weights round to 1
   if (readout.top_k > 0 && readout.top_k < count) {
-    // By logit: at a high enough temperature, all weights round to 1.
-    top_tokens(logits, readout.top_k, scratch.tokens);
-    const float least = scratch.tokens[readout.top_k - 1].value;
-    std::ranges::transform(logits, scratch.values,
-                           [=](float logit) { return logit < least ? -INFINITY : logit; });
-    logits = {scratch.values, logits.size()};
+    top_tokens(kernels, logits, readout.top_k, worker.tokens);
+    least = worker.tokens[readout.top_k - 1].value;
   }
-  kernels.exponentiate(logits.data(), count, peak, 1 / readout.temperature, scratch.values);
-  const std::span<const float> weights(scratch.values, count);
   float floor = std::max(readout.min_p, FLT_MIN);  // the other filters keep the weights above some floor
-  if (readout.top_p < 1) floor = nucleus_floor(weights, floor, readout.top_p, scratch.tokens);
-  return race(weights, floor, readout.key);
+  const auto weigh = [&](int first, int size) {
+    std::transform(&logits[first], &logits[first] + size, values + first,
+                   [=](float logit) { return logit < least ? -INFINITY : logit; });
+    return kernels.exponentiate(values + first, size, peak, 1 / readout.temperature, values + first);
+  };
+  const bool nucleus = readout.top_p < 1;
+  if (nucleus) {
+    worker.over_slices(count, weigh);
+    floor = nucleus_floor({values, size_t(count)}, floor, readout.top_p, worker.tokens);
+  }
+  const auto winners = worker.over_slices(count, [&](int first, int size) {
+    if (!nucleus) weigh(first, size);
+    return race(kernels, values, first, first + size, floor, readout.key);
+  });
+  return std::ranges::max(winners, {}, &Runner::speed).id;
 }
 
 }  // namespace truestep

@@ -5,89 +5,71 @@
 
 namespace truestep::TRUESTEP_ISA {
 
-// Weights that will be needed soon, fetched evenly while others are used.
+// What will be needed soon, fetched evenly while a tile computes. Each step is in bytes, for 16 inputs.
 struct Lookahead {
-  const std::byte* next;
-  size_t panel_bytes;
-  int step;  // for each panel, after every two inputs
+  const std::byte *weights, *inputs;
+  int weight_step, input_step;
 };
 
-// Adds `chunks` chunks of 16 inputs to a tile's sums.
 template <class F, int Height, int Panels>
-__attribute__((noinline)) void multiply_tile(const float* inputs, const std::byte* weights,
-                                             size_t panel_bytes, int chunks, Lookahead ahead, bool fresh,
-                                             float* sums) {
+__attribute__((noinline)) void multiply_tile(const Product& product, const std::byte* packed,
+                                             const std::byte* weights, Lookahead ahead, float* sums) {
+  const size_t panel_bytes = product.weight->panel_bytes;
   const typename F::Element* panels[Panels];
-  for (int p = 0; p < Panels; ++p) {
+  for (int p = 0; p < Panels; ++p)
     panels[p] = reinterpret_cast<const typename F::Element*>(weights + p * panel_bytes);
-  }
   Tile<Height, Panels> tile;
   tile.clear();
-  if (!fresh) tile.each([&](Vec& sum, int row, int i) { sum = load(sums + row * kProductOutputs + i); });
-  tile.template add_chunks<F>(inputs, panels, chunks, [&](auto) {
-    TRUESTEP_UNROLL for (int p = 0; p < Panels; ++p)
-        __builtin_prefetch(ahead.next + p * ahead.panel_bytes, 0, 2);
-    ahead.next += ahead.step;
-  });
+  if (product.first_input)
+    tile.each([&](Vec& sum, int row, int i) { sum = load(sums + row * kProductOutputs + i); });
+  const float* const inputs = reinterpret_cast<const float*>(packed) + product.first_input * Height;
+  const int chunks = ceil_div(product.last_input - product.first_input, kLanes);
+  const auto fetch_weights = [&](int at) __attribute__((always_inline)) {
+    TRUESTEP_UNROLL for (int p = 0; p < Panels; ++p) prefetch(ahead.weights + p * panel_bytes + at);
+  };
+  // A prompt's tiles are the tallest, and have no instruction to spare. The others wait for memory.
+  if constexpr (Height >= kTileRows - 1) {
+    tile.template add_chunks<F, kLanes>(inputs, panels, chunks, [&](auto) __attribute__((always_inline)) {
+      for (int at = 0; at < ahead.weight_step; at += 64) fetch_weights(at);
+      for (int at = 0; at < ahead.input_step; at += 64) prefetch(ahead.inputs + at);
+      ahead.weights += ahead.weight_step, ahead.inputs += ahead.input_step;
+    });
+  } else {
+    tile.template add_chunks<F>(inputs, panels, chunks,
+                                [&, step = ahead.weight_step / 8](auto) __attribute__((always_inline)) {
+                                  fetch_weights(0), ahead.weights += step;
+                                });
+  }
   tile.each([&](Vec& sum, int row, int i) { store(sums + row * kProductOutputs + i, sum); });
 }
 
-// Adds inputs [first, last) of some panels to the sums of all the product's tiles.
 template <class F>
-__attribute__((noinline)) void multiply_tiles(const Product& product, const std::byte* weights,
-                                              size_t panel_bytes, int panels, int first, int last,
-                                              Lookahead ahead, float* sums) {
-  const int chunks = ceil_div(last - first, kLanes);
+void multiply_floats(const Product& product) {
+  const Matrix& weight = *product.weight;
+  const std::byte *const weights = weight.block(product.first_panel, product.first_input),
+                         *next = product.next;
+  const int chunks = ceil_div(product.last_input - product.first_input, kLanes);
+  const int weight_step =
+      ceil_div(kLanes * kLanes * sizeof(typename F::Element), product.last_tile - product.first_tile);
+  // Each call for a tile fetches its panels' part of the next inputs.
+  const int panel_inputs = ceil_div(product.last_next_input - product.first_next_input, product.panels);
+  const int input_step = ceil_div(panel_inputs * sizeof(float), chunks);
+  float* sums = product.sums;
   for (int tile = product.first_tile, row = product.tiling.first_row(tile); tile < product.last_tile;
        ++tile) {
     const int height = product.tiling.first_row(tile + 1) - row;
-    const auto* inputs = reinterpret_cast<const float*>(product.packed + row * product.packed_row_bytes);
-    with_height(height, [&]<int Height>() {
-      for_panels<panels_for(Height)>(0, panels, [&]<int Panels>(int panel) {
-        multiply_tile<F, Height, Panels>(
-            inputs + first * Height, weights + panel * panel_bytes, panel_bytes, chunks,
-            {ahead.next + panel * ahead.panel_bytes, ahead.panel_bytes, ahead.step}, first == 0,
-            sums + panel * kLanes);
-      });
-    });
-    row += height, sums += height * kProductOutputs, ahead.next += chunks * kLanes / 2 * ahead.step;
-  }
-}
-
-// For several tiles, this many weights at a time are widened once, and stay in the L1 cache.
-constexpr int kWidenedPanels = panels_for(kTileRows), kWidenedInputs = 256 / kWidenedPanels;
-
-template <class F>
-void multiply_floats(const Product& product) {
-  using Element = typename F::Element;
-  const Matrix& weight = *product.weight;
-  const int tiles = product.last_tile - product.first_tile;
-  const std::byte* const begin = weight.block(product.first_panel, product.first_input);
-  constexpr int kInputBytes = kLanes * sizeof(Element);
-  if (tiles == 1) {
-    return multiply_tiles<F>(product, begin, weight.panel_bytes, product.panels, product.first_input,
-                             product.last_input, {product.next, weight.panel_bytes, 2 * kInputBytes},
-                             product.sums);
-  }
-  alignas(64) float widened[kWidenedPanels][kWidenedInputs][kLanes];
-  for (int first = product.first_input; first < product.last_input; first += kWidenedInputs) {
-    const int last = min(first + kWidenedInputs, round_up(product.last_input, kLanes));
-    for (int panel = 0; panel < product.panels; panel += kWidenedPanels) {
-      const int panels = min(kWidenedPanels, product.panels - panel);
-      const size_t offset = panel * weight.panel_bytes + (first - product.first_input) * kInputBytes;
-      for (int p = 0; p < panels; ++p) {
-        const auto* from = reinterpret_cast<const Element*>(begin + offset + p * weight.panel_bytes);
-        for (int k = 0; k < last - first; k += 2, from += 2 * kLanes) {
-          for_lanes(2 * kLanes, [&](int part, int i) {
-            store(&widened[p][k + i / kLanes][part * kWidth], F::read(from, i / kLanes, part * kWidth));
+    const std::byte* const packed = product.packed + row * product.packed_row_bytes;
+    with_height(height, [&]<int Height>() __attribute__((always_inline)) {
+      for_panels<panels_for(Height)>(
+          0, product.panels, [&]<int Panels>(int panel) __attribute__((always_inline)) {
+            const size_t offset = panel * weight.panel_bytes,
+                         next_input = product.first_next_input + panel * panel_inputs;
+            const Lookahead ahead{next + offset, packed + next_input * Height * sizeof(float), weight_step,
+                                  input_step * Height * Panels};
+            multiply_tile<F, Height, Panels>(product, packed, weights + offset, ahead, sums + panel * kLanes);
           });
-        }
-      }
-      multiply_tiles<Float32>(product, reinterpret_cast<const std::byte*>(widened), sizeof widened[0], panels,
-                              first, last,
-                              {product.next + offset, weight.panel_bytes, ceil_div(2 * kInputBytes, tiles)},
-                              product.sums + panel * kLanes);
-    }
+    });
+    row += height, sums += height * kProductOutputs, next += chunks * weight_step;
   }
 }
 

@@ -192,8 +192,7 @@ __attribute__((noinline)) void multiply_columns(const Product& product, unsigned
       TRUESTEP_UNROLL for (unsigned c = 0; c < Columns; ++c) {
         const size_t panel = (column + c) / kPanelVecs * weight.panel_bytes;
         const int lane = (column + c) % kPanelVecs * kWidth;
-        for (int line = 0; lane == 0 && line < step; line += 64)
-          __builtin_prefetch(next + panel + line, 0, 2);
+        for (int line = 0; lane == 0 && line < step; line += 64) prefetch(next + panel + line);
         held.read(c, {block + panel, lane, weight.half_scales}, group);
       }
       int row = 0;

@@ -31,6 +31,12 @@ struct Bfloat16 {
   }
 };
 
+#ifndef TRUESTEP_ADDS_PRODUCTS
+TRUESTEP_INLINE Vec add_product(Vec sum, float input, Vec weights, int) {
+  return fma(splat(input), weights, sum);
+}
+#endif
+
 // One output in each lane, summed over the inputs in order: the same arithmetic for any tile shape.
 template <int Height, int Panels>
 struct Tile {
@@ -66,19 +72,21 @@ struct Tile {
       Vec held[kColumns];
       TRUESTEP_UNROLL for (int c = 0; c < kColumns; ++c) held[c] = weight(c);
       TRUESTEP_UNROLL for (int row = 0; row < Height; ++row) {
-        const Vec x = input(row);
-        TRUESTEP_UNROLL for (int c = 0; c < kColumns; ++c) sums[row][c] = fma(x, held[c], sums[row][c]);
+        TRUESTEP_UNROLL for (int c = 0; c < kColumns; ++c) sums[row][c] =
+            add_product(sums[row][c], inputs[row * kLanes + k], held[c], row);
       }
     }
   }
 
-  // Adds `chunks` chunks. Before every two inputs, calls fetch(panels), which may prefetch.
-  template <class F, class Fetch>
+  // Adds `chunks` chunks. Before every 2 or 16 inputs, calls fetch(panels), which may prefetch.
+  template <class F, int FetchEvery = 2, class Fetch>
   TRUESTEP_INLINE void add_chunks(const float* inputs, const typename F::Element** panels, int chunks,
                                   Fetch fetch) {
     for (int chunk = 0; chunk < chunks; ++chunk, inputs += (Height - 1) * kLanes) {
-      _Pragma("GCC unroll 1") for (int k = 0; k < kLanes; k += 2, inputs += 2) {
-        fetch(panels);
+      if constexpr (FetchEvery == kLanes) fetch(panels);
+      const float* const end = inputs + kLanes;
+      _Pragma("GCC unroll 1") for (; inputs != end; inputs += 2) {
+        if constexpr (FetchEvery == 2) fetch(panels);
         add<F>(inputs, panels, 0);
         add<F>(inputs, panels, 1);
         TRUESTEP_UNROLL for (int p = 0; p < Panels; ++p) panels[p] += 2 * kLanes;

@@ -35,6 +35,9 @@ TRUESTEP_INLINE V load(const void* from) {
 
 TRUESTEP_INLINE void store(float* to, Vec x) { std::memcpy(to, &x, sizeof x); }
 
+// Into the L2 cache. Any address will do.
+TRUESTEP_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+
 // Out of line, as tails are rare and would be most of the code to compile.
 __attribute__((noinline, cold)) inline Vec load_tail(const float* from, int count, float padding) {
   Vec x = splat(padding);

@@ -21,6 +21,21 @@ using Ints = int32_t __attribute__((vector_size(64)));
 
 inline Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 
+#ifdef __AVX512F__
+// An FMA can broadcast from memory itself. That costs a load for each vector, but no instruction, and a core
+// whose other hyperthread is busy runs short of instructions first. Doing it for half the rows balances the
+// two. Compilers would share one broadcast, and shuffle the sums between registers.
+#define TRUESTEP_ADDS_PRODUCTS
+inline Vec add_product(Vec sum, const float& input, Vec weights, int row) {
+  if (row % 2) {
+    asm("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(weights), "m"(input));
+  } else {
+    asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(input - Vec{}));
+  }
+  return sum;
+}
+#endif
+
 inline Vec load_halves(const uint16_t* from) {
   return _mm512_maskz_cvtph_ps(0xffff, _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
 }
