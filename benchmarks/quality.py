@@ -19,6 +19,7 @@ import numpy as np
 from truestep import Engine
 from truestep.checkpoints.checkpoint import Checkpoint
 from truestep.checkpoints.rounding import Rounding
+from truestep.execution.host import usable_cpus
 from truestep.models import bytes_to_load
 
 QUESTIONS = (
@@ -42,13 +43,14 @@ QUESTIONS = (
 REPLY_TOKENS = 256
 LLAMA = """
 import json, sys, llama_cpp
-model = llama_cpp.Llama(sys.argv[1], n_ctx=512, logits_all=True, flash_attn=True, verbose=False)
+threads = dict.fromkeys(["n_threads", "n_threads_batch"], int(sys.argv[2]))
+model = llama_cpp.Llama(sys.argv[1], n_ctx=512, logits_all=True, flash_attn=True, verbose=False, **threads)
 for prompt, reply in json.load(sys.stdin):
     model.reset()
     model.eval(prompt + reply)
     sys.stdout.buffer.write(model.scores[len(prompt) - 1 : len(prompt + reply) - 1].tobytes())
 """
-SETTINGS = {"max_logprobs": 1 << 20, "max_score_entries": 1 << 40, "kv_cache_tokens": 8192}
+SETTINGS = {"max_logprobs": 1 << 20, "max_score_entries": 1 << 40, "enable_prefix_caching": False}
 Texts = list[tuple[list[int], list[int]]]
 
 
@@ -61,8 +63,8 @@ def our_logprobs(engine: Engine, texts: Texts, vocabulary: int) -> Iterator[np.n
         yield engine.score(prompt, [reply], candidates=np.arange(vocabulary))[0].candidate_logprobs
 
 
-def llama_logprobs(python: str, file: Path, texts: Texts, vocabulary: int) -> Iterator[np.ndarray]:
-    with subprocess.Popen([python, "-c", LLAMA, file], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as peer:
+def llama_logprobs(command: list, texts: Texts, vocabulary: int) -> Iterator[np.ndarray]:
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as peer:
         peer.stdin.write(json.dumps(texts).encode())
         peer.stdin.close()
         for _, reply in texts:
@@ -101,7 +103,7 @@ def main() -> None:
     parser.add_argument("--gguf", type=Path, nargs="*", default=[], help="files to run in truestep")
     parser.add_argument("--llama-gguf", type=Path, nargs="*", default=[], help="files to run in llama.cpp")
     parser.add_argument("--llama-python", default="python3")
-    parser.add_argument("--threads", type=int, help="truestep's")
+    parser.add_argument("--threads", type=int, default=usable_cpus())
     options = parser.parse_args()
 
     checkpoint, settings = Checkpoint.open(options.model), SETTINGS | {"threads": options.threads}
@@ -126,7 +128,8 @@ def main() -> None:
             report(f"truestep {file}", size, our_logprobs(engine, texts, vocabulary))
     for file in options.llama_gguf:
         size = Checkpoint.open(str(file)).weight_bytes
-        report(f"llama.cpp {file}", size, llama_logprobs(options.llama_python, file, texts, vocabulary))
+        command = [options.llama_python, "-c", LLAMA, file, str(options.threads)]
+        report(f"llama.cpp {file}", size, llama_logprobs(command, texts, vocabulary))
 
 
 if __name__ == "__main__":

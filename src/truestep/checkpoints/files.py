@@ -50,7 +50,7 @@ class Source:
 
     @classmethod
     def open_gguf(cls, name: str, revision: str | None, root: Path | None) -> tuple[Self, str] | None:
-        """The source and its file, if `name` is a .gguf file, `org/repo:file.gguf` or `org/repo:Q4_K_M`."""
+        """The source and its file, if `name` is a .gguf file, its folder, or `org/repo:FILE_OR_TYPE`."""
         path = root / name if root else Path(os.path.expanduser(name))  # noqa: PTH111
         if not root and not os.path.exists(path) and (hub := HUB_GGUF.fullmatch(name)):  # noqa: PTH110
             repo, file = hub["repo"], hub["file"]
@@ -59,7 +59,10 @@ class Source:
             if (found := _download(repo, file, revision)) is None:
                 raise CheckpointError(f"{repo} has no {file}")
             return cls(repo, found.parents[file.count("/")], on_hub=True), file
-        if not _is_gguf(name) or os.path.isdir(path):  # noqa: PTH112
+        if name and os.path.isdir(path):  # noqa: PTH112
+            file = _only_gguf(_confine(path, root), name)
+            return cls.open_gguf(str(Path(name) / file), revision, root) if file else None
+        if not _is_gguf(name):
             return None
         if not os.path.isfile(_confine(path, root)):  # noqa: PTH113
             raise CheckpointError(f"there is no file {name}")
@@ -119,6 +122,20 @@ def _confine(path: Path, root: Path | None) -> Path:
 
 def _is_gguf(file: str) -> bool:
     return file.lower().endswith(".gguf")
+
+
+def _only_gguf(folder: Path, name: str) -> str | None:
+    """The GGUF file of a folder that holds no other kind of model."""
+    try:
+        files = sorted(path.name for path in folder.iterdir())
+    except OSError:
+        return None
+    found = [file for file in files if _is_gguf(file) and "mmproj" not in file]
+    if "config.json" in files or not found:
+        return None
+    if len(found) > 1:
+        raise CheckpointError(f"{name} has {len(found)} GGUF files: name one of {', '.join(found)}")
+    return found[0]
 
 
 def _choose_gguf(repo: str, kind: str, revision: str | None) -> str:

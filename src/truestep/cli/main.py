@@ -13,6 +13,7 @@ from truestep.cli.cluster import cluster
 from truestep.cli.command import Command
 from truestep.cli.encoder import encoder
 from truestep.cli.gateway import gateway
+from truestep.cli.quantize import quantize
 from truestep.cli.serve import serve
 from truestep.errors import TruestepError
 from truestep.terminal import harmless
@@ -20,7 +21,7 @@ from truestep.version import version
 
 # Plain help, because the boxed kind cuts long flags short on an 80-column terminal.
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-for command in (serve, chat, batch, gateway, encoder):
+for command in (serve, chat, batch, quantize, gateway, encoder):
     app.command(cls=Command)(command)
 app.command()(bench)  # it calls other people's servers, so our variables must not reach it
 app.add_typer(cluster, name="cluster")

@@ -106,13 +106,15 @@ def _run_slices(
     outputs, start = [], 0
     for lengths in slices:
         rows = slice(start, start + sum(lengths))
-        outputs.append(_run(program, x[rows], slot, lengths, None if positions is None else positions[rows]))
+        outputs.append(
+            run_rows(program, x[rows], slot, lengths, None if positions is None else positions[rows])
+        )
         start = rows.stop
         yield
     return _join(outputs)
 
 
-def _run(
+def run_rows(
     program: Program, x: Floats, slot: int, lengths: Sequence[int], positions: Ints | None = None
 ) -> Floats:
     segments = np.zeros(len(lengths), SEGMENT)
@@ -140,12 +142,12 @@ def _run_padded(steps: Sequence[Program], x: Floats, slot: int, visible: NDArray
     """
     project, attend, finish = steps
     (rows, width), seen = x.shape, np.flatnonzero(visible)
-    qkv = _run(project, x, slot, [rows])
+    qkv = run_rows(project, x, slot, [rows])
     segments = -(-rows // len(seen))
     queries = qkv[np.arange(segments * len(seen)) % rows, :width]
     regrouped = np.hstack([queries, qkv[np.tile(seen, segments), width:]])
-    attended = _run(attend, regrouped, slot, [len(seen)] * segments)[:rows]
-    return _run(finish, np.hstack([x, attended]), slot, [rows])
+    attended = run_rows(attend, regrouped, slot, [len(seen)] * segments)[:rows]
+    return run_rows(finish, np.hstack([x, attended]), slot, [rows])
 
 
 def _join(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:

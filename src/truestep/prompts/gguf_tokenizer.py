@@ -59,7 +59,7 @@ def build_tokenizer(metadata: Mapping[str, Any]) -> Any:
         if (name := fields.get("pre")) not in SPLITTINGS:
             raise ValueError(f"{prefix}pre {name!r} is not supported; supported: {', '.join(SPLITTINGS)}")
         fields.setdefault("add_bos_token", SPLITTINGS[name].adds_bos)
-        backend = _byte_level(fields["merges"], vocabulary, SPLITTINGS[name])
+        backend = byte_level(fields["merges"], vocabulary, SPLITTINGS[name])
     backend.add_tokens(
         [
             AddedToken(token, special=token_type != USER_DEFINED, normalized=False)
@@ -81,7 +81,7 @@ def build_tokenizer(metadata: Mapping[str, Any]) -> Any:
     )
 
 
-def _byte_level(merges: list[str], vocabulary: dict[str, int], splitting: Splitting) -> Tokenizer:
+def byte_level(merges: list[str], vocabulary: dict[str, int], splitting: Splitting) -> Tokenizer:
     pairs = [(left, right) for left, _, right in (merge.partition(" ") for merge in merges)]
     backend = Tokenizer(BPE(vocabulary, pairs, ignore_merges=splitting.whole_words))
     if splitting.nfc:

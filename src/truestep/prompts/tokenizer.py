@@ -91,6 +91,11 @@ class Tokenizer:
             cause = f"tokenizer.ggml.{error.args[0]} is missing" if isinstance(error, KeyError) else error
             raise CheckpointError(f"cannot load the tokenizer in {name}: {cause}") from error
 
+    @property
+    def transformers(self) -> Any:
+        """The wrapped tokenizer, to read its settings from."""
+        return self._tokenizer
+
     @cached_property
     def fingerprint(self) -> str:
         return tokenizer_fingerprint(self._backend)
