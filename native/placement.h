@@ -16,23 +16,25 @@ namespace truestep {
 
 #if defined(__linux__)
 
-// Of the calling thread.
-inline std::vector<int> allowed_cpus() {
-  cpu_set_t set;
-  std::vector<int> cpus;
-  if (sched_getaffinity(0, sizeof set, &set) != 0) return cpus;
-  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
-    if (CPU_ISSET(cpu, &set)) cpus.push_back(cpu);
+// Keeps the calling thread on some CPUs, if any are given, while it lives.
+class Pinned {
+ public:
+  explicit Pinned(std::span<const int> cpus) {
+    if (cpus.empty() || sched_getaffinity(0, sizeof former_, &former_) != 0) return;
+    cpu_set_t set;
+    CPU_ZERO(&set);
+    for (int cpu : cpus) CPU_SET(cpu, &set);
+    pinned_ = sched_setaffinity(0, sizeof set, &set) == 0;
   }
-  return cpus;
-}
+  Pinned(const Pinned&) = delete;
+  ~Pinned() {
+    if (pinned_) sched_setaffinity(0, sizeof former_, &former_);
+  }
 
-inline void run_on(std::span<const int> cpus) {
-  cpu_set_t set;
-  CPU_ZERO(&set);
-  for (int cpu : cpus) CPU_SET(cpu, &set);
-  if (!cpus.empty()) sched_setaffinity(0, sizeof set, &set);
-}
+ private:
+  cpu_set_t former_;
+  bool pinned_ = false;
+};
 
 // Moves the pages that begin in this memory. Unlike a policy, this does not split the mapping.
 inline void move_to_node(const std::byte* begin, size_t bytes, int node) {
@@ -46,8 +48,10 @@ inline void move_to_node(const std::byte* begin, size_t bytes, int node) {
 
 #else
 
-inline std::vector<int> allowed_cpus() { return {}; }
-inline void run_on(std::span<const int>) {}
+struct Pinned {
+  explicit Pinned(std::span<const int>) {}
+};
+
 inline void move_to_node(const std::byte*, size_t, int) {}
 
 #endif

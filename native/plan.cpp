@@ -196,7 +196,7 @@ void Plan::run(const Step& step) {
   check(step);
   const std::lock_guard lock(machine_.running);
   const DefaultFloatMode mode;
-  const Pool::Visit visit(machine_.pool);
+  const Pinned pinned = machine_.pool.pin_caller();
   step_ = &step;
   readout_slots_.clear();
   for (int row : step.readout_rows) readout_slots_.push_back(step.adapter_slots[row]);

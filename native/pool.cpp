@@ -6,7 +6,6 @@
 #include <stdexcept>
 
 #include "data.h"
-#include "placement.h"
 
 namespace truestep {
 namespace {
@@ -65,20 +64,15 @@ Pool::Pool(std::vector<Domain> domains) : domains_(by_node(std::move(domains))) 
     }
   }
   try {
-    for (int thread = 1; thread < threads; ++thread) workers_.emplace_back(&Pool::serve, this, thread);
+    for (int thread = 1; thread < threads; ++thread) {
+      const Pinned pinned(teams_[shares_[thread].team].domain->cpus);  // which a new thread inherits
+      workers_.emplace_back(&Pool::serve, this, thread);
+    }
   } catch (...) {
     stop();
     throw;
   }
 }
-
-Pool::Visit::Visit(const Pool& pool) {
-  if (pool.domains_.front().cpus.empty()) return;
-  former_cpus_ = allowed_cpus();
-  run_on(pool.domains_.front().cpus);
-}
-
-Pool::Visit::~Visit() { run_on(former_cpus_); }
 
 void Pool::stop() {
   stopping_ = true;
@@ -171,7 +165,6 @@ void Pool::dispatch(int count) {
 
 void Pool::serve(int thread) {
   std::fesetenv(FE_DFL_ENV);  // threads inherit flush-to-zero, which some libraries turn on
-  run_on(teams_[shares_[thread].team].domain->cpus);
   int version = 0;
   uintptr_t next = 0, end = 0;
   for (uint64_t seen = 0; !stopping_;) {

@@ -12,6 +12,8 @@
 #include <thread>
 #include <vector>
 
+#include "placement.h"
+
 namespace truestep {
 
 // Cores that share a last-level cache.
@@ -55,15 +57,8 @@ class Pool {
   // mapped.
   void read_ahead(std::span<const std::span<const std::byte>> runs);
 
-  // Keeps the calling thread, which is thread 0, in its domain for a while.
-  class Visit {
-   public:
-    explicit Visit(const Pool& pool);
-    ~Visit();
-
-   private:
-    std::vector<int> former_cpus_;
-  };
+  // Keeps the calling thread, which is thread 0, in its domain while the result lives.
+  Pinned pin_caller() const { return Pinned(domains_.front().cpus); }
 
  private:
   struct alignas(64) Share {

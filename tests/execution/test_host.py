@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from truestep.execution.host import available_memory, usable_cpus
+from truestep.execution.host import available_memory, domains, usable_cpus
 
 MIB = 1 << 20
 GIB = 1 << 30
@@ -160,3 +160,25 @@ def test_a_system_without_proc(tmp_path, monkeypatch):
 def test_this_host():
     assert 1 <= usable_cpus() <= os.cpu_count()
     assert 0 < available_memory() <= os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def two_sockets():
+    """Each has two cores, with a hyperthread each that is numbered after all the cores."""
+    files = {}
+    for cpu in range(8):
+        folder, socket = f"sys/devices/system/cpu/cpu{cpu}", cpu % 4 // 2
+        files[f"{folder}/topology/thread_siblings_list"] = f"{cpu % 4},{cpu % 4 + 4}"
+        files[f"{folder}/cache/index3/shared_cpu_list"] = ["0-1,4-5", "2-3,6-7"][socket]
+        files[f"{folder}/node{socket}/cpulist"] = ""
+    return files
+
+
+def test_threads_are_kept_by_cache_and_node_only_if_they_take_every_core(host):
+    root = host(two_sockets())
+    assert domains(4, root) == [(2, 0, [0, 1, 4, 5]), (2, 1, [2, 3, 6, 7])]
+    assert [domain.threads for domain in domains(7, root)] == [3, 4]
+    assert domains(3, root) == []
+
+
+def test_one_domain_leaves_the_threads_free(host):
+    assert domains(8, host({})) == []

@@ -20,6 +20,7 @@ from tests.ops.native_harness import (
 )
 from truestep.batch import ADJUSTMENT, SAMPLE
 from truestep.errors import CheckpointError, ConfigError
+from truestep.ops.native import _core
 from truestep.ops.native.backend import NativeBackend
 from truestep.ops.protocol import Attention, CacheSpec, Head, LowRank, Rope
 
@@ -390,3 +391,14 @@ def test_the_arithmetic_does_not_name_the_isa_or_the_threads(backend):
 def test_an_isa_that_the_cpu_lacks_is_refused():
     with pytest.raises(ConfigError, match="runs only"):
         NativeBackend(1, "avx2" if "neon" in ISAS else "neon")
+
+
+def test_start_up_warns_of_unused_instructions(caplog, monkeypatch):
+    monkeypatch.setattr(_core, "unused_features", list)
+    NativeBackend(1).close()
+    assert not caplog.text
+    NativeBackend(1, "portable").close()
+    assert f"--isa portable leaves this CPU's faster {ISAS[0]} kernels unused" in caplog.text
+    monkeypatch.setattr(_core, "unused_features", lambda: ["AMX"])
+    NativeBackend(1).close()
+    assert "This CPU has AMX" in caplog.text
