@@ -121,9 +121,9 @@ void attention(Machine& machine, const AttentionShape& shape, const CacheLayer& 
   }
   machine.pool.run(pages.size(), [&](int task, int) {
     const auto [index, first, count] = pages[task];
-    for (int position = first; position < first + count; ++position) {
-      const int row = segments[index].row + position - start_of(segments[index]);
-      for (int head = 0; head < shape.kv_heads; ++head) {
+    for (int head = 0; head < shape.kv_heads; ++head) {
+      for (int position = first; position < first + count; ++position) {
+        const int row = segments[index].row + position - start_of(segments[index]);
         machine.kernels.write_cache(sources[index * shape.kv_heads + head], position, k[row] + head * dim,
                                     v[row] + head * dim, dim);
       }

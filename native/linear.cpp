@@ -131,8 +131,8 @@ class Products {
       const int upcoming = machine.pool.upcoming(thread);
       const Task own = task(index);
       float* const mine = sums + kTaskRuns * run_floats * thread;
-      multiply(own, start(task(upcoming < 0 ? index : upcoming).run[0], 0), mine, run_floats);
-      write_out(machine.kernels, own, mine, run_floats);
+      multiply(machine.kernels, own, start(task(upcoming < 0 ? index : upcoming).run[0], 0), mine,
+               run_floats);
     });
   }
 
@@ -192,54 +192,70 @@ class Products {
   }
 
   // The sums are carried from one chunk of inputs to the next, which changes no bit.
-  void multiply(const Task& task, const std::byte* following, float* sums, size_t run_floats) const {
-    const Operands& main = operands_[task.run[0].operands];
-    const int inputs = main.weight->inputs;
-    const int rows = main.tiling.first_row(task.last_tile) - main.tiling.first_row(task.first_tile);
+  void multiply(const Kernels& kernels, const Task& task, const std::byte* following, float* all_sums,
+                size_t run_floats) const {
+    const Job& job = *task.job;
+    const Operands& main = operands_[job.main.operands];
+    const int inputs = main.weight->inputs, first_row = main.tiling.first_row(task.first_tile);
+    const int rows = main.tiling.first_row(task.last_tile) - first_row;
     const int chunks =
         std::max(rows * main.row_bytes / kChunkInputBytes, main.weight->panel_bytes / kChunkPanelBytes) + 1;
     const int chunk = round_up(ceil_div(inputs, chunks), 128);
     for (int first = 0; first < inputs; first += chunk) {
-      const int last = std::min(first + chunk, inputs);
+      const int last = std::min(first + chunk, inputs), after = last < inputs ? last : 0;
+      const Tiling next_inputs{chunk < inputs ? std::min(chunk, inputs - after) : 0, task.runs};
       for (int i = 0; i < task.runs; ++i) {
         const Operands& own = operands_[task.run[i].operands];
-        const std::byte* next = i + 1 < task.runs ? start(task.run[i + 1], first)
-                                : last < inputs   ? start(task.run[0], last)
-                                                  : following;
-        const int after = last < inputs ? last : 0;
-        const Tiling next_inputs{chunk < inputs ? std::min(chunk, inputs - after) : 0, task.runs};
-        own.weight->format->multiply({own.weight, own.packed, own.row_bytes, own.tiling, task.first_tile,
-                                      task.last_tile, task.run[i].first_panel, task.run[i].panels, first,
-                                      last, sums + i * run_floats, next, after + next_inputs.first_row(i),
-                                      after + next_inputs.first_row(i + 1)});
+        const bool is_up = job.up.panels && i % 2, complete = last == inputs && (is_up || !job.up.panels);
+        float* const sums = all_sums + i * run_floats;
+        own.weight->format->multiply({
+            .weight = own.weight,
+            .packed = own.packed,
+            .packed_row_bytes = own.row_bytes,
+            .tiling = own.tiling,
+            .first_tile = task.first_tile,
+            .last_tile = task.last_tile,
+            .first_panel = task.run[i].first_panel,
+            .panels = task.run[i].panels,
+            .first_input = first,
+            .last_input = last,
+            .sums = sums,
+            .next = i + 1 < task.runs ? start(task.run[i + 1], first)
+                    : after           ? start(task.run[0], after)
+                                      : following,
+            .first_next_input = after + next_inputs.first_row(i),
+            .last_next_input = after + next_inputs.first_row(i + 1),
+        });
+        if (!complete) continue;
+        const int column = task.run[i - is_up].first_panel * kLanes;
+        const int width = std::min(task.run[i].panels * kLanes, job.out.width - column);
+        const Rows finished{sums - is_up * run_floats, kProductOutputs, rows, width};
+        write_out(kernels, job, finished, is_up ? sums : nullptr, first_row, column);
       }
     }
   }
 
-  void write_out(const Kernels& kernels, const Task& task, float* sums, size_t run_floats) const {
+  // `times` is null, or the up projection's sums.
+  static void write_out(const Kernels& kernels, const Job& job, Rows sums, float* times, int first_row,
+                        int column) {
     constexpr int kRowsAhead = 4;
-    const auto& [main, up, bias, add, out, activation, blocks, columns, grain, first_task] = *task.job;
-    const bool activated = activation != Activation::kNone;
-    const Tiling tiling = operands_[main.operands].tiling;
-    const int first_row = tiling.first_row(task.first_tile), last_row = tiling.first_row(task.last_tile);
-    for (int i = 0; i < task.runs; i += up.panels ? 2 : 1) {
-      const int first = task.run[i].first_panel * kLanes;
-      const int width = std::min(task.run[i].panels * kLanes, out.width - first);
-      float* sum = sums + i * run_floats;
-      for (int row = first_row; row < last_row; ++row, sum += kProductOutputs) {
-        // These lines lie a row apart, which no hardware prefetcher foresees.
-        for (int line = first; row + kRowsAhead < last_row && line < first + width; line += kLanes) {
-          __builtin_prefetch(out[row + kRowsAhead] + line, 1);
-          if (add.data) __builtin_prefetch(add[row + kRowsAhead] + line);
-        }
-        float *const to = out[row] + first, *const times = up.panels ? sum + run_floats : nullptr;
-        if (bias || add.data || !activated) {
-          kernels.add(sum, bias ? bias + first : nullptr, add.data ? add[row] + first : nullptr, width,
-                      activated ? sum : to);
-        }
-        if (bias && times) kernels.add(times, bias + out.width + first, nullptr, width, times);
-        if (activated) kernels.activate(activation, sum, times, width, to);
+    const Rows add = job.add.from(column).slice(first_row, sums.count);
+    const Rows out = job.out.from(column).slice(first_row, sums.count);
+    const float* const bias = job.bias ? job.bias + column : nullptr;
+    const bool activated = job.activation != Activation::kNone;
+    for (int row = 0; row < sums.count; ++row) {
+      // These lines lie a row apart, which no hardware prefetcher foresees.
+      for (int line = 0; row + kRowsAhead < sums.count && line < sums.width; line += kLanes) {
+        __builtin_prefetch(out[row + kRowsAhead] + line, 1);
+        if (add.data) __builtin_prefetch(add[row + kRowsAhead] + line);
       }
+      if (bias || add.data || !activated) {
+        kernels.add(sums[row], bias, add.data ? add[row] : nullptr, sums.width,
+                    activated ? sums[row] : out[row]);
+      }
+      float* const up = times ? times + row * sums.stride : nullptr;
+      if (bias && up) kernels.add(up, bias + job.out.width, nullptr, sums.width, up);
+      if (activated) kernels.activate(job.activation, sums[row], up, sums.width, out[row]);
     }
   }
 

@@ -134,12 +134,11 @@ void Pool::drain(Team& team, int thread, uint64_t round) {
   unfinished_.fetch_sub(total, std::memory_order_release);
 }
 
-// Another node's tasks are left to it, as their weights lie there.
-void Pool::work(int thread, uint64_t round) {
+void Pool::work(int thread, uint64_t round, bool on_any_node) {
   const int own = shares_[thread].team;
   for (size_t i = 0; i < teams_.size(); ++i) {
     Team& team = teams_[(own + i) % teams_.size()];
-    if (team.domain->node != teams_[own].domain->node) continue;
+    if (!on_any_node && team.domain->node != teams_[own].domain->node) continue;
     if (i == 0 || team.drained.load(std::memory_order_relaxed) != round >> 32) drain(team, thread, round);
   }
 }
@@ -155,7 +154,7 @@ void Pool::dispatch(int count) {
     ++alarms_;
     alarms_.notify_all();
   }
-  work(0, round);
+  work(0, round, false);
   const auto done = [&] { return unfinished_.load(std::memory_order_acquire) == 0; };
   if (wait_for(kSpin, done)) return;
   // A whole node's workers may be put aside, or stopped.
@@ -188,7 +187,9 @@ void Pool::serve(int thread) {
       --sleepers_;
     }
     seen = round_;
-    work(thread, seen);
+    work(thread, seen, false);
+    // Another node's tasks are left to it, as their weights lie there, unless it falls well behind.
+    if (spans_nodes() && !wait_for(kSpin, read_until_called)) work(thread, seen, true);
   }
 }
 

@@ -80,7 +80,7 @@ class Pool {
   int next_task(int owner, uint64_t taken, uint64_t round) const;
   int take(int owner, uint64_t round);
   void drain(Team& team, int thread, uint64_t round);
-  void work(int thread, uint64_t round);
+  void work(int thread, uint64_t round, bool on_any_node);
   void dispatch(int count);
   void serve(int thread);
 

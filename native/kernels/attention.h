@@ -84,7 +84,7 @@ struct SpanAttention {
       Tile<Height, Panels> products;
       products.clear();
       // A page's values lie right after its keys. Unless this is inlined, GCC drops it for having no effect.
-      const auto fetch = [&](const Element** at) __attribute__((always_inline)) {
+      const auto fetch = [&](const Element** at) TRUESTEP_INLINED {
         TRUESTEP_UNROLL for (int p = 0; p < Panels; ++p) {
           __builtin_prefetch(at[p] + chunks * kLanes * kLanes, 0, 2);
           __builtin_prefetch(reinterpret_cast<const std::byte*>(at[p]) + to_next[p], 0, 2);

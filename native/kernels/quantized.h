@@ -130,7 +130,7 @@ struct HeldGroup {
 
   template <int Rows>
   TRUESTEP_INLINE void dots(const Inputs* x, Ints (&sums)[Rows][Columns]) const {
-    const auto each = [](auto visit) __attribute__((always_inline)) {
+    const auto each = [](auto visit) TRUESTEP_INLINED {
       TRUESTEP_UNROLL for (int row = 0; row < Rows; ++row) {
         TRUESTEP_UNROLL for (int c = 0; c < Columns; ++c) visit(row, c);
       }

@@ -8,6 +8,7 @@
 #include TRUESTEP_SIMD
 
 #define TRUESTEP_UNROLL _Pragma("GCC unroll 16")
+#define TRUESTEP_INLINED __attribute__((always_inline))  // for lambdas
 
 namespace truestep::TRUESTEP_ISA {
 

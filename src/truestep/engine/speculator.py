@@ -1,5 +1,6 @@
 """Speculation as the loop sees it: guesses before a step, and a review after it."""
 
+import logging
 import time
 from dataclasses import replace
 from itertools import takewhile
@@ -20,6 +21,8 @@ from truestep.scheduling.speculation.model import Draft, ModelDrafter
 from truestep.scheduling.speculation.ngram import NgramDrafter
 from truestep.scheduling.speculation.self_draft import SelfDrafter
 
+log = logging.getLogger(__name__)
+
 Outcome = tuple[Sequence, int, ChunkResult]  # with the rows that were computed
 
 
@@ -30,6 +33,8 @@ class Speculator:
         self.costs = StepCosts()
         self.drafter = _drafter(config, self.costs, runner, executor, scheduler.pool)
         self._most = (config.num_speculative_tokens or SPECULATIVE_TOKENS) if runner.speculates else 0
+        if config.num_speculative_tokens and not runner.speculates:
+            log.warning("--num-speculative-tokens has no effect: here drafts are off without --speculate")
         self._max_rows = config.max_num_batched_tokens
         self._scheduler = scheduler
         self._metrics = metrics

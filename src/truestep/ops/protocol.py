@@ -16,6 +16,8 @@ Rows = NewType("Rows", object)  # float32 activations: one row for each token, o
 Matrix = NewType("Matrix", object)  # [outputs, inputs] weights
 Vector = NewType("Vector", object)
 
+SHARDED = " + split over "  # in `Backend.arithmetic`, between one rank's and how the ranks share the work
+
 Activation = Literal["silu", "gelu_tanh", "gelu", "relu", "sigmoid"]
 
 

@@ -14,7 +14,7 @@ from pydantic import TypeAdapter, ValidationError
 from truestep.config import EngineConfig
 from truestep.engine.fingerprints import arithmetic
 from truestep.errors import InvalidRequestError
-from truestep.ops.protocol import Backend, LowRank
+from truestep.ops.protocol import SHARDED, Backend, LowRank
 from truestep.prompts.vision import ImagePrompts
 from truestep.scores import Floats
 
@@ -42,8 +42,11 @@ class Identity:
 
     @classmethod
     def here(cls, weights: str, config: EngineConfig, backend: Backend, images: ImagePrompts) -> Self:
-        """Back ends that promise no bits need only be of one kind, so their GPUs may differ."""
-        return cls(weights, backend.arithmetic or config.backend, arithmetic(images))
+        """Back ends that promise no bits need only be of one kind, so their GPUs may differ.
+
+        Ranks are left out: a server that is split over many GPUs takes workers that have one each.
+        """
+        return cls(weights, (backend.arithmetic or config.backend).partition(SHARDED)[0], arithmetic(images))
 
     def difference(self, wanted: "Identity") -> str | None:
         found = [

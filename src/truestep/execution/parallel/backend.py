@@ -17,7 +17,7 @@ from truestep.execution.parallel.processes import Workers
 from truestep.execution.parallel.shares import cache_specs
 from truestep.execution.parallel.weights import LazyMatrix, Loader, Unread
 from truestep.ops.formats import QuantizedRows, widen
-from truestep.ops.protocol import Cache, CacheSpec, Forward, Head, LowRank, Matrix, Program, Vector
+from truestep.ops.protocol import SHARDED, Cache, CacheSpec, Forward, Head, LowRank, Matrix, Program, Vector
 from truestep.scores import Floats
 from truestep.version import source_hash
 
@@ -41,7 +41,7 @@ class ParallelBackend:
         workers.on_death = on_death
         self.description = f"{ranks} ranks, the first {description}"
         sharding = source_hash("execution/parallel")  # it decides the order of sums
-        self.arithmetic = arithmetic and f"{arithmetic} + {ranks} ranks + sharding {sharding}"
+        self.arithmetic = arithmetic and f"{arithmetic}{SHARDED}{ranks} ranks + sharding {sharding}"
 
     def matrix(
         self, name: str, shape: tuple[int, int], dtype: np.dtype[Any], rows: Iterable[NDArray[Any]]
