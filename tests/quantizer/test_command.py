@@ -228,6 +228,14 @@ def test_a_file_is_replaced_only_on_request_and_by_a_whole_one(model, tmp_path, 
     assert "needs 16- or 32-bit weights" in capsys.readouterr().err
 
 
+def test_too_little_memory_is_refused_at_once(tmp_path, capsys, monkeypatch):
+    model = save_tiny_llama(tmp_path / "tiny", hidden_size=96, intermediate_size=64, head_dim=16)
+    monkeypatch.setattr("truestep.execution.host.available_memory", lambda: 1 << 20)
+    assert quantize(model, tmp_path / "out") == 1
+    assert "of memory for the weights" in capsys.readouterr().err
+    assert not list((tmp_path / "out").iterdir())
+
+
 def test_a_folder_with_two_files_is_refused(tmp_path):
     for name in ("a.gguf", "b.gguf"):
         (tmp_path / name).touch()

@@ -18,7 +18,9 @@ from truestep.checkpoints.weights import Weights
 from truestep.config import EngineConfig
 from truestep.engine.opening import load_tokenizer
 from truestep.errors import CheckpointError, ConfigError, NumericalError
+from truestep.execution import host
 from truestep.execution.backends import open_backend
+from truestep.execution.sizing import mebibytes
 from truestep.models import FAMILIES, load_model
 from truestep.models.decoder import Decoder
 from truestep.ops.protocol import Backend
@@ -37,6 +39,7 @@ STACKS = (
     ("mlp.gate_proj", "mlp.up_proj"),
     ("mlp.down_proj",),
 )
+HESSIAN_COPIES = 5  # in memory at once, while one is factored and used
 SPARE_BYTES = 0.04  # for matrices that get a fifth bit, as a share of the size of llama.cpp's Q4_0 file
 
 Advance = Callable[[int], None]
@@ -55,6 +58,7 @@ def quantize_model(config: EngineConfig, folder: Path, tokens: int, overwrite: b
         if path.exists() and not overwrite:
             raise ConfigError(f"{path} exists: add --overwrite to replace it")
         _require_whole_groups(checkpoint.tensors)
+        _require_memory(checkpoint.tensors)
         context = checkpoint.config.max_position_embeddings
         texts = write_texts(config, tokenizer, context, tokens, stage("Writing calibration text", tokens))
         with closing(open_backend(config)) as backend:
@@ -164,6 +168,17 @@ def _require_whole_groups(tensors: Mapping[str, StoredTensor]) -> None:
     for tensor in tensors.values():
         if len(tensor.shape) > 1 and tensor.shape[1] % GROUP:
             raise CheckpointError(f"{tensor} has {tensor.shape[1]} inputs; GGUF needs a multiple of {GROUP}")
+
+
+def _require_memory(tensors: Mapping[str, StoredTensor]) -> None:
+    """Refuses now, not after the slow first stage."""
+    widest = max(tensor.shape[-1] for tensor in tensors.values())
+    weights, working = sum(tensor.loaded_bytes for tensor in tensors.values()), HESSIAN_COPIES * 4 * widest**2
+    if weights + working > (available := host.available_memory()):
+        raise ConfigError(
+            f"quantize needs {mebibytes(weights)} of memory for the weights and about {mebibytes(working)} "
+            f"to work in, but {mebibytes(available)} is available"
+        )
 
 
 def _model_name(checkpoint: Checkpoint, model: str) -> str:

@@ -1,5 +1,6 @@
 """A Llama in GGUF's terms, and writing the file."""
 
+import errno
 import math
 import os
 import secrets
@@ -119,6 +120,8 @@ def replacing(path: Path) -> Iterator[Path]:
             os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
+        if error.errno == errno.ENOMEM:  # from making the content
+            raise ConfigError(f"ran out of memory before {path} was whole") from error
         raise ConfigError(f"cannot write {path}: {error.strerror or error}") from error
     finally:
         with suppress(OSError):
