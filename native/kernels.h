@@ -46,6 +46,8 @@ struct WeightFormat {
   void (*pack)(const Matrix&, const float* row, std::byte* packed, size_t stride);
   void (*multiply)(const Product&);
   void (*unpack_row)(const Matrix&, int row, float* out);
+
+  const WeightFormat* finer = nullptr;  // reads the same weights, with inputs rounded in smaller groups
 };
 
 constexpr int kMaxTileRows = 12;

@@ -161,7 +161,9 @@ void Plan::delta_net(const DeltaNet& net, const StateLayer& states, View qkv, Vi
   });
 }
 
-void Plan::read_out(const Linear& head, float softcap, View x) {
+void Plan::read_out(Linear head, float softcap, View x) {
+  // Rounding the head's inputs moves the scores more than any other matrix's, and few rows reach it.
+  for (Matrix& part : head.parts) part.format = part.format->finer ? part.format->finer : part.format;
   place(machine_, head, false);
   weights_.push_back(head.leading(false));
   append({}, [=, this](const Step& step) {

@@ -45,7 +45,7 @@ class Plan {
   void rope(View x, View angles, int head_dim, View out);
   void attention(const AttentionShape& shape, const CacheLayer& cache, View q, View k, View v, View out);
   void delta_net(const DeltaNet& net, const StateLayer& states, View qkv, View a, View b, View out);
-  void read_out(const Linear& head, float softcap, View x);
+  void read_out(Linear head, float softcap, View x);
   void output(View x);
 
   void run(const Step& step);

@@ -75,8 +75,11 @@ TRUESTEP_INLINE Bits five_bits(Block b, int at, int quad) {
   return nibbles(b, at + 4, quad) | b.bits(at, quad, 1) << 4;
 }
 
-struct Q8_0 : Traits<8, 0, 32> {
-  static TRUESTEP_INLINE Bits codes(Block b, int, int quad) { return b.word(2 + 4 * quad); }
+template <int Group>
+struct Q8_0 : Traits<8, 0, Group> {
+  static TRUESTEP_INLINE Bits codes(Block b, int group, int quad) {
+    return b.word(2 + group % (32 / Group) * Group + 4 * quad);
+  }
   static TRUESTEP_INLINE Vec scale(Block b, int) { return b.half(0); }
 };
 

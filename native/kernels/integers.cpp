@@ -5,16 +5,20 @@
 
 namespace truestep::TRUESTEP_ISA {
 
+constexpr WeightFormat kInt8By16 = quantized_format<Grouped<8, 16, false>>("int8 by 16");
+constexpr WeightFormat kQ8By16 = quantized_format<Q8_0<16>>("Q8_0 by 16");
+
 extern const WeightFormat kQuantized[] = {
     quantized_format<Grouped<4, 32, false>>("int4"),
     quantized_format<Grouped<4, 32, true>>("int4 with offsets"),
     quantized_format<Grouped<4, 16, false>>("int4 by 16"),
     quantized_format<Grouped<4, 16, true>>("int4 by 16 with offsets"),
-    quantized_format<Grouped<8, 32, false>>("int8"),
+    quantized_format<Grouped<8, 32, false>>("int8", &kInt8By16),
     quantized_format<Grouped<8, 32, true>>("int8 with offsets"),
-    quantized_format<Grouped<8, 16, false>>("int8 by 16"),
+    kInt8By16,
     quantized_format<Grouped<8, 16, true>>("int8 by 16 with offsets"),
-    quantized_format<Q8_0>("Q8_0"),
+    quantized_format<Q8_0<32>>("Q8_0", &kQ8By16),
+    kQ8By16,
     quantized_format<Q4_0>("Q4_0"),
     quantized_format<Q4_1>("Q4_1"),
     quantized_format<Q5_0>("Q5_0"),

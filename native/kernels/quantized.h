@@ -244,14 +244,15 @@ void unpack_codes(const Matrix& weight, int row, float* out) {
 }
 
 template <class F>
-constexpr WeightFormat quantized_format(const char* name) {
+constexpr WeightFormat quantized_format(const char* name, const WeightFormat* finer = nullptr) {
   return {name,
           kQuantizedTileRows,
           F::kGroup,
           sizeof(InputGroup<F::kGroup>),
           round_inputs<F::kGroup, F::kBits == 8, kBias<F>>,
           multiply_codes<F>,
-          unpack_codes<F>};
+          unpack_codes<F>,
+          finer};
 }
 
 }  // namespace truestep::TRUESTEP_ISA

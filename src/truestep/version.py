@@ -6,7 +6,7 @@ from pathlib import Path
 
 # It changes when any result does, and only then: a number, and a digest of the hashes in tests/golden.
 # `python -m tests.golden.record` writes it.
-ARITHMETIC_VERSION = "1-ce6b5f6e"
+ARITHMETIC_VERSION = "1-6f57d25f"
 
 
 def version() -> str:

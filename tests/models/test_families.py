@@ -79,9 +79,9 @@ def test_int8_equals_transformers_on_rounded_weights(backend, family):
     got = LoadedModel(backend, family.folder, rounding=Rounding(8)).logprobs(Chunk(SHORT))
     if isinstance(backend, EagerBackend):
         assert_allclose(got, family.int8, atol=2e-4, rtol=0)
-    else:  # the integer kernels round the activations too, which costs somewhat more than the weights did
+    else:  # the integer kernels round the activations too, which costs about as much as the weights did
         cost = np.median(np.abs(family.int8 - family.plain[: len(SHORT)]))
-        assert np.median(np.abs(got - family.int8)) < 3 * cost
+        assert np.median(np.abs(got - family.int8)) < 2 * cost
         assert cost < 0.1 * family.plain.std()
 
 

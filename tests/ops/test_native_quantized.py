@@ -6,10 +6,11 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from tests.checkpoints.gguf_files import encode
-from tests.models.harness import Chunk, make_batch
+from tests.models.harness import VOCAB, Chunk, make_batch
 from tests.ops.native_harness import apply, assert_same_bits, feed, matrix, normal, on_every_machine
 from truestep.errors import CheckpointError
 from truestep.ops.formats import BLOCK_FORMATS, Blocks
+from truestep.ops.protocol import Head
 from truestep.ops.quantized import Quantized
 
 BYTE_CODES = {"Q8_0", "IQ4_NL", "IQ4_XS"}
@@ -123,3 +124,19 @@ def test_stacked_formats_equal_their_parts(backend):
     )
     stacked, shift = backend.stack("all", parts), backend.vector(bias)
     assert_same_bits(apply(backend, x, lambda ops, rows: ops.linear(rows, stacked, shift)), apart + bias)
+
+
+@pytest.mark.parametrize("name", ["int8", "Q8_0"])
+def test_an_eight_bit_head_rounds_its_inputs_by_sixteen(name):
+    weight, x = random_codes(8, VOCAB, 64), normal(5, 64)
+    if name == "Q8_0":
+        weight = Blocks(BLOCK_FORMATS[name], encode(normal(VOCAB, 64), name))
+
+    def compute(backend):
+        head = Head(backend.quantized_matrix("head", (VOCAB, 64), [weight]))
+        return backend.compile(lambda ops: ops.inputs(64), head, None).run(feed(x)).scores.candidate_logprobs
+
+    logits = rounded_to_bytes(x, 16, True) @ weight.dequantize(64).T
+    assert_allclose(
+        on_every_machine(compute), logits - np.logaddexp.reduce(logits, axis=1)[:, None], atol=1e-4
+    )

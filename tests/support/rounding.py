@@ -22,4 +22,5 @@ def round_in_place(matrices: Mapping[str, torch.Tensor], bits_of: Callable[[str]
     for modules in stacks.values():
         balance = Balance.of([Moments.of(rows) for rows in modules.values()])
         for name, rows in modules.items():
-            rows[:] = quantize(rows, bits_of(name), balance).dequantize(rows.shape[1])
+            bits = bits_of(name)
+            rows[:] = quantize(rows, bits, balance if bits == 4 else None).dequantize(rows.shape[1])

@@ -36,7 +36,8 @@ class RoundedTensor(QuantizedTensor):
         return Scheme(self.bits, GROUP)
 
     def quantized_groups(self) -> Iterator[Quantized]:
-        balance = (self.stack or Stack([self])).balance
+        # At 8 bits, balancing adds more error to the rounded inputs than it takes from the weights.
+        balance = (self.stack or Stack([self])).balance if self.bits == 4 else None
         yield from self.map_pieces(partial(quantize, bits=self.bits, balance=balance))
 
     def row_groups(self) -> Iterator[NDArray[Any]]:
