@@ -106,6 +106,7 @@ struct Pages {
 
   TRUESTEP_INLINE std::byte* keys(int page) const {
     if (!blocks) return base + page * page_bytes;
+    if (block_pages == 1) return base + blocks[page] * block_bytes;  // the usual case, spared a division
     return base + blocks[page / block_pages] * block_bytes + page % block_pages * page_bytes;
   }
   TRUESTEP_INLINE std::byte* values(int page) const { return keys(page) + page_bytes / 2; }

@@ -124,8 +124,10 @@ class Products {
     const int tasks = cut(machine.pool.threads());
     if (machine.census) count(tasks, machine.census->emplace_back());
     int rows = 0;
-    for (const Operands& operands : operands_) rows = std::max(rows, operands.x.count);
-    const size_t run_floats = size_t(std::min(rows, kTaskRows + kManyRows)) * kProductOutputs;
+    for (const Operands& operands : operands_) {  // a task's last tile may take it past kTaskRows
+      rows = std::max(rows, std::min(operands.x.count, kTaskRows + operands.weight->format->tile_rows));
+    }
+    const size_t run_floats = size_t(rows) * kProductOutputs;
     float* const sums = machine.task_memory.get(kTaskRuns * run_floats * machine.pool.threads());
     machine.pool.run(tasks, [&](int index, int thread) {
       const int upcoming = machine.pool.upcoming(thread);

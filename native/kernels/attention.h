@@ -90,7 +90,8 @@ struct SpanAttention {
           __builtin_prefetch(reinterpret_cast<const std::byte*>(at[p]) + to_next[p], 0, 2);
         }
       };
-      products.template add_chunks<F>(queries, keys, chunks, fetch);
+      // A prompt's tall tiles follow each other over the same pages, and find them in the cache.
+      products.template add_chunks<F, Height >= kTileRows - 1 ? kLanes : 2>(queries, keys, chunks, fetch);
       float* const to = score(0, page * kLanes);
       products.each(
           [&](Vec& sum, int q, int i) { store(to + (i / kLanes * Height + q) * kLanes + i % kLanes, sum); });

@@ -9,8 +9,8 @@
 
 namespace truestep::TRUESTEP_ISA {
 
-// Their sums take 12 KB, which leaves room in the L1 cache for their inputs and the weights.
-constexpr int kQuantizedTileRows = 48;
+// Their sums take 16 KB, which leaves room in the L1 cache for their inputs and the weights.
+constexpr int kQuantizedTileRows = 64;
 
 // Inputs, rounded to bytes that share a scale.
 template <int Group>
@@ -48,11 +48,11 @@ TRUESTEP_INLINE void sum_across(Vec (&x)[Count]) {
 // form a quartet, and so do the others. A quartet's positive inputs must round to at most 128 together, and
 // likewise its negative ones: then their products with unsigned bytes add up in 16 bits.
 template <bool Quartets, int Count>
-TRUESTEP_INLINE float input_peak(const Vec (&x)[Count]) {
+TRUESTEP_INLINE float input_peak(const float* x) {
   Vec above[Count], below[Count];
   TRUESTEP_UNROLL for (int i = 0; i < Count; ++i) {
     // A NaN counts as Inf, which the scale then carries into every output.
-    const Vec capped = min(x[i], splat(kInfinity));
+    const Vec capped = min(load(x + i * kWidth), splat(kInfinity));
     above[i] = Quartets ? max(capped, Vec{}) : capped, below[i] = Quartets ? max(-capped, Vec{}) : -capped;
   }
   if constexpr (Quartets) sum_across<5>(above), sum_across<5>(below);
@@ -64,17 +64,16 @@ TRUESTEP_INLINE float input_peak(const Vec (&x)[Count]) {
 }
 
 template <int Group, bool Quartets, int Bias>
-TRUESTEP_INLINE void round_group(const float* from, InputGroup<Group>& out) {
+TRUESTEP_INLINE void round_group(const float* from, float peak, InputGroup<Group>& out) {
   constexpr int kCount = Group / kWidth;
-  Vec x[kCount], sums[kPanelVecs] = {};
-  TRUESTEP_UNROLL for (int i = 0; i < kCount; ++i) x[i] = load(from + i * kWidth);
   constexpr float kLargestCode = Quartets ? 126.9f : 127;  // rounding adds at most 2 to a quartet
-  const float peak = input_peak<Quartets>(x), scale = peak * (1 / kLargestCode);
+  const float scale = peak * (1 / kLargestCode);
   const bool usable = peak > 1e-30f && peak < kInfinity;
   const Vec inverse = splat(kLargestCode / peak);
+  Vec sums[kPanelVecs] = {};
   TRUESTEP_UNROLL for (int i = 0; i < kCount; ++i) {
     // Adding 1.5 * 2^23 rounds to an integer.
-    const Vec rounded = usable ? fma(x[i], inverse, splat(0x1.8p23f)) - 0x1.8p23f : Vec{};
+    const Vec rounded = usable ? fma(load(from + i * kWidth), inverse, splat(0x1.8p23f)) - 0x1.8p23f : Vec{};
     store_bytes(out.codes + i * kWidth, __builtin_convertvector(rounded, Ints));
     sums[i % kPanelVecs] += rounded;
   }
@@ -90,20 +89,31 @@ template <int Group, bool Quartets, int Bias>
 void round_inputs(const Matrix& weight, const float* row, std::byte* packed, size_t stride) {
   const int32_t* const order = weight.order;
   const float* const scales = weight.input_scales;
-  for (int first = 0, inputs = weight.inputs; first < inputs; first += Group, packed += stride) {
+  // A group's peak and then its codes are one long chain of instructions. In two passes, groups overlap.
+  constexpr int kBatch = 16;
+  for (int first = 0, inputs = weight.inputs; first < inputs; first += kBatch * Group) {
+    const int groups = min(kBatch, ceil_div(inputs - first, Group)), count = groups * Group;
     const float* from = row + first;
-    alignas(64) float gathered[Group];
-    if (order || first + Group > inputs) {
-      _Pragma("GCC unroll 1") for (int i = 0; i < Group; ++i) {
+    alignas(64) float gathered[kBatch * Group];
+    if (order || first + count > inputs) {
+      for (int i = 0; i < count; ++i) {
         const int input = first + i >= inputs ? -1 : order ? order[first + i] : first + i;
         gathered[i] = input < 0 ? 0 : scales ? row[input] * scales[input] : row[input];
       }
       from = gathered;
     } else if (scales) {
-      for (int i = 0; i < Group; i += kWidth) store(gathered + i, load(from + i) * load(scales + first + i));
+      for (int i = 0; i < count; i += kWidth) store(gathered + i, load(from + i) * load(scales + first + i));
       from = gathered;
     }
-    round_group<Group, Quartets, Bias>(from, *reinterpret_cast<InputGroup<Group>*>(packed));
+    float peaks[kBatch];
+    for (int i = 0; i < groups; ++i) {
+      __builtin_prefetch(packed + i * stride + sizeof(InputGroup<Group>), 1);
+      peaks[i] = input_peak<Quartets, Group / kWidth>(from + i * Group);
+    }
+    for (int i = 0; i < groups; ++i, packed += stride) {
+      round_group<Group, Quartets, Bias>(from + i * Group, peaks[i],
+                                         *reinterpret_cast<InputGroup<Group>*>(packed));
+    }
   }
 }
 

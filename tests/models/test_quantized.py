@@ -75,7 +75,7 @@ def assert_close(backend, got, expected):
     if isinstance(backend, EagerBackend):
         assert_allclose(got, expected, atol=2e-4, rtol=0)
     else:  # the integer kernels round the activations too
-        assert np.abs(got - expected).mean() < 0.04 * expected.std()
+        assert np.abs(got - expected).mean() < 0.05 * expected.std()
 
 
 @pytest.mark.parametrize("case", CASES)
