@@ -86,8 +86,8 @@ struct SpanAttention {
       // A page's values lie right after its keys. Unless this is inlined, GCC drops it for having no effect.
       const auto fetch = [&](const Element** at) TRUESTEP_INLINED {
         TRUESTEP_UNROLL for (int p = 0; p < Panels; ++p) {
-          __builtin_prefetch(at[p] + chunks * kLanes * kLanes, 0, 2);
-          __builtin_prefetch(reinterpret_cast<const std::byte*>(at[p]) + to_next[p], 0, 2);
+          prefetch(at[p] + chunks * kLanes * kLanes);
+          prefetch(reinterpret_cast<const std::byte*>(at[p]) + to_next[p]);
         }
       };
       // A prompt's tall tiles follow each other over the same pages, and find them in the cache.

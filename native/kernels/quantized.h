@@ -36,7 +36,7 @@ TRUESTEP_INLINE void sum_across(Vec (&x)[Count]) {
     constexpr int kBit = Mask & -Mask;
     Vec others[Count];
     TRUESTEP_UNROLL for (int i = 0; i < Count; ++i) {
-      if constexpr (kBit < kWidth) others[i] = swap_lanes<kBit>(x[i]);
+      if constexpr (kBit < kWidth) others[i] = swap_lanes(x[i], kBit);
       if constexpr (kBit >= kWidth) others[i] = x[i ^ kBit / kWidth];
     }
     TRUESTEP_UNROLL for (int i = 0; i < Count; ++i) x[i] += others[i];
@@ -80,8 +80,8 @@ TRUESTEP_INLINE void round_group(const float* from, float peak, InputGroup<Group
   sum_across<13>(sums);  // leaves apart the first two inputs of each quad and the last two
   const int low = sums[0][0], high = sums[0][2];
   out.scale = scale;
-  out.start = kWideSums ? -Bias * (low + high) : (-Bias * low & 0xffff) | -Bias * high << 16;
-  if (Quartets) out.start = -Bias * (low + high);  // it joins these sums after they are widened
+  constexpr bool kWideStart = kWideSums || Quartets;  // with 8-bit weights, it joins sums that are widened
+  out.start = kWideStart ? -Bias * (low + high) : (-Bias * low & 0xffff) | -Bias * high << 16;
   out.total = scale * (low + high);
 }
 

@@ -59,11 +59,10 @@ TRUESTEP_INLINE void store_up_to(float* to, int count, Vec x) {
   count >= kWidth ? store(to, x) : store_tail(to, count, x);
 }
 
-// Each lane takes the value of lane ^ Mask.
-template <int Mask, class V>
-TRUESTEP_INLINE V swap_lanes(V x) {
-  V other{};
-  TRUESTEP_UNROLL for (int lane = 0; lane < kWidth; ++lane) other[lane] = x[lane ^ Mask];
+// Each lane takes the value of lane ^ mask. With a constant mask, this is one shuffle.
+TRUESTEP_INLINE Vec swap_lanes(Vec x, int mask) {
+  Vec other{};
+  TRUESTEP_UNROLL for (int lane = 0; lane < kWidth; ++lane) other[lane] = x[lane ^ mask];
   return other;
 }
 
@@ -84,11 +83,7 @@ struct Lanes {
           combine(folded.parts[i], folded.parts[i + half]);
     }
     Vec x = folded.parts[0];
-    TRUESTEP_UNROLL for (int half = kWidth / 2; half; half /= 2) {
-      Vec other{};
-      TRUESTEP_UNROLL for (int lane = 0; lane < kWidth; ++lane) other[lane] = x[lane ^ half];
-      x = combine(x, other);
-    }
+    TRUESTEP_UNROLL for (int half = kWidth / 2; half; half /= 2) x = combine(x, swap_lanes(x, half));
     return x[0];
   }
 

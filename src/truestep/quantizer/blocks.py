@@ -5,14 +5,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from truestep.ops.formats import BLOCK_FORMATS, Bytes
 from truestep.ops.quantized import GROUP
 from truestep.ops.rounding import round_weights
 from truestep.scores import Floats
 
-Bytes = NDArray[np.uint8]
-
 CODE_BITS = {"Q4_0": 4, "Q5_0": 5, "Q8_0": 8}  # the types with one float16 scale for each 32 weights
-K_BLOCK = 256
+K_BLOCK = BLOCK_FORMATS["Q6_K"].weights
 
 
 def pack(codes: NDArray[np.int8], scales: NDArray[np.float16], bits: int) -> Bytes:

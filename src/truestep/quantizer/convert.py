@@ -23,6 +23,7 @@ from truestep.execution.backends import open_backend
 from truestep.execution.sizing import mebibytes
 from truestep.models import FAMILIES, load_model
 from truestep.models.decoder import Decoder
+from truestep.ops.formats import Bytes
 from truestep.ops.protocol import Backend
 from truestep.ops.quantized import GROUP
 from truestep.quantizer import blocks
@@ -124,7 +125,7 @@ def _calibrate(
     stored: Mapping[str, StoredTensor],
     types: Mapping[str, str],
     advance: Advance,
-) -> Iterator[blocks.Bytes]:
+) -> Iterator[Bytes]:
     """The blocks of each of the layers' matrices."""
     activations = Activations(decoder, backend, texts)
     for index, layer in enumerate(decoder.layers):
@@ -152,7 +153,7 @@ def _contents(
     llama: Llama,
     stored: Mapping[str, StoredTensor],
     types: Mapping[str, str],
-    calibrated: Iterator[blocks.Bytes],
+    calibrated: Iterator[Bytes],
 ) -> Iterator[NDArray[Any]]:
     for name, type_name in types.items():
         if type_name == "F32":
