@@ -71,11 +71,11 @@ def saved(tmp_path_factory, small_model):
     return save
 
 
-def assert_close(backend, got, expected):
+def assert_close(backend, got, expected, share=0.04):
     if isinstance(backend, EagerBackend):
         assert_allclose(got, expected, atol=2e-4, rtol=0)
     else:  # the integer kernels round the activations too
-        assert np.abs(got - expected).mean() < 0.05 * expected.std()
+        assert np.abs(got - expected).mean() < share * expected.std()
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -102,7 +102,8 @@ def test_an_adapter_equals_peft(backend, saved, tmp_path, case):
     path, plain, _ = saved(case)
     model, adapter = LoadedModel(backend, path, rounding=ROUNDINGS.get(case)), save_lora(plain, tmp_path)
     backend.set_adapter(0, load_adapter(str(adapter), model.sites, max_rank=16).changes)
-    assert_close(backend, model.logprobs(Chunk(IDS, adapter=0)), reference_logprobs(plain, IDS, adapter))
+    got, expected = model.logprobs(Chunk(IDS, adapter=0)), reference_logprobs(plain, IDS, adapter)
+    assert_close(backend, got, expected, 0.043 if case == "int8" else 0.04)  # its inputs are the coarsest
 
 
 def test_an_int8_tower(backend, tmp_path):
