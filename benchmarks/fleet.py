@@ -20,7 +20,7 @@ import httpx
 import uvloop
 from serving import serving
 
-from truestep.bench.client import Client
+from truestep.tools.bench.client import Client
 
 SMALL, MEDIUM = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
 

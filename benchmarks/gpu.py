@@ -176,8 +176,8 @@ def main() -> None:
     os.environ |= {"TRITON_INTERPRET": str(int(options.smoke)), "HF_HUB_OFFLINE": "1"}
     settings = {"batch_invariant": options.batch_invariant, "enforce_eager": options.enforce_eager}
 
+    from truestep.backends.cuda import backend
     from truestep.errors import ConfigError
-    from truestep.ops.cuda import backend
 
     if options.smoke:
         from tests.cuda.stand_in import StandIn, prepare_interpreter

@@ -11,10 +11,10 @@ from contextlib import closing
 import numpy as np
 from ml_dtypes import bfloat16
 
-from truestep.batch import NO_ADAPTER, ROPE_AXES, SEGMENT, Batch
-from truestep.ops.native.backend import NativeBackend
-from truestep.ops.protocol import Backend, Experts, Forward, Matrix, Ops, Rows
-from truestep.ops.rounding import quantize
+from truestep.backends.batch import NO_ADAPTER, ROPE_AXES, SEGMENT, Batch
+from truestep.backends.native.backend import NativeBackend
+from truestep.backends.protocol import Backend, Experts, Forward, Matrix, Ops, Rows
+from truestep.backends.rounding import quantize
 
 WIDTH, INNER = 960, 2560  # as in SmolLM2-360M
 EXPERTS, CHOSEN = 8, 2  # one such MLP, cut into experts

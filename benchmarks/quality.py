@@ -19,7 +19,7 @@ import numpy as np
 from truestep import Engine
 from truestep.checkpoints.checkpoint import Checkpoint
 from truestep.checkpoints.rounding import Rounding
-from truestep.execution.host import usable_cpus
+from truestep.hardware import usable_cpus
 from truestep.models import bytes_to_load
 
 QUESTIONS = (

@@ -1,4 +1,4 @@
-// The Python bindings. They turn arrays into pointers; ops/native keeps those arrays alive.
+// The Python bindings. They turn arrays into pointers; backends/native keeps those arrays alive.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import typer
 
-from truestep.cli.main import app
+from truestep.tools.cli.main import app
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])

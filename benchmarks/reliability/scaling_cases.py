@@ -7,9 +7,9 @@ from typing import Any
 from tests.server.pictures import asking
 from tests.support.tools import CLOCK, tool
 from tests.support.vision import random_image
-from truestep.prompts.reply_parser import ReplyParser
-from truestep.prompts.reply_shape import ReplyShape
-from truestep.prompts.tools import read_functions
+from truestep.text.reply_parser import ReplyParser
+from truestep.text.reply_shape import ReplyShape
+from truestep.text.tools import read_functions
 
 Call = tuple[str, dict[str, Any]]
 

@@ -1,5 +1,5 @@
 // How each quantised format is read. ggml's blocks keep their bytes, so a field is found by its offset in the
-// file's block. ops/formats.py describes the same blocks, and interleaves them.
+// file's block. backends/formats.py describes the same blocks, and interleaves them.
 #pragma once
 
 #include "kernels/vector.h"

@@ -20,9 +20,9 @@ if TYPE_CHECKING:
     from truestep.engine.api import Engine
     from truestep.engine.stream import Stream
     from truestep.fleet.client import Client
-    from truestep.prompts.tokenizer import tokenizer_fingerprint
     from truestep.request import Choice, Completion, Delta, SamplingParams
     from truestep.scores import Scores
+    from truestep.text.tokenizer import tokenizer_fingerprint
 
 __all__ = [
     "CheckpointError",
@@ -50,7 +50,7 @@ __all__ = [
 _HOMES = {
     "Engine": "engine.api",
     "Stream": "engine.stream",
-    "tokenizer_fingerprint": "prompts.tokenizer",
+    "tokenizer_fingerprint": "text.tokenizer",
     "Client": "fleet.client",
     "Scores": "scores",
     **dict.fromkeys(("Choice", "Completion", "Delta", "SamplingParams"), "request"),

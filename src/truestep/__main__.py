@@ -2,6 +2,6 @@
 
 import sys
 
-from truestep.cli.main import main
+from truestep.tools.cli.main import main
 
 sys.exit(main())

@@ -18,7 +18,7 @@ def version() -> str:
 
 
 def source_hash(*packages: str) -> str:
-    """Of subpackages such as `ops/cuda`. It versions the arithmetic that no golden hash pins."""
+    """Of subpackages such as `backends/cuda`. It versions the arithmetic that no golden hash pins."""
     digest = hashlib.sha256()
     for package in packages:
         for file in sorted((Path(__file__).parent / package).rglob("*.py")):

@@ -6,7 +6,7 @@ from typing import Any
 import pytest
 
 from tests.bench.stand_in import StandIn
-from truestep.cli.main import main
+from truestep.tools.cli.main import main
 
 
 @pytest.fixture

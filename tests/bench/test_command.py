@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.server import serving
-from truestep.cli.main import main
+from truestep.tools.cli.main import main
 
 
 def test_servers_get_the_same_prompts_and_each_round_new_ones(stand_in, bench, capsys):

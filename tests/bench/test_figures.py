@@ -5,11 +5,11 @@ from statistics import mean, stdev
 
 import pytest
 
-from truestep.bench.client import Client, Timing, parse_server
-from truestep.bench.compare import Figures, median_ratio, summarise
-from truestep.bench.load import Round
-from truestep.bench.workloads import PRESETS, Workload, draw_traffic
 from truestep.errors import ConfigError
+from truestep.tools.bench.client import Client, Timing, parse_server
+from truestep.tools.bench.compare import Figures, median_ratio, summarise
+from truestep.tools.bench.load import Round
+from truestep.tools.bench.workloads import PRESETS, Workload, draw_traffic
 
 
 def test_the_tokens_that_each_preset_counts():

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 
+from truestep.backends.eager.backend import EagerBackend
 from truestep.checkpoints.checkpoint import Checkpoint
 from truestep.checkpoints.weights import Weights
 from truestep.models import load_model
-from truestep.ops.eager.backend import EagerBackend
 
 
 def edit_json(path: Path, **fields: Any) -> None:

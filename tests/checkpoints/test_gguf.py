@@ -8,10 +8,10 @@ import pytest
 
 from tests.checkpoints.editing import assert_same_values, load
 from tests.checkpoints.gguf_files import VOCABULARY, save_gguf
+from truestep.backends.formats import BLOCK_FORMATS
 from truestep.checkpoints.checkpoint import Checkpoint
 from truestep.checkpoints.rounding import Rounding
 from truestep.errors import CheckpointError, ConfigError
-from truestep.ops.formats import BLOCK_FORMATS
 
 
 @pytest.fixture

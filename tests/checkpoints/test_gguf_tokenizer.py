@@ -12,8 +12,8 @@ from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKEN
 from tests.checkpoints.gguf_files import VOCABULARY, save_gguf
 from truestep import Engine
 from truestep.errors import CheckpointError
-from truestep.prompts.gguf_tokenizer import SPLITTINGS
-from truestep.prompts.tokenizer import Tokenizer
+from truestep.text.gguf_tokenizer import SPLITTINGS
+from truestep.text.tokenizer import Tokenizer
 
 TEXTS = ["It's 12345.6  miles\n\n\tto Zürich 🚀", " <|im_start|>x<|im_end|> 日本語  ", "a  1"]
 CHAT = [{"role": "user", "content": "What is 17 + 25?"}]

@@ -9,13 +9,13 @@ from transformers import AutoModel
 
 from tests.models.harness import BLOCK_SIZE, VOCAB, Chunk, make_batch, random_ids
 from tests.support.models import save_tiny_llama
+from truestep.backends.eager.backend import EagerBackend
+from truestep.backends.protocol import CacheSpec
 from truestep.checkpoints.adapters import load_adapter
 from truestep.checkpoints.checkpoint import Checkpoint
 from truestep.checkpoints.weights import Weights
 from truestep.errors import CheckpointError
 from truestep.models import bytes_to_load, load_parts
-from truestep.ops.eager.backend import EagerBackend
-from truestep.ops.protocol import CacheSpec
 
 IDS = random_ids(9)
 

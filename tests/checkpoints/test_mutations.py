@@ -17,7 +17,7 @@ from tests.support.families import load_reference, save_family
 from tests.support.models import save_random_lora
 from tests.support.vision import random_image
 from truestep import CheckpointError, Engine, NumericalError
-from truestep.prompts.tokenizer import Tokenizer
+from truestep.text.tokenizer import Tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 

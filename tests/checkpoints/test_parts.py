@@ -9,13 +9,13 @@ from safetensors.torch import load_file, save_file
 
 from tests.checkpoints.editing import edit_json, edit_tensors
 from tests.support.vision import SMOL_VLM, save_tiny_vlm, save_vlm_lora
+from truestep.backends.eager.backend import EagerBackend
 from truestep.checkpoints.adapters import load_adapter
 from truestep.checkpoints.checkpoint import Checkpoint
 from truestep.checkpoints.tensors import StoredTensor
 from truestep.checkpoints.weights import Weights
 from truestep.errors import CheckpointError
 from truestep.models import bytes_to_load, has_tower, load_parts
-from truestep.ops.eager.backend import EagerBackend
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 

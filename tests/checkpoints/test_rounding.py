@@ -8,6 +8,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from tests.support.models import save_tiny_llama
 from tests.support.vision import save_tiny_vlm
 from truestep import Engine
+from truestep.backends.eager.backend import EagerBackend
+from truestep.backends.quantized import Quantized
+from truestep.backends.rounding import Balance, Moments, quantize
 from truestep.checkpoints import rounding
 from truestep.checkpoints.checkpoint import Checkpoint
 from truestep.checkpoints.naming import Naming
@@ -15,9 +18,6 @@ from truestep.checkpoints.rounding import RoundedTensor, Rounding, Stack
 from truestep.checkpoints.weights import Weights
 from truestep.errors import ConfigError
 from truestep.models import FAMILIES, bytes_to_load, load_parts, tower_version
-from truestep.ops.eager.backend import EagerBackend
-from truestep.ops.quantized import Quantized
-from truestep.ops.rounding import Balance, Moments, quantize
 
 
 def rounded(folder, bits, *ignore):

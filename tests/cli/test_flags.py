@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from truestep.cli import serve
-from truestep.cli.main import main
 from truestep.config import EngineConfig, Limits, flag
 from truestep.errors import ConfigError
 from truestep.server.listener import listen, reserve
 from truestep.server.settings import ServerSettings
+from truestep.tools.cli import serve
+from truestep.tools.cli.main import main
 
 SETTINGS = [entry for kind in (ServerSettings, EngineConfig, Limits) for entry in fields(kind)]
 FLAGS = [
@@ -148,7 +148,7 @@ def test_the_help_is_grouped_by_topic_and_keeps_the_key_secret(monkeypatch, caps
     shown = capsys.readouterr().out
     sections = dict(section.split(":\n", 1) for section in shown.split("\n\n") if ":\n  " in section[:20])
     assert "--ssl-keyfile" in sections["TLS"] and "--block-size" in sections["Cache"]
-    assert sections["Options"].split()[0] == "--help", "a flag has no topic in cli/flags.py"
+    assert sections["Options"].split()[0] == "--help", "a flag has no topic in tools/cli/flags.py"
     assert "sesame" not in shown
 
 
@@ -200,7 +200,7 @@ def test_every_setting_is_in_the_help_and_the_docs(capsys):
 
 
 def test_a_busy_port_fails_before_anything_heavy_is_imported():
-    code = "import sys; from truestep.cli.main import main; print(main(), 'numpy' in sys.modules)"
+    code = "import sys; from truestep.tools.cli.main import main; print(main(), 'numpy' in sys.modules)"
     with socket.create_server(("127.0.0.1", 0)) as busy:
         command = [sys.executable, "-c", code, "serve", "m", "--port", str(busy.getsockname()[1])]
         result = subprocess.run(command, capture_output=True, text=True)

@@ -4,12 +4,12 @@ import sys
 
 import pytest
 
-from truestep.cli.main import main
 from truestep.errors import ConfigError
 from truestep.fleet.cluster.actors import Node
 from truestep.fleet.cluster.members import Entrance, Name, members
 from truestep.fleet.cluster.plan import read_plan
 from truestep.fleet.cluster.rollout import choose_entrance, shortage
+from truestep.tools.cli.main import main
 
 REPLICAS = '[[replicas]]\nmodel = "org/name"\n'
 ENTRANCE = Entrance("127.0.0.1", 8080, "http://127.0.0.1:8080", worker_host="127.0.0.1")

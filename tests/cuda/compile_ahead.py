@@ -12,7 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction
 
-from truestep.ops.cuda.kernels import (
+from truestep.backends.cuda.kernels import (
     attention,
     experts,
     linear,
@@ -22,7 +22,7 @@ from truestep.ops.cuda.kernels import (
     rowwise,
     sampling,
 )
-from truestep.ops.protocol import Attention, DeltaWeights, Recurrence
+from truestep.backends.protocol import Attention, DeltaWeights, Recurrence
 
 LLAMA = {"heads": 32, "kv_heads": 8, "head_dim": 128, "scale": 0.1, "layer": 0}
 

@@ -11,7 +11,7 @@ def gpu_or_stand_in():
     with pytest.MonkeyPatch.context() as patch:
         if not ON_GPU:
             prepare_interpreter()
-            patch.setattr("truestep.ops.cuda.backend.Gpu", StandIn)
+            patch.setattr("truestep.backends.cuda.backend.Gpu", StandIn)
         yield
 
 

@@ -52,7 +52,7 @@ def _each(result):
 
 
 class StandIn:
-    """Has the methods of `truestep.ops.cuda.device.Gpu`."""
+    """Has the methods of `truestep.backends.cuda.device.Gpu`."""
 
     device = torch.device("cpu")
     name = "a CPU that stands in"

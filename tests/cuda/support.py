@@ -12,10 +12,10 @@ from safetensors.numpy import save_file
 from tests.cuda.stand_in import NeverWaits
 from tests.models.harness import BLOCK_SIZE, BLOCKS_EACH, SEQUENCES, VOCAB, make_batch
 from tests.support.models import randomise
+from truestep.backends.cuda.backend import CudaBackend
+from truestep.backends.eager.backend import EagerBackend
+from truestep.backends.protocol import CacheSpec
 from truestep.config import EngineConfig
-from truestep.ops.cuda.backend import CudaBackend
-from truestep.ops.eager.backend import EagerBackend
-from truestep.ops.protocol import CacheSpec
 
 ON_GPU = os.environ.get("TRITON_INTERPRET") != "1"
 NEEDS_GPU = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")

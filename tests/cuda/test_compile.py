@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from truestep.ops.cuda import kernels
+from truestep.backends.cuda import kernels
 
 SHARED_MEMORY = 99 << 10  # what sm_86 and sm_89 give a program; sm_80 and sm_90 give more
 

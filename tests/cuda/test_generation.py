@@ -15,10 +15,10 @@ from tests.support import families
 from tests.support.embedders import save_tiny_model
 from tests.support.vision import random_image
 from truestep import Engine
-from truestep.batch import READOUT, SAMPLE
+from truestep.backends.batch import READOUT, SAMPLE
+from truestep.backends.cuda.program import CudaProgram
+from truestep.backends.eager.backend import EagerBackend
 from truestep.errors import TruestepError
-from truestep.ops.cuda.program import CudaProgram
-from truestep.ops.eager.backend import EagerBackend
 from truestep.scheduling.speculation.costs import Plan, StepCosts
 
 SMALL = {"threads": 1, "kv_cache_tokens": 1024, "max_num_batched_tokens": 8, "max_num_seqs": 4}

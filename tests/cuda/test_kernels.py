@@ -16,10 +16,10 @@ from tests.cuda.support import (
     normal,
 )
 from tests.models.harness import BLOCK_SIZE, Chunk, make_batch
+from truestep.backends.eager.ops import ACTIVATIONS
+from truestep.backends.protocol import Attention, CacheSpec, DeltaWeights, Experts, LowRank, Recurrence, Rope
+from truestep.backends.quantized import Quantized
 from truestep.errors import ConfigError
-from truestep.ops.eager.ops import ACTIVATIONS
-from truestep.ops.protocol import Attention, CacheSpec, DeltaWeights, Experts, LowRank, Recurrence, Rope
-from truestep.ops.quantized import Quantized
 
 
 def rows(count, width, **fields):
@@ -232,7 +232,7 @@ def test_experts_route_anew_in_each_replay(monkeypatch, mixed):
     batches = [make_batch(Chunk(range(n, n + 4), adapter=0), Chunk([7, 8, 9], 0, 1, 1)) for n in (0, 50)]
     if not mixed:  # small tiles, so that an expert needs several
         sizes = {"TILE_ROWS": 16 if ON_GPU else 2, "TILE_OUT": 64, "TILE_IN": 32}
-        monkeypatch.setattr("truestep.ops.cuda.kernels.experts.tiling", lambda *_: sizes)
+        monkeypatch.setattr("truestep.backends.cuda.kernels.experts.tiling", lambda *_: sizes)
     assert [result.graphed for result in assert_matches_eager(build, batches)] == [False, True]
 
 

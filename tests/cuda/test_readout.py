@@ -6,10 +6,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from tests.cuda.support import cuda_backend, given, normal
 from tests.models.harness import Chunk
-from truestep.batch import ADJUSTMENT, READOUT, SAMPLE
-from truestep.ops.cuda import readout
-from truestep.ops.eager.backend import EagerBackend
-from truestep.ops.protocol import Head
+from truestep.backends.batch import ADJUSTMENT, READOUT, SAMPLE
+from truestep.backends.cuda import readout
+from truestep.backends.eager.backend import EagerBackend
+from truestep.backends.protocol import Head
 
 VOCAB = 8300  # more than one tile
 BASIS = 8

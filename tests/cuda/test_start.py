@@ -9,13 +9,13 @@ import torch
 from tests.cuda.support import cuda_backend, matrix
 from tests.models.harness import Chunk, make_batch
 from truestep import Engine
+from truestep.backends.cuda.backend import CudaBackend
+from truestep.backends.cuda.device import Gpu
+from truestep.backends.cuda.program import CudaProgram
+from truestep.backends.selection import with_types
 from truestep.checkpoints.checkpoint import Checkpoint
 from truestep.config import EngineConfig
 from truestep.errors import ConfigError
-from truestep.execution.backends import with_types
-from truestep.ops.cuda.backend import CudaBackend
-from truestep.ops.cuda.device import Gpu
-from truestep.ops.cuda.program import CudaProgram
 from truestep.version import source_hash
 
 GIB = 1 << 30
@@ -105,7 +105,7 @@ def test_weights_that_do_not_fit_are_named(monkeypatch):
     def full(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr("truestep.ops.cuda.weights.dense", full)
+    monkeypatch.setattr("truestep.backends.cuda.weights.dense", full)
     with pytest.raises(ConfigError, match="no memory left for lm_head: see --quantization"):
         matrix(cuda_backend(), "lm_head", 1, 1)
 
@@ -118,5 +118,8 @@ def test_a_pending_token_must_name_a_readout():
 
 def test_only_batch_invariance_names_the_arithmetic():
     with closing(cuda_backend(batch_invariant=True)) as fixed, closing(cuda_backend()) as free:
-        assert source_hash("ops/cuda", "ops/eager") in fixed.arithmetic and "float32" in fixed.arithmetic
+        assert (
+            source_hash("backends/cuda", "backends/eager") in fixed.arithmetic
+            and "float32" in fixed.arithmetic
+        )
         assert free.arithmetic is None

@@ -18,26 +18,26 @@ from prometheus_client import CollectorRegistry
 
 from tests.support.server import eventually
 from tests.support.vision import random_image
-from truestep.batch import NO_ADAPTER
+from truestep.backends.batch import NO_ADAPTER
+from truestep.backends.protocol import LowRank
+from truestep.backends.selection import open_backend
 from truestep.checkpoints.adapters import load_adapter
 from truestep.checkpoints.checkpoint import Checkpoint
 from truestep.checkpoints.weights import Weights
 from truestep.config import EngineConfig, Limits
-from truestep.engine.encoding.protocol import Encoding, TowerAdapter
-from truestep.engine.encoding.remote import RemoteEncoders
-from truestep.engine.encoding.wire import Identity
-from truestep.engine.encoding.worker import EncoderWorker
-from truestep.execution.backends import open_backend
-from truestep.execution.vision import VisionEncoder
 from truestep.models import load_parts, tower_version
-from truestep.ops.protocol import LowRank
-from truestep.prompts.tokenizer import Tokenizer
-from truestep.prompts.vision import ImagePrompts
 from truestep.scores import Floats
 from truestep.server.draining import DrainingServer
 from truestep.server.encoder_app import create_encoder_app
 from truestep.server.encoder_settings import EncoderSettings
 from truestep.server.listener import reserve, url_of
+from truestep.text.tokenizer import Tokenizer
+from truestep.vision.prompts import ImagePrompts
+from truestep.vision.protocol import Encoding, TowerAdapter
+from truestep.vision.remote import RemoteEncoders
+from truestep.vision.tower import VisionEncoder
+from truestep.vision.wire import Identity
+from truestep.vision.worker import EncoderWorker
 
 PATIENCE = 120
 # Loading one takes longer than most of these tests.

@@ -13,9 +13,9 @@ from prometheus_client import CollectorRegistry
 from tests.encoders.helpers import PATIENCE, Jobs, Worker, working
 from tests.support.server import eventually, serving
 from tests.support.vision import save_tiny_vlm, save_vlm_lora
-from truestep.engine.encoding import link, wire
 from truestep.errors import ConfigError, EncoderUnavailableError, EngineStoppedError, InvalidRequestError
 from truestep.server.listener import reserve, url_of
+from truestep.vision import link, wire
 
 
 @pytest.fixture(autouse=True)

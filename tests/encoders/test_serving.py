@@ -13,7 +13,7 @@ import pytest
 
 from tests.encoders.helpers import PATIENCE, Command, Worker, photo
 from tests.support.server import NAME, Served, eventually, serving
-from truestep.cli.main import main
+from truestep.tools.cli.main import main
 
 Start = Callable[[int], list[Command]]
 

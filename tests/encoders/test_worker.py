@@ -11,12 +11,12 @@ import safetensors.numpy
 
 from tests.encoders.helpers import PATIENCE, Jobs, Worker, working
 from tests.support.server import eventually
+from truestep.backends.protocol import LowRank
 from truestep.config import EngineConfig, Limits
-from truestep.engine.encoding import wire
-from truestep.engine.encoding.protocol import Encoding
-from truestep.engine.encoding.worker import EncoderWorker
 from truestep.errors import CheckpointError, EncoderUnavailableError, InvalidRequestError
-from truestep.ops.protocol import LowRank
+from truestep.vision import wire
+from truestep.vision.protocol import Encoding
+from truestep.vision.worker import EncoderWorker
 
 
 def identity(worker: Worker) -> dict[str, str]:

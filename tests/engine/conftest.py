@@ -4,7 +4,7 @@ from contextlib import ExitStack
 import pytest
 
 from truestep import Engine
-from truestep.prompts.tokenizer import Tokenizer
+from truestep.text.tokenizer import Tokenizer
 
 SETTINGS = {"threads": 1, "kv_cache_tokens": 4096}
 # Reading the tokenizer takes longer than all else in starting a tiny model.

@@ -11,12 +11,12 @@ from tests.golden.families import DECODERS
 from tests.golden.files import save_model, save_pooling
 from truestep import version
 from truestep.config import EngineConfig
-from truestep.engine.core import EngineCore
-from truestep.engine.encoding.worker import EncoderWorker
+from truestep.engine.served import ServedModel
+from truestep.vision.worker import EncoderWorker
 
 
 def fingerprint(model, **settings):
-    core = EngineCore(EngineConfig(model=str(model), **{"threads": 1, "kv_cache_tokens": 256} | settings))
+    core = ServedModel(EngineConfig(model=str(model), **{"threads": 1, "kv_cache_tokens": 256} | settings))
     try:
         return core.fingerprint()
     finally:
@@ -75,10 +75,10 @@ def test_pooling_counts(text):
 
 
 def test_an_edit_to_a_gpu_kernel_changes_the_hash_of_the_sources(tmp_path, monkeypatch):
-    before = version.source_hash("ops/cuda")
-    copy = shutil.copytree(Path(version.__file__).parent / "ops/cuda", tmp_path / "ops/cuda")
+    before = version.source_hash("backends/cuda")
+    copy = shutil.copytree(Path(version.__file__).parent / "backends/cuda", tmp_path / "backends/cuda")
     monkeypatch.setattr(version, "__file__", str(tmp_path / "version.py"))
-    assert version.source_hash("ops/cuda") == before
+    assert version.source_hash("backends/cuda") == before
     with (copy / "kernels/linear.py").open("a") as kernel:
         kernel.write("\n")
-    assert version.source_hash("ops/cuda") != before
+    assert version.source_hash("backends/cuda") != before

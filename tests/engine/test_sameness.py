@@ -4,7 +4,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from tests.engine.helpers import assert_idle, ids, metric, paused, request, submit
-from truestep.ops.native import _core
+from truestep.backends.native import _core
 
 PENALTIES = {"repetition_penalty": 1.3, "presence_penalty": 0.5, "frequency_penalty": 0.2}
 REQUESTS = [

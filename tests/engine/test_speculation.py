@@ -13,12 +13,11 @@ from tests.engine.helpers import VOCAB, assert_idle, edited_copy, ids, metric, r
 from tests.support.families import save_family
 from tests.support.models import save_lora, save_tiny_llama
 from tests.support.vision import random_image, save_tiny_vlm
-from truestep import CheckpointError, ConfigError, SamplingParams
+from truestep import CheckpointError, ConfigError, SamplingParams, hardware
+from truestep.backends.native.backend import NativeBackend
 from truestep.config import EngineConfig
-from truestep.execution import host
 from truestep.execution.packing import pack
 from truestep.execution.sizing import room_after_weights
-from truestep.ops.native.backend import NativeBackend
 from truestep.request import Scoring
 from truestep.scheduling.block_pool import Block
 from truestep.scheduling.sequence import Sequence
@@ -263,7 +262,7 @@ def test_the_draft_is_counted_in_memory(start, tiny_model, monkeypatch):
     sized = {"kv_cache_tokens": None, "max_cache_size": "1MiB", "enable_prefix_caching": False}
     plain, engine = start(**sized), start(speculate=str(tiny_model), **sized)
     assert engine._core._runner.blocks == plain._core._runner.blocks // 2
-    monkeypatch.setattr(host, "available_memory", lambda: 30 << 20)
+    monkeypatch.setattr(hardware, "available_memory", lambda: 30 << 20)
     with pytest.raises(ConfigError, match="and the draft model"):
         start(speculate=str(tiny_model))
 

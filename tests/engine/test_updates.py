@@ -89,7 +89,7 @@ def test_adapter_mistakes_leave_the_engine_serving(start, adapters, tmp_path, mo
         raise OSError(errno.ENOMEM, "Cannot allocate memory")
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="Cannot allocate"):
-        patch.setattr("truestep.ops.native.memory.reserve", no_memory)
+        patch.setattr("truestep.backends.native.memory.reserve", no_memory)
         engine.load_adapter("a", adapters["b"], replace=True)
     assert answer(engine, adapter="a").result() == answer(start(adapter_path=adapters["a"])).result()
 

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from truestep.execution.host import available_memory, domains, usable_cpus
+from truestep.hardware import available_memory, domains, usable_cpus
 
 MIB = 1 << 20
 GIB = 1 << 30

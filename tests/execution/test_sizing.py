@@ -2,9 +2,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from truestep import ConfigError, Engine
+from truestep import ConfigError, Engine, hardware
 from truestep.config import EngineConfig, parse_size
-from truestep.execution import host, sizing
+from truestep.execution import sizing
 
 
 def config(**settings):
@@ -50,15 +50,15 @@ def test_sizes():
 
 
 def test_an_engine_fits_a_small_container(tiny_model, monkeypatch):
-    monkeypatch.setattr(host, "available_memory", lambda: 2**29)
-    monkeypatch.setattr(host, "usable_cpus", lambda: 1)
+    monkeypatch.setattr(hardware, "available_memory", lambda: 2**29)
+    monkeypatch.setattr(hardware, "usable_cpus", lambda: 1)
     with Engine(tiny_model) as engine:
         assert "1 thread)" in engine._core.description
         assert 2**27 < engine._core._runner.cache_bytes < 0.8 * 2**29 - 2**27
 
 
 def test_engines_in_one_process_share_the_memory(tiny_model, monkeypatch):
-    monkeypatch.setattr(host, "available_memory", lambda: 2**29)
+    monkeypatch.setattr(hardware, "available_memory", lambda: 2**29)
     with Engine(tiny_model, threads=1) as first, Engine(tiny_model, threads=1) as second:
         assert second._core._runner.blocks * 16 == second._core.max_model_len == first._core.max_model_len
         assert first._core._runner.blocks > second._core._runner.blocks

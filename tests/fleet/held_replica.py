@@ -7,8 +7,8 @@ import sys
 import time
 from pathlib import Path
 
-from truestep.cli.main import main
 from truestep.scheduling.scheduler import Scheduler
+from truestep.tools.cli.main import main
 
 hold, share = Path(sys.argv.pop(1)), Scheduler._share
 

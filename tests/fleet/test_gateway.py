@@ -6,8 +6,8 @@ from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.server import NAME, eventually, serving
-from truestep.cli.main import main
 from truestep.fleet.settings import GatewaySettings
+from truestep.tools.cli.main import main
 
 PATH = "/v1/completions"
 
@@ -142,7 +142,7 @@ def test_a_gateway_is_never_its_own_backend(stand_in, gateway):
 
 
 def test_a_server_s_variables_do_not_reach_the_list_of_backends(monkeypatch, capsys):
-    monkeypatch.setattr("truestep.cli.gateway.reserve", lambda *_: pytest.fail("it would have started"))
+    monkeypatch.setattr("truestep.tools.cli.gateway.reserve", lambda *_: pytest.fail("it would have started"))
     monkeypatch.setenv("TRUESTEP_BACKEND", "native")
     monkeypatch.setenv("TRUESTEP_BACKENDS", "http://a:1 b:2")
     assert main(["gateway"]) == 1
@@ -184,7 +184,7 @@ def test_a_file_lists_backends_keys_and_aliases(tmp_path, monkeypatch, encoding)
     ],
 )
 def test_a_mistake_is_one_line(tmp_path, capsys, monkeypatch, flags, file, complaint):
-    monkeypatch.setattr("truestep.cli.gateway.reserve", lambda *_: pytest.fail("it would have started"))
+    monkeypatch.setattr("truestep.tools.cli.gateway.reserve", lambda *_: pytest.fail("it would have started"))
     monkeypatch.delenv("TRUESTEP_API_KEY", raising=False)
     (tmp_path / "f.toml").write_text(file)
     assert main(["gateway", "--config", str(tmp_path / "f.toml"), *flags.split()]) != 0

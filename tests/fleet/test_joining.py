@@ -14,11 +14,11 @@ from tests.encoders.helpers import photo, working
 from tests.fleet.stand_ins import gateway_for, start, text_of, words
 from tests.support.server import NAME, eventually, serving
 from tests.support.vision import save_tiny_vlm
-from truestep.cli.main import main
 from truestep.errors import ConfigError
 from truestep.fleet import joining
 from truestep.fleet.joining import JOIN_PATH, LEAVE_PATH, Membership
 from truestep.fleet.settings import JoinSettings
+from truestep.tools.cli.main import main
 
 # Never contacted: only replicas are probed, and these join as encoders.
 ELSEWHERE = "http://worker.invalid:8100"
@@ -166,7 +166,7 @@ def test_a_wildcard_is_loopback_to_a_local_gateway():
     "flags", ["--register http://gateway.invalid", f"--advertise-url {ELSEWHERE}", "--register x"]
 )
 def test_a_bad_address_fails_before_the_model_loads(capsys, monkeypatch, command, flags):
-    monkeypatch.setattr(f"truestep.cli.{command}.prepare_process", lambda _: pytest.fail("it went on"))
+    monkeypatch.setattr(f"truestep.tools.cli.{command}.prepare_process", lambda _: pytest.fail("it went on"))
     assert main([command, "m", "--port", "0", *flags.split()]) == 1
     [line] = capsys.readouterr().err.splitlines()
     assert "--advertise-url" in line or "--register" in line

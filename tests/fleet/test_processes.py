@@ -145,7 +145,7 @@ def test_a_frozen_replica_changes_no_reply_and_a_killed_one_neither(fleet, monke
 
 def test_the_gateway_and_the_client_load_no_engine():
     code = (
-        "import sys, truestep.cli.main, truestep.fleet.gateway; truestep.Client;"
+        "import sys, truestep.tools.cli.main, truestep.fleet.gateway; truestep.Client;"
         "print({'numpy', 'transformers', 'torch', 'truestep.engine'} & sys.modules.keys())"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"

@@ -15,7 +15,7 @@ from tests.golden.files import GGUF_FACTORS
 from tests.golden.model_cases import PACKINGS, WIDE, decoder, encoder, gguf, packed
 from tests.golden.op_cases import OPS
 from truestep import Scores
-from truestep.ops.native.backend import NativeBackend
+from truestep.backends.native.backend import NativeBackend
 
 GGUF_FLOATS = ("F32", "F16", "BF16")
 GGUF_TYPES = model_cases.gguf_types()

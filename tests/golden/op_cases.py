@@ -7,8 +7,8 @@ from ml_dtypes import bfloat16
 
 from tests.golden.inputs import floats, integers, words
 from tests.models.harness import BLOCK_SIZE, BLOCKS_EACH, SEQUENCES, Chunk, make_batch
-from truestep.batch import ADJUSTMENT, NO_ADAPTER, READOUT, SAMPLE
-from truestep.ops.protocol import (
+from truestep.backends.batch import ADJUSTMENT, NO_ADAPTER, READOUT, SAMPLE
+from truestep.backends.protocol import (
     Activation,
     Attention,
     CacheSpec,

@@ -5,9 +5,9 @@ import pytest
 from tests.golden import record
 from tests.golden.cases import GGUF_TYPES, GROUPS, run_case
 from tests.golden.model_cases import ROPES
+from truestep.backends.protocol import Ops
 from truestep.models import FAMILIES
 from truestep.models.rope import SCALINGS
-from truestep.ops.protocol import Ops
 from truestep.version import ARITHMETIC_VERSION
 
 ADVICE = "see `python -m tests.golden.record --help`"

@@ -6,7 +6,7 @@ import pytest
 
 from tests.models.harness import VOCAB
 from tests.support.models import save_tiny_llama
-from truestep.ops.protocol import Backend
+from truestep.backends.protocol import Backend
 
 
 @pytest.fixture(params=["eager", "native"])
@@ -15,11 +15,11 @@ def make_backend(request: pytest.FixtureRequest) -> Iterator[Callable[..., Backe
 
     def make(**options: Any) -> Backend:
         if request.param == "eager":
-            from truestep.ops.eager.backend import EagerBackend
+            from truestep.backends.eager.backend import EagerBackend
 
             made.append(EagerBackend(threads=1, **options))
         else:
-            from truestep.ops.native.backend import NativeBackend
+            from truestep.backends.native.backend import NativeBackend
 
             made.append(NativeBackend(threads=2, **options))
         return made[-1]

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from truestep.batch import NO_ADAPTER, READOUT, ROPE_AXES, SEGMENT, Batch
+from truestep.backends.batch import NO_ADAPTER, READOUT, ROPE_AXES, SEGMENT, Batch
+from truestep.backends.protocol import Backend, CacheSpec
 from truestep.checkpoints.checkpoint import Checkpoint
 from truestep.checkpoints.rounding import Rounding
 from truestep.checkpoints.weights import Weights
 from truestep.models import load_parts
-from truestep.ops.protocol import Backend, CacheSpec
 from truestep.scores import Floats
 
 BLOCK_SIZE = 16

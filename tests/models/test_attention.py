@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from tests.models.harness import BLOCK_SIZE, BLOCKS_EACH, SEQUENCES, Chunk, make_batch
-from truestep.ops.protocol import Attention, CacheSpec
+from truestep.backends.protocol import Attention, CacheSpec
 
 X = np.random.default_rng(0).normal(size=(200, 80)).astype(np.float32)  # q, k and v, side by side
 

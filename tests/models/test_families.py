@@ -14,9 +14,9 @@ from tests.support.families import FAMILIES, load_reference, logprobs, save_fami
 from tests.support.models import save_random_lora
 from tests.support.rounding import round_in_place
 from truestep import Engine, models
+from truestep.backends.eager.backend import EagerBackend
 from truestep.checkpoints.adapters import load_adapter
 from truestep.checkpoints.rounding import Rounding
-from truestep.ops.eager.backend import EagerBackend
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 

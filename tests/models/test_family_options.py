@@ -18,10 +18,10 @@ from tests.support import vision
 from tests.support.families import MIXED_LAYERS, ORIGINAL_LENGTH, load_reference, logprobs, save_family
 from tests.support.models import save_random_lora
 from truestep import Engine
+from truestep.backends.eager.backend import EagerBackend
+from truestep.backends.native.backend import NativeBackend
 from truestep.checkpoints.adapters import load_adapter
 from truestep.errors import CheckpointError, ConfigError
-from truestep.ops.eager.backend import EagerBackend
-from truestep.ops.native.backend import NativeBackend
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 

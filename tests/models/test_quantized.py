@@ -16,12 +16,12 @@ from tests.models.test_vision import finish
 from tests.support import vision
 from tests.support.models import reference_logprobs, save_lora, save_tiny_llama
 from tests.support.rounding import round_in_place
-from truestep.batch import NO_ADAPTER
+from truestep.backends.batch import NO_ADAPTER
+from truestep.backends.eager.backend import EagerBackend
+from truestep.backends.native.backend import NativeBackend
 from truestep.checkpoints.adapters import load_adapter
 from truestep.checkpoints.rounding import Rounding
-from truestep.execution.vision import VisionEncoder
-from truestep.ops.eager.backend import EagerBackend
-from truestep.ops.native.backend import NativeBackend
+from truestep.vision.tower import VisionEncoder
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 

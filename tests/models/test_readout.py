@@ -7,8 +7,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from tests.models.harness import Chunk, make_batch
-from truestep.batch import ADJUSTMENT, READOUT, SAMPLE
-from truestep.ops.protocol import Head
+from truestep.backends.batch import ADJUSTMENT, READOUT, SAMPLE
+from truestep.backends.protocol import Head
 
 LOGITS = np.log([0.1, 0.4, 0.2, 0.2, 0.06, 0.04]).astype(np.float32)
 DRAWS = 400

@@ -9,13 +9,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 from tests.models.harness import VOCAB, Chunk, LoadedModel
 from tests.support import vision
 from tests.support.vision import FAMILIES, SMOL_VLM, preprocess, random_image, save_tiny_vlm, save_vlm_lora
-from truestep.batch import NO_ADAPTER
+from truestep.backends.batch import NO_ADAPTER
+from truestep.backends.native.backend import NativeBackend
+from truestep.backends.native.program import NativeProgram
 from truestep.checkpoints.adapters import load_adapter
 from truestep.checkpoints.checkpoint import Checkpoint
 from truestep.errors import InvalidRequestError
-from truestep.execution.vision import MOST_ROWS, VisionEncoder
-from truestep.ops.native.backend import NativeBackend
-from truestep.ops.native.program import NativeProgram
+from truestep.vision.tower import MOST_ROWS, VisionEncoder
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -159,7 +159,7 @@ def test_only_full_attention_takes_a_large_image_whole(native, tiny, monkeypatch
     (whole,) = finish(encoder.encode(images, NO_ADAPTER))
     rows, run = [], NativeProgram.run
     monkeypatch.setattr(NativeProgram, "run", lambda self, x: rows.append(len(x.token_ids)) or run(self, x))
-    monkeypatch.setattr("truestep.execution.vision.ENOUGH_ROWS", 16)
+    monkeypatch.setattr("truestep.vision.tower.ENOUGH_ROWS", 16)
     assert_array_equal(finish(encoder.encode(images, NO_ADAPTER))[0], whole)
     full = sum(not (stage.windowed or stage.row_wise) for stage in tower.stages)
     assert rows.count(len(images[0]["pixel_values"])) == full

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tests.offline.stand_in import standing_in
-from truestep.cli.main import main
+from truestep.tools.cli.main import main
 
 
 @pytest.fixture

@@ -13,8 +13,8 @@ import pytest
 from aiohttp import web
 
 from tests.offline.stand_in import echo, refusal
-from truestep.offline import batch, grouping
-from truestep.offline.ledger import Ledger
+from truestep.tools.offline import batch, grouping
+from truestep.tools.offline.ledger import Ledger
 
 
 def line(name, prompt="Hi", **body):

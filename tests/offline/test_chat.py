@@ -17,7 +17,7 @@ from aiohttp import web
 from PIL import Image
 
 from tests.offline.stand_in import refusal
-from truestep.cli.main import main
+from truestep.tools.cli.main import main
 
 
 async def stream(request, *deltas, done=True):

@@ -6,10 +6,10 @@ from numpy.testing import assert_allclose
 from tests.models.harness import Chunk, LoadedModel, random_ids
 from tests.models.test_vision import finish
 from tests.support.vision import preprocess, random_image
-from truestep.batch import NO_ADAPTER
+from truestep.backends.batch import NO_ADAPTER
+from truestep.backends.eager.backend import EagerBackend
 from truestep.checkpoints.adapters import load_adapter
-from truestep.execution.vision import VisionEncoder
-from truestep.ops.eager.backend import EagerBackend
+from truestep.vision.tower import VisionEncoder
 
 IDS = random_ids(24)
 

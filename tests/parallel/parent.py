@@ -6,10 +6,10 @@ import time
 
 import numpy as np
 
-from truestep.batch import SEGMENT, Batch
+from truestep.backends.batch import SEGMENT, Batch
+from truestep.backends.parallel.messages import Instruction, Sum
+from truestep.backends.parallel.processes import Workers
 from truestep.config import EngineConfig
-from truestep.execution.parallel.messages import Instruction, Sum
-from truestep.execution.parallel.processes import Workers
 
 
 def strand_the_first_in_a_collective(workers):

@@ -11,8 +11,8 @@ from tests.parallel.threads import as_threads, threaded_backend
 from tests.support.embedders import TEXTS, save_tiny_model
 from tests.support.families import TEXT_CONFIGS, save_family
 from truestep import Engine
+from truestep.backends.protocol import LowRank
 from truestep.checkpoints.rounding import Rounding
-from truestep.ops.protocol import LowRank
 
 
 def adapted_scores(backend, folder, rounding=None):

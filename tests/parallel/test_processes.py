@@ -16,10 +16,10 @@ from tests.parallel.comparing import IDS, assert_matches_one_rank, image_scores,
 from tests.support.models import SMOL, save_lora, save_tiny_llama
 from tests.support.server import eventually, serving
 from truestep import ConfigError, Engine, EngineStoppedError
+from truestep.backends.parallel.messages import Held
+from truestep.backends.protocol import CacheSpec
+from truestep.backends.selection import open_backend
 from truestep.config import EngineConfig
-from truestep.execution.backends import open_backend
-from truestep.execution.parallel.messages import Held
-from truestep.ops.protocol import CacheSpec
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 

@@ -14,13 +14,13 @@ from tests.models.test_quantized import GGUF_TYPES, PACKINGS
 from tests.parallel.comparing import IDS, assert_matches_one_rank, image_scores, text_scores
 from tests.parallel.threads import ThreadCollectives, threaded_backend, through_the_wire
 from tests.support.models import save_lora, save_tiny_llama
+from truestep.backends.eager.weights import EagerMatrix
+from truestep.backends.parallel import shares
+from truestep.backends.parallel.wire import Incoming
+from truestep.backends.protocol import CacheSpec
 from truestep.checkpoints.adapters import load_adapter
 from truestep.checkpoints.rounding import Rounding
 from truestep.errors import CheckpointError, ConfigError
-from truestep.execution.parallel import shares
-from truestep.execution.parallel.wire import Incoming
-from truestep.ops.eager.weights import EagerMatrix
-from truestep.ops.protocol import CacheSpec
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -130,7 +130,7 @@ def test_a_wrong_or_hanging_collective_stops_the_start(monkeypatch):
 
     with pytest.raises(ConfigError, match="self-test of the 2 ranks failed"):
         threaded_backend(2, Wrong)
-    monkeypatch.setattr("truestep.execution.parallel.backend.SELF_TEST_SECONDS", 0.05)
+    monkeypatch.setattr("truestep.backends.parallel.backend.SELF_TEST_SECONDS", 0.05)
     with pytest.raises(ConfigError, match=r"did not finish in 0\.05 s"):
         threaded_backend(2, Hanging)
 

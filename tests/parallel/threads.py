@@ -9,11 +9,11 @@ from unittest import mock
 
 import torch
 
+from truestep.backends.parallel import backend, rank
+from truestep.backends.parallel.collectives import Collectives
+from truestep.backends.parallel.messages import Command, Held
+from truestep.backends.parallel.wire import Incoming, Outgoing
 from truestep.config import EngineConfig
-from truestep.execution.parallel import backend, rank
-from truestep.execution.parallel.collectives import Collectives
-from truestep.execution.parallel.messages import Command, Held
-from truestep.execution.parallel.wire import Incoming, Outgoing
 
 
 def through_the_wire(value) -> Incoming:

@@ -19,17 +19,17 @@ from tests.golden.model_cases import WIDE
 from tests.support.models import reference_logprobs, save_tiny_llama
 from truestep import Engine
 from truestep.checkpoints.checkpoint import Checkpoint
-from truestep.cli import quantize as command
-from truestep.cli.main import main
 from truestep.engine.opening import load_tokenizer
 from truestep.errors import CheckpointError
 from truestep.models.rope import divided_rope, make_rope
-from truestep.prompts.gguf_tokenizer import SPLITTINGS, byte_level
-from truestep.prompts.tokenizer import Tokenizer
-from truestep.quantizer import blocks
-from truestep.quantizer.convert import STACKS, choose_types
-from truestep.quantizer.output import size_in_file
-from truestep.quantizer.vocabulary import describe_tokenizer
+from truestep.text.gguf_tokenizer import SPLITTINGS, byte_level
+from truestep.text.tokenizer import Tokenizer
+from truestep.tools.cli import quantize as command
+from truestep.tools.cli.main import main
+from truestep.tools.quantizer import blocks
+from truestep.tools.quantizer.convert import STACKS, choose_types
+from truestep.tools.quantizer.output import size_in_file
+from truestep.tools.quantizer.vocabulary import describe_tokenizer
 
 SHAPE = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
 SHAPE |= {"head_dim": 16, "vocab_size": 300}
@@ -230,7 +230,7 @@ def test_a_file_is_replaced_only_on_request_and_by_a_whole_one(model, tmp_path, 
 
 def test_too_little_memory_is_refused_at_once(tmp_path, capsys, monkeypatch):
     model = save_tiny_llama(tmp_path / "tiny", hidden_size=96, intermediate_size=64, head_dim=16)
-    monkeypatch.setattr("truestep.execution.host.available_memory", lambda: 1 << 20)
+    monkeypatch.setattr("truestep.hardware.available_memory", lambda: 1 << 20)
     assert quantize(model, tmp_path / "out") == 1
     assert "of memory for the weights" in capsys.readouterr().err
     assert not list((tmp_path / "out").iterdir())

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from truestep.ops.native.backend import NativeBackend
-from truestep.ops.rounding import quantize
-from truestep.quantizer.feedback import COMMON_DAMPING, OWN_DAMPING, Hessian, round_with_feedback
+from truestep.backends.native.backend import NativeBackend
+from truestep.backends.rounding import quantize
+from truestep.tools.quantizer.feedback import COMMON_DAMPING, OWN_DAMPING, Hessian, round_with_feedback
 
 INPUTS = 96
 

@@ -4,7 +4,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from truestep.batch import Chunk, ChunkResult, pending_token
+from truestep.backends.batch import Chunk, ChunkResult, pending_token
 from truestep.request import SamplingParams, Scoring
 from truestep.scheduling.block_pool import BlockPool
 from truestep.scheduling.draws import random_key

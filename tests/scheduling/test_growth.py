@@ -4,7 +4,7 @@ import cProfile
 
 import pytest
 
-from truestep.batch import ChunkResult
+from truestep.backends.batch import ChunkResult
 from truestep.request import SamplingParams
 from truestep.scheduling.block_pool import BlockPool
 from truestep.scheduling.scheduler import Scheduler

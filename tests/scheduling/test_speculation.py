@@ -6,7 +6,7 @@ from math import log
 import numpy as np
 import pytest
 
-from truestep.batch import ChunkResult
+from truestep.backends.batch import ChunkResult
 from truestep.request import SamplingParams
 from truestep.scheduling.block_pool import BlockPool
 from truestep.scheduling.sequence import Sequence

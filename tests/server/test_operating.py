@@ -9,9 +9,9 @@ import httpx
 import pytest
 
 from tests.support.server import ENDLESS, eventually, serving
-from truestep.cli.main import main
 from truestep.errors import ConfigError
 from truestep.server.settings import ServerSettings
+from truestep.tools.cli.main import main
 
 
 @pytest.fixture

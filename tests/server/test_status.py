@@ -6,7 +6,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from tests.support.server import NAME, serving
-from truestep.prompts.tokenizer import tokenizer_fingerprint
+from truestep.text.tokenizer import tokenizer_fingerprint
 
 
 def test_health_identifies_the_tokenizer(api, tiny_model):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from truestep.ops.rounding import Balance, Moments, quantize
+from truestep.backends.rounding import Balance, Moments, quantize
 
 STACKS = (r"\.[qkv]_proj\.", r"\.(gate|up)_proj\.", r"\.in_proj_(qkv|z)\.")  # modules that share an input
 

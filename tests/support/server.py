@@ -17,7 +17,7 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from truestep.config import EngineConfig
-from truestep.engine.core import EngineCore
+from truestep.engine.served import ServedModel
 from truestep.server.listener import reserve, url_of
 from truestep.server.runner import Server
 from truestep.server.settings import ServerSettings
@@ -105,7 +105,7 @@ def serving(model: Path | str, **options: Any) -> Iterator[Served]:
     settings = ServerSettings(**usual | ours)
     defaults: dict[str, Any] = {"threads": 1, "kv_cache_tokens": 16384}
     defaults["enable_updates"] = settings.update_root is not None
-    engine = EngineCore(EngineConfig(model=str(model), **defaults | options))
+    engine = ServedModel(EngineConfig(model=str(model), **defaults | options))
     server = Server(engine, settings, reserve(settings.host, settings.port))
     thread = threading.Thread(target=server.serve_until_stopped, daemon=True)
     served = Served(server)

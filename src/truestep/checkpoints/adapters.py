@@ -9,13 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
+from truestep.backends.protocol import LowRank
 from truestep.checkpoints.expert_lora import read_half, take_expert_changes
 from truestep.checkpoints.files import Source
 from truestep.checkpoints.lora_config import LoraConfig
 from truestep.checkpoints.tensors import StoredTensor, TensorFile
 from truestep.checkpoints.weights import Site
 from truestep.errors import CheckpointError
-from truestep.ops.protocol import LowRank
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from truestep.backends.protocol import LowRank
 from truestep.checkpoints.lora_config import LoraConfig
 from truestep.checkpoints.tensors import StoredTensor
 from truestep.checkpoints.views import FUSED_EXPERTS
 from truestep.checkpoints.weights import Site
 from truestep.errors import CheckpointError
-from truestep.ops.protocol import LowRank
 from truestep.scores import Floats
 
 

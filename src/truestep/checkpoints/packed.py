@@ -12,10 +12,10 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from truestep.backends.quantized import GROUP, Quantized
 from truestep.checkpoints.quantized import QuantizedTensor, Scheme
 from truestep.checkpoints.tensors import StoredTensor
 from truestep.errors import CheckpointError
-from truestep.ops.quantized import GROUP, Quantized
 from truestep.scores import Ints
 
 AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # where in a word each of its eight outputs is

@@ -9,8 +9,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from truestep.backends.formats import BlockFormat, Blocks, QuantizedRows
 from truestep.checkpoints.tensors import StoredTensor
-from truestep.ops.formats import BlockFormat, Blocks, QuantizedRows
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,13 @@ from typing import Any, Literal, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from truestep.backends.quantized import GROUP, Quantized
+from truestep.backends.rounding import Balance, Moments, quantize
 from truestep.checkpoints.naming import HEAD, Naming
 from truestep.checkpoints.quantized import QuantizedTensor, Scheme
 from truestep.checkpoints.tensors import StoredTensor
 from truestep.config import EngineConfig
 from truestep.errors import ConfigError
-from truestep.ops.quantized import GROUP, Quantized
-from truestep.ops.rounding import Balance, Moments, quantize
 
 PIECE_WEIGHTS = 1 << 18  # rounded at a time: the float32 copy stays in a core's own cache
 

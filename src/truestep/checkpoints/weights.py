@@ -9,14 +9,14 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from truestep.backends.formats import BlockFormat, QuantizedRows, concatenate, widen
+from truestep.backends.protocol import Backend, Matrix, Vector
 from truestep.checkpoints.checkpoint import Checkpoint
 from truestep.checkpoints.naming import Selection, is_head
 from truestep.checkpoints.quantized import QuantizedTensor, Scheme
 from truestep.checkpoints.rounding import stacked
 from truestep.checkpoints.tensors import StoredTensor
 from truestep.errors import CheckpointError
-from truestep.ops.formats import BlockFormat, QuantizedRows, concatenate, widen
-from truestep.ops.protocol import Backend, Matrix, Vector
 from truestep.scores import Floats, Ints
 
 Group = TypeVar("Group", bound=NDArray[Any] | QuantizedRows)

@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import count
 
+from truestep.backends.protocol import LowRank
 from truestep.checkpoints.adapters import Adapter
-from truestep.engine.encoding.protocol import TowerAdapter
 from truestep.errors import InvalidRequestError, UnknownModelError
-from truestep.ops.protocol import LowRank
+from truestep.vision.protocol import TowerAdapter
 
 
 @dataclass(eq=False)

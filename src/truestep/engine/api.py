@@ -14,7 +14,7 @@ from truestep import images
 from truestep.config import EngineConfig, Limits
 from truestep.engine.call import Call
 from truestep.engine.candidates import Candidates
-from truestep.engine.core import EngineCore
+from truestep.engine.served import ServedModel
 from truestep.engine.stream import Stream
 from truestep.errors import ConfigError, EngineStoppedError, InvalidRequestError
 from truestep.request import Completion, Request, SamplingParams
@@ -47,7 +47,7 @@ class Engine:
         known = _take(settings, [entry.name for entry in fields(EngineConfig) if "help" in entry.metadata])
         if settings:
             raise ConfigError(f"there is no setting named {', '.join(settings)}")
-        self._running: EngineCore | None = EngineCore(
+        self._running: ServedModel | None = ServedModel(
             EngineConfig(model=fspath(model), limits=limits, **known), show_progress, any_path=True
         )
         self._finalizer = weakref.finalize(self, _close_soon, self._core)
@@ -190,7 +190,7 @@ class Engine:
         return self._core.update_weights(fspath(path), version)
 
     @property
-    def _core(self) -> EngineCore:
+    def _core(self) -> ServedModel:
         if self._running is None:
             raise EngineStoppedError("the engine is closed")
         self._running.require_own_process()
@@ -269,7 +269,7 @@ class Engine:
         return self._core.scoring_requests(context, responses, **options)
 
 
-def _close_soon(core: EngineCore) -> None:
+def _close_soon(core: ServedModel) -> None:
     # The collector may run on a thread that closing joins, or under any lock: even one `Thread.start` needs.
     _thread.start_new_thread(threading.Thread(target=core.close, daemon=True).start, ())
 

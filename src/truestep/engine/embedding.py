@@ -5,13 +5,13 @@ from numbers import Integral
 
 import numpy as np
 
-from truestep.batch import ROPE_AXES
+from truestep.backends.batch import ROPE_AXES
 from truestep.checkpoints.sentence import Recipe
 from truestep.config import Limits
 from truestep.errors import InvalidRequestError
-from truestep.prompts.tokenizer import SETTLED_TOKENS, Tokenizer
 from truestep.request import Completion, Pooling, Request, SamplingParams
 from truestep.scores import Floats, Ints
+from truestep.text.tokenizer import SETTLED_TOKENS, Tokenizer
 
 Input = str | Sequence[int]
 

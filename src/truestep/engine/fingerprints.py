@@ -7,9 +7,9 @@ from importlib import metadata
 
 from truestep.checkpoints.sentence import Recipe
 from truestep.execution.runner import LoadedModel, Runner
-from truestep.prompts.tokenizer import Tokenizer
-from truestep.prompts.vision import ImagePrompts
+from truestep.text.tokenizer import Tokenizer
 from truestep.version import ARITHMETIC_VERSION
+from truestep.vision.prompts import ImagePrompts
 
 
 def arithmetic(images: ImagePrompts | None) -> str:

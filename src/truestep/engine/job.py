@@ -2,17 +2,17 @@
 
 from collections import deque
 
-from truestep.batch import NO_ADAPTER
+from truestep.backends.batch import NO_ADAPTER
 from truestep.engine.adapters import Slot, version_with
 from truestep.engine.call import Call
-from truestep.engine.encoding.cache import Claim
-from truestep.engine.encoding.protocol import Encoding
-from truestep.engine.metrics import Meter, Metrics
 from truestep.engine.output import Output
 from truestep.execution.runner import LoadedModel
-from truestep.prompts.tokenizer import Tokenizer
+from truestep.metrics import Meter, Metrics
 from truestep.scheduling.media import Media
 from truestep.scheduling.sequence import Sequence
+from truestep.text.tokenizer import Tokenizer
+from truestep.vision.cache import Claim
+from truestep.vision.protocol import Encoding
 
 
 class Job:

@@ -11,12 +11,9 @@ from typing import TypeVar
 from truestep.config import EngineConfig, parse_size
 from truestep.engine.adapters import AdapterSlots
 from truestep.engine.call import Call, wake_readers
-from truestep.engine.encoding.cache import Claim, EmbeddingCache
-from truestep.engine.encoding.factory import open_encoder
-from truestep.engine.encoding.protocol import Encoder, Encoding
+from truestep.engine.encoder_factory import open_encoder
 from truestep.engine.inbox import Inbox
 from truestep.engine.job import Job
-from truestep.engine.metrics import Metrics
 from truestep.engine.stepper import Progress, Stepper
 from truestep.errors import (
     CheckpointError,
@@ -27,10 +24,13 @@ from truestep.errors import (
 )
 from truestep.execution.executor import Executor
 from truestep.execution.runner import LoadedModel, Runner
-from truestep.prompts.tokenizer import Tokenizer
-from truestep.prompts.vision import ImagePrompts
+from truestep.metrics import Metrics
 from truestep.scheduling.sequence import Sequence
 from truestep.scores import Floats
+from truestep.text.tokenizer import Tokenizer
+from truestep.vision.cache import Claim, EmbeddingCache
+from truestep.vision.prompts import ImagePrompts
+from truestep.vision.protocol import Encoder, Encoding
 
 T = TypeVar("T")
 log = logging.getLogger("truestep")

@@ -1,14 +1,14 @@
 """What an engine reads from a checkpoint besides its weights, checked against the settings."""
 
+from truestep.backends.selection import rounding_for
 from truestep.checkpoints.checkpoint import SMALL_FILES, Checkpoint
 from truestep.checkpoints.sentence import Recipe, default_recipe, read_recipe
 from truestep.config import NGRAM, OFF, SELF, SPECULATE_VALUES, EngineConfig, flag
 from truestep.errors import CheckpointError, ConfigError
-from truestep.execution.backends import rounding_for
 from truestep.execution.runner import Runner
 from truestep.models import check_supported, generates, has_tower
-from truestep.prompts.tokenizer import Tokenizer
-from truestep.prompts.vision import ImagePrompts
+from truestep.text.tokenizer import Tokenizer
+from truestep.vision.prompts import ImagePrompts
 
 
 def embedding_recipe(config: EngineConfig, checkpoint: Checkpoint) -> Recipe | None:

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from truestep.prompts.detokenizer import Detokenizer
-from truestep.prompts.stops import StopMatcher
-from truestep.prompts.tokenizer import Tokenizer
 from truestep.request import Delta, FinishReason
 from truestep.scheduling.sequence import Sequence
 from truestep.scores import Scores
+from truestep.text.detokenizer import Detokenizer
+from truestep.text.stops import StopMatcher
+from truestep.text.tokenizer import Tokenizer
 
 
 class Output:

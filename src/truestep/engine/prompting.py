@@ -8,12 +8,12 @@ from typing import Any
 from truestep.config import EngineConfig
 from truestep.errors import ConfigError, InvalidRequestError
 from truestep.images import Image, Prompt
-from truestep.prompts.chat import Message, image_references
-from truestep.prompts.media import MediaSources
-from truestep.prompts.tokenizer import Tokenizer
-from truestep.prompts.tool_messages import uses_tools, with_tools
-from truestep.prompts.tools import Tool, ToolFormat, detect_format
-from truestep.prompts.vision import ImagePrompts
+from truestep.text.chat import Message, image_references
+from truestep.text.tokenizer import Tokenizer
+from truestep.text.tool_messages import uses_tools, with_tools
+from truestep.text.tools import Tool, ToolFormat, detect_format
+from truestep.vision.prompts import ImagePrompts
+from truestep.vision.sources import MediaSources
 
 Options = Mapping[str, Any] | None
 

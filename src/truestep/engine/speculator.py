@@ -6,11 +6,11 @@ from dataclasses import replace
 from itertools import takewhile
 from weakref import WeakSet
 
-from truestep.batch import Chunk, ChunkResult, Step
+from truestep.backends.batch import Chunk, ChunkResult, Step
 from truestep.config import SELF, SPECULATIVE_TOKENS, EngineConfig
-from truestep.engine.metrics import Metrics
 from truestep.execution.executor import Executor
 from truestep.execution.runner import Runner
+from truestep.metrics import Metrics
 from truestep.scheduling.block_pool import BlockPool
 from truestep.scheduling.pace import LEAST_TOKENS
 from truestep.scheduling.scheduler import Scheduler

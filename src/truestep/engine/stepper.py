@@ -5,10 +5,10 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from truestep.config import EngineConfig
-from truestep.engine.metrics import Metrics
 from truestep.engine.speculator import Speculator
 from truestep.execution.executor import Executor, Launched
 from truestep.execution.runner import Runner
+from truestep.metrics import Metrics
 from truestep.request import Pooling, SamplingParams
 from truestep.scheduling.block_pool import BlockPool
 from truestep.scheduling.pace import Pace

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 
 from truestep.engine.call import Call
-from truestep.engine.core import EngineCore
+from truestep.engine.served import ServedModel
 from truestep.errors import EngineStoppedError
 from truestep.request import Delta
 
@@ -12,7 +12,7 @@ from truestep.request import Delta
 class Stream:
     """Deltas as they are produced, for `for` or `async for`. Leaving the loop stops the work."""
 
-    def __init__(self, engine: object, core: EngineCore, call: Call) -> None:
+    def __init__(self, engine: object, core: ServedModel, call: Call) -> None:
         self._engine = engine  # a dropped engine is closed
         self._core = core
         self._call = call

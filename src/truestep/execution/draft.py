@@ -5,16 +5,16 @@ from collections.abc import Callable
 
 import numpy as np
 
-from truestep.batch import Chunk, ChunkResult
+from truestep.backends.batch import Chunk, ChunkResult
+from truestep.backends.protocol import Backend, Cache
+from truestep.backends.selection import thread_count
 from truestep.checkpoints.checkpoint import Checkpoint
 from truestep.checkpoints.rounding import Rounding
 from truestep.checkpoints.weights import Weights
 from truestep.config import SELF, EngineConfig
 from truestep.errors import ConfigError
-from truestep.execution.backends import thread_count
 from truestep.execution.packing import pack, unpack
 from truestep.models import load_model
-from truestep.ops.protocol import Backend, Cache
 
 
 def four_bit_copy(checkpoint: Checkpoint, config: EngineConfig) -> Checkpoint:

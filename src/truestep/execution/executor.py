@@ -8,7 +8,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from truestep.batch import Chunk, ChunkResult, Step, StepResult
+from truestep.backends.batch import Chunk, ChunkResult, Step, StepResult
 from truestep.execution.packing import pack, unpack
 from truestep.execution.runner import Runner
 

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from truestep import hardware
+from truestep.backends.protocol import Backend, CacheSpec
 from truestep.config import EngineConfig
-from truestep.execution import host, sizing, trial
+from truestep.execution import sizing, trial
 from truestep.models.family import TextModel
 from truestep.models.tower import Tower
-from truestep.ops.protocol import Backend, CacheSpec
 
 
 class CachedModel(NamedTuple):
@@ -42,5 +43,5 @@ def open_memory(
     """Call it before loading, and `room` after."""
     if (free := backend.free_device_memory()) is not None:
         return DeviceMemory(config, backend, free)
-    room = sizing.room_after_weights(config, host.available_memory(), weight_bytes, draft_bytes)
+    room = sizing.room_after_weights(config, hardware.available_memory(), weight_bytes, draft_bytes)
     return HostMemory(config, room, promised)

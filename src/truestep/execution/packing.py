@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from truestep.batch import (
+from truestep.backends.batch import (
     ADJUSTMENT,
     READOUT,
     ROPE_AXES,

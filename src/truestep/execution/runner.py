@@ -9,15 +9,15 @@ import numpy as np
 from rich.console import Console
 from rich.progress import DownloadColumn, Progress
 
+from truestep.backends.protocol import CacheSpec, Program
+from truestep.backends.selection import open_backend, with_types
 from truestep.checkpoints.checkpoint import Checkpoint
 from truestep.checkpoints.weights import Site, Weights
 from truestep.config import OFF, SELF, EngineConfig
 from truestep.errors import CheckpointError, ConfigError
 from truestep.execution import sizing, trial
-from truestep.execution.backends import open_backend, with_types
 from truestep.execution.draft import DraftModel, four_bit_copy
 from truestep.execution.memory import CachedModel, open_memory
-from truestep.execution.vision import VisionEncoder
 from truestep.models import (
     Model,
     bytes_to_load,
@@ -28,7 +28,7 @@ from truestep.models import (
     tower_version,
 )
 from truestep.models.family import TextModel
-from truestep.ops.protocol import CacheSpec, Program
+from truestep.vision.tower import VisionEncoder
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,14 +5,23 @@ from dataclasses import replace
 
 import numpy as np
 
-from truestep.batch import ADJUSTMENT, NO_ADAPTER, READOUT, ROPE_AXES, SAMPLE, SEGMENT, Batch, Records
+from truestep.backends.batch import (
+    ADJUSTMENT,
+    NO_ADAPTER,
+    READOUT,
+    ROPE_AXES,
+    SAMPLE,
+    SEGMENT,
+    Batch,
+    Records,
+)
+from truestep.backends.protocol import Backend, CacheSpec, Program
 from truestep.config import EngineConfig
 from truestep.errors import ConfigError
 from truestep.execution.sizing import mebibytes
-from truestep.execution.vision import VisionEncoder
 from truestep.models.family import TextModel
 from truestep.models.tower import Tower
-from truestep.ops.protocol import Backend, CacheSpec, Program
+from truestep.vision.tower import VisionEncoder
 
 
 def room_on_device(

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from truestep.backends.protocol import Attention, Head, Ops, Recurrence, Rows
 from truestep.checkpoints.naming import Naming
 from truestep.checkpoints.sentence import ROBERTAS, position_padding
 from truestep.checkpoints.weights import Weights
@@ -9,7 +10,6 @@ from truestep.errors import CheckpointError
 from truestep.models.blocks import LayerNorm, Linear, PlainMlp, SelfAttention, bidirectional, find_activation
 from truestep.models.checks import require_multiple, require_neutral, require_sizes
 from truestep.models.family import Family
-from truestep.ops.protocol import Attention, Head, Ops, Recurrence, Rows
 
 SIZES = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol, Self
 
+from truestep.backends.protocol import Activation, Attention, Matrix, Ops, Rows, Vector
 from truestep.checkpoints.weights import Weights
 from truestep.errors import CheckpointError
 from truestep.models.checks import require_epsilon
-from truestep.ops.protocol import Activation, Attention, Matrix, Ops, Rows, Vector
 
 # By their names in transformers.
 ACTIVATIONS: dict[str, Activation] = {

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from truestep.backends.protocol import Attention, Head, Matrix, Ops, Recurrence, Rope, Rows
 from truestep.models.blocks import Mlp, Norm, SelfAttention
 from truestep.models.delta_net import DeltaNet
-from truestep.ops.protocol import Attention, Head, Matrix, Ops, Recurrence, Rope, Rows
 
 
 @dataclass(frozen=True, kw_only=True)

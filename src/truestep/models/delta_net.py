@@ -1,8 +1,8 @@
 """A gated delta net, in place of attention. It keeps a state of fixed size, not keys and values."""
 
+from truestep.backends.protocol import DeltaWeights, Ops, Recurrence, Rows
 from truestep.checkpoints.weights import Weights
 from truestep.models.blocks import Linear, RmsNorm
-from truestep.ops.protocol import DeltaWeights, Ops, Recurrence, Rows
 
 # Never rounded: they are small, and an error in them builds up along the sequence.
 SENSITIVE = ("*.conv1d", "*.in_proj_a", "*.in_proj_b")

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, ClassVar, cast
 
+from truestep.backends.protocol import Activation, Attention, Head, Matrix, Rope
 from truestep.checkpoints.checkpoint import is_tied
 from truestep.checkpoints.naming import HEAD
 from truestep.checkpoints.weights import Weights
@@ -13,7 +14,6 @@ from truestep.models.blocks import GatedMlp, Linear, Mlp, Norm, RmsNorm, SelfAtt
 from truestep.models.checks import require_multiple, require_neutral, require_sizes
 from truestep.models.decoder import Decoder, Layer
 from truestep.models.rope import Parameters, make_rope
-from truestep.ops.protocol import Activation, Attention, Head, Matrix, Rope
 
 SIZES = (
     *("vocab_size", "hidden_size", "num_hidden_layers"),

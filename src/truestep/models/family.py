@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from truestep.backends.protocol import Attention, Head, Ops, Recurrence, Rows
 from truestep.checkpoints.naming import Naming
 from truestep.checkpoints.weights import Weights
 from truestep.models.tower import Tower
-from truestep.ops.protocol import Attention, Head, Ops, Recurrence, Rows
 
 
 class TextModel(Protocol):

@@ -3,12 +3,12 @@
 import math
 from dataclasses import dataclass, replace
 
+from truestep.backends.protocol import Activation, Attention, Head, Matrix, Ops, Rope, Rows
 from truestep.models.blocks import Norm, find_activation
 from truestep.models.checks import require_positive
 from truestep.models.decoder import Layer
 from truestep.models.dense import window_by_type
 from truestep.models.gemma import Gemma
-from truestep.ops.protocol import Activation, Attention, Head, Matrix, Ops, Rope, Rows
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,9 +3,9 @@
 from functools import cached_property
 from typing import ClassVar
 
+from truestep.backends.protocol import Rope
 from truestep.checkpoints.naming import HEAD, Naming
 from truestep.models.gemma2 import Gemma2
-from truestep.ops.protocol import Rope
 
 TEXT = "model.language_model"
 NAMING = Naming(

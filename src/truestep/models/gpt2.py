@@ -3,13 +3,13 @@
 import math
 from typing import Any
 
+from truestep.backends.protocol import Attention, Head
 from truestep.checkpoints.checkpoint import is_tied
 from truestep.checkpoints.naming import HEAD, Naming
 from truestep.checkpoints.weights import Weights
 from truestep.models.blocks import LayerNorm, Linear, PlainMlp, SelfAttention, find_activation
 from truestep.models.checks import require_multiple, require_neutral, require_sizes
 from truestep.models.decoder import Decoder, Layer
-from truestep.ops.protocol import Attention, Head
 
 NAMING = Naming(
     base="transformer.",

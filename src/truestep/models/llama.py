@@ -2,10 +2,10 @@
 
 from typing import ClassVar
 
+from truestep.backends.protocol import Rope
 from truestep.models.blocks import GatedMlp, Mlp
 from truestep.models.dense import Dense
 from truestep.models.rope import Parameters, divided_rope
-from truestep.ops.protocol import Rope
 
 
 class Llama(Dense):

@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from truestep.backends.protocol import Experts, Ops, Rows
 from truestep.checkpoints.weights import Weights
 from truestep.errors import CheckpointError
 from truestep.models.blocks import Linear, find_activation
 from truestep.models.checks import require_sizes
-from truestep.ops.protocol import Experts, Ops, Rows
 
 ROUTERS = "*.mlp.gate"  # never rounded: they are small, and a slight change can pick another expert
 

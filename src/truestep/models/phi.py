@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+from truestep.backends.protocol import Head, Matrix, Ops, Rows
 from truestep.checkpoints.naming import HEAD
 from truestep.models.blocks import LayerNorm, Linear, Mlp, Norm, PlainMlp
 from truestep.models.decoder import Layer
 from truestep.models.dense import Dense
-from truestep.ops.protocol import Head, Matrix, Ops, Rows
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from truestep.backends.protocol import Rope
 from truestep.checkpoints.weights import Weights
 from truestep.errors import CheckpointError
 from truestep.models import qwen_vision
@@ -14,7 +15,6 @@ from truestep.models.qwen2 import Qwen2
 from truestep.models.qwen_vision import EPS, TEXT, VISION
 from truestep.models.rope import Parameters, sectioned_rope
 from truestep.models.tower import Patches, Pixels, Tower, TowerLayer, chain_stage
-from truestep.ops.protocol import Rope
 
 
 class Qwen25Vl(Qwen2):

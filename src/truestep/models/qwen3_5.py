@@ -5,6 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from truestep.backends.protocol import Attention, Ops, Recurrence, Rope, Rows
 from truestep.checkpoints.naming import Naming
 from truestep.errors import CheckpointError
 from truestep.models import qwen_vision
@@ -16,7 +17,6 @@ from truestep.models.dense import Dense, layer_type, qkv_widths
 from truestep.models.mixture import ROUTERS
 from truestep.models.qwen_vision import TEXT
 from truestep.models.rope import Parameters, interleaved_rope
-from truestep.ops.protocol import Attention, Ops, Recurrence, Rope, Rows
 
 DRAFT_LAYERS = "mtp.*"
 EXACT = (*SENSITIVE, ROUTERS, "*.shared_expert_gate")

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from truestep.backends.protocol import Ops, Rows
 from truestep.models.blocks import GatedMlp, Linear, Mlp
 from truestep.models.checks import require_sizes
 from truestep.models.mixture import Mixture
 from truestep.models.qwen3_5 import Qwen35, Qwen35Vl
-from truestep.ops.protocol import Ops, Rows
 
 
 @dataclass(frozen=True, kw_only=True)

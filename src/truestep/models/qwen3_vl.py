@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from truestep.backends.protocol import Rope
 from truestep.checkpoints.weights import Weights
 from truestep.errors import CheckpointError
 from truestep.models import qwen_vision
@@ -17,7 +18,6 @@ from truestep.models.dense import Dense
 from truestep.models.qwen_vision import EPS, TEXT, VISION
 from truestep.models.rope import Parameters, interleaved_rope
 from truestep.models.tower import Patches, Pixels, Tower, TowerLayer, chain_stage
-from truestep.ops.protocol import Rope
 from truestep.scores import Floats
 
 MLP = ("linear_fc1", "linear_fc2")

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from truestep.batch import ROPE_AXES
+from truestep.backends.batch import ROPE_AXES
+from truestep.backends.protocol import Rope
 from truestep.checkpoints.naming import Naming
 from truestep.checkpoints.weights import Weights
 from truestep.errors import CheckpointError, InvalidRequestError
@@ -14,7 +15,6 @@ from truestep.models.blocks import Linear, SelfAttention, bidirectional
 from truestep.models.checks import require_multiple, require_sizes
 from truestep.models.rope import axial_rope
 from truestep.models.tower import Pixels, Stage, merge_order, patch_stage
-from truestep.ops.protocol import Rope
 from truestep.scores import Floats, Ints
 
 VISION, TEXT = "model.visual", "model.language_model"

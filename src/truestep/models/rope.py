@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from truestep.batch import ROPE_AXES
+from truestep.backends.batch import ROPE_AXES
+from truestep.backends.protocol import Rope
 from truestep.errors import CheckpointError
-from truestep.ops.protocol import Rope
 from truestep.scores import Floats
 
 Parameters = Mapping[str, Any]

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from truestep.backends.protocol import Forward, Ops, Rope, Rows
 from truestep.models.blocks import Linear, Mlp, Norm, SelfAttention
-from truestep.ops.protocol import Forward, Ops, Rope, Rows
 from truestep.scores import Floats, Ints
 
 Pixels = Mapping[str, NDArray[Any]]  # what the image processor returns for one image

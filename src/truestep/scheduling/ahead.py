@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from truestep.batch import Chunk, pending_token
+from truestep.backends.batch import Chunk, pending_token
 from truestep.scheduling.sequence import Sequence
 
 

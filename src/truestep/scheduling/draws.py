@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from truestep.batch import ADJUSTMENT, Records
+from truestep.backends.batch import ADJUSTMENT, Records
 from truestep.request import SamplingParams
 
 _NO_ADJUSTMENTS: Records = np.zeros(0, ADJUSTMENT)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from truestep.batch import ROPE_AXES
+from truestep.backends.batch import ROPE_AXES
 from truestep.images import PlacedImage
 from truestep.scores import Floats, Ints
 

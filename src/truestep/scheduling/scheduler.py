@@ -4,7 +4,7 @@ from bisect import bisect_left, insort
 from itertools import count
 from typing import NamedTuple
 
-from truestep.batch import ChunkResult, Step
+from truestep.backends.batch import ChunkResult, Step
 from truestep.scheduling.ahead import assume_done
 from truestep.scheduling.block_pool import BlockPool
 from truestep.scheduling.leaders import follows

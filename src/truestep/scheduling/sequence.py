@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from truestep.batch import NO_ADAPTER, Chunk, Draw
+from truestep.backends.batch import NO_ADAPTER, Chunk, Draw
 from truestep.request import Constraint, Pooling, SamplingParams, Scoring
 from truestep.scheduling.block_pool import Block
 from truestep.scheduling.draws import Adjuster, penalizes, random_key

@@ -4,7 +4,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from truestep.engine.core import EngineCore
+from truestep.engine.served import ServedModel
 from truestep.server.errors import error_reply
 from truestep.server.middleware import standard_middleware
 from truestep.server.page import page_routes
@@ -27,7 +27,7 @@ from truestep.server.threads import PromptThreads
 FAMILIES = (completions, chat, embeddings, scoring, views, token_generate, sglang, tokens, status, updates)
 
 
-def create_app(engine: EngineCore, settings: ServerSettings) -> FastAPI:
+def create_app(engine: ServedModel, settings: ServerSettings) -> FastAPI:
     app = FastAPI(
         title="truestep",
         openapi_url=None,  # its own /docs page loads scripts from other hosts

@@ -8,15 +8,15 @@ from typing import Annotated, Any, TypeVar
 import fastapi
 
 from truestep.engine.call import Call
-from truestep.engine.core import EngineCore
+from truestep.engine.served import ServedModel
 from truestep.errors import InvalidRequestError, UnknownModelError
 from truestep.images import Prompt
-from truestep.prompts.chat import image_references
-from truestep.prompts.grammar import Grammar
 from truestep.request import Completion, Request
 from truestep.server.bodies import LARGE_BODY
 from truestep.server.settings import ServerSettings
 from truestep.server.threads import PromptThreads
+from truestep.text.chat import image_references
+from truestep.text.grammar import Grammar
 
 T = TypeVar("T")
 
@@ -26,7 +26,7 @@ _MANY_IDS = 50_000
 
 class RequestContext:
     def __init__(
-        self, engine: EngineCore, settings: ServerSettings, threads: PromptThreads, body_bytes: int
+        self, engine: ServedModel, settings: ServerSettings, threads: PromptThreads, body_bytes: int
     ) -> None:
         self.engine = engine
         self.tokenizer = engine.tokenizer

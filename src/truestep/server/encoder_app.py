@@ -13,12 +13,12 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from truestep.config import parse_size
-from truestep.engine.encoding import wire
-from truestep.engine.encoding.uploads import UnknownAdapterError
-from truestep.engine.encoding.worker import EncoderWorker, OtherIdentityError
 from truestep.server.encoder_settings import EncoderSettings
 from truestep.server.errors import Failure, explain
 from truestep.server.middleware import AccessLog, Envelope, FollowClient, RequireKey
+from truestep.vision import wire
+from truestep.vision.uploads import UnknownAdapterError
+from truestep.vision.worker import EncoderWorker, OtherIdentityError
 
 
 def create_encoder_app(worker: EncoderWorker, settings: EncoderSettings) -> Starlette:

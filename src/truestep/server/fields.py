@@ -7,10 +7,10 @@ from pydantic import Field, Strict, model_validator
 
 from truestep.errors import InvalidRequestError
 from truestep.images import Prompt
-from truestep.prompts.tools import Function, Tool, read_functions
 from truestep.request import SamplingParams
 from truestep.server.bodies import FAIL_FAST, Body, Ids, TextOrIds, Texts, idle_values, must_be
 from truestep.server.context import RequestContext
+from truestep.text.tools import Function, Tool, read_functions
 
 
 class SamplingFields(Body):

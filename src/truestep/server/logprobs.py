@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from truestep.prompts.tokenizer import Tokenizer
 from truestep.scores import Floats, Scores
 from truestep.server.replies import Json, Lazy
+from truestep.text.tokenizer import Tokenizer
 
 # OpenAI's floor. JSON cannot hold minus infinity.
 FLOOR = -9999.0

@@ -5,11 +5,11 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from truestep.errors import InvalidRequestError
-from truestep.prompts.constraints import Either
-from truestep.prompts.grammar import Grammar
-from truestep.prompts.reply_shape import PLAIN, ReplyShape
 from truestep.server.bodies import Body, must_be
 from truestep.server.context import RequestContext
+from truestep.text.constraints import Either
+from truestep.text.grammar import Grammar
+from truestep.text.reply_shape import PLAIN, ReplyShape
 
 
 def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from truestep.backends.formats import BLOCK_FORMATS, BlockFormat, Blocks, Bytes
 from truestep.checkpoints.quantized import QuantizedTensor
 from truestep.checkpoints.tensors import FLOAT_TYPES, StoredTensor, TensorFile
 from truestep.errors import CheckpointError
-from truestep.ops.formats import BLOCK_FORMATS, BlockFormat, Blocks, Bytes
 
 U32, STRING, ARRAY, U64 = 4, 8, 9, 10
 NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))  # as struct codes

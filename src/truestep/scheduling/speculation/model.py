@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from truestep.batch import Chunk, ChunkResult
+from truestep.backends.batch import Chunk, ChunkResult
 from truestep.scheduling.block_pool import BlockPool
 from truestep.scheduling.prefix_cache import PrefixCache
 from truestep.scheduling.sequence import Sequence

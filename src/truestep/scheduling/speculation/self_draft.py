@@ -6,7 +6,7 @@ from the last token on, where nothing is cached yet, and the step that checks it
 
 from collections.abc import Callable
 
-from truestep.batch import Chunk, ChunkResult
+from truestep.backends.batch import Chunk, ChunkResult
 from truestep.scheduling.block_pool import BlockPool
 from truestep.scheduling.sequence import Sequence
 from truestep.scheduling.speculation.costs import FADE, LEAST_SPEEDUP, DraftPrice, StepCosts

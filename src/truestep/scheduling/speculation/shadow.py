@@ -3,7 +3,7 @@
 from copy import copy
 from dataclasses import replace
 
-from truestep.batch import ChunkResult
+from truestep.backends.batch import ChunkResult
 from truestep.scheduling.sequence import Sequence
 from truestep.scheduling.speculation.guesses import UNSEEN, Guesses
 from truestep.scheduling.speculation.odds import Odds

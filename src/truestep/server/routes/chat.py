@@ -11,9 +11,6 @@ from fastapi import APIRouter, Response
 
 from truestep.errors import InvalidRequestError
 from truestep.images import Prompt
-from truestep.prompts.reply_parser import CallPiece, ReplyParser
-from truestep.prompts.reply_shape import PLAIN, ReplyShape, Thinking, thinking_after, thinking_within
-from truestep.prompts.tools import Function, Tool
 from truestep.request import Delta, Request
 from truestep.scores import Scores
 from truestep.server.bodies import JsonRoute, idle_values
@@ -24,6 +21,9 @@ from truestep.server.generation import Generation, GenerationFields
 from truestep.server.logprobs import chat_logprobs, prompt_logprobs
 from truestep.server.replies import Json
 from truestep.server.structured import NamedTool, ToolChoice
+from truestep.text.reply_parser import CallPiece, ReplyParser
+from truestep.text.reply_shape import PLAIN, ReplyShape, Thinking, thinking_after, thinking_within
+from truestep.text.tools import Function, Tool
 
 router = APIRouter(route_class=JsonRoute)
 

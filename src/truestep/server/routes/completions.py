@@ -7,13 +7,13 @@ from typing import Annotated, cast
 from fastapi import APIRouter, Response
 
 from truestep.errors import InvalidRequestError
-from truestep.prompts.detokenizer import Detokenizer
 from truestep.request import Delta, Request
 from truestep.server.bodies import IdLists, Ids, JsonRoute, Texts, idle_values, must_be
 from truestep.server.context import Context, RequestContext
 from truestep.server.generation import Generation, GenerationFields
 from truestep.server.logprobs import Row, prompt_logprobs, rows, top_by_text
 from truestep.server.replies import Json, Lazy
+from truestep.text.detokenizer import Detokenizer
 
 router = APIRouter(route_class=JsonRoute)
 

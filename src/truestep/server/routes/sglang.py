@@ -9,8 +9,6 @@ from fastapi import APIRouter, Response
 
 from truestep.errors import InvalidRequestError
 from truestep.images import Prompt
-from truestep.prompts.detokenizer import Detokenizer
-from truestep.prompts.tokenizer import Tokenizer
 from truestep.request import Choice, Completion, Request, Scoring
 from truestep.server.bodies import FAIL_FAST, Body, IdLists, Ids, JsonRoute, Texts, idle_values, must_be
 from truestep.server.context import Context
@@ -18,6 +16,8 @@ from truestep.server.errors import spelled_as
 from truestep.server.fields import SamplingFields
 from truestep.server.logprobs import Row, rows
 from truestep.server.replies import Json, JsonReply, Lazy
+from truestep.text.detokenizer import Detokenizer
+from truestep.text.tokenizer import Tokenizer
 
 router = APIRouter(route_class=JsonRoute)
 

@@ -1,0 +1,105 @@
+"""The GPU back end."""
+
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, cast
+
+import numpy as np
+import torch
+import triton
+from numpy.typing import NDArray
+
+from truestep.backends.cuda import weights
+from truestep.backends.cuda.adapters import CudaAdapters
+from truestep.backends.cuda.cache import CudaCache
+from truestep.backends.cuda.context import Context
+from truestep.backends.cuda.device import Gpu
+from truestep.backends.cuda.program import CudaProgram
+from truestep.backends.cuda.weights import CudaMatrix
+from truestep.backends.eager.backend import EagerBackend
+from truestep.backends.eager.weights import QuantizedMatrix
+from truestep.backends.formats import QuantizedRows, widen
+from truestep.backends.protocol import Cache, CacheSpec, Forward, Head, LowRank, Matrix, Program, Vector
+from truestep.config import EngineConfig
+from truestep.errors import ConfigError
+from truestep.scores import Floats
+from truestep.version import source_hash
+
+
+class CudaBackend(EagerBackend):
+    overlaps = True
+
+    def __init__(self, config: EngineConfig, threads: int, index: int) -> None:
+        """The settings name a `dtype`, not `auto`."""
+        super().__init__(threads, config.debug_anomalies)
+        dtype, fixed = getattr(torch, config.dtype), config.batch_invariant
+        if dtype == torch.float32 and not fixed and torch.backends.cuda.matmul.fp32_precision == "tf32":
+            raise ConfigError("--dtype float32 cannot be kept: this process has told PyTorch to use TF32")
+        self._gpu = gpu = Gpu(index)
+        self._type_name = config.dtype
+        self.device = gpu.device
+        self._context = Context(
+            gpu=gpu,
+            dtype=dtype,
+            adapters=CudaAdapters(dtype, gpu.device, fixed),
+            fixed=fixed,
+            sdpa=config.attention_backend == "sdpa",
+            debug=config.debug_anomalies,
+            graph_sizes=config.graph_sizes,
+        )
+        if fixed:
+            # Golden hashes would differ for each GPU and compiler, so any edit counts as a change.
+            self.arithmetic = (
+                f"{gpu.name} + {config.dtype} + torch {torch.__version__} + Triton {triton.__version__} + "
+                f"kernels {source_hash('backends/cuda', 'backends/eager')} (--batch-invariant)"
+            )
+        # Weights and caches outlive `close`, but not their back end.
+        weakref.finalize(self, gpu.release_memory).atexit = False
+
+    @property
+    def description(self) -> str:
+        context = self._context
+        parts = [self._gpu.name, self._type_name, f"{'sdpa' if context.sdpa else 'Triton'} attention"]
+        parts.append(
+            f"graphs of up to {context.graph_sizes[-1]} rows" if context.graph_sizes else "no graphs"
+        )
+        return f"{self.device} ({', '.join(parts)}{', batch-invariant' * context.fixed})"
+
+    def matrix(
+        self, name: str, shape: tuple[int, int], dtype: np.dtype[Any], rows: Iterable[NDArray[Any]]
+    ) -> Matrix:
+        with self._context.allocating(name):
+            stored = weights.dense(name, shape, rows, self._context.dtype, self._gpu)
+        return Matrix(CudaMatrix(name, [stored]))
+
+    def quantized_matrix(self, name: str, shape: tuple[int, int], rows: Iterable[QuantizedRows]) -> Matrix:
+        values = widen(QuantizedMatrix.collect(name, shape, rows).values)
+        with self._context.allocating(name):
+            return Matrix(CudaMatrix(name, [weights.quantized(values, shape[1], self.device)]))
+
+    def stack(self, name: str, parts: Sequence[Matrix]) -> Matrix:
+        return Matrix(CudaMatrix(name, [each for part in parts for each in cast(CudaMatrix, part).parts]))
+
+    def vector(self, values: Floats) -> Vector:
+        with self._context.allocating("the weights"):
+            return Vector(torch.tensor(np.ascontiguousarray(values, np.float32), device=self.device))
+
+    def free_device_memory(self) -> int | None:
+        with self._gpu.working():
+            return self._gpu.free_memory()
+
+    def cache(self, spec: CacheSpec, blocks: int, states: int = 0) -> Cache:
+        with self._context.allocating("the cache"):
+            return CudaCache(self._gpu, spec, blocks, states)
+
+    def compile(self, forward: Forward, head: Head | None, cache: Cache | None) -> Program:
+        with self._context.allocating("a step's inputs"):
+            return CudaProgram(self._context, forward, head, cast(CudaCache | None, cache))
+
+    def set_adapter(self, slot: int, changes: Mapping[str, LowRank]) -> None:
+        with self._context.allocating("the adapter"):
+            self._context.adapters.set(slot, changes)
+
+    def close(self) -> None:
+        self._gpu.close()
+        self._context.adapters.clear()

@@ -1,0 +1,199 @@
+"""Drawing a token from each row of logits, by the rules and random numbers of `eager/readout.py`."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from truestep.backends import batch
+from truestep.backends.batch import ADJUSTMENT, READOUT
+from truestep.backends.cuda.kernels.records import (
+    FINITE,
+    LARGEST,
+    READOUT_WORDS,
+    TOKEN,
+    load_float,
+    ordered,
+    vocabulary_tiling,
+    word_of,
+)
+
+KEY, TARGET, TEMPERATURE, TOP_K, TOP_P, MIN_P, BEGIN, END = (
+    word_of(READOUT, name)
+    for name in (
+        *("key", "target", "temperature", "top_k", "top_p", "min_p"),
+        *("adjustments_begin", "adjustments_end"),
+    )
+)
+ADJUSTED, PENALTY, OFFSET = (word_of(ADJUSTMENT, name) for name in ("token", "penalty", "offset"))
+ADJUSTMENT_WORDS = tl.constexpr(ADJUSTMENT.itemsize // 4)
+SAMPLE = tl.constexpr(batch.SAMPLE)
+LOWEST_KEY = tl.constexpr(-(2**31))
+
+
+@triton.jit
+def _clip(values):
+    return tl.minimum(tl.maximum(values, -LARGEST), LARGEST)
+
+
+@triton.jit
+def _mask(source, target, mask, mask_words, vocab, TILE: tl.constexpr):
+    """Returns the largest logit that is left."""
+    highest = tl.full((TILE,), -float("inf"), tl.float32)
+    for start in range(0, vocab, TILE):
+        tokens = start + tl.arange(0, TILE)
+        words = tl.load(mask + tokens // 32, tokens // 32 < mask_words, 0)
+        allowed = (tokens < vocab) & ((words >> tokens % 32) & 1 == 1)
+        values = tl.load(source + tokens, allowed, -float("inf"))
+        tl.store(target + tokens, values, tokens < vocab)
+        highest = tl.maximum(highest, values)
+    return tl.max(highest)
+
+
+@triton.jit(do_not_specialize=["mask_words"])
+def _adjust(logits, adjusted, readouts, adjustments, masks, mask_rows, vocab, mask_words, TILE: tl.constexpr):
+    own = logits + tl.program_id(0).to(tl.int64) * vocab
+    row = adjusted + tl.program_id(0).to(tl.int64) * vocab
+    readout = readouts + tl.program_id(0) * READOUT_WORDS
+    end = tl.load(readout + END)
+    for start in range(tl.load(readout + BEGIN), end, TILE):
+        index = start + tl.arange(0, TILE)
+        record, live = adjustments + index * ADJUSTMENT_WORDS, index < end
+        token = tl.load(record + ADJUSTED, live, 0)
+        penalty = tl.load(record + PENALTY, live, 0).to(tl.float32, bitcast=True)
+        offset = tl.load(record + OFFSET, live, 0).to(tl.float32, bitcast=True)
+        values = tl.load(own + token, live, 0)
+        values = _clip(tl.where(values > 0, tl.div_rn(values, penalty), values * penalty))
+        tl.store(row + token, tl.where(offset == -float("inf"), offset, _clip(values + offset)), live)
+    tl.debug_barrier()  # other threads read these stores
+    mask_row = tl.load(mask_rows + tl.program_id(0)).to(tl.int64)
+    if mask_row >= 0:
+        mask = masks + mask_row * mask_words
+        if _mask(row, row, mask, mask_words, vocab, TILE) == -float("inf"):
+            tl.debug_barrier()
+            _mask(own, row, mask, mask_words, vocab, TILE)  # it wins over bans that would leave nothing
+
+
+def adjust(logits: Tensor, readouts: Tensor, adjustments: Tensor, masks: Tensor, mask_rows: Tensor) -> Tensor:
+    """A copy with penalties, biases and masks. `mask_rows` is -1 for a readout without a mask."""
+    adjusted, (rows, vocab) = logits.clone(), logits.shape
+    _adjust[(rows,)](
+        logits,
+        adjusted,
+        readouts,
+        adjustments,
+        masks,
+        mask_rows,
+        vocab,
+        masks.shape[1],
+        TILE=2048,
+        num_warps=8,
+    )
+    return adjusted
+
+
+@triton.jit
+def _weigh(row, tokens, vocab, best, temperature, min_p, lowest):
+    """The tokens' weights; zero for those below `min_p`, or whose `ordered` logit is below `lowest`."""
+    logits = tl.load(row + tokens, tokens < vocab, -float("inf"))
+    weights = tl.exp((logits - best) / temperature)
+    return tl.where((weights >= min_p) & (ordered(logits) >= lowest), weights, 0)
+
+
+@triton.jit
+def _tally(row, vocab, best, temperature, min_p, lowest, floor, BY_WEIGHT: tl.constexpr, TILE: tl.constexpr):
+    """How many tokens have weights, or logits, whose `ordered` form reaches the floor; and their weight."""
+    counts, sums = tl.full((TILE,), 0, tl.int32), tl.full((TILE,), 0, tl.float32)
+    for start in range(0, vocab, TILE):
+        tokens = start + tl.arange(0, TILE)
+        if BY_WEIGHT:
+            weights = _weigh(row, tokens, vocab, best, temperature, min_p, lowest)
+            reached = weights.to(tl.int32, bitcast=True) >= floor
+            sums += tl.where(reached, weights, 0)
+        else:
+            reached = ordered(tl.load(row + tokens, tokens < vocab, -float("inf"))) >= floor
+        counts += reached.to(tl.int32)
+    count = tl.sum(counts)
+    return count, tl.sum(sums) if BY_WEIGHT else count.to(tl.float32)
+
+
+@triton.jit
+def _floor(row, vocab, best, temperature, min_p, lowest, top, BY_WEIGHT: tl.constexpr, TILE: tl.constexpr):
+    """What keeps the `top` share of the weight, or number of tokens. Found a bit at a time, with no sort."""
+    floor = tl.full((), 0 if BY_WEIGHT else LOWEST_KEY, tl.int32)
+    bit = tl.full((), 29 if BY_WEIGHT else 31, tl.int32)  # no weight is above 1
+    kept, whole = _tally(row, vocab, best, temperature, min_p, lowest, floor, BY_WEIGHT, TILE)
+    goal = whole * top if BY_WEIGHT else top.to(tl.float32)
+    too_few = tl.full((), 0, tl.int32)
+    while (bit >= 0) & (kept > too_few + 1):
+        trial = floor ^ (1 << bit)
+        count, weight = _tally(row, vocab, best, temperature, min_p, lowest, trial, BY_WEIGHT, TILE)
+        if (weight >= goal) & (count > 0):
+            floor, kept = trial, count
+        else:
+            too_few = count
+        bit -= 1
+    return floor
+
+
+@triton.jit
+def _exponentials(key, tokens):
+    z = key + (tokens + 1).to(tl.uint64) * 0x9E3779B97F4A7C15
+    z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9
+    z = (z ^ (z >> 27)) * 0x94D049BB133111EB
+    z ^= z >> 31
+    # -log1p(-u) in float32, since most GPUs have few float64 units. The small draws, which win, stay precise.
+    u = tl.minimum(((z >> 11).to(tl.float32) + 0.5) * 2.0**-53, 1 - 2.0**-24)
+    return tl.where(u < 1 / 16, u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u / 5)))), -tl.log(1 - u))
+
+
+@triton.jit
+def _winner(values, tokens):
+    """The largest value, and the first token that has it."""
+    best = tl.max(values)
+    return best, tl.min(tl.where(values == best, tokens, 0x7FFFFFFF))
+
+
+@triton.jit
+def _race(row, readout, vocab, best, temperature, TILE: tl.constexpr):
+    top_k, top_p, min_p = tl.load(readout + TOP_K), load_float(readout + TOP_P), load_float(readout + MIN_P)
+    lowest, lightest = tl.full((), LOWEST_KEY, tl.int32), tl.full((), 0, tl.int32)
+    if (top_k > 0) & (top_k < vocab):
+        lowest = _floor(row, vocab, best, temperature, min_p, lowest, top_k, False, TILE)
+    if top_p < 1:
+        lightest = _floor(row, vocab, best, temperature, min_p, lowest, top_p, True, TILE)
+    key = tl.load((readout + KEY).to(tl.pointer_type(tl.uint64)))
+    speeds, leaders = tl.full((TILE,), 0, tl.float32), tl.full((TILE,), 0, tl.int32)
+    for start in range(0, vocab, TILE):
+        tokens = start + tl.arange(0, TILE)
+        weights = _weigh(row, tokens, vocab, best, temperature, min_p, lowest)
+        speed = weights / _exponentials(key, tokens)
+        ahead = (speed > speeds) & (weights.to(tl.int32, bitcast=True) >= lightest)
+        speeds, leaders = tl.where(ahead, speed, speeds), tl.where(ahead, tokens, leaders)
+    return _winner(speeds, leaders)[1]
+
+
+@triton.jit(do_not_specialize=["width"])
+def _sample(logits, readouts, results, vocab, width, TILE: tl.constexpr):
+    row = logits + tl.program_id(0).to(tl.int64) * vocab
+    readout, result = readouts + tl.program_id(0) * READOUT_WORDS, results + tl.program_id(0) * width
+    token, best = tl.load(readout + TARGET), tl.full((), 0, tl.float32)
+    if token == SAMPLE:
+        # A NaN never leads, so even a void draw is a token that the next step can look up.
+        highest, leaders = tl.full((TILE,), -float("inf"), tl.float32), tl.full((TILE,), 0, tl.int32)
+        for start in range(0, vocab, TILE):
+            tokens = start + tl.arange(0, TILE)
+            values = tl.load(row + tokens, tokens < vocab, -float("inf"))
+            ahead = values > highest
+            highest, leaders = tl.where(ahead, values, highest), tl.where(ahead, tokens, leaders)
+        best, token = _winner(highest, leaders)
+        temperature = load_float(readout + TEMPERATURE)
+        if temperature > 0:
+            token = _race(row, readout, vocab, best, temperature, TILE)
+    tl.store(result + TOKEN, token)
+    tl.store(result + FINITE, (best > -float("inf")).to(tl.int32))
+
+
+def sample(logits: Tensor, readouts: Tensor, results: Tensor) -> None:
+    """Set each result's token, and whether there was one to draw."""
+    rows, vocab = logits.shape
+    _sample[(rows,)](logits, readouts, results, vocab, results.shape[1], **vocabulary_tiling(vocab))

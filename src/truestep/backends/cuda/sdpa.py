@@ -1,0 +1,48 @@
+"""Attention by PyTorch's kernels, a segment at a time. Shapes follow the contexts, so no graph holds it."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from truestep.backends.batch import Records
+from truestep.backends.protocol import Attention
+from truestep.errors import ConfigError
+
+TILE_QUERIES = 512  # bounds the mask
+# Not cuDNN, which plans anew for each length of context.
+KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor, spec: Attention, segments: Records,
+    blocks: Tensor | None, block_size: int,
+) -> None:  # fmt: skip
+    """With `blocks`, k and v are the cache's; else they are the batch's."""
+    if spec.softcap:
+        raise ConfigError("this model caps its attention scores, which --attention-backend sdpa cannot do")
+    for row, rows, position, _, table in segments.tolist():
+        if blocks is None:
+            own = slice(row, row + rows)
+            out[own] = _attend(q[own], k[own], v[own], spec, None)
+            continue
+        window = spec.window or position + rows
+        for start in range(0, rows, TILE_QUERIES):
+            stop = min(start + TILE_QUERIES, rows)
+            keys = torch.arange(max(0, position + start - window + 1), position + stop, device=q.device)
+            slots = blocks[table + keys // block_size].long() * block_size + keys % block_size
+            distance = keys[start - stop :, None] - keys
+            visible = (distance >= 0) & (distance < window) if stop - start > 1 else None
+            own = slice(row + start, row + stop)
+            out[own] = _attend(q[own], k[slots], v[slots], spec, visible)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, spec: Attention, visible: Tensor | None) -> Tensor:
+    # As [kv_heads, group, rows, head_dim]: the fused kernel that takes a mask takes no grouped heads.
+    queries, keys, values = (
+        x.to(q.dtype).reshape(len(x), spec.kv_heads, -1, spec.head_dim).permute(1, 2, 0, 3) for x in (q, k, v)
+    )
+    keys, values = (x.expand(-1, queries.shape[1], -1, -1) for x in (keys, values))
+    with sdpa_kernel(KERNELS):
+        mixed = functional.scaled_dot_product_attention(queries, keys, values, visible, scale=spec.scale)
+    return mixed.permute(2, 0, 1, 3).flatten(1)

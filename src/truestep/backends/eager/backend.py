@@ -1,0 +1,129 @@
+"""The PyTorch back end: slower than the native one, and plain enough to check it against."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from truestep.backends.batch import Batch, StepResult
+from truestep.backends.eager.cache import EagerCache, state_shapes
+from truestep.backends.eager.ops import EagerOps, EagerRows, capped, unwrap
+from truestep.backends.eager.readout import read_out
+from truestep.backends.eager.weights import (
+    Adapters,
+    EagerMatrix,
+    FloatMatrix,
+    Join,
+    QuantizedMatrix,
+    Shard,
+    StackedMatrix,
+    adapter_tensors,
+)
+from truestep.backends.formats import QuantizedRows
+from truestep.backends.protocol import Cache, CacheSpec, Forward, Head, LowRank, Matrix, Program, Rows, Vector
+from truestep.scores import Floats, Scores
+
+TILE_READOUTS = 64  # rows of logits held at a time; the same in every process, whatever its share of them
+
+
+class EagerBackend:
+    overlaps = False
+    arithmetic: str | None = None
+    device = torch.device("cpu")
+
+    def __init__(self, threads: int, debug_anomalies: bool = False) -> None:
+        torch.set_num_threads(threads)
+        self._threads = threads
+        self._debug = debug_anomalies
+        self._adapters: Adapters = {}
+
+    @property
+    def description(self) -> str:
+        return f"eager (PyTorch, {self._threads} thread{'s' * (self._threads != 1)})"
+
+    def matrix(
+        self, name: str, shape: tuple[int, int], dtype: np.dtype[Any], rows: Iterable[NDArray[Any]]
+    ) -> Matrix:
+        return Matrix(FloatMatrix.collect(name, shape, np.dtype(dtype), rows))
+
+    def quantized_matrix(self, name: str, shape: tuple[int, int], rows: Iterable[QuantizedRows]) -> Matrix:
+        return Matrix(QuantizedMatrix.collect(name, shape, rows))
+
+    def stack(self, name: str, parts: Sequence[Matrix]) -> Matrix:
+        matrices = [cast(EagerMatrix, part) for part in parts]
+        shape = (sum(matrix.shape[0] for matrix in matrices), matrices[0].shape[1])
+        return Matrix(StackedMatrix(name, shape, matrices))
+
+    def shard(self, part: Matrix, join: Join, first_row: int = 0) -> Matrix:
+        """A matrix that processes share. Its product, or rows, are joined before a bias or sum is added.
+
+        Experts are joined once, after their weighted sum, as the first one's `down` says.
+        """
+        return Matrix(Shard(part, join, first_row))
+
+    def vector(self, values: Floats) -> Vector:
+        return Vector(torch.tensor(values, dtype=torch.float32))
+
+    def free_device_memory(self) -> int | None:
+        return None
+
+    def block_bytes(self, spec: CacheSpec) -> int:
+        width = sum(2 * layer.kv_heads * layer.head_dim for layer in spec.layers)
+        return spec.block_size * width * spec.dtype.itemsize
+
+    def state_bytes(self, spec: CacheSpec) -> int:
+        return 4 * sum(math.prod(shape) for layer in spec.recurrences for shape in state_shapes(layer))
+
+    def cache(self, spec: CacheSpec, blocks: int, states: int = 0) -> Cache:
+        return EagerCache(spec, blocks, states)
+
+    def compile(self, forward: Forward, head: Head | None, cache: Cache | None) -> Program:
+        return EagerProgram(forward, head, cast(EagerCache | None, cache), self._adapters, self._debug)
+
+    def set_adapter(self, slot: int, changes: Mapping[str, LowRank]) -> None:
+        if changes:
+            self._adapters[slot] = adapter_tensors(changes)
+        else:
+            self._adapters.pop(slot, None)
+
+    def close(self) -> None:
+        self._adapters.clear()
+
+
+@dataclass(frozen=True)
+class EagerProgram:
+    forward: Forward
+    head: Head | None
+    cache: EagerCache | None
+    adapters: Adapters
+    debug: bool
+
+    def run(self, batch: Batch) -> StepResult:
+        ops = EagerOps(batch, self.cache, self.adapters, self.debug)
+        x = unwrap(self.forward(ops))
+        if self.head is not None:
+            return self._read_out(ops, x, self.head, batch)
+        hidden = x.values.contiguous().numpy()
+        finite = np.asarray(np.isfinite(hidden).all(axis=1))
+        return StepResult(scores=Scores.zeros(0), finite=finite, hidden=hidden, anomalies=ops.anomalies)
+
+    def launch(self, batch: Batch) -> Callable[[], StepResult]:
+        result = self.run(batch)
+        return lambda: result
+
+    def _read_out(self, ops: EagerOps, x: EagerRows, head: Head, batch: Batch) -> StepResult:
+        count = len(batch.readouts)
+        widest = int(batch.readouts["top_logprobs"].max(initial=0))
+        scores = Scores.zeros(count, widest, batch.candidates.shape[1])
+        finite = np.zeros(count, np.bool_)
+        for start in range(0, count, TILE_READOUTS):
+            tile = EagerRows(x.values[start:][:TILE_READOUTS], x.rows[start:][:TILE_READOUTS])
+            with ops.scope("the head"):
+                logits = capped(unwrap(ops.linear(Rows(tile), head.weight, head.bias)).values, head.softcap)
+            for index, row in enumerate(logits.numpy(), start):
+                finite[index] = np.isfinite(row).all() and read_out(row, batch, index, scores)
+        return StepResult(scores=scores, finite=finite, anomalies=ops.anomalies)

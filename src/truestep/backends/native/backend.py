@@ -1,0 +1,102 @@
+import logging
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from truestep.backends.formats import QuantizedRows
+from truestep.backends.native import _core
+from truestep.backends.native.cache import NativeCache, block_bytes, state_bytes
+from truestep.backends.native.memory import Slabs
+from truestep.backends.native.program import NativeProgram
+from truestep.backends.native.recorder import Columns, Recorder
+from truestep.backends.native.weights import PackedMatrix, Packer
+from truestep.backends.protocol import Cache, CacheSpec, Forward, Head, LowRank, Matrix, Ops, Program, Vector
+from truestep.errors import ConfigError
+from truestep.scores import Floats
+
+log = logging.getLogger(__name__)
+
+# Threads, their memory node, and the CPUs to keep them on, for each set of cores that share a cache.
+Domains = Sequence[tuple[int, int, Sequence[int]]]
+
+
+class NativeBackend:
+    overlaps = False
+    arithmetic = "native"
+
+    def __init__(
+        self, threads: int, isa: str = "auto", debug_anomalies: bool = False, domains: Domains = ()
+    ) -> None:
+        supported = _core.supported_isas()
+        if isa == "auto":
+            isa = supported[0]
+        if isa not in supported:
+            raise ConfigError(f"--isa {isa}: this CPU runs only {', '.join(supported)}")
+        self.description = f"native ({isa}, {threads} thread{'s' * (threads > 1)})"
+        if isa != supported[0]:
+            log.warning("--isa %s leaves this CPU's faster %s kernels unused", isa, supported[0])
+        elif unused := _core.unused_features():
+            log.warning("This CPU has %s, which truestep's kernels do not use", " and ".join(unused))
+        self.machine = _core.Machine(
+            supported.index(isa), [_core.Domain(*domain) for domain in domains or [(threads, 0, ())]]
+        )
+        self._debug_anomalies = debug_anomalies
+        self._packer = Packer(self.machine, Slabs().take)
+        # By matrix name, so that adapters outlast an update of the weights.
+        self._adapters: defaultdict[str, _core.Adapters] = defaultdict(_core.Adapters)
+        self._adapter_weights: dict[int, dict[str, list[PackedMatrix]]] = {}
+
+    def matrix(
+        self, name: str, shape: tuple[int, int], dtype: np.dtype[Any], rows: Iterable[NDArray[Any]]
+    ) -> Matrix:
+        return Matrix(self._packer.floats(name, shape, dtype, rows))
+
+    def quantized_matrix(self, name: str, shape: tuple[int, int], rows: Iterable[QuantizedRows]) -> Matrix:
+        return Matrix(self._packer.quantized(name, shape, rows))
+
+    def stack(self, name: str, parts: Sequence[Matrix]) -> Matrix:
+        packed = cast(Sequence[PackedMatrix], parts)
+        (inputs,) = {matrix.inputs for matrix in packed}
+        natives = [part for matrix in packed for part in matrix.parts]
+        return Matrix(
+            PackedMatrix(name, sum(matrix.outputs for matrix in packed), inputs, natives, [*packed])
+        )
+
+    def vector(self, values: Floats) -> Vector:
+        return Vector(values.astype(np.float32).ravel())
+
+    def free_device_memory(self) -> int | None:
+        return None
+
+    def block_bytes(self, spec: CacheSpec) -> int:
+        return block_bytes(spec)
+
+    def state_bytes(self, spec: CacheSpec) -> int:
+        return state_bytes(spec)
+
+    def cache(self, spec: CacheSpec, blocks: int, states: int = 0) -> Cache:
+        return NativeCache(spec, blocks, states)
+
+    def compile(self, forward: Forward, head: Head | None, cache: Cache | None) -> Program:
+        recorder = Recorder(cast(NativeCache | None, cache), self._adapters)
+        output = cast(Columns, forward(cast(Ops, recorder)))
+        recorder.finish(output, head)
+        return NativeProgram(self.machine, recorder, output if head is None else None, self._debug_anomalies)
+
+    def set_adapter(self, slot: int, changes: Mapping[str, LowRank]) -> None:
+        packer = Packer(self.machine, Slabs().take)  # its own slabs, which are freed with it
+        packed = {
+            name: [packer.floats(name, x.shape, x.dtype, [x]) for x in (change.down, change.up)]
+            for name, change in changes.items()
+        }
+        for name in self._adapter_weights.get(slot, ()):
+            self._adapters[name].remove(slot)
+        for name, (down, up) in packed.items():
+            self._adapters[name].set(slot, down.parts[0], up.parts[0])
+        self._adapter_weights[slot] = packed
+
+    def close(self) -> None:
+        self.machine.stop()

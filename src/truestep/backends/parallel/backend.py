@@ -1,0 +1,147 @@
+"""The back end that the rest of the engine sees. It needs no PyTorch in this process."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from truestep.backends.batch import Batch, StepResult
+from truestep.backends.formats import QuantizedRows, widen
+from truestep.backends.parallel.messages import Held, HostVector
+from truestep.backends.parallel.plan import plan, plan_head
+from truestep.backends.parallel.processes import Workers
+from truestep.backends.parallel.shares import cache_specs
+from truestep.backends.parallel.weights import LazyMatrix, Loader, Unread
+from truestep.backends.protocol import (
+    SHARDED,
+    Cache,
+    CacheSpec,
+    Forward,
+    Head,
+    LowRank,
+    Matrix,
+    Program,
+    Vector,
+)
+from truestep.config import EngineConfig
+from truestep.errors import ConfigError
+from truestep.scores import Floats
+from truestep.version import source_hash
+
+SELF_TEST_SECONDS = 120.0
+
+
+class ParallelBackend:
+    def __init__(self, config: EngineConfig, on_death: Callable[[BaseException], None]) -> None:
+        """`on_death` is called at most once, from another thread, if the workers end before `close`."""
+        self._ranks = ranks = config.tensor_parallel_size
+        self._share_memory = not config.gpus
+        self._workers = workers = Workers(ranks)
+        self._loader = Loader(workers)
+        try:
+            settings = replace(config, mm_processor_kwargs=None)  # which may hold anything
+            description, self.overlaps, arithmetic = workers.call("open", [[settings]] * ranks)[0]
+            self._test_collectives()
+        except BaseException:
+            workers.close()
+            raise
+        workers.on_death = on_death
+        self.description = f"{ranks} ranks, the first {description}"
+        sharding = source_hash("backends/parallel")  # it decides the order of sums
+        self.arithmetic = arithmetic and f"{arithmetic}{SHARDED}{ranks} ranks + sharding {sharding}"
+
+    def matrix(
+        self, name: str, shape: tuple[int, int], dtype: np.dtype[Any], rows: Iterable[NDArray[Any]]
+    ) -> Matrix:
+        return Matrix(LazyMatrix(name, [Unread(name, shape, np.dtype(dtype), rows)]))
+
+    def quantized_matrix(self, name: str, shape: tuple[int, int], rows: Iterable[QuantizedRows]) -> Matrix:
+        return Matrix(LazyMatrix(name, [Unread(name, shape, None, map(widen, rows))]))
+
+    def stack(self, name: str, parts: Sequence[Matrix]) -> Matrix:
+        return Matrix(LazyMatrix(name, [piece for part in parts for piece in cast(LazyMatrix, part).pieces]))
+
+    def vector(self, values: Floats) -> Vector:
+        return Vector(HostVector(np.array(values, np.float32)))
+
+    def free_device_memory(self) -> int | None:
+        """That of the rank with least."""
+        free = self._workers.call("free_device_memory", [[]] * self._ranks)
+        return None if None in free else int(min(free))
+
+    def block_bytes(self, spec: CacheSpec) -> int:
+        return self._bytes("block_bytes", spec)
+
+    def state_bytes(self, spec: CacheSpec) -> int:
+        return self._bytes("state_bytes", spec)
+
+    def cache(self, spec: CacheSpec, blocks: int, states: int = 0) -> Cache:
+        arguments = [(own, blocks, states) for own in cache_specs(spec, self._ranks)]
+        return ParallelCache(self._workers, self._workers.make("cache", arguments))
+
+    def compile(self, forward: Forward, head: Head | None, cache: Cache | None) -> Program:
+        """This is when the program's matrices are read, unless an earlier one has used them."""
+        heads = plan_head(head, self._loader) if head else [None] * self._ranks
+        instructions, result = plan(forward, self._loader)
+        held = cache and cast(ParallelCache, cache).held
+        arguments = [(own, result, head, held) for own, head in zip(instructions, heads, strict=True)]
+        return ParallelProgram(self._workers, self._workers.make("compile", arguments))
+
+    def set_adapter(self, slot: int, changes: Mapping[str, LowRank]) -> None:
+        try:
+            self._workers.call("set_adapter", [(slot, own) for own in self._loader.cut_adapter(changes)])
+        except Exception:  # some ranks may have taken it, and all must stay alike
+            self._workers.call("set_adapter", [(slot, {})] * self._ranks)
+            raise
+
+    def close(self) -> None:
+        self._workers.close()
+
+    def _bytes(self, method: str, spec: CacheSpec) -> int:
+        sizes = self._workers.call(method, [[own] for own in cache_specs(spec, self._ranks)])
+        return int(sum(sizes) if self._share_memory else max(sizes))
+
+    def _test_collectives(self) -> None:
+        """A broken link between devices hangs more often than it fails."""
+        done, late = wait(self._workers.start("join"), SELF_TEST_SECONDS, FIRST_EXCEPTION)
+        causes = [str(reply.exception()) for reply in done if reply.exception()]
+        if causes or late:
+            cause = causes[0] if causes else f"it did not finish in {SELF_TEST_SECONDS:g} s"
+            hint = (
+                "" if self._share_memory else "; NCCL_DEBUG=INFO says more, and NCCL_P2P_DISABLE=1 may help"
+            )
+            raise ConfigError(f"the collective self-test of the {self._ranks} ranks failed: {cause}{hint}")
+
+
+@dataclass(frozen=True)
+class ParallelCache:
+    workers: Workers
+    held: Held
+
+    def copy_block(self, source: int, destination: int) -> None:
+        self.workers.start("copy_block", self.held, source, destination)
+
+    def copy_state(self, source: int, destination: int) -> None:
+        self.workers.start("copy_state", self.held, source, destination)
+
+
+@dataclass(frozen=True)
+class ParallelProgram:
+    workers: Workers
+    held: Held
+
+    def run(self, batch: Batch) -> StepResult:
+        return _result(self.workers.start("run", self.held, batch))
+
+    def launch(self, batch: Batch) -> Callable[[], StepResult]:
+        replies = self.workers.start("launch", self.held, batch)
+        return lambda: _result(replies)
+
+
+def _result(replies: Sequence[Future[Any]]) -> StepResult:
+    """The ranks agree, so only the first sends it."""
+    first, *_ = [reply.result() for reply in replies]
+    return cast(StepResult, first)

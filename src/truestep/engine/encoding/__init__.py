@@ -1,1 +1,0 @@
-"""Turns images into embeddings, once each: here, or on encoder workers."""

@@ -1,0 +1,94 @@
+"""Compiles schemas, patterns and grammars into constraints on a reply, with llguidance."""
+
+import json
+import threading
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+from truestep.config import Limits
+from truestep.errors import InvalidRequestError
+from truestep.request import Constraint
+from truestep.text.constraints import Compiled
+from truestep.text.schemas import Schema, check_schema
+from truestep.text.tokenizer import Tokenizer
+from truestep.text.vocabulary import Vocabulary
+
+Grammar = Callable[[], Constraint]
+# In llguidance's terms: {"lark_grammar": ...} or {"json_schema": ...}, with a "name" if another refers to it.
+Part = Mapping[str, Any]
+Source = Sequence[Part]  # the first part is the whole
+
+CACHED_GRAMMARS = 64
+# Between JSON's tokens: a space, or a line break and an indent. Without a bound, some models pad for ever.
+_WHITESPACE = r" |\n[ \t]{0,20}"
+
+
+def json_part(schema: Schema, **options: Any) -> Part:
+    return {"json_schema": {"x-guidance": {"whitespace_pattern": _WHITESPACE, **options}, **schema}}
+
+
+def literal(text: str) -> str:
+    """`text` in Lark's syntax."""
+    return json.dumps(text)
+
+
+class Grammars:
+    """Its methods block, but mostly without the GIL. Nothing is loaded before the first grammar."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: Collection[int], limits: Limits
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._eos_token_ids = frozenset(eos_token_ids)
+        self._max_depth = limits.max_schema_depth
+        self._vocabulary: Vocabulary | None = None
+        self._loading = threading.Lock()
+        self._compiled = lru_cache(CACHED_GRAMMARS)(lambda text: Compiled(self._load_vocabulary(), text))
+
+    def compile(self, structured_outputs: Mapping[str, Any]) -> Grammar:
+        param = "structured_outputs"
+        return self.compile_source([self.part(structured_outputs, param)], param)
+
+    def compile_source(self, source: Source, param: str) -> Grammar:
+        try:
+            return self._compiled(json.dumps({"grammars": source}, allow_nan=False))
+        except (TypeError, ValueError) as error:
+            raise InvalidRequestError(f"{param} cannot be enforced: {error!s:.500}", param) from None
+
+    def part(self, structured_outputs: Mapping[str, Any], param: str) -> Part:
+        from llguidance import grammar_from, regex_to_lark
+
+        given = structured_outputs.items() if isinstance(structured_outputs, Mapping) else ()
+        try:
+            match [(kind, value) for kind, value in given if value is not None]:
+                case [("json", schema)]:
+                    schema = json.loads(schema) if isinstance(schema, str) else schema
+                    return json_part(check_schema(schema, self._max_depth, param))
+                case [("json_object", True)]:
+                    return json_part({"type": "object"})
+                case [("regex", str(pattern))] if pattern:
+                    return {"lark_grammar": f"start: /{regex_to_lark(pattern, use_ascii='d')}/"}
+                case [("choice", [*texts])] if texts and all(isinstance(text, str) for text in texts):
+                    literals = json.dumps(texts, separators=(" | ", ""))[1:-1]
+                    return {"lark_grammar": f"start: CHOICE\nCHOICE: {literals}"}
+                case [("grammar", str(text))]:
+                    return {"lark_grammar": grammar_from("grammar", text)}
+        except InvalidRequestError:
+            raise
+        except (ValueError, RecursionError) as error:
+            raise InvalidRequestError(f"{param} cannot be read: {error!s:.500}", param) from None
+        raise InvalidRequestError(
+            f"{param} must hold exactly one of json (a schema), json_object (true), regex (a pattern), "
+            "choice (a list of texts) and grammar (Lark or GBNF)",
+            param,
+        )
+
+    def _load_vocabulary(self) -> Vocabulary:
+        if not self._eos_token_ids:
+            raise ValueError("the model has no end-of-sequence token to end the reply with")
+        with self._loading:
+            if self._vocabulary is None:
+                self._vocabulary = Vocabulary(self._tokenizer, self._vocab_size, self._eos_token_ids)
+            return self._vocabulary

@@ -1,0 +1,125 @@
+"""The terminal chat. Only replies go to standard output, so that a pipe gets nothing else."""
+
+import asyncio
+import io
+import shlex
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from truestep.errors import InvalidRequestError, TruestepError
+from truestep.terminal import harmless
+from truestep.tools.offline.conversation import Conversation
+
+FENCE = '"""'
+HELP = f"""\
+/image PATH [TEXT]  attach an image to the next message, or to TEXT
+/clear              start a new conversation
+/exit               leave; so does Ctrl-D
+{FENCE}                 start and end a message of several lines
+Ctrl-C              stop a reply"""
+
+
+class TerminalChat:
+    def __init__(self, conversation: Conversation, runner: asyncio.Runner) -> None:
+        self._conversation = conversation
+        self._runner = runner
+        self._interactive = sys.stdin.isatty()
+        self._thinking: bool | None = None  # None until a reply has begun
+        for stream in (sys.stdin, sys.stdout):
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(errors="replace")
+
+    def run(self) -> None:
+        if self._interactive:
+            with suppress(ImportError):
+                import readline  # noqa: F401  (gives `input` line editing and history)
+            _note(f"Chatting with {self._conversation.options['model']}. /help lists the commands.")
+        while True:
+            try:
+                if not self._take(input("\n> " * self._interactive).lstrip("\ufeff").strip()):
+                    return
+            except EOFError:
+                _note("", end="\n" * self._interactive)
+                return
+            except (KeyboardInterrupt, TruestepError) as error:
+                if not self._interactive:
+                    raise  # a script must not go on with half a conversation
+                _note(f"error: {error}" if isinstance(error, TruestepError) else "\n(Ctrl-D leaves)")
+
+    def _read_to_fence(self, text: str) -> str:
+        try:
+            while not text.rstrip().endswith(FENCE):
+                text += "\n" + input(". " * self._interactive)
+        except EOFError:
+            raise InvalidRequestError(f"the message has no closing {FENCE}, so it was not sent") from None
+        return text.rstrip().removesuffix(FENCE).strip("\n")
+
+    def _take(self, text: str) -> bool:
+        """Act on what was typed, and say whether to go on."""
+        command, _, rest = text.partition(" ")
+        if command in ("/exit", "/quit", "/bye"):
+            return False
+        if text.startswith(FENCE):
+            self._ask(self._read_to_fence(text.removeprefix(FENCE)))
+        elif command == "/help":
+            _note(HELP)
+        elif command == "/clear":
+            self._conversation.clear()
+        elif command == "/image":
+            path, question = _split_path(rest.strip())
+            self._conversation.attach(path)
+            _note(f"Attached {path}")
+            self._ask(question)
+        elif text.startswith("/") and text[1:].isalpha():
+            raise InvalidRequestError(f"there is no command {text}: see /help")
+        else:
+            self._ask(text)
+        return True
+
+    def _ask(self, text: str) -> None:
+        if not text:
+            return
+        try:
+            finish_reason = self._runner.run(self._conversation.ask(text, self._show))
+        except KeyboardInterrupt:
+            if not self._interactive:
+                raise
+            finish_reason = "interrupt"
+        finally:
+            if self._thinking is not None:
+                print(file=sys.stderr if self._thinking else sys.stdout, flush=True)
+            self._thinking = None
+        if finish_reason == "interrupt":
+            _note("(stopped)")
+        elif finish_reason == "length":
+            _note("(cut off by --max-tokens or the end of the context; /clear starts again)")
+
+    def _show(self, piece: str, thinking: bool) -> None:
+        if self._thinking and not thinking:
+            _note("")
+        self._thinking = thinking
+        if thinking:
+            _note(piece, end="")
+        else:
+            print(harmless(piece), end="", flush=True)
+
+
+def _note(text: str, end: str = "\n") -> None:
+    dim = "\x1b[2m{}\x1b[0m" if sys.stderr.isatty() else "{}"
+    print(dim.format(harmless(text)), end=end, file=sys.stderr, flush=True)
+
+
+def _split_path(text: str) -> tuple[Path, str]:
+    """A path, quoted or escaped as a terminal pastes a dropped file, and the words after it."""
+    if not text:
+        raise InvalidRequestError("/image needs a path")
+    with suppress(OSError, RuntimeError):
+        if (whole := Path(text).expanduser()).is_file():
+            return whole, ""
+    words = shlex.shlex(text, posix=True)
+    words.whitespace_split, words.commenters = True, ""
+    try:
+        return Path(next(words)).expanduser(), words.instream.read().strip()  # type: ignore[call-arg]
+    except (ValueError, RuntimeError) as error:
+        raise InvalidRequestError(f"cannot read the path in {text!r}: {error}") from None
