@@ -110,7 +110,7 @@ def time_truestep(plan: Plan, folder: str, settings: dict[str, Any]) -> tuple[fl
     with Engine(
         folder, device="cuda", max_num_seqs=plan.streams, enable_prefix_caching=False, **settings
     ) as engine:
-        print(engine._core.description)
+        print(engine._served.description)
 
         def generating(count: int, length: int, reply: int) -> float:
             prompts = random_prompts(plan, count, length)

@@ -11,10 +11,11 @@ from contextlib import closing
 import numpy as np
 from ml_dtypes import bfloat16
 
-from truestep.backends.batch import NO_ADAPTER, ROPE_AXES, SEGMENT, Batch
+from truestep.backends.batch import NO_ADAPTER, SEGMENT, Batch
 from truestep.backends.native.backend import NativeBackend
 from truestep.backends.protocol import Backend, Experts, Forward, Matrix, Ops, Rows
 from truestep.backends.rounding import quantize
+from truestep.images import ROPE_AXES
 
 WIDTH, INNER = 960, 2560  # as in SmolLM2-360M
 EXPERTS, CHOSEN = 8, 2  # one such MLP, cut into experts
@@ -60,8 +61,8 @@ def random_batch(rows: int) -> Batch:
         token_ids=zeros,
         rope_positions=np.zeros((rows, ROPE_AXES), np.int32),
         adapter_slots=zeros + NO_ADAPTER,
-        segments=np.array([(0, rows, 0, 0, 0)], SEGMENT),
-        blocks=zeros[:0],
+        segments=np.array([(0, rows, 0, 0)], SEGMENT),
+        blocks=zeros[None, :0],
         readout_rows=zeros[:0],
         embedded_rows=np.arange(rows, dtype=np.int32),
         embeddings=RANDOM.standard_normal((rows, WIDTH), np.float32),

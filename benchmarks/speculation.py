@@ -85,7 +85,7 @@ def counters(engine: Engine) -> Counter[str]:
         "drafted": ("spec_decode_num_draft_tokens_total", {}),
         "accepted": ("spec_decode_num_accepted_tokens_total", {}),
     }
-    read = engine._core.registry.get_sample_value
+    read = engine._served.registry.get_sample_value
     return Counter({key: read(f"truestep:{name}", labels) or 0 for key, (name, labels) in names.items()})
 
 
@@ -111,8 +111,8 @@ def compare(name: str, case: Case, plain: Engine, guessing: Engine, rounds: int)
     for turn, prompt in enumerate(case.prompts * rounds):
         first = prompt is case.prompts[0]
         if first or not case.remembers:
-            plain._core.reset_prefix_cache()
-            guessing._core.reset_prefix_cache()
+            plain._served.reset_prefix_cache()
+            guessing._served.reset_prefix_cache()
         before = counters(plain), counters(guessing)
         order = (plain, guessing) if len(whole) % 2 else (guessing, plain)  # the machine's speed drifts
         runs = {engine: timed(engine, case, prompt, turn) for engine in order}

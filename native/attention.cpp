@@ -113,7 +113,7 @@ void attention(Machine& machine, const AttentionShape& shape, const CacheLayer& 
   for (int index = 0; index < int(segments.size()); ++index) {
     const Segment& segment = segments[index];
     const int start = start_of(segment), end = start + segment.rows;
-    for (int first = cache.base ? std::max(start, segment.write_from) : 0; first < end;) {
+    for (int first = start; first < end;) {
       const int last = std::min(end, round_up(first + 1, kLanes));
       pages.push_back({index, first, last - first});
       first = last;

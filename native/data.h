@@ -55,7 +55,7 @@ struct Rows {
 
 // The next three mirror the record types in batch.py.
 struct Segment {
-  int32_t row, rows, position, write_from, table;
+  int32_t row, rows, position, table;
 };
 
 struct Readout {

@@ -84,6 +84,7 @@ void run(Plan& plan, nb::handle batch, nb::handle result, std::optional<Array<in
   step.adapter_slots = values<const int32_t>(batch, "adapter_slots", rows).data();
   step.segments = records<Segment>(batch, "segments");
   step.blocks = values<const int32_t>(batch, "blocks");
+  step.group_blocks = columns<const int32_t>(batch, "blocks");
   step.state_slots = values<const int32_t>(batch, "state_slots");
   step.readout_rows = values<const int32_t>(batch, "readout_rows");
   step.embeddings = rows_of(field<float>(batch, "embeddings"));
@@ -195,9 +196,9 @@ NB_MODULE(_core, m) {
       .def(nb::init<std::vector<Linear>, std::vector<Linear>, Activation, int, bool>());
   nb::class_<CacheLayer>(m, "CacheLayer")
       .def("__init__", [](CacheLayer* self) { new (self) CacheLayer{nullptr, 0, 0, 0, CacheType::kFloat32}; })
-      .def("__init__", [](CacheLayer* self, Bytes blocks, size_t offset, int block_pages, CacheType type) {
+      .def("__init__", [](CacheLayer* self, Bytes blocks, size_t offset, int block_pages, CacheType type, int group) {
         new (self) CacheLayer{reinterpret_cast<std::byte*>(blocks.data()) + offset, blocks.shape(1),
-                              int(blocks.shape(0)), block_pages, type};
+                              int(blocks.shape(0)), block_pages, type, group};
       });
   nb::class_<AttentionShape>(m, "AttentionShape").def(nb::init<int, int, int, float, int, bool, float>());
   nb::class_<DeltaShape>(m, "DeltaShape")

@@ -89,6 +89,7 @@ struct CacheLayer {
   size_t block_bytes;
   int blocks, block_pages;
   CacheType type;
+  int group = 0;  // whose block tables it reads
 };
 
 void attention(Machine&, const AttentionShape&, const CacheLayer&, std::span<const Segment>,

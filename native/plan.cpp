@@ -150,7 +150,9 @@ void Plan::rope(View x, View angles, int head_dim, View out) {
 
 void Plan::attention(const AttentionShape& shape, const CacheLayer& cache, View q, View k, View v, View out) {
   append(out, [=, this](const Step& step) {
-    truestep::attention(machine_, shape, cache, step.segments, step.blocks, at(q), at(k), at(v), at(out));
+    require((cache.group + 1) * step.group_blocks <= step.blocks.size(), "a cache group has no block tables");
+    const auto blocks = step.blocks.subspan(cache.group * step.group_blocks, step.group_blocks);
+    truestep::attention(machine_, shape, cache, step.segments, blocks, at(q), at(k), at(v), at(out));
   });
 }
 

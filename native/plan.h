@@ -19,6 +19,7 @@ struct Step {
   const int32_t *rope_positions, *adapter_slots;
   std::span<const Segment> segments;
   std::span<const int32_t> blocks, state_slots, readout_rows, embedded_rows;
+  size_t group_blocks;  // in the tables of each cache group
   Rows embeddings;
   Readouts readouts;
   Rows hidden;            // receives the output of a plan without a head

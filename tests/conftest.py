@@ -7,6 +7,8 @@ from truestep.gpus import gpu_is_usable
 
 # Triton reads this when it is first imported, which transformers may do.
 os.environ.setdefault("TRITON_INTERPRET", "0" if gpu_is_usable() else "1")
+# The first cos or exp that MKL spreads over threads may come out inexact, and so spoil a reference.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(scope="session")

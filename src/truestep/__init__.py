@@ -17,8 +17,7 @@ from truestep.errors import (
 )
 
 if TYPE_CHECKING:
-    from truestep.engine.api import Engine
-    from truestep.engine.stream import Stream
+    from truestep.engine.api import Engine, Stream
     from truestep.fleet.client import Client
     from truestep.request import Choice, Completion, Delta, SamplingParams
     from truestep.scores import Scores
@@ -49,7 +48,7 @@ __all__ = [
 # Imported on first use: the command line must set up its process before numpy and transformers load.
 _HOMES = {
     "Engine": "engine.api",
-    "Stream": "engine.stream",
+    "Stream": "engine.api",
     "tokenizer_fingerprint": "text.tokenizer",
     "Client": "fleet.client",
     "Scores": "scores",

@@ -132,6 +132,9 @@ class EngineConfig:
         default_factory=dict, metadata={"help": "PEFT LoRA adapters, chosen by name in a request."}
     )
     enable_updates: bool = setting(False, "Leave room in memory for replacing the weights while serving.")
+    update_timeout: float = setting(
+        300.0, "Seconds that new weights wait for running calls, holding new ones."
+    )
     mm_processor_kwargs: dict[str, Any] | None = setting(None, "Default options of the image processor.")
     media_root: str | None = setting(None, "Allow images from files below this folder.")
     allowed_media_domains: Sequence[str] = setting((), "Allow images from URLs on these hosts.")
@@ -192,7 +195,7 @@ class EngineConfig:
         if self.max_cache_size is not None:
             parse_size(self.max_cache_size)
         parse_size(self.encoder_cache_size)
-        for name in ("media_timeout", "encoder_timeout"):
+        for name in ("media_timeout", "encoder_timeout", "update_timeout"):
             if not 0 < getattr(self, name) < float("inf"):
                 raise ConfigError(f"{flag(name)} must be above 0, not {getattr(self, name)}")
         for name in ("allowed_media_domains", "encoder_url", "quantization_ignore"):

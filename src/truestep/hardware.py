@@ -7,6 +7,9 @@ from itertools import accumulate, pairwise
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+from truestep.config import SELF, EngineConfig
+from truestep.errors import ConfigError
+
 _ROOT = Path("/")
 _CPU = "sys/devices/system/cpu/cpu{}"
 _ASSUMED_MEMORY = 4 << 30
@@ -24,6 +27,10 @@ def usable_cpus(root: Path = _ROOT) -> int:
     """How many compute threads can run flat out: one for each physical core, within any CPU quota."""
     quotas = [quota for group in _cgroups(root, "cpu") if (quota := _cpu_quota(group)) is not None]
     return max(1, min([_count_cores(root, _allowed_cpus()), *quotas]))
+
+
+def thread_count(config: EngineConfig) -> int:
+    return config.threads or usable_cpus()
 
 
 def domains(threads: int, root: Path = _ROOT) -> list[Domain]:
@@ -49,6 +56,26 @@ def available_memory(root: Path = _ROOT) -> int:
     """Bytes that this process can still take without swapping or being killed. Page cache counts as free."""
     headrooms = [room for group in _cgroups(root, "memory") if (room := _headroom(group)) is not None]
     return max(0, min([_host_memory(root), *headrooms]))
+
+
+def mebibytes(count: float) -> str:
+    return f"{count / 2**20:,.0f} MiB"
+
+
+def room_after_weights(config: EngineConfig, available: int, weight_bytes: int, draft_bytes: int = 0) -> int:
+    """Refuses, before any are loaded, weights that will not fit."""
+    copies = 2 if config.enable_updates else 1
+    if config.speculate == SELF:  # a separate draft model is never updated
+        draft_bytes *= copies
+    allowed = int(available * config.max_memory_utilization)
+    if copies * weight_bytes + draft_bytes >= allowed:
+        twice = ", twice to allow updates," if config.enable_updates else ","
+        draft = f" and the draft model {mebibytes(draft_bytes)}," if draft_bytes else ""
+        raise ConfigError(
+            f"the weights need {mebibytes(weight_bytes)}{twice}{draft} but --max-memory-utilization "
+            f"{config.max_memory_utilization} of the available {mebibytes(available)} is {mebibytes(allowed)}"
+        )
+    return allowed - copies * weight_bytes - draft_bytes
 
 
 def _allowed_cpus() -> list[int]:

@@ -1,10 +1,14 @@
 """Images in a prompt."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from truestep.scores import Ints
+import numpy as np
+
+from truestep.scores import Floats, Ints
+
+ROPE_AXES = 3  # time, height and width. Text has the same position on each
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -32,3 +36,37 @@ class Prompt:
     images: Sequence[PlacedImage] = ()
     # [len(ids), 3], if they are not just the indices. Later tokens count on from the largest.
     rope_positions: Ints | None = None
+
+
+@dataclass(eq=False)
+class PromptImages:
+    """What images change about a sequence: its cache keys, its inputs and its rope positions."""
+
+    placed: Sequence[PlacedImage] = ()
+    rope_positions: Ints | None = None
+    embeddings: list[Floats] = field(default_factory=list)  # one for each image, once it is encoded
+
+    def keys(self, prompt_ids: list[int]) -> list[int]:
+        """The ids, with each placeholder replaced by a negative number that stands for its image."""
+        keys = prompt_ids.copy() if self.placed else prompt_ids
+        for placed in self.placed:
+            key = ~int(placed.image.key, 16)
+            for position in placed.positions.tolist():
+                keys[position] = key
+        return keys
+
+    def inputs(self, start: int, stop: int) -> list[tuple[Ints, Floats]]:
+        """Rows from `start` to `stop` that images fill, counted from `start`, with their embeddings."""
+        found = []
+        for placed, embeddings in zip(self.placed, self.embeddings, strict=True):
+            if placed.positions[0] < stop and start <= placed.positions[-1]:
+                first, last = np.searchsorted(placed.positions, (start, stop))
+                found.append((placed.positions[first:last] - start, embeddings[first:last]))
+        return found
+
+    def rope(self, start: int, stop: int) -> Ints | None:
+        given = self.rope_positions
+        if given is None:
+            return None
+        later = np.arange(max(start, len(given)), stop, dtype=np.int32) + (given.max() + 1 - len(given))
+        return np.concatenate([given[start:stop], later.repeat(ROPE_AXES).reshape(-1, ROPE_AXES)])

@@ -1,14 +1,31 @@
 """Prometheus metrics, under vLLM's names where it has them."""
 
 import time
+from bisect import bisect_left
+from collections.abc import Iterator
 from functools import cache
+from itertools import accumulate
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
-
-from truestep.request import Delta
-from truestep.scheduling.sequence import Sequence
+from prometheus_client.core import HistogramMetricFamily
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
+
+
+class _TokenLatency(Collector):
+    """A histogram for one writer. The library's takes two locks a token, which would show in a step."""
+
+    def __init__(self) -> None:
+        self.counts, self.total, self._created = [0] * (len(_SECONDS) + 1), 0.0, time.time()
+
+    def collect(self) -> Iterator[HistogramMetricFamily]:
+        name, bounds = "truestep:inter_token_latency_seconds", map(floatToGoString, (*_SECONDS, float("inf")))
+        buckets = list(zip(bounds, accumulate(self.counts), strict=True))
+        family = HistogramMetricFamily(name, "Between a choice's tokens.", buckets, self.total)
+        family.add_sample(f"{name}_created", {}, self._created)
+        yield family
 
 
 class Metrics:
@@ -25,7 +42,8 @@ class Metrics:
             return Histogram(f"truestep:{name}_seconds", help, labels, registry=registry, buckets=_SECONDS)
 
         self.first_token = seconds("time_to_first_token", "From arrival to a choice's first token.")
-        self.between_tokens = seconds("inter_token_latency", "Between a choice's tokens.")
+        self._between_tokens = _TokenLatency()
+        registry.register(self._between_tokens)
         self.end_to_end = seconds("e2e_request_latency", "From arrival to a choice's end.")
         self.queue_time = seconds("request_queue_time", "From arrival to a choice's first step.")
         self._stage = cache(seconds("stage", "Time in each stage of a step.", "stage").labels)
@@ -39,9 +57,9 @@ class Metrics:
         self.generated_tokens = counter("generation_tokens", "Tokens sampled.")
         self.preemptions = counter("num_preemptions", "Choices put back in the queue to make room.")
         self.anomalies = counter("anomalies", "Choices failed by NaN or Inf.")
-        self._drafts = counter("spec_decode_num_drafts", "Times that a choice had guesses checked.")
-        self._drafted = counter("spec_decode_num_draft_tokens", "Guessed tokens that were checked.")
-        self._accepted = counter("spec_decode_num_accepted_tokens", "Guessed tokens that were right.")
+        self._drafts = counter("spec_decode_num_drafts", "Times that a choice had draft tokens checked.")
+        self._drafted = counter("spec_decode_num_draft_tokens", "Draft tokens that were checked.")
+        self._accepted = counter("spec_decode_num_accepted_tokens", "Draft tokens that were accepted.")
         self._images = counter("images", "Images in prompts: encoded, or found in the cache.", "source")
         self.image_bytes = gauge("encoder_cache_bytes", "Memory that the embeddings of images take.")
         self.finished = counter("request_success", "Choices that ended, by reason.", "finished_reason")
@@ -55,38 +73,29 @@ class Metrics:
             self._drafted.inc(drafted)
             self._accepted.inc(accepted)
 
-    def record_step(self, graphed: bool) -> None:
+    def record_step(self, rows: int, seconds: float, graphed: bool) -> None:
         self._steps("graph" if graphed else "eager").inc()
+        self.computed_tokens.inc(rows)
+        self.record_stage("forward", seconds)
 
     def record_stage(self, stage: str, seconds: float) -> None:
         self._stage(stage).observe(seconds)
 
+    def record_start(self, queued: float, prompt_tokens: int, cached_tokens: int) -> None:
+        self.queue_time.observe(queued)
+        self.prompt_tokens.inc(prompt_tokens)
+        self.cache_hits.inc(cached_tokens)
 
-class Meter:
-    """Records the metrics of one choice."""
+    def record_tokens(self, count: int, since_arrival: float, since_last: float | None) -> None:
+        """One choice's tokens from one step. Those after the first took no time of their own."""
+        latency = self._between_tokens
+        latency.counts[0] += count - 1
+        if since_last is None:
+            self.first_token.observe(since_arrival)
+        else:
+            latency.counts[bisect_left(_SECONDS, since_last)] += 1
+            latency.total += since_last
 
-    def __init__(self, metrics: Metrics, arrived: float) -> None:
-        self._metrics = metrics
-        self._arrived = arrived
-        self._queued = True
-        self._last_token: float | None = None
-
-    def stepped(self, seq: Sequence, step_started: float) -> None:
-        if self._queued:
-            self._queued = False
-            self._metrics.queue_time.observe(step_started - self._arrived)
-            self._metrics.prompt_tokens.inc(len(seq.prompt_ids))
-            self._metrics.cache_hits.inc(seq.reused or 0)
-
-    def delivered(self, delta: Delta) -> None:
-        metrics, now = self._metrics, time.perf_counter()
-        if delta.token_ids:
-            if self._last_token is None:
-                metrics.first_token.observe(now - self._arrived)
-            else:
-                metrics.between_tokens.observe(now - self._last_token)
-            metrics.generated_tokens.inc(len(delta.token_ids))
-            self._last_token = now
-        if delta.finish_reason:
-            metrics.end_to_end.observe(now - self._arrived)
-            metrics.finished.labels(delta.finish_reason).inc()
+    def record_end(self, since_arrival: float, reason: str) -> None:
+        self.end_to_end.observe(since_arrival)
+        self.finished.labels(reason).inc()

@@ -24,3 +24,18 @@ def source_hash(*packages: str) -> str:
         for file in sorted((Path(__file__).parent / package).rglob("*.py")):
             digest.update(hashlib.sha256(file.read_bytes()).digest())
     return digest.hexdigest()[:8]
+
+
+def library(name: str) -> str:
+    return f"{name} {metadata.version(name)}"
+
+
+def arithmetic(image_processor: str | None) -> str:
+    """What decides the bits beside the weights and the back end, for fingerprints and encoder identities.
+
+    transformers fills in a config's defaults, sets up the tokenizer and prepares images.
+    """
+    parts = [f"arithmetic {ARITHMETIC_VERSION}", library("transformers")]
+    if image_processor:
+        parts += [library("Pillow"), f"image processor {image_processor}"]
+    return " + ".join(parts)

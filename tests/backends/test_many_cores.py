@@ -8,11 +8,12 @@ import pytest
 from ml_dtypes import bfloat16
 
 from tests.backends.native_harness import assert_same_bits, feed, matrix, normal
-from tests.models.harness import Chunk, LoadedModel, random_ids
+from tests.models.harness import Chunk, LoadedModel, open_cache, random_ids
 from tests.support.models import save_tiny_llama
+from truestep.backends.cache import Attention, group_layers
 from truestep.backends.formats import BLOCK_FORMATS, Blocks
 from truestep.backends.native.backend import NativeBackend
-from truestep.backends.protocol import Attention, CacheSpec, Rope
+from truestep.backends.protocol import Rope
 from truestep.models.blocks import GatedMlp, Linear, RmsNorm, SelfAttention
 from truestep.models.decoder import Layer
 
@@ -50,7 +51,7 @@ def one_layer(backend, quantized):
     )
     mlp = GatedMlp(weights, "", WIDTH, INNER, "silu")
     layer = Layer(attention_norm=norm, attention=attention, rope=rope, mlp_norm=norm, mlp=mlp)
-    cache = backend.cache(CacheSpec([SPEC], 16, np.dtype(np.float16)), 96)
+    cache = open_cache(backend, group_layers([SPEC]), "float16")
     return backend.compile(
         lambda ops: layer(ops, ops.inputs(WIDTH), ops.rope_angles(rope), False), None, cache
     )

@@ -17,11 +17,12 @@ from tests.backends.native_harness import (
     normal,
     on_every_machine,
 )
-from tests.models.harness import BLOCKS_EACH, SEQUENCES, Chunk, make_batch
+from tests.models.harness import BLOCKS_EACH, SEQUENCES, Chunk, make_batch, open_cache
 from truestep.backends.batch import ADJUSTMENT, SAMPLE
+from truestep.backends.cache import Attention, group_layers
 from truestep.backends.native import _core
 from truestep.backends.native.backend import NativeBackend
-from truestep.backends.protocol import Attention, CacheSpec, Head, LowRank, Rope
+from truestep.backends.protocol import Head, LowRank, Rope
 from truestep.errors import CheckpointError, ConfigError
 
 
@@ -105,8 +106,8 @@ def test_sigmoid_add_and_scale():
 
 def test_positions_are_looked_up_within_their_table(backend):
     table = normal(20, 7)
-    no_layers = backend.cache(CacheSpec([], 16, np.dtype(np.float16)), 4)
-    no_layers.copy_block(0, 3)
+    no_layers = open_cache(backend, group_layers([]))
+    no_layers.copy(0, 0, 3)
     program = backend.compile(lambda ops: ops.embed_positions(matrix(backend, table)), None, no_layers)
     got = program.run(make_batch(Chunk([0] * 3, 17), Chunk([0] * 2))).hidden
     assert_same_bits(got, table[[17, 18, 19, 0, 1]])
@@ -134,12 +135,16 @@ def test_rope_at_far_positions_on_three_axes():
 def attend(backend, x, spec, dtype, sizes, block_size=16):
     """Feeds `x` (q, k and v side by side) in chunks of the given sizes."""
     blocks = -(-len(x) // block_size)
-    cache = backend.cache(CacheSpec([spec], block_size, np.dtype(dtype)), blocks)
+    cache = open_cache(backend, group_layers([spec]), dtype, blocks, block_size)
     widths = [count * spec.head_dim for count in (spec.heads, spec.kv_heads, spec.kv_heads)]
     program = backend.compile(
         lambda ops: ops.attention(*ops.split(ops.inputs(sum(widths)), widths), spec), None, cache
     )
-    table, parts, start = np.random.default_rng(0).permutation(blocks).astype(np.int32), [], 0
+    table, parts, start = (
+        np.tile(np.random.default_rng(0).permutation(blocks).astype(np.int32), (2, 1)),
+        [],
+        0,
+    )
     for rows in np.split(x, np.cumsum(sizes, dtype=int)):
         parts.append(program.run(feed(rows, Chunk([0] * len(rows), start), blocks=table)).hidden)
         start += len(rows)
@@ -372,7 +377,7 @@ def test_shapes_that_do_not_fit_are_refused(backend, forward):
 )
 def test_a_bad_index_is_refused(backend, name, column, value):
     spec = Attention(heads=1, kv_heads=1, head_dim=8, scale=1, layer=0)
-    cache = backend.cache(CacheSpec([spec], 16, np.dtype(np.float16)), SEQUENCES * BLOCKS_EACH)
+    cache = open_cache(backend, group_layers([spec]), "float16")
     table = matrix(backend, normal(301, 8))
     program = backend.compile(lambda ops: ops.attention(*[ops.embed(table)] * 3, spec), Head(table), cache)
     good = make_batch(Chunk([1, 2, 3]), adjustments=np.zeros(1, ADJUSTMENT))

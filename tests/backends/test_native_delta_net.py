@@ -5,8 +5,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 from tests.backends.native_harness import assert_same_bits, feed, normal, on_every_machine
-from tests.models.harness import Chunk
-from truestep.backends.protocol import CacheSpec, DeltaWeights, Recurrence
+from tests.models.harness import Chunk, open_cache
+from truestep.backends.cache import Recurrence, group_layers
+from truestep.backends.protocol import DeltaWeights
 
 LENGTH = 40
 
@@ -32,7 +33,7 @@ class Net:
             inputs = ops.split(ops.inputs(self.width), [channels, value_heads, value_heads])
             return ops.scale(ops.add(*(ops.delta_net(*inputs, weights, spec) for spec in specs)), 0.5)
 
-        self.cache = backend.cache(CacheSpec([], 16, np.dtype(np.float16), specs), 0, states=3)
+        self.cache = open_cache(backend, group_layers(specs))
         self.program = backend.compile(forward, None, self.cache)
 
     def run(self, *segments):
@@ -87,7 +88,7 @@ def test_states_are_kept_apart_and_can_be_copied(backend):
     x, y = normal(2, LENGTH, net.width)
     alone_x, alone_y = net.run((x, 0, 0)), net.run((y, 0, 0))
     first = net.run((x[:9], 0, 2), (np.full_like(x, np.nan), 0, 0))
-    net.cache.copy_state(2, 1)
+    net.cache.copy(1, 2, 1)
     second = net.run((x[9:], 9, 1), (y, 0, 0), (x[9:10], 9, 2))
     assert_same_bits(np.concatenate([first[:9], second]), np.concatenate([alone_x, alone_y, alone_x[9:10]]))
 

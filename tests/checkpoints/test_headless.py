@@ -1,16 +1,14 @@
 """A decoder as an embedder: loaded without its head, maybe from files that never had one."""
 
-import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModel
 
-from tests.models.harness import BLOCK_SIZE, VOCAB, Chunk, make_batch, random_ids
+from tests.models.harness import VOCAB, Chunk, make_batch, open_cache, random_ids
 from tests.support.models import save_tiny_llama
 from truestep.backends.eager.backend import EagerBackend
-from truestep.backends.protocol import CacheSpec
 from truestep.checkpoints.adapters import load_adapter
 from truestep.checkpoints.checkpoint import Checkpoint
 from truestep.checkpoints.weights import Weights
@@ -36,7 +34,7 @@ def test_hidden_states_equal_those_of_the_base_model_with_its_adapter(tmp_path, 
     assert decoder.head is None
     assert sum(steps) == bytes_to_load(checkpoint, head=False)
     backend.set_adapter(0, load_adapter(str(tmp_path / "lora"), weights.sites, 8).changes)
-    cache = backend.cache(CacheSpec(decoder.cache_layers, BLOCK_SIZE, np.dtype("float32")), 96)
+    cache = open_cache(backend, decoder.cache_groups)
     hidden = backend.compile(decoder.forward, None, cache).run(make_batch(Chunk(IDS, adapter=0))).hidden
     with torch.inference_mode():
         assert_allclose(hidden, reference(input_ids=torch.tensor([IDS])).last_hidden_state[0], atol=1e-4)

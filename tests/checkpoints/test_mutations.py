@@ -62,7 +62,7 @@ def survive(file, use):
 
 def serve(model):
     with Engine(model, **SETTINGS) as engine:
-        if engine._core.prompter.takes_images:
+        if engine._served.prompter.takes_images:
             image = {"type": "image", "image": random_image(20, 20)}
             engine.chat([{"role": "user", "content": [image]}], max_tokens=2, seed=0)
         else:
@@ -108,7 +108,7 @@ def test_an_adapter(tmp_path, family):
     with Engine(model, **SETTINGS) as engine:
 
         def use():
-            engine._core.load_adapter("a", str(folder), replace=True)
+            engine._served.load_adapter("a", str(folder), replace=True)
             engine.generate([0, 1, 2], max_tokens=2, seed=0, adapter="a")
 
         for name in ("adapter_config.json", "adapter_model.safetensors"):

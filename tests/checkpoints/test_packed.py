@@ -9,8 +9,8 @@ from tests.support.models import save_tiny_llama
 from truestep.checkpoints.checkpoint import Checkpoint
 from truestep.checkpoints.rounding import Rounding
 from truestep.config import EngineConfig
+from truestep.engine.loading import four_bit_copy
 from truestep.errors import CheckpointError, ConfigError
-from truestep.execution.draft import four_bit_copy
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 64, "version": "GEMM", "zero_point": True}

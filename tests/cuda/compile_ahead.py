@@ -12,6 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction
 
+from truestep.backends.cache import Attention, Recurrence
 from truestep.backends.cuda.kernels import (
     attention,
     experts,
@@ -22,7 +23,7 @@ from truestep.backends.cuda.kernels import (
     rowwise,
     sampling,
 )
-from truestep.backends.protocol import Attention, DeltaWeights, Recurrence
+from truestep.backends.protocol import DeltaWeights
 
 LLAMA = {"heads": 32, "kv_heads": 8, "head_dim": 128, "scale": 0.1, "layer": 0}
 

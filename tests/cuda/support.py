@@ -10,11 +10,11 @@ from numpy.testing import assert_allclose
 from safetensors.numpy import save_file
 
 from tests.cuda.stand_in import NeverWaits
-from tests.models.harness import BLOCK_SIZE, BLOCKS_EACH, SEQUENCES, VOCAB, make_batch
+from tests.models.harness import VOCAB, make_batch, open_cache
 from tests.support.models import randomise
+from truestep.backends.cache import group_layers
 from truestep.backends.cuda.backend import CudaBackend
 from truestep.backends.eager.backend import EagerBackend
-from truestep.backends.protocol import CacheSpec
 from truestep.config import EngineConfig
 
 ON_GPU = os.environ.get("TRITON_INTERPRET") != "1"
@@ -82,11 +82,10 @@ def matrix(backend, name, outputs, inputs, seed=0):
     )
 
 
-def make_cache(backend, layers=(), recurrences=(), dtype="float32"):
+def make_cache(backend, layers, dtype="float32"):
     """Full of NaN, as a used one may be."""
-    spec = CacheSpec(layers, BLOCK_SIZE, np.dtype(dtype), recurrences)
-    cache = backend.cache(spec, SEQUENCES * BLOCKS_EACH, SEQUENCES)
-    for store in [*cache.layers.values(), *cache._state_stores()]:
+    cache = open_cache(backend, group_layers(layers), dtype)
+    for store in (store for stores in cache._stores for store in stores):
         store.fill_(torch.nan)
     if ON_GPU:
         torch.cuda.synchronize()

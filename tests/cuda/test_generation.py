@@ -18,8 +18,8 @@ from truestep import Engine
 from truestep.backends.batch import READOUT, SAMPLE
 from truestep.backends.cuda.program import CudaProgram
 from truestep.backends.eager.backend import EagerBackend
+from truestep.engine.speculation.policy import DraftPlan, StepCosts
 from truestep.errors import TruestepError
-from truestep.scheduling.speculation.costs import Plan, StepCosts
 
 SMALL = {"threads": 1, "kv_cache_tokens": 1024, "max_num_batched_tokens": 8, "max_num_seqs": 4}
 PLAIN = {"device": "cpu", "backend": "eager", "kv_cache_dtype": "float32"}
@@ -72,7 +72,7 @@ def test_padded_graphs_with_two_in_flight_through_a_stop_an_abort_and_preemption
 
     def ask(length, priority=0, **options):
         requests = [replace(request(random_ids(length, length), **options), priority=priority)]
-        return partial(engine._core.submit, requests), plain._core.submit(requests).result()[0]
+        return partial(engine._served.submit, requests), plain._served.submit(requests).result()[0]
 
     stop = ask(3, max_tokens=3)[1].token_ids[2]
     stopping, stopped = ask(3, max_tokens=9, stop_token_ids=[stop])
@@ -101,10 +101,10 @@ def test_padded_graphs_with_two_in_flight_through_a_stop_an_abort_and_preemption
 def test_a_draft_models_guesses_are_checked_in_a_graph(start, plain, llama, launched, monkeypatch):
     # Whatever the clock says.
     monkeypatch.setattr(
-        StepCosts, "plan", lambda _, each, *rest: Plan([*map(len, each)], 1e3 * (1 + len(each[0])))
+        StepCosts, "plan", lambda _, each, *rest: DraftPlan([*map(len, each)], 1e3 * (1 + len(each[0])))
     )
     monkeypatch.setattr(StepCosts, "observe", lambda *_: None)
-    monkeypatch.setattr("truestep.scheduling.speculation.model.PAYBACK", 0)
+    monkeypatch.setattr("truestep.engine.speculation.draft_model.PAYBACK", 0)
     prompt, options = random_ids(3), SAMPLED | {"max_tokens": 7}
     engine = start(speculate=str(llama), num_speculative_tokens=2, cudagraph_capture_sizes=[4])
     launched.clear()

@@ -15,9 +15,10 @@ from tests.cuda.support import (
     matrix,
     normal,
 )
-from tests.models.harness import BLOCK_SIZE, Chunk, make_batch
+from tests.models.harness import BLOCK_SIZE, Chunk, make_batch, open_cache
+from truestep.backends.cache import Attention, Recurrence, group_layers
 from truestep.backends.eager.ops import ACTIVATIONS
-from truestep.backends.protocol import Attention, CacheSpec, DeltaWeights, Experts, LowRank, Recurrence, Rope
+from truestep.backends.protocol import DeltaWeights, Experts, LowRank, Rope
 from truestep.backends.quantized import Quantized
 from truestep.errors import ConfigError
 
@@ -80,8 +81,8 @@ def attention_program(spec, pairs=0, cache_type="float32"):
         return backend.compile(forward, None, cache)
 
     def batch(*runs):
-        """Each run is (sequence, position, rows), and maybe where it starts to write."""
-        chunks = [Chunk([0] * n, position, seq, write_from=sum(rest)) for seq, position, n, *rest in runs]
+        """Each run is (sequence, position, rows)."""
+        chunks = [Chunk([0] * n, position, seq) for seq, position, n in runs]
         return given(normal(sum(run[2] for run in runs), sum(widths), seed=runs[0][1]), *chunks)
 
     return build, batch
@@ -101,8 +102,8 @@ ATTENTION = Attention(heads=6, kv_heads=2, head_dim=10, scale=0.3, layer=0)
 )
 def test_a_ragged_batch_of_prompts_and_decodes(changes, pairs, settings):
     build, batch = attention_program(replace(ATTENTION, **changes), pairs)
-    # The last step computes rows again, from other inputs, without writing them.
-    steps = [batch((0, 0, 67), (1, 0, 5)), batch((1, 5, 34), (0, 67, 1), (2, 0, 1)), batch((0, 65, 6, 68))]
+    # The last step writes over earlier rows, as after a rejected draft.
+    steps = [batch((0, 0, 67), (1, 0, 5)), batch((1, 5, 34), (0, 67, 1), (2, 0, 1)), batch((0, 65, 6))]
     assert_matches_eager(build, steps, **settings)
 
 
@@ -123,12 +124,12 @@ def test_a_block_beyond_two_billion_elements():
     blocks = 2**31 // (BLOCK_SIZE * 2 * 128) + 2  # 4 GB, of which a CPU commits only what is written
 
     def build(backend):
-        cache = backend.cache(CacheSpec([spec], BLOCK_SIZE, np.dtype(np.float16)), blocks)
+        cache = open_cache(backend, group_layers([spec]), "float16", blocks)
         return backend.compile(
             lambda ops: ops.attention(*ops.split(ops.inputs(384), [128] * 3), spec), None, cache
         )
 
-    assert_matches_eager(build, [rows(3, 384, blocks=np.array([blocks - 1], np.int32))])
+    assert_matches_eager(build, [rows(3, 384, blocks=np.array([[blocks - 1]], np.int32))])
 
 
 def test_sdpa_refuses_a_soft_cap():
@@ -245,7 +246,7 @@ def test_a_delta_net_carries_its_state_through_steps_graphs_and_copies():
         weights = DeltaWeights(convolution=convolution, log_rate=rate, step_bias=bias)
         table, cache = (
             matrix(backend, "table", 30, spec.channels + 4),
-            make_cache(backend, recurrences=[spec]),
+            make_cache(backend, [spec]),
         )
 
         def forward(ops):
@@ -254,7 +255,7 @@ def test_a_delta_net_carries_its_state_through_steps_graphs_and_copies():
 
         program = backend.compile(forward, None, cache)
         program.run(step((Chunk(range(18)), 1)))
-        cache.copy_state(1, 0)
+        cache.copy(1, 1, 0)
         return program
 
     def step(*runs):

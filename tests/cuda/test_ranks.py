@@ -57,4 +57,4 @@ def test_two_ranks_with_graphs_and_overlap_match_one(llama, tmp_path):
             (got,), (wanted,) = ours.choices, theirs.choices
             assert got.token_ids == wanted.token_ids
             assert got.scores.token_logprobs == pytest.approx(wanted.scores.token_logprobs, abs=1e-3)
-        assert engine._core.registry.get_sample_value("truestep:steps_total", {"mode": "graph"})
+        assert engine._served.registry.get_sample_value("truestep:steps_total", {"mode": "graph"})

@@ -12,8 +12,7 @@ from truestep import Engine
 from truestep.backends.cuda.backend import CudaBackend
 from truestep.backends.cuda.device import Gpu
 from truestep.backends.cuda.program import CudaProgram
-from truestep.backends.selection import with_types
-from truestep.checkpoints.checkpoint import Checkpoint
+from truestep.checkpoints.checkpoint import Checkpoint, with_types
 from truestep.config import EngineConfig
 from truestep.errors import ConfigError
 from truestep.version import source_hash
@@ -98,7 +97,7 @@ def test_a_trial_step_sizes_the_cache(memory, llama, updates, share):
             Engine(llama, **settings)
         return
     with Engine(llama, **settings) as engine:
-        assert engine._core._runner.cache_bytes == pytest.approx(GIB / 1000, rel=0.01)
+        assert engine._served.loader.cache_bytes == pytest.approx(GIB / 1000, rel=0.01)
 
 
 def test_weights_that_do_not_fit_are_named(monkeypatch):

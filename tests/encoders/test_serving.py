@@ -66,7 +66,7 @@ def test_a_server_with_workers_has_no_tower_and_gives_the_same_bits(
     vlm: Path, lora: Path, local: Served, worker: Worker
 ) -> None:
     with serving(vlm, encoder_url=[worker.url], lora_modules={"tuned": str(lora)}) as server:
-        assert server.engine._runner.model.vision is None
+        assert server.engine.loader.model.vision is None
         for model in (NAME, "tuned", NAME, "tuned"):
             assert answer(server, 0, model) == answer(local, 0, model)
         assert answer(server, 0) != answer(server, 0, "tuned")

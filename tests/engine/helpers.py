@@ -23,25 +23,27 @@ def request(prompt_ids, adapter=None, resumed=None, **sampling) -> Request:
 
 
 def submit(engine: Engine, *arguments, **options):
-    return engine._core.submit([request(*arguments, **options)])
+    return engine._served.submit([request(*arguments, **options)])
 
 
 def metric(engine: Engine, name: str, **labels: str) -> float:
-    engine._core._loop.between_steps(lambda: None)  # a call's reader can wake before its step has ended
-    return engine._core.registry.get_sample_value(f"truestep:{name}", labels) or 0
+    engine._served.core.between_steps(
+        lambda: None
+    ).result()  # a call's reader can wake before its step has ended
+    return engine._served.registry.get_sample_value(f"truestep:{name}", labels) or 0
 
 
 def assert_idle(engine: Engine) -> None:
     assert metric(engine, "kv_cache_blocks", state="used") == 0
     assert metric(engine, "num_requests_running") == metric(engine, "num_requests_waiting") == 0
-    engine._core._loop.scheduler.pool.check_integrity([])
+    engine._served.core.scheduler.pool.check_integrity([])
 
 
 @contextmanager
 def paused(engine: Engine) -> Iterator[None]:
     """Calls submitted inside arrive together."""
     stopped, resume = threading.Event(), threading.Event()
-    engine._core._loop._inbox.put(lambda: (stopped.set(), resume.wait()))
+    engine._served.core.post(lambda: (stopped.set(), resume.wait()))
     stopped.wait()
     try:
         yield

@@ -121,11 +121,11 @@ def test_a_dropped_engine_is_freed_after_its_streams(tiny_model):
     stream = truestep.Engine(tiny_model, threads=1, kv_cache_tokens=64).stream([5], PARAMS)
     gc.collect()
     assert len(list(stream)) == 6
-    core, streams = stream._core, [stream]
+    core, streams = stream._served, [stream]
     del stream
-    core._loop._inbox.put(streams.clear)  # the last reference goes on the engine's own thread
+    core.core.post(streams.clear)  # the last reference goes on the engine's own thread
     deadline = time.monotonic() + 10
-    while hasattr(core._runner, "cache"):
+    while hasattr(core.loader, "model"):
         assert time.monotonic() < deadline
         time.sleep(0.01)
 

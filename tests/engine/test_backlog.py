@@ -18,7 +18,7 @@ OPTIONS = {"max_tokens": 60, "n": 3, "presence_penalty": 0.5}
 @pytest.fixture
 def stalled(start, monkeypatch):
     """An engine, and a call on it that has paused."""
-    monkeypatch.setattr("truestep.engine.call.BACKLOG", 16)
+    monkeypatch.setattr("truestep.core.output.BACKLOG", 16)
     engine = start(enable_updates=True, speculate="off")
     call = submit(engine, ids(9), **OPTIONS)
     call._streaming = True
@@ -49,15 +49,15 @@ def test_a_paused_call_can_be_aborted(stalled):
 
 def test_a_paused_call_holds_up_no_update_and_keeps_no_weights(stalled, tiny_model):
     engine, call = stalled
-    old = weakref.ref(engine._core._runner.model)
+    old = weakref.ref(engine._served.loader.model)
     assert engine.update_weights(tiny_model, "next") == "next"
     eventually(lambda: gc.collect() >= 0 and old() is None)
     assert list(map(len, tokens_of(call))) == [60] * 3
 
 
 def test_a_paused_call_leaves_the_room_for_images_to_others(start, monkeypatch, tmp_path):
-    monkeypatch.setattr("truestep.engine.call.BACKLOG", 16)
-    core = start(save_family(tmp_path, "qwen3_5"), encoder_cache_size="6KiB")._core  # for one image
+    monkeypatch.setattr("truestep.core.output.BACKLOG", 16)
+    core = start(save_family(tmp_path, "qwen3_5"), encoder_cache_size="6KiB")._served  # for one image
 
     def ask(seed):
         prompt = core.prompter.plain("<|image_pad|>", [random_image(32, 32, seed)])

@@ -82,7 +82,7 @@ def test_500_aborts_return_every_block(start):
         calls = [submit(engine, ids(rng.randint(1, 70), rng.randrange(30)), n=2) for _ in range(10)]
         rng.shuffle(calls)
         for call in calls:
-            engine._core._loop.between_steps(lambda: None)
+            engine._served.core.between_steps(lambda: None).result()
             call.abort()
         for call in calls:
             with contextlib.suppress(EngineStoppedError):
@@ -116,7 +116,7 @@ def test_the_first_bad_op_and_layer_are_named(start, tiny_model, tmp_path):
 
 
 def test_a_dead_engine_fails_its_calls(engine, monkeypatch):
-    monkeypatch.setattr(engine._core._runner.model.program, "run", lambda batch: 1 / 0)
+    monkeypatch.setattr(engine._served.core.runner.program, "run", lambda batch: 1 / 0)
     with paused(engine):
         whole, streamed, awaited = (submit(engine, [1]) for _ in range(3))
     for use in (
@@ -124,11 +124,11 @@ def test_a_dead_engine_fails_its_calls(engine, monkeypatch):
         lambda: list(streamed),
         lambda: asyncio.run(awaited.completions()),
         lambda: engine.generate([1]),
-        engine._core.reset_prefix_cache,
+        engine._served.reset_prefix_cache,
     ):
         with pytest.raises(EngineStoppedError, match="died: ZeroDivisionError"):
             use()
-    assert not engine._core.alive
+    assert not engine._served.alive
 
 
 def test_closing_fails_calls_and_leaves_no_threads_or_memory(start, tiny_model):
@@ -137,7 +137,7 @@ def test_closing_fails_calls_and_leaves_no_threads_or_memory(start, tiny_model):
 
     start().generate("Starts the tokenizer's own threads", max_tokens=1)
     before, engine = threads(), start(threads=3, enable_updates=True)
-    core = engine._core
+    core = engine._served
     memory = [weakref.ref(core._runner.cache), weakref.ref(core._runner.model.decoder.head.weight)]
     call = submit(engine, [1], n=128)
     next(iter(call))

@@ -55,7 +55,7 @@ def test_what_an_upgrade_changes(text, vision, monkeypatch, upgraded, changes):
 
     before, installed = names(), metadata.version
     if upgraded == "arithmetic":
-        monkeypatch.setattr("truestep.engine.fingerprints.ARITHMETIC_VERSION", "99-0")
+        monkeypatch.setattr("truestep.version.ARITHMETIC_VERSION", "99-0")
     monkeypatch.setattr(metadata, "version", lambda name: "99.0" if name == upgraded else installed(name))
     assert [old != new for old, new in zip(before, names(), strict=True)] == changes
 

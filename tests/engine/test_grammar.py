@@ -33,7 +33,7 @@ def test_a_grammar_that_fails_ends_only_its_call(engine):
             return np.full(VOCAB // 32, 1, np.uint32) if len(output_ids) < 3 else None
 
     beside = submit(engine, ids(5), max_tokens=20)
-    failing = engine._core.submit(
+    failing = engine._served.submit(
         [replace(request(ids(4), max_tokens=9, ignore_eos=False, seed=1), grammar=Failing)]
     )
     with pytest.raises(InvalidRequestError, match="cannot go on after 3 tokens"):

@@ -34,7 +34,7 @@ def expected(folder, images, response=RESPONSE, adapter=None, **options):
 
 
 def count(engine, name, **labels):
-    return engine._core.registry.get_sample_value(f"truestep:{name}", labels) or 0
+    return engine._served.registry.get_sample_value(f"truestep:{name}", labels) or 0
 
 
 def encoded(engine):
@@ -139,7 +139,7 @@ def test_aborts_while_encoding_return_everything(folders):
         for seed in range(40):
             engine.stream_chat(ask(random_image(64, 64, seed % 7)), n=2).close()
         assert asyncio.run(engine.achat(ask(random_image(64, 64, 3)), max_tokens=2)).token_ids
-        engine._core.reset_prefix_cache()
+        engine._served.reset_prefix_cache()
         assert count(engine, "encoder_cache_bytes") == count(engine, "kv_cache_blocks", state="used") == 0
 
 

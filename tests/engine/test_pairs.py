@@ -38,13 +38,13 @@ def make_request(engine, mix):
         structured_outputs={"regex": "(a[bc]){17}[0-9]"} if "grammar" in mix else None,
         ignore_eos="grammar" not in mix,
     )
-    prompt = engine._core.prompter.chat([{"role": "user", "content": content}])
+    prompt = engine._served.prompter.chat([{"role": "user", "content": content}])
     return Request.from_prompt(prompt, sampling=sampling, adapter="lora" if "adapter" in mix else None)
 
 
 def preempt_now_and_then(engine):
     """Whether the small cache runs out depends on when each image is ready."""
-    scheduler, turns = engine._core._loop.scheduler, cycle(range(11))
+    scheduler, turns = engine._served.core.scheduler, cycle(range(11))
     grow = scheduler._grow
 
     def preempt_and_grow():
@@ -57,7 +57,7 @@ def preempt_now_and_then(engine):
 
 def together(engine, requests):
     with paused(engine):
-        calls = [engine._core.submit([request]) for request in requests]
+        calls = [engine._served.submit([request]) for request in requests]
     return [call.result()[0] for call in calls]
 
 

@@ -42,9 +42,9 @@ def answers(completions):
 )
 def test_batches_chunks_hits_and_preemption_change_nothing(start, settings):
     solo, engine = start(enable_prefix_caching=False), start(**settings)
-    expected = [answers(solo._core.submit([one]).result())[0] for one in REQUESTS]
+    expected = [answers(solo._served.submit([one]).result())[0] for one in REQUESTS]
     for _ in ("cold", "cached"):
-        assert answers(engine._core.submit(REQUESTS).result()) == expected
+        assert answers(engine._served.submit(REQUESTS).result()) == expected
     assert (metric(engine, "num_preemptions_total") > 0) == ("kv_cache_tokens" in settings)
     assert (metric(engine, "prefix_cache_hits_total") > 0) == settings.get("enable_prefix_caching", True)
     assert_idle(engine)
@@ -85,7 +85,7 @@ def test_a_salt_keeps_caches_apart(engine):
 
 def test_the_eager_back_end_agrees(start):
     native, eager = (
-        start(backend=name, kv_cache_dtype="float32", max_num_batched_tokens=40)._core.submit(REQUESTS[1:3])
+        start(backend=name, kv_cache_dtype="float32", max_num_batched_tokens=40)._served.submit(REQUESTS[1:3])
         for name in ("native", "eager")
     )
     for ours, theirs in zip(native.result(), eager.result(), strict=True):

@@ -126,7 +126,7 @@ def test_special_tokens_are_spelled_on_request(engine):
 
 
 def test_streamed_bytes_join_to_the_plain_reply(engine):
-    tokenizer = engine._core.tokenizer
+    tokenizer = engine._served.tokenizer
     bias = dict.fromkeys(tokenizer.encode("🦩龘"), 100)
     for seed in range(12):
         options = {"max_tokens": seed + 1, "seed": seed, "logit_bias": bias, "temperature": 3}

@@ -66,7 +66,7 @@ def test_a_single_token_has_no_scores(engine):
 
 def test_texts_are_tokenised_apart_from_the_prompt(engine):
     (scores,) = engine.score("Hel", ["lo there"])
-    assert scores.token_ids.tolist() == engine._core.tokenizer.encode("lo there")
+    assert scores.token_ids.tolist() == engine._served.tokenizer.encode("lo there")
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from safetensors.torch import load_file
+from truestep.execution.packing import pack
+from truestep.execution.sizing import room_after_weights
+from truestep.scheduling.block_pool import Block
+from truestep.scheduling.sequence import Sequence
 
 from tests.engine.helpers import VOCAB, assert_idle, edited_copy, ids, metric, request, submit
 from tests.support.families import save_family
@@ -16,13 +20,9 @@ from tests.support.vision import random_image, save_tiny_vlm
 from truestep import CheckpointError, ConfigError, SamplingParams, hardware
 from truestep.backends.native.backend import NativeBackend
 from truestep.config import EngineConfig
-from truestep.execution.packing import pack
-from truestep.execution.sizing import room_after_weights
+from truestep.engine.speculation.draft_model import SelfDrafter
+from truestep.engine.speculation.policy import DraftPlan, StepCosts
 from truestep.request import Scoring
-from truestep.scheduling.block_pool import Block
-from truestep.scheduling.sequence import Sequence
-from truestep.scheduling.speculation.costs import Plan, StepCosts
-from truestep.scheduling.speculation.self_draft import SelfDrafter
 
 FEW = dict.fromkeys(range(500, 504), 9.0)  # a bias under which replies repeat, and any two models often agree
 
@@ -33,11 +33,11 @@ def always_worth_it(monkeypatch):
 
     def plan(self, chances, rows, spent=0.0):
         lengths = list(map(len, chances))
-        return Plan(lengths, 1e3 * (1 + sum(lengths)))
+        return DraftPlan(lengths, 1e3 * (1 + sum(lengths)))
 
     monkeypatch.setattr(StepCosts, "plan", plan)
     monkeypatch.setattr(StepCosts, "observe", lambda *_: None)
-    monkeypatch.setattr("truestep.scheduling.speculation.model.PAYBACK", 0)
+    monkeypatch.setattr("truestep.engine.speculation.draft_model.PAYBACK", 0)
     monkeypatch.setattr(SelfDrafter, "_pays", lambda *_: True)
     monkeypatch.setattr(SelfDrafter, "_worth_another", lambda self, states, *_: states)
 
@@ -58,12 +58,12 @@ def steps(engine):
 
 
 def answers(engine, requests):
-    return [(done.choices, done.prompt_scores) for done in engine._core.submit(requests).result()]
+    return [(done.choices, done.prompt_scores) for done in engine._served.submit(requests).result()]
 
 
 def assert_all_returned(engine):
     assert_idle(engine)
-    if pool := getattr(engine._core._loop.stepper.speculator.drafter, "pool", None):
+    if pool := getattr(engine._served.core.speculation.drafter, "pool", None):
         pool.check_integrity([])
 
 
@@ -147,15 +147,15 @@ def test_the_default_stays_off_for_a_hybrid_and_where_steps_overlap(start, tmp_p
     hybrid.generate([5, 6], max_tokens=20, logit_bias={7: 100})
     assert steps(hybrid) == 20
     monkeypatch.setattr(NativeBackend, "overlaps", True)
-    assert start()._core._loop.stepper._overlaps
-    assert not start(speculate="ngram")._core._loop.stepper._overlaps
+    assert start()._served.core.overlaps
+    assert not start(speculate="ngram")._served.core.overlaps
 
 
 def test_scoring_pays_nothing_for_drafts(engine):
     engine.score(ids(40), [ids(9, 1), ids(9, 2)])
     engine.generate(ids(40), max_tokens=1)
     assert metric(engine, "stage_seconds_count", stage="draft") == 0
-    assert engine._core._loop.stepper.speculator.drafter.replies.nbytes == 0
+    assert engine._served.core.speculation.drafter.replies.nbytes == 0
 
 
 @pytest.mark.parametrize("caching", [True, False])
@@ -169,7 +169,7 @@ def test_replies_are_shared_as_cached_prompts_are(start, caching):
 
     assert [steps_for(salt) for salt in ("a", "b", None)] == [40] * 3
     assert steps_for("a") < 10 if caching else steps_for("a") == 40
-    engine._core.reset_prefix_cache()
+    engine._served.reset_prefix_cache()
     assert steps_for("a") == 40
 
 
@@ -197,7 +197,7 @@ def test_the_copy_is_closer_to_the_model_for_reading_its_cache(start, tiny_model
     name = "model.layers.0.self_attn.o_proj.weight"
     columns = load_file(tiny_model / "model.safetensors")[name][:, ::2]
     uneven = edited_copy(tiny_model, tmp_path / "uneven", name, np.s_[:, ::2], 4 * columns)
-    model = start(uneven, speculate="self")._core._runner.model
+    model = start(uneven, speculate="self")._served.loader.model
     seq = Sequence(
         prompt_ids=ids(64), sampling=SamplingParams(max_tokens=0), seed=0, scoring=Scoring(start=1)
     )
@@ -214,7 +214,10 @@ def test_the_copy_is_closer_to_the_model_for_reading_its_cache(start, tiny_model
 
 def test_the_copy_needs_no_cache_but_room_for_updates(start, tiny_model):
     sized = {"kv_cache_tokens": None, "max_cache_size": "1MiB"}
-    assert start(speculate="self", **sized)._core._runner.blocks == start(**sized)._core._runner.blocks
+    assert (
+        start(speculate="self", **sized)._served.loader.capacities[0]
+        == start(**sized)._served.loader.capacities[0]
+    )
     updated = {"model": str(tiny_model), "enable_updates": True, "max_memory_utilization": 1}
     assert room_after_weights(EngineConfig(speculate="self", **updated), 1000, 100, 30) == 740
     assert room_after_weights(EngineConfig(speculate="small", **updated), 1000, 100, 30) == 770
@@ -244,7 +247,7 @@ def test_a_draft_that_gives_nan_only_stops_drafting(start, tiny_model, tmp_path)
 def test_nan_from_a_wrong_guess_does_not_fail_the_request(start, tiny_model, tmp_path, monkeypatch):
     broken = edited_copy(tiny_model, tmp_path / "nan", "model.embed_tokens.weight", 77, float("nan"))
     engine, requests = start(broken, speculate="ngram"), [request(ids(20), max_tokens=8)]
-    drafter = engine._core._loop.stepper.speculator.drafter
+    drafter = engine._served.core.speculation.drafter
     monkeypatch.setattr(drafter, "propose", lambda rooms, _: [[77] * room for room in rooms.values()])
     assert answers(engine, requests) == answers(start(broken, speculate="off"), requests)
     assert steps(engine) == 9
@@ -261,7 +264,7 @@ def test_an_abort_returns_the_drafts_blocks(start, tiny_model):
 def test_the_draft_is_counted_in_memory(start, tiny_model, monkeypatch):
     sized = {"kv_cache_tokens": None, "max_cache_size": "1MiB", "enable_prefix_caching": False}
     plain, engine = start(**sized), start(speculate=str(tiny_model), **sized)
-    assert engine._core._runner.blocks == plain._core._runner.blocks // 2
+    assert engine._served.loader.capacities[0] == plain._served.loader.capacities[0] // 2
     monkeypatch.setattr(hardware, "available_memory", lambda: 30 << 20)
     with pytest.raises(ConfigError, match="and the draft model"):
         start(speculate=str(tiny_model))

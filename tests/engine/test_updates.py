@@ -64,7 +64,7 @@ def test_a_running_call_keeps_its_adapter_when_the_name_is_reloaded(start, adapt
     engine.unload_adapter("x")
     assert running.result() == answer(start(adapter_path=adapters["a"]), 400).result()
     assert_idle(engine)
-    assert not engine._core._loop.adapters._taken
+    assert not engine._served.core.adapters.taken
 
 
 def test_adapter_mistakes_leave_the_engine_serving(start, adapters, tmp_path, monkeypatch):
@@ -166,7 +166,7 @@ def test_an_update_keeps_the_stop_tokens(start, tiny_model, other_model, tmp_pat
 def test_old_weights_are_freed_at_once(start, other_model):
     engine = start(enable_updates=True)
     answer(engine).result()
-    old = weakref.ref(engine._core._runner.model.decoder.head.weight)
+    old = weakref.ref(engine._served.loader.model.decoder.head.weight)
     gc.disable()
     try:
         engine.update_weights(other_model)

@@ -1,10 +1,10 @@
 from types import SimpleNamespace
 
 import pytest
+from truestep.execution import sizing
 
 from truestep import ConfigError, Engine, hardware
 from truestep.config import EngineConfig, parse_size
-from truestep.execution import sizing
 
 
 def config(**settings):
@@ -53,15 +53,19 @@ def test_an_engine_fits_a_small_container(tiny_model, monkeypatch):
     monkeypatch.setattr(hardware, "available_memory", lambda: 2**29)
     monkeypatch.setattr(hardware, "usable_cpus", lambda: 1)
     with Engine(tiny_model) as engine:
-        assert "1 thread)" in engine._core.description
-        assert 2**27 < engine._core._runner.cache_bytes < 0.8 * 2**29 - 2**27
+        assert "1 thread)" in engine._served.description
+        assert 2**27 < engine._served.loader.cache_bytes < 0.8 * 2**29 - 2**27
 
 
 def test_engines_in_one_process_share_the_memory(tiny_model, monkeypatch):
     monkeypatch.setattr(hardware, "available_memory", lambda: 2**29)
     with Engine(tiny_model, threads=1) as first, Engine(tiny_model, threads=1) as second:
-        assert second._core._runner.blocks * 16 == second._core.max_model_len == first._core.max_model_len
-        assert first._core._runner.blocks > second._core._runner.blocks
+        assert (
+            second._served.loader.capacities[0] * 16
+            == second._served.max_model_len
+            == first._served.max_model_len
+        )
+        assert first._served.loader.capacities[0] > second._served.loader.capacities[0]
     for explicit in ({"kv_cache_tokens": 16}, {"max_cache_size": 900}):
         assert sizing.room_beside_others(config(**explicit), 1000, 950, 100) == 1000
     assert [sizing.room_beside_others(config(), room, 950, 100) for room in (2000, 70)] == [1050, 70]

@@ -7,20 +7,26 @@ import sys
 import time
 from pathlib import Path
 
-from truestep.scheduling.scheduler import Scheduler
+from truestep.core.engine import EngineCore
+from truestep.core.scheduler import Scheduler
 from truestep.tools.cli.main import main
 
-hold, share = Path(sys.argv.pop(1)), Scheduler._share
+hold, share = Path(sys.argv.pop(1)), Scheduler._share_tokens
+step = EngineCore.step
 
 
-def share_until_held(scheduler, paced_tokens):
-    shares = share(scheduler, paced_tokens)
+def share_until_held(scheduler):
+    shares = share(scheduler)
     if hold.exists():
         shares = {seq: rows for seq, rows in shares.items() if len(seq.output_ids) < 5 + 7 * seq.arrival % 25}
-    if not shares:
-        time.sleep(0.01)
     return shares
 
 
-Scheduler._share = share_until_held
+def step_or_poll(core):
+    if not step(core):
+        time.sleep(0.01)
+    return True
+
+
+Scheduler._share_tokens, EngineCore.step = share_until_held, step_or_poll
 sys.exit(main())

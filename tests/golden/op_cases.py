@@ -6,19 +6,10 @@ import numpy as np
 from ml_dtypes import bfloat16
 
 from tests.golden.inputs import floats, integers, words
-from tests.models.harness import BLOCK_SIZE, BLOCKS_EACH, SEQUENCES, Chunk, make_batch
+from tests.models.harness import Chunk, make_batch, open_cache
 from truestep.backends.batch import ADJUSTMENT, NO_ADAPTER, READOUT, SAMPLE
-from truestep.backends.protocol import (
-    Activation,
-    Attention,
-    CacheSpec,
-    DeltaWeights,
-    Experts,
-    Head,
-    LowRank,
-    Recurrence,
-    Rope,
-)
+from truestep.backends.cache import Attention, Recurrence, group_layers
+from truestep.backends.protocol import Activation, DeltaWeights, Experts, Head, LowRank, Rope
 
 WEIGHT_TYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": bfloat16}
 
@@ -166,9 +157,7 @@ def attention(backend):
         inputs = [floats(part, 800, heads * spec.head_dim) for part, heads in counts.items()]
         cache = None
         if spec.layer is not None:
-            cache = backend.cache(
-                CacheSpec([spec], BLOCK_SIZE, np.dtype(cache_type)), SEQUENCES * BLOCKS_EACH
-            )
+            cache = open_cache(backend, group_layers([spec]), cache_type)
 
         def attend(ops, q, k, v, spec=spec):
             return ops.attention(q, k, v, spec)
@@ -185,7 +174,7 @@ def delta_net(backend):
         log_rate=backend.vector(floats("rate", 4) - np.float32(2)),
         step_bias=backend.vector(floats("step", 4)),
     )
-    cache = backend.cache(CacheSpec([], BLOCK_SIZE, np.dtype(np.float16), [spec]), 0, states=1)
+    cache = open_cache(backend, group_layers([spec]))
     inputs = (
         floats("qkv", 80, spec.channels),
         floats("a", 80, 4, deviation=9),

@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from truestep.backends.batch import NO_ADAPTER, READOUT, ROPE_AXES, SEGMENT, Batch
-from truestep.backends.protocol import Backend, CacheSpec
+from truestep.backends.batch import NO_ADAPTER, READOUT, SEGMENT, Batch
+from truestep.backends.cache import CacheSpec, State
+from truestep.backends.protocol import Backend
 from truestep.checkpoints.checkpoint import Checkpoint
 from truestep.checkpoints.rounding import Rounding
 from truestep.checkpoints.weights import Weights
+from truestep.images import ROPE_AXES
 from truestep.models import load_parts
 from truestep.scores import Floats
 
@@ -34,7 +36,15 @@ class Chunk:
     position: int = 0
     sequence: int = 0
     adapter: int = NO_ADAPTER
-    write_from: int = 0
+
+
+def shuffled_blocks(group: int) -> np.ndarray:
+    return np.random.default_rng(group).permutation(SEQUENCES * BLOCKS_EACH).astype(np.int32)
+
+
+def open_cache(backend, groups, dtype="float32", blocks=SEQUENCES * BLOCKS_EACH, block_size=BLOCK_SIZE):
+    capacities = [SEQUENCES if isinstance(group, State) else blocks for group in groups]
+    return backend.cache(CacheSpec(groups, block_size, np.dtype(dtype)), capacities)
 
 
 def make_batch(*chunks: Chunk, **fields: Any) -> Batch:
@@ -43,7 +53,7 @@ def make_batch(*chunks: Chunk, **fields: Any) -> Batch:
     starts = np.cumsum([0, *counts])
     positions = np.concatenate([chunk.position + np.arange(len(chunk.ids)) for chunk in chunks])
     segments = [
-        (start, len(chunk.ids), chunk.position, chunk.write_from, chunk.sequence * BLOCKS_EACH)
+        (start, len(chunk.ids), chunk.position, chunk.sequence * BLOCKS_EACH)
         for start, chunk in zip(starts, chunks, strict=False)
     ]
     readout_rows = np.array(fields.pop("readout_rows", range(starts[-1])), np.int32)
@@ -54,7 +64,7 @@ def make_batch(*chunks: Chunk, **fields: Any) -> Batch:
         "rope_positions": positions[:, None].repeat(ROPE_AXES, axis=1).astype(np.int32),
         "adapter_slots": np.repeat([chunk.adapter for chunk in chunks], counts).astype(np.int32),
         "segments": np.array(segments, SEGMENT),
-        "blocks": np.random.default_rng(0).permutation(SEQUENCES * BLOCKS_EACH).astype(np.int32),
+        "blocks": np.stack([shuffled_blocks(group) for group in range(3)]),
         "state_slots": np.array([chunk.sequence for chunk in chunks], np.int32),
         "readout_rows": readout_rows,
         "readouts": readouts,
@@ -76,10 +86,7 @@ class LoadedModel:
         model = load_parts(checkpoint.config, weights)
         self.decoder, self.tower = model.decoder, model.tower
         self.sites = weights.sites
-        spec = CacheSpec(
-            self.decoder.cache_layers, BLOCK_SIZE, np.dtype(cache_type), self.decoder.recurrences
-        )
-        self.cache = backend.cache(spec, SEQUENCES * BLOCKS_EACH, SEQUENCES)
+        self.cache = open_cache(backend, self.decoder.cache_groups, cache_type)
         self.program = backend.compile(self.decoder.forward, self.decoder.head, self.cache)
 
     def logprobs(self, *chunks: Chunk, **fields: Any) -> Floats:

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from tests.models.harness import BLOCK_SIZE, BLOCKS_EACH, SEQUENCES, Chunk, make_batch
-from truestep.backends.protocol import Attention, CacheSpec
+from tests.models.harness import Chunk, make_batch, open_cache
+from truestep.backends.cache import Attention, group_layers
 
 X = np.random.default_rng(0).normal(size=(200, 80)).astype(np.float32)  # q, k and v, side by side
 
@@ -19,8 +19,7 @@ def expected(x, visible):
 
 def compile_attention(backend, layer, window=None):
     spec = Attention(heads=4, kv_heads=2, head_dim=10, scale=0.3, layer=layer, window=window)
-    cache_spec = CacheSpec([spec], BLOCK_SIZE, np.dtype(np.float32))
-    cache = None if layer is None else backend.cache(cache_spec, SEQUENCES * BLOCKS_EACH)
+    cache = None if layer is None else open_cache(backend, group_layers([spec]))
     program = backend.compile(
         lambda ops: ops.attention(*ops.split(ops.inputs(80), [40, 20, 20]), spec), None, cache
     )

@@ -94,7 +94,7 @@ def test_batches_chunks_hits_and_preemption_change_no_bit(family):
     ]
 
     def answers(engine, requests):
-        return [(done.choices, done.prompt_scores) for done in engine._core.submit(requests).result()]
+        return [(done.choices, done.prompt_scores) for done in engine._served.submit(requests).result()]
 
     settings = {"threads": 1, "kv_cache_dtype": "float32"}
     with Engine(family.folder, **settings, kv_cache_tokens=512, enable_prefix_caching=False) as solo:

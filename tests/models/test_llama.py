@@ -91,18 +91,11 @@ def test_given_embeddings_replace_tokens(backend, small_model):
     assert_close(got, reference_logprobs(small_model, [5, 6, 7, 8]))
 
 
-def test_positions_before_write_from_are_left_as_cached(backend, small_model):
-    model = LoadedModel(backend, small_model)
-    model.logprobs(Chunk(IDS[:32]))
-    got = model.logprobs(Chunk([0, *IDS[32:40]], position=31, write_from=32))
-    assert_close(got[1:], reference_logprobs(small_model, IDS[:40])[32:])
-
-
 def test_a_copied_block_continues_its_sequence(backend, small_model):
     model = LoadedModel(backend, small_model)
     model.logprobs(Chunk(IDS[:10]))
     batch = make_batch(Chunk(IDS[10:20], position=10, sequence=1))
-    model.cache.copy_block(int(batch.blocks[0]), int(batch.blocks[batch.segments["table"][0]]))
+    model.cache.copy(0, int(batch.blocks[0, 0]), int(batch.blocks[0, batch.segments["table"][0]]))
     got = model.program.run(batch).scores.candidate_logprobs
     assert_close(got, reference_logprobs(small_model, IDS[:20])[10:])
 

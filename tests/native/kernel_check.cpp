@@ -148,7 +148,7 @@ class Check {
     std::vector<int32_t> table(blocks);
     std::iota(table.rbegin(), table.rend(), 0);
     const AttentionShape shape{heads, kv_heads, dim, 0.3f, rows == 5 ? 40 : 0, true, rows == 2 ? 5.0f : 0};
-    for (const Segment segment : {Segment{0, 254, 0, 0, 0}, Segment{0, rows, 254, 254, 0}}) {
+    for (const Segment segment : {Segment{0, 254, 0, 0}, Segment{0, rows, 254, 0}}) {
       const Block q = reals(segment.rows, heads * dim), out(segment.rows, heads * dim);
       const Block k = reals(segment.rows, kv_heads * dim), v = reals(segment.rows, kv_heads * dim);
       const CacheLayer cache{pages.data(), block_bytes, blocks, 1, type};
@@ -179,7 +179,7 @@ class Check {
     const Block convolution = reals(shape.taps, shape.channels()), by_head = reals(2, 4);
     std::vector<float> states(2 * shape.state_floats(), NAN);
     const int32_t slot = 1;
-    for (const Segment segment : {Segment{0, 2, 0, 0, 0}, Segment{0, rows, 2, 2, 0}}) {
+    for (const Segment segment : {Segment{0, 2, 0, 0}, Segment{0, rows, 2, 0}}) {
       const Block qkv = reals(segment.rows, shape.channels()), a = reals(segment.rows, 4);
       const Block b = reals(segment.rows, 4), out(segment.rows, 4 * shape.value_dim);
       delta_net(machine_, {shape, convolution.view.data, by_head.view[0], by_head.view[1]},

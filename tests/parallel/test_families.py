@@ -28,7 +28,7 @@ def adapted_scores(backend, folder, rounding=None):
         0, {x.matrix: LowRank(random(2, x.inputs), random(x.matrix_outputs, 2)) for x in sites}
     )
     prompts = model.logprobs(Chunk(IDS[:16], adapter=0), Chunk(IDS[:16], sequence=1))
-    model.cache.copy_state(1, 2)
+    model.cache.copy(len(model.decoder.cache_groups) - 1, 1, 2)
     steps = (Chunk(IDS[16:], 16, adapter=0), Chunk(IDS[16:], 16, sequence=1))
     return np.vstack([prompts, model.logprobs(*steps, state_slots=np.array([0, 2], np.int32))])
 

@@ -16,8 +16,8 @@ from tests.parallel.comparing import IDS, assert_matches_one_rank, image_scores,
 from tests.support.models import SMOL, save_lora, save_tiny_llama
 from tests.support.server import eventually, serving
 from truestep import ConfigError, Engine, EngineStoppedError
+from truestep.backends.cache import CacheSpec
 from truestep.backends.parallel.messages import Held
-from truestep.backends.protocol import CacheSpec
 from truestep.backends.selection import open_backend
 from truestep.config import EngineConfig
 
@@ -75,7 +75,7 @@ def test_a_command_that_fails_alone_and_sigterm_leave_the_workers_serving(backen
     model = LoadedModel(backend, biased_model[0])
     before = model.logprobs(Chunk(IDS))
     with pytest.raises(RuntimeError, match=r"worker 0 failed: .*allocate"):
-        backend.cache(CacheSpec(model.decoder.cache_layers, 16, np.dtype(np.float32)), 2**45)
+        backend.cache(CacheSpec(model.decoder.cache_groups, 16, np.dtype(np.float32)), [2**45])
     os.kill(pids(backend)[1], signal.SIGTERM)
     assert np.array_equal(model.logprobs(Chunk(IDS)), before)
 
@@ -86,7 +86,7 @@ def test_workers_free_what_the_parent_drops(backend, biased_model):
     del model
     backend.free_device_memory()  # any command carries the news
     with pytest.raises(RuntimeError, match=f"KeyError: {number}"):
-        backend._workers.call("copy_block", [(Held(number), 0, 0)] * 2)
+        backend._workers.call("copy", [(Held(number), 0, 0, 0)] * 2)
 
 
 def test_a_server_drafts_adapts_and_updates_until_a_worker_dies(tiny_model, tmp_path):
@@ -110,7 +110,7 @@ def test_a_server_drafts_adapts_and_updates_until_a_worker_dies(tiny_model, tmp_
                 assert reply["logprobs"]["token_logprobs"] == pytest.approx(
                     choice.scores.token_logprobs.tolist(), abs=1e-3
                 )
-        first, second = pids(served.engine._runner.backend)
+        first, second = pids(served.engine.loader.backend)
         assert served.http.get("/health").status_code == 200
         os.kill(second, signal.SIGKILL)
         eventually(lambda: served.http.get("/health").status_code == 503)

@@ -14,10 +14,10 @@ from tests.models.test_quantized import GGUF_TYPES, PACKINGS
 from tests.parallel.comparing import IDS, assert_matches_one_rank, image_scores, text_scores
 from tests.parallel.threads import ThreadCollectives, threaded_backend, through_the_wire
 from tests.support.models import save_lora, save_tiny_llama
+from truestep.backends.cache import CacheSpec
 from truestep.backends.eager.weights import EagerMatrix
 from truestep.backends.parallel import shares
 from truestep.backends.parallel.wire import Incoming
-from truestep.backends.protocol import CacheSpec
 from truestep.checkpoints.adapters import load_adapter
 from truestep.checkpoints.rounding import Rounding
 from truestep.errors import CheckpointError, ConfigError
@@ -104,8 +104,8 @@ def test_a_rank_holds_its_share_and_sums_twice_a_layer(ranks, wide_model):
 def test_kv_heads_are_replicated_only_when_fewer_than_ranks(ranks, biased_model):
     sizes = []
     for count in (2, 4):
-        layers = LoadedModel(backend := ranks(count), biased_model[0]).decoder.cache_layers
-        sizes.append(backend.block_bytes(CacheSpec(layers, 16, np.dtype(np.float32))))
+        groups = LoadedModel(backend := ranks(count), biased_model[0]).decoder.cache_groups
+        sizes.extend(backend.slot_bytes(CacheSpec(groups, 16, np.dtype(np.float32))))
     assert sizes == [16 * 3 * 2 * 24 * 4 * kv_heads for kv_heads in (2, 4)]
 
 

@@ -19,7 +19,7 @@ from tests.golden.model_cases import WIDE
 from tests.support.models import reference_logprobs, save_tiny_llama
 from truestep import Engine
 from truestep.checkpoints.checkpoint import Checkpoint
-from truestep.engine.opening import load_tokenizer
+from truestep.engine.loading import load_tokenizer
 from truestep.errors import CheckpointError
 from truestep.models.rope import divided_rope, make_rope
 from truestep.text.gguf_tokenizer import SPLITTINGS, byte_level

@@ -3,15 +3,15 @@
 from itertools import accumulate
 
 import numpy as np
-
-from truestep.backends.batch import Chunk, ChunkResult, pending_token
-from truestep.request import SamplingParams, Scoring
 from truestep.scheduling.block_pool import BlockPool
 from truestep.scheduling.draws import random_key
 from truestep.scheduling.pooler import Pooler
-from truestep.scheduling.scheduler import Scheduler
 from truestep.scheduling.sequence import Sequence
 from truestep.scheduling.states import RecurrentStates, States
+
+from truestep.backends.batch import Chunk, ChunkResult, pending_token
+from truestep.core.scheduler import Scheduler
+from truestep.request import SamplingParams, Scoring
 from truestep.scores import Scores
 
 SIZE = 4  # small blocks and few kinds of token make boundaries and shared prefixes common

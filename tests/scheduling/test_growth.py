@@ -3,13 +3,13 @@
 import cProfile
 
 import pytest
-
-from truestep.backends.batch import ChunkResult
-from truestep.request import SamplingParams
 from truestep.scheduling.block_pool import BlockPool
-from truestep.scheduling.scheduler import Scheduler
 from truestep.scheduling.sequence import Sequence
 from truestep.scheduling.states import RecurrentStates, States
+
+from truestep.backends.batch import ChunkResult
+from truestep.core.scheduler import Scheduler
+from truestep.request import SamplingParams
 from truestep.scores import Scores
 
 

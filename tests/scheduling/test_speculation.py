@@ -5,15 +5,14 @@ from math import log
 
 import numpy as np
 import pytest
-
-from truestep.backends.batch import ChunkResult
-from truestep.request import SamplingParams
 from truestep.scheduling.block_pool import BlockPool
 from truestep.scheduling.sequence import Sequence
 from truestep.scheduling.speculation.costs import PROBE_EVERY, StepCosts
-from truestep.scheduling.speculation.model import Draft, ModelDrafter
 from truestep.scheduling.speculation.ngram import NgramDrafter
-from truestep.scheduling.speculation.self_draft import SelfDrafter
+
+from truestep.backends.batch import ChunkResult
+from truestep.engine.speculation.draft_model import Draft, ModelDrafter, SelfDrafter
+from truestep.request import SamplingParams
 from truestep.scores import Scores
 
 

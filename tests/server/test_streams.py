@@ -143,10 +143,10 @@ def is_idle(api):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_dropped_client_stops_its_work_within_a_step(api, stream, monkeypatch):
-    loop, steps, aborted = api.engine._loop, [], threading.Event()
-    step, abort = loop.stepper.step, loop.abort
+    loop, steps, aborted = api.engine.core, [], threading.Event()
+    step, abort = loop.step, loop.abort
     monkeypatch.setattr(loop, "abort", lambda call: (abort(call), aborted.set()))
-    monkeypatch.setattr(loop.stepper, "step", lambda: (steps.append(aborted.wait(60)), step())[1])
+    monkeypatch.setattr(loop, "step", lambda: (steps.append(aborted.wait(60)), step())[1])
     with send_and_hold(api, ENDLESS | {"stream": stream}):
         eventually(lambda: loop.scheduler.waiting)
     eventually(lambda: is_idle(api))

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.resume import check_resumes_anywhere, progress_of
 from tests.support.server import serving
-from truestep.scheduling.speculation.costs import Plan, StepCosts
+from truestep.engine.speculation.policy import DraftPlan, StepCosts
 
 CHAT = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -90,10 +90,10 @@ def test_a_replica_that_speculates_finishes_a_constrained_stream(api, tiny_model
     def guess_all(self, chances, rows, spent=0.0):
         """Whatever the clock says."""
         lengths = list(map(len, chances))
-        return Plan(lengths, 1e3 * (1 + sum(lengths)))
+        return DraftPlan(lengths, 1e3 * (1 + sum(lengths)))
 
     monkeypatch.setattr(StepCosts, "plan", guess_all)
-    monkeypatch.setattr("truestep.scheduling.speculation.model.PAYBACK", 0)
+    monkeypatch.setattr("truestep.engine.speculation.draft_model.PAYBACK", 0)
 
     def scores(events):
         choices = [event["choices"][0] for event in events]

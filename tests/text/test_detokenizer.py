@@ -7,7 +7,7 @@ from truestep.text.detokenizer import Detokenizer
 
 
 def stream(tokenizer, prompt, reply, skip=True):
-    detokenizer = Detokenizer(tokenizer, prompt, skip)
+    detokenizer = Detokenizer(tokenizer.spelling, prompt, skip)
     return [*map(detokenizer.push, reply), detokenizer.flush()]
 
 
@@ -65,7 +65,7 @@ def test_any_tokens_join_to_the_plain_decode(both, skip):
 def test_a_long_run_without_text_piles_nothing_up(llama, token):
     tokenizer, reference = llama
     token_id = reference.convert_tokens_to_ids(token)
-    detokenizer = Detokenizer(tokenizer, [], True)
+    detokenizer = Detokenizer(tokenizer.spelling, [], True)
     detokenizer.push(token_id)
     size = len(pickle.dumps(detokenizer))
     for _ in range(1000):

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from truestep.text.stops import StopMatcher
+from truestep.text.detokenizer import StopMatcher
 
 
 def test_a_stop_across_three_pieces_is_held_back():

@@ -1,16 +1,14 @@
-"""One step's work and its result: by sequence for the scheduler, and packed for a back end."""
+"""One step's work as a back end takes it, and the result that it gives."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from truestep.request import Mask, SamplingParams, Scoring
+from truestep.request import Mask
 from truestep.scores import Floats, Ints, Scores
 
-ROPE_AXES = 3
 NO_ADAPTER = -1
 SAMPLE = -1  # a readout's target when the token is to be drawn
 
@@ -26,8 +24,7 @@ SEGMENT = np.dtype(
         ("row", np.int32),  # its first row in the batch
         ("rows", np.int32),
         ("position", np.int32),  # how many of the sequence's tokens come before it
-        ("write_from", np.int32),  # earlier positions are cached already, maybe in shared blocks
-        ("table", np.int32),  # where its blocks start in Batch.blocks
+        ("table", np.int32),  # where its block table starts in each row of Batch.blocks
     ]
 )
 
@@ -55,54 +52,6 @@ ADJUSTMENT = np.dtype([("token", np.int32), ("penalty", np.float32), ("offset", 
 Records = NDArray[np.void]
 
 
-@dataclass(frozen=True, slots=True)
-class Draw:
-    """One token to sample."""
-
-    key: int
-    adjustments: Records
-    mask: Mask | None = None
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Chunk:
-    """One sequence's share of a step."""
-
-    token_ids: list[int]
-    position: int
-    write_from: int
-    blocks: list[int]
-    state_slot: int | None = None
-    adapter_slot: int
-    rope_positions: Ints | None = None  # if they are not the cache positions
-    embedded: Sequence[tuple[Ints, Floats]] = ()  # rows of this chunk, with the inputs given for them
-    scoring: Scoring | None
-    scored: range  # the positions of the tokens to score; each is predicted by the row before it
-    targets: list[int]  # those tokens
-    sampling: SamplingParams
-    draws: list[Draw]  # from the last rows, one each
-    pooled: range = range(0)  # the positions whose hidden states are wanted
-
-    @property
-    def readouts(self) -> int:
-        return len(self.scored) + len(self.draws)
-
-
-@dataclass(frozen=True, slots=True)
-class ChunkResult:
-    scored: Scores
-    drawn: Scores
-    anomaly: str | None  # set if the output was not finite
-    hidden: Floats | None = None
-
-
-@dataclass(frozen=True)
-class Step:
-    chunks: list[Chunk]
-    block_copies: list[tuple[int, int]]  # (source, destination), made in order before anything else
-    state_copies: Sequence[tuple[int, int]] = ()  # likewise
-
-
 def _none(dtype: DTypeLike, dimensions: int = 1) -> NDArray[Any]:
     return np.zeros((0,) * dimensions, dtype)
 
@@ -115,7 +64,7 @@ class Batch:
     rope_positions: Ints  # [rows, ROPE_AXES]; apart from cache positions, which images make differ
     adapter_slots: Ints  # [rows]
     segments: Records  # SEGMENT
-    blocks: Ints  # the segments' block tables, end to end
+    blocks: Ints  # [groups but State, blocks]: the segments' block tables, end to end
     readout_rows: Ints  # the rows whose output is needed, in order
     readouts: Records = field(default_factory=lambda: _none(READOUT))  # one for each readout row
     adjustments: Records = field(default_factory=lambda: _none(ADJUSTMENT))

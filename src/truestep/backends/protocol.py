@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from truestep.backends.batch import Batch, StepResult
+from truestep.backends.cache import Attention, Cache, CacheSpec, Recurrence
 from truestep.backends.formats import QuantizedRows
 from truestep.scores import Floats, Ints
 
@@ -19,35 +20,6 @@ Vector = NewType("Vector", object)
 SHARDED = " + split over "  # in `Backend.arithmetic`, between one rank's and how the ranks share the work
 
 Activation = Literal["silu", "gelu_tanh", "gelu", "relu", "sigmoid"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Attention:
-    """One attention layer, and so the cache that it needs."""
-
-    heads: int
-    kv_heads: int
-    head_dim: int
-    scale: float
-    layer: int | None  # its place in the cache; None is bidirectional within a segment, with no cache
-    window: int | None = None  # a token sees this many positions, its own included
-    softcap: float | None = None  # scaled scores become `softcap * tanh(scores / softcap)`
-
-
-@dataclass(frozen=True, kw_only=True)
-class Recurrence:
-    """One gated delta net layer, and so the state that each sequence keeps for it, in float32."""
-
-    key_heads: int
-    value_heads: int  # a multiple of key_heads; neighbours share a key head
-    key_dim: int
-    value_dim: int
-    taps: int  # of the convolution
-    layer: int  # its place in a state
-
-    @property
-    def channels(self) -> int:
-        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,24 +130,6 @@ class Ops(Protocol):
 Forward = Callable[[Ops], Rows]
 
 
-@dataclass(frozen=True)
-class CacheSpec:
-    """The layers that keep keys and values, and how they are stored."""
-
-    layers: Sequence[Attention]
-    block_size: int
-    dtype: np.dtype[np.floating[Any]]
-    recurrences: Sequence[Recurrence] = ()
-
-
-class Cache(Protocol):
-    """Paged keys and values, and slots of recurrent state. Memory is committed as it is first written."""
-
-    def copy_block(self, source: int, destination: int) -> None: ...
-
-    def copy_state(self, source: int, destination: int) -> None: ...
-
-
 class Program(Protocol):
     def run(self, batch: Batch) -> StepResult: ...
 
@@ -212,11 +166,11 @@ class Backend(Protocol):
 
     def vector(self, values: Floats) -> Vector: ...
 
-    def block_bytes(self, spec: CacheSpec) -> int: ...
+    def slot_bytes(self, spec: CacheSpec) -> list[int]:
+        """The memory that one slot of each group takes."""
 
-    def state_bytes(self, spec: CacheSpec) -> int: ...
-
-    def cache(self, spec: CacheSpec, blocks: int, states: int = 0) -> Cache: ...
+    def cache(self, spec: CacheSpec, capacities: Sequence[int]) -> Cache:
+        """With this many slots in each group."""
 
     def compile(self, forward: Forward, head: Head | None, cache: Cache | None) -> Program:
         """With a head, the program reads out the logits of forward's rows; without, it returns them."""

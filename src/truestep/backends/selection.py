@@ -1,48 +1,13 @@
-"""Picks the back end, and the types that it works in."""
+"""Picks the back end."""
 
-from collections import Counter
 from collections.abc import Callable
-from dataclasses import replace
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
-from typing import cast
 
 from truestep import hardware
 from truestep.backends.protocol import Backend
-from truestep.checkpoints.checkpoint import Checkpoint
-from truestep.checkpoints.quantized import QuantizedTensor
-from truestep.checkpoints.rounding import Rounding
-from truestep.config import EngineConfig, FloatType
+from truestep.config import EngineConfig
 from truestep.errors import ConfigError
-
-
-def thread_count(config: EngineConfig) -> int:
-    return config.threads or hardware.usable_cpus()
-
-
-def rounding_for(config: EngineConfig, strict: bool = True) -> Rounding | None:
-    return Rounding.of(config, thread_count(config), strict)
-
-
-def with_types(config: EngineConfig, checkpoint: Checkpoint) -> EngineConfig:
-    """The same settings, with what `auto` means for `dtype` and `kv_cache_dtype`."""
-    dtype = config.dtype
-    if dtype == "auto":
-        dtype = _stored_type(checkpoint) if config.gpus else "float32"
-    cache_type = config.kv_cache_dtype
-    if cache_type == "auto":
-        cache_type = dtype if config.gpus else "float16"
-    return replace(config, dtype=dtype, kv_cache_dtype=cache_type)
-
-
-def _stored_type(checkpoint: Checkpoint) -> FloatType:
-    """That of most of the matrices that are not quantised."""
-    sizes: Counter[str] = Counter()
-    for tensor in checkpoint.tensors.values():
-        if len(tensor.shape) > 1 and not isinstance(tensor, QuantizedTensor):
-            sizes[tensor.dtype.name] += tensor.loaded_bytes
-    floats = [name for name, _ in sizes.most_common() if "float" in name]
-    return cast(FloatType, floats[0]) if floats else "bfloat16"
 
 
 def open_backend(
@@ -66,7 +31,7 @@ def open_backend(
 
 def open_rank(config: EngineConfig, rank: int) -> Backend:
     """One process's back end."""
-    threads = max(1, thread_count(config) // config.tensor_parallel_size)
+    threads = max(1, hardware.thread_count(config) // config.tensor_parallel_size)
     if config.backend == "native":
         from truestep.backends.native.backend import NativeBackend
 

@@ -5,10 +5,12 @@ import hashlib
 import json
 import logging
 import threading
+from collections import Counter
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from truestep.checkpoints.files import Source
 from truestep.checkpoints.gguf.file import GgufFile
@@ -19,6 +21,7 @@ from truestep.checkpoints.quantized import QuantizedTensor
 from truestep.checkpoints.rounding import RoundedTensor, Rounding
 from truestep.checkpoints.tensors import StoredTensor, TensorFile
 from truestep.checkpoints.views import as_modules
+from truestep.config import EngineConfig, FloatType
 from truestep.errors import CheckpointError, ConfigError
 
 CONFIG = "config.json"
@@ -225,3 +228,24 @@ def _parse_config(settings: dict[str, Any], name: str) -> Any:
 
 def _is_not_about_torch(record: logging.LogRecord) -> bool:
     return "PyTorch was not found" not in str(record.msg)
+
+
+def with_types(config: EngineConfig, checkpoint: Checkpoint) -> EngineConfig:
+    """The same settings, with what `auto` means for `dtype` and `kv_cache_dtype`."""
+    dtype = config.dtype
+    if dtype == "auto":
+        dtype = _stored_type(checkpoint) if config.gpus else "float32"
+    cache_type = config.kv_cache_dtype
+    if cache_type == "auto":
+        cache_type = dtype if config.gpus else "float16"
+    return replace(config, dtype=dtype, kv_cache_dtype=cache_type)
+
+
+def _stored_type(checkpoint: Checkpoint) -> FloatType:
+    """That of most of the matrices that are not quantised."""
+    sizes: Counter[str] = Counter()
+    for tensor in checkpoint.tensors.values():
+        if len(tensor.shape) > 1 and not isinstance(tensor, QuantizedTensor):
+            sizes[tensor.dtype.name] += tensor.loaded_bytes
+    floats = [name for name, _ in sizes.most_common() if "float" in name]
+    return cast(FloatType, floats[0]) if floats else "bfloat16"

@@ -18,6 +18,7 @@ from truestep.checkpoints.quantized import QuantizedTensor, Scheme
 from truestep.checkpoints.tensors import StoredTensor
 from truestep.config import EngineConfig
 from truestep.errors import ConfigError
+from truestep.hardware import thread_count
 
 PIECE_WEIGHTS = 1 << 18  # rounded at a time: the float32 copy stays in a core's own cache
 
@@ -84,10 +85,10 @@ class Rounding:
     threads: int = 1  # they change no byte
 
     @classmethod
-    def of(cls, config: EngineConfig, threads: int, strict: bool = True) -> Self | None:
+    def of(cls, config: EngineConfig, strict: bool = True) -> Self | None:
         if config.quantization != "none":
             ignore = tuple(sorted({*config.quantization_ignore}))
-            return cls(4 if config.quantization == "int4" else 8, ignore, strict, threads)
+            return cls(4 if config.quantization == "int4" else 8, ignore, strict, thread_count(config))
         if config.quantization_ignore:
             raise ConfigError("--quantization-ignore needs --quantization int8 or int4")
         return None

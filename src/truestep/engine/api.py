@@ -4,7 +4,8 @@ import _thread
 import asyncio
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import fields, replace
 from os import PathLike, fspath
 from types import TracebackType
@@ -12,12 +13,10 @@ from typing import Any, Self, cast, overload
 
 from truestep import images
 from truestep.config import EngineConfig, Limits
-from truestep.engine.call import Call
-from truestep.engine.candidates import Candidates
-from truestep.engine.served import ServedModel
-from truestep.engine.stream import Stream
+from truestep.core.output import Call
+from truestep.engine.served import Candidates, ServedModel
 from truestep.errors import ConfigError, EngineStoppedError, InvalidRequestError
-from truestep.request import Completion, Request, SamplingParams
+from truestep.request import Completion, Delta, Request, SamplingParams
 from truestep.scores import Floats, Scores
 
 Prompt = str | Sequence[int]
@@ -35,6 +34,46 @@ _CHAT_OPTIONS = (
 )
 
 
+class Stream:
+    """Deltas as they are produced, for `for` or `async for`. Leaving the loop stops the work."""
+
+    def __init__(self, engine: object, served: ServedModel, call: Call) -> None:
+        self._engine = engine  # a dropped engine is closed
+        self._served = served
+        self._call = call
+        self._closed = False
+
+    def __iter__(self) -> Iterator[Delta]:
+        with self._reading():
+            for delta in self._call:
+                if self._closed:
+                    return
+                yield delta
+
+    async def __aiter__(self) -> AsyncIterator[Delta]:
+        with self._reading():
+            async for delta in self._call:
+                if self._closed:
+                    return
+                yield delta
+
+    def close(self) -> None:
+        """Stop the work. Any reading, now or later, ends."""
+        self._closed = True
+        self._call.abort()
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        self._served.require_own_process()
+        try:
+            yield
+        except EngineStoppedError:
+            if not self._closed:
+                raise
+        finally:
+            self.close()
+
+
 class Engine:
     """A model, loaded and running. Any number of threads and tasks may use it, and are batched together.
 
@@ -50,8 +89,8 @@ class Engine:
         self._running: ServedModel | None = ServedModel(
             EngineConfig(model=fspath(model), limits=limits, **known), show_progress, any_path=True
         )
-        self._finalizer = weakref.finalize(self, _close_soon, self._core)
-        self._finalizer.atexit = False  # the core sees to that
+        self._finalizer = weakref.finalize(self, _close_soon, self._served)
+        self._finalizer.atexit = False  # the served model sees to that
 
     def __enter__(self) -> Self:
         return self
@@ -67,15 +106,15 @@ class Engine:
 
     def close(self) -> None:
         """End the threads and free the memory. Unfinished calls fail."""
-        core, self._running = self._running, None
-        if core:
+        served, self._running = self._running, None
+        if served:
             self._finalizer.detach()
-            core.close()
+            served.close()
 
     @property
     def tokenizer_sha256(self) -> str:
         """Equals `tokenizer_fingerprint` of any tokenizer that gives ids the same meaning."""
-        return self._core.tokenizer.fingerprint
+        return self._served.tokenizer.fingerprint
 
     @overload
     def generate(self, prompt: Prompt, params: SamplingParams | None = ..., **options: Any) -> Completion: ...
@@ -106,7 +145,7 @@ class Engine:
     def stream(
         self, prompt: Prompt | Prompts, params: SamplingParams | None = None, **options: Any
     ) -> Stream:
-        return Stream(self, self._core, self._generate(self._prompts(prompt, options), params, options))
+        return Stream(self, self._served, self._generate(self._prompts(prompt, options), params, options))
 
     @overload
     def chat(self, messages: Messages, params: SamplingParams | None = ..., **options: Any) -> Completion: ...
@@ -133,7 +172,7 @@ class Engine:
         return completions if _is_many_chats(messages) else completions[0]
 
     def stream_chat(self, messages: Messages, params: SamplingParams | None = None, **options: Any) -> Stream:
-        return Stream(self, self._core, self._generate(self._chats(messages, options), params, options))
+        return Stream(self, self._served, self._generate(self._chats(messages, options), params, options))
 
     def score(
         self,
@@ -148,7 +187,7 @@ class Engine:
     ) -> list[Scores]:
         """The scores of each response's tokens, after the prompt or conversation."""
         options |= {"top_k": top_k, "temperature": temperature, "candidates": candidates}
-        return _scores(_result(self._core.submit(self._scoring(prompt, messages, responses, options))))
+        return _scores(_result(self._served.submit(self._scoring(prompt, messages, responses, options))))
 
     async def ascore(
         self,
@@ -160,7 +199,7 @@ class Engine:
     ) -> list[Scores]:
         """Takes the same arguments as `score`."""
         requests = await asyncio.to_thread(self._scoring, prompt, messages, responses, options)
-        return _scores(await _async_result(self._core.submit(requests)))
+        return _scores(await _async_result(self._served.submit(requests)))
 
     def embed(self, inputs: Prompt | Prompts, *, dimensions: int | None = None, **options: Any) -> Floats:
         """The vector of a text or a list of token ids. A list of inputs gives a row for each.
@@ -168,7 +207,7 @@ class Engine:
         The options are `prompt_name`, `truncate`, `adapter`, `priority` and `cache_salt`.
         """
         inputs = _plain(inputs)
-        completions = _result(self._core.submit(self._pooling(inputs, dimensions, options)))
+        completions = _result(self._served.submit(self._pooling(inputs, dimensions, options)))
         return self._vectors(inputs, completions, dimensions)
 
     async def aembed(
@@ -176,21 +215,22 @@ class Engine:
     ) -> Floats:
         inputs = _plain(inputs)
         requests = await asyncio.to_thread(self._pooling, inputs, dimensions, options)
-        return self._vectors(inputs, await _async_result(self._core.submit(requests)), dimensions)
+        return self._vectors(inputs, await _async_result(self._served.submit(requests)), dimensions)
 
     def load_adapter(self, name: str, path: str | PathLike[str], *, replace: bool = False) -> None:
         """Load a PEFT LoRA adapter, for calls with `adapter=name`."""
-        self._core.load_adapter(name, fspath(path), replace)
+        self._served.updates.load_adapter(name, fspath(path), replace)
 
     def unload_adapter(self, name: str) -> None:
-        self._core.unload_adapter(name)
+        self._served.updates.unload_adapter(name)
 
     def update_weights(self, path: str | PathLike[str], version: str | None = None) -> str:
         """Replace the weights, once earlier calls have ended, and return their version."""
-        return self._core.update_weights(fspath(path), version)
+        self._served.updates.update_weights(fspath(path), version)
+        return self._served.weights_version
 
     @property
-    def _core(self) -> ServedModel:
+    def _served(self) -> ServedModel:
         if self._running is None:
             raise EngineStoppedError("the engine is closed")
         self._running.require_own_process()
@@ -199,7 +239,7 @@ class Engine:
     def _prompts(self, prompt: Any, options: dict[str, Any]) -> list[images.Prompt]:
         """From one prompt or a list of them. With a list, `images` holds one list for each prompt."""
         prompts, given = prompt if _is_many(prompt) else [prompt], options.pop("images", None)
-        self._core.check_choices(len(prompts))
+        self._served.check_choices(len(prompts))
         pictures = [()] * len(prompts) if given is None else given if _is_many(prompt) else [given]
         if (
             not isinstance(pictures, list | tuple)
@@ -209,30 +249,30 @@ class Engine:
             raise InvalidRequestError("images must be a list of images for each prompt", "images")
         shared = _take(options, ["mm_processor_kwargs"])
         return [
-            self._core.prompter.plain(_plain(p), own, **shared)
+            self._served.prompter.plain(_plain(p), own, **shared)
             for p, own in zip(prompts, pictures, strict=True)
         ]
 
     def _chats(self, messages: Any, options: dict[str, Any]) -> list[images.Prompt]:
-        self._core.require_task("generate")
+        self._served.require_task("generate")
         conversations, chat = (
             messages if _is_many_chats(messages) else [messages],
             _take(options, _CHAT_OPTIONS),
         )
-        self._core.check_choices(len(conversations))
+        self._served.check_choices(len(conversations))
         chat.setdefault("add_generation_prompt", not chat.get("continue_final_message"))
-        return [self._core.prompter.chat(conversation, **chat) for conversation in conversations]
+        return [self._served.prompter.chat(conversation, **chat) for conversation in conversations]
 
     def _generate(
         self, prompts: list[images.Prompt], params: SamplingParams | None, options: dict[str, Any]
     ) -> Call:
-        return self._core.submit(self._requests(prompts, params, options))
+        return self._served.submit(self._requests(prompts, params, options))
 
     async def _agenerate(
         self, prompts: list[images.Prompt], params: SamplingParams | None, options: dict[str, Any]
     ) -> list[Completion]:
         requests = await asyncio.to_thread(self._requests, prompts, params, options)
-        return await _async_result(self._core.submit(requests))
+        return await _async_result(self._served.submit(requests))
 
     def _requests(
         self, prompts: list[images.Prompt], params: SamplingParams | None, options: dict[str, Any]
@@ -243,16 +283,16 @@ class Engine:
             raise InvalidRequestError(f"params must be SamplingParams, not {type(params).__name__}", "params")
         sampling = replace(params or SamplingParams(), **options)
         if sampling.structured_outputs is not None:
-            shared["grammar"] = self._core.grammars.compile(sampling.structured_outputs)
+            shared["grammar"] = self._served.grammars.compile(sampling.structured_outputs)
         return [Request.from_prompt(prompt, sampling=sampling, **shared) for prompt in prompts]
 
     def _pooling(self, inputs: Any, dimensions: int | None, options: dict[str, Any]) -> list[Request]:
         _refuse_unknown(options, _EMBED_OPTIONS)
         items = [_plain(item) for item in (inputs if _is_many(inputs) else [inputs])]
-        return self._core.embedder.requests(items, dimensions=dimensions, **options)
+        return self._served.embedder.requests(items, dimensions=dimensions, **options)
 
     def _vectors(self, inputs: Any, completions: list[Completion], dimensions: int | None) -> Floats:
-        vectors = self._core.embedder.vectors(completions, dimensions)
+        vectors = self._served.embedder.vectors(completions, dimensions)
         return vectors if _is_many(inputs) else vectors.reshape(-1)
 
     def _scoring(
@@ -266,12 +306,12 @@ class Engine:
             raise InvalidRequestError("give either one prompt or one list of messages", "prompt")
         (context,) = self._chats(messages, options) if prompt is None else self._prompts(prompt, options)
         _refuse_unknown(options, _SCORE_OPTIONS)
-        return self._core.scoring_requests(context, responses, **options)
+        return self._served.scoring_requests(context, responses, **options)
 
 
-def _close_soon(core: ServedModel) -> None:
+def _close_soon(served: ServedModel) -> None:
     # The collector may run on a thread that closing joins, or under any lock: even one `Thread.start` needs.
-    _thread.start_new_thread(threading.Thread(target=core.close, daemon=True).start, ())
+    _thread.start_new_thread(threading.Thread(target=served.close, daemon=True).start, ())
 
 
 def _plain(prompt: Any) -> Any:

@@ -5,10 +5,10 @@ from numbers import Integral
 
 import numpy as np
 
-from truestep.backends.batch import ROPE_AXES
 from truestep.checkpoints.sentence import Recipe
 from truestep.config import Limits
 from truestep.errors import InvalidRequestError
+from truestep.images import ROPE_AXES
 from truestep.request import Completion, Pooling, Request, SamplingParams
 from truestep.scores import Floats, Ints
 from truestep.text.tokenizer import SETTLED_TOKENS, Tokenizer

@@ -1,26 +1,30 @@
-"""A loaded, running engine, in terms of requests. The server and the public `Engine` both sit on it."""
+"""A loaded, running model, in terms of requests. The server and the public `Engine` both sit on it."""
 
 import atexit
+import logging
 import os
-import threading
-import time
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import replace as changed
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-from truestep.backends.selection import rounding_for
-from truestep.checkpoints.adapters import load_adapter
+import numpy as np
+from numpy.typing import NDArray
+
+from truestep.backends.cache import State
 from truestep.checkpoints.checkpoint import Checkpoint
-from truestep.config import EngineConfig, Task, parse_size
-from truestep.engine.adapters import version_with
-from truestep.engine.call import Call
-from truestep.engine.candidates import Candidates, candidate_tables
+from truestep.checkpoints.rounding import Rounding
+from truestep.config import OFF, SELF, EngineConfig, Task, parse_size
+from truestep.core.batch import Step
+from truestep.core.engine import EngineCore
+from truestep.core.output import Call
+from truestep.core.runner import AdapterSlots, version_with
+from truestep.core.scheduler import Scheduler
 from truestep.engine.embedding import Embedder
-from truestep.engine.fingerprints import Fingerprints
-from truestep.engine.loop import Loop
-from truestep.engine.opening import (
+from truestep.engine.images import ImageEmbeddings
+from truestep.engine.loading import (
+    Loader,
     check_vocabulary,
     context_length,
     embedding_recipe,
@@ -29,95 +33,105 @@ from truestep.engine.opening import (
     open_draft,
 )
 from truestep.engine.prompting import Prompter
+from truestep.engine.speculation.draft_model import ModelDrafter, SelfDrafter
+from truestep.engine.speculation.ngram import NgramDrafter
+from truestep.engine.speculation.policy import Drafter, Speculator, StepCosts
+from truestep.engine.updates import Fingerprints, Updater, check_adapter_name
 from truestep.engine.validation import Validator
-from truestep.errors import CheckpointError, EngineStoppedError, InvalidRequestError
-from truestep.execution.runner import Runner
-from truestep.execution.sizing import mebibytes
+from truestep.errors import EngineStoppedError, InvalidRequestError
+from truestep.hardware import mebibytes
 from truestep.images import Prompt
+from truestep.metrics import Metrics
 from truestep.models import check_supported
 from truestep.request import Request, SamplingParams, Scoring
-from truestep.scheduling import cached_scores
 from truestep.text.grammar import Grammars
+
+log = logging.getLogger("truestep")
 
 JOBS = {"generate": "generate or score text", "embed": "embed text (/v1/embeddings)"}
 
-_open_engines: set["ServedModel"] = set()
+# The same ids at every position, or for each response one list for each of its tokens.
+Candidates = Sequence[int] | Sequence[Sequence[Sequence[int]]]
+
+_open_models: set["ServedModel"] = set()
 
 
 class ServedModel:
     def __init__(self, config: EngineConfig, show_progress: bool = False, any_path: bool = False) -> None:
         """`any_path` lets images name any local file, for a caller who owns the machine."""
         self._pid = os.getpid()
-        checkpoint = Checkpoint.open(config.model, config.revision, rounding=rounding_for(config))
+        checkpoint = Checkpoint.open(config.model, config.revision, rounding=Rounding.of(config))
         check_supported(checkpoint.config)
         recipe = embedding_recipe(config, checkpoint)
         self.config = config = changed(config, task="embed" if recipe else "generate")
-        self.tokenizer = load_tokenizer(checkpoint)
-        if self.tokenizer.eos_token_id is not None:  # Qwen3.5 names the end of a turn nowhere else
-            checkpoint.eos_token_ids |= {self.tokenizer.eos_token_id}
-        image_prompts = load_image_prompts(config, checkpoint, self.tokenizer)
-        caches_scores = config.enable_prefix_caching and config.task == "generate"
-        score_bytes = cached_scores.bytes_per_token(config.limits.max_logprobs) * caches_scores
-        draft = open_draft(config, self.tokenizer)
-        promised = sum(other._untouched_cache_bytes() for other in _open_engines.copy())
-        self._runner = runner = Runner(config, checkpoint, draft, score_bytes, promised, show_progress)
-        self._loop = Loop(config, runner, self.tokenizer, image_prompts)
-        self._updating = threading.Lock()  # there is room for only one more copy of the weights
-        self.updated_at: dict[str | None, float] = {}  # by adapter; None is the weights. Not at start-up
-        self.weights_id = checkpoint.source_version  # the same on all replicas that took the same update
-        _open_engines.add(self)
-        atexit.register(self.close)  # a step must not be in native code when the interpreter ends
-        self.registry = self._loop.metrics.registry
-        self.vocab_size = runner.model.decoder.vocab_size
-        self._sites = runner.model.sites  # the same for every version of the weights
+        self.tokenizer = tokenizer = load_tokenizer(checkpoint)
+        if tokenizer.eos_token_id is not None:  # Qwen3.5 names the end of a turn nowhere else
+            checkpoint.eos_token_ids |= {tokenizer.eos_token_id}
+        image_prompts = load_image_prompts(config, checkpoint, tokenizer)
+        draft, metrics = open_draft(config, tokenizer), Metrics()
+        promised = sum(other._untouched_cache_bytes() for other in _open_models.copy())
+        self.loader = loader = Loader(config, checkpoint, draft, metrics, promised, show_progress)
+        self.registry = metrics.registry
+        self.images: ImageEmbeddings | None = None
         try:
-            check_vocabulary(checkpoint, self.tokenizer, self.vocab_size)
-            self.max_model_len, source = context_length(config, runner, recipe)
-            self.description = self._describe()
-            self._fingerprints = Fingerprints(
-                runner, self.tokenizer, image_prompts, recipe, self.max_model_len
-            )
-            width = runner.model.decoder.hidden_size
+            decoder = loader.model.decoder
+            self.vocab_size = decoder.vocab_size
+            check_vocabulary(checkpoint, tokenizer, self.vocab_size)
+            self.max_model_len, source = context_length(config, loader, recipe)
             self._embedder = recipe and Embedder(
-                recipe, self.tokenizer, self.max_model_len, width, config.limits
+                recipe, tokenizer, self.max_model_len, decoder.hidden_size, config.limits
             )
             self._validator = Validator(
                 limits=config.limits,
                 vocab_size=self.vocab_size,
                 max_model_len=self.max_model_len,
                 context_source=source,
-                eos_token_ids=runner.model.eos_token_ids,
-                image_width=runner.model.decoder.image_width,
+                eos_token_ids=loader.eos_token_ids,
+                image_width=decoder.image_width,
                 encoder_cache_bytes=parse_size(config.encoder_cache_size),
             )
-            self.grammars = Grammars(
-                self.tokenizer, self.vocab_size, runner.model.eos_token_ids, config.limits
-            )
-            self.prompter = Prompter(config, self.tokenizer, image_prompts, self.max_model_len, any_path)
+            self.grammars = Grammars(tokenizer, self.vocab_size, loader.eos_token_ids, config.limits)
+            self.prompter = Prompter(config, tokenizer, image_prompts, self.max_model_len, any_path)
+            self._fingerprints = Fingerprints(loader, tokenizer, image_prompts, recipe, self.max_model_len)
+            self.core = core = self._assemble_core(metrics)
+            if image_prompts:
+                core.images = self.images = ImageEmbeddings(loader, core, image_prompts)
+        except BaseException:
+            loader.backend.close()
+            raise
+        self.description = self._describe()
+        encoder = self.images.encoder if self.images else None
+        self.updates = Updater(
+            loader, core, tokenizer, self._fingerprints, encoder, checkpoint.source_version
+        )
+        core.start(self._release_backend)
+        loader.worker_exit.add_done_callback(self._on_worker_exit)
+        _open_models.add(self)
+        atexit.register(self.close)  # a step must not be in native code when the interpreter ends
+        try:
             if config.adapter_path:
-                self._load_adapter(None, config.adapter_path)
+                self.updates.install_adapter(None, config.adapter_path)
             for name, path in config.lora_modules.items():
-                self.load_adapter(name, path)
-            self.updated_at.clear()
+                self.updates.install_adapter(check_adapter_name(name), path)
         except BaseException:
             self.close()
             raise
 
     @property
     def alive(self) -> bool:
-        return self._loop.alive
+        return self.core.stopped is None
 
     @property
     def weights_version(self) -> str:
-        return version_with(self._loop.weights_version, self._loop.adapters.find(None))
+        return version_with(self.core.weights_version, self.core.adapters.find(None))
 
     @property
     def adapter_names(self) -> list[str]:
-        return self._loop.adapters.names
+        return self.core.adapters.names
 
     @property
     def encoders(self) -> list[dict[str, Any]] | None:
-        return self._loop.encoder.states if self._loop.encoder else None
+        return self.images.encoder.states if self.images else None
 
     @property
     def embedder(self) -> Embedder:
@@ -130,21 +144,21 @@ class ServedModel:
 
         `weights_version` is that of a reply, and so covers its adapter.
         """
-        loop = self._loop
+        core = self.core
         return self._fingerprints.of(
-            weights_version or version_with(loop.weights_version, loop.adapters.find(adapter))
+            weights_version or version_with(core.weights_version, core.adapters.find(adapter))
         )
 
     def adapter_digest(self, name: str) -> str:
-        slot = self._loop.adapters.find(name)
+        slot = self.core.adapters.find(name)
         assert slot
-        return slot.digest[:16]
+        return slot.adapter.digest[:16]
 
     def set_encoders(self, urls: Sequence[str]) -> None:
         """Replace the discovered encoder workers. It waits while new ones are probed."""
-        if self._loop.encoder is None:
+        if self.images is None:
             raise InvalidRequestError(f"{self.config.model} takes no images")
-        self._loop.encoder.set_workers(urls)
+        self.images.encoder.set_workers(urls)
 
     def require_task(self, task: Task) -> None:
         if task != self.config.task:
@@ -165,12 +179,12 @@ class ServedModel:
         It blocks to compile the `structured_outputs` of a request that has no `grammar` yet.
         """
         self.require_task("embed" if any(request.pooling for request in requests) else "generate")
-        call = Call([*map(self._with_grammar, self._validator.complete(requests))], self._loop.abort)
+        call = Call([*map(self._with_grammar, self._validator.complete(requests))], self.core.abort)
         (adapter,) = {request.adapter for request in requests}
-        self._loop.adapters.find(adapter)
-        if self._loop.encoder and any(request.images for request in requests):
-            self._loop.encoder.check_available()
-        self._loop.submit(call)
+        self.core.adapters.find(adapter)
+        if self.images and any(request.images for request in requests):
+            self.images.encoder.check_available()
+        self.core.submit(call)
         return call
 
     def scoring_requests(
@@ -218,43 +232,79 @@ class ServedModel:
             for tail, table in zip(tails, candidate_tables(candidates, list(map(len, tails))), strict=True)
         ]
 
-    def load_adapter(self, name: str, path: str, replace: bool = False, root: Path | None = None) -> None:
-        _check_adapter_name(name)
-        self._load_adapter(name, path, replace, root)
-        self.updated_at[name] = time.time()
-
-    def unload_adapter(self, name: str) -> None:
-        _check_adapter_name(name)
-        self._loop.between_steps(lambda: self._loop.adapters.unload(name))
-
-    def update_weights(self, path: str, version: str | None = None, root: Path | None = None) -> str:
-        """Serve the weights in a folder from now on. If they cannot be loaded, nothing changes."""
-        if not self.config.enable_updates:
-            raise InvalidRequestError("no memory was set aside for updates: start with enable_updates=True")
-        with self._updating:
-            self._loop.require_alive()
-            checkpoint = Checkpoint.open(path, root=root, rounding=rounding_for(self.config))
-            has_tokenizer = checkpoint.gguf_metadata or (checkpoint.folder / "tokenizer.json").exists()
-            if has_tokenizer and load_tokenizer(checkpoint).fingerprint != self.tokenizer.fingerprint:
-                raise CheckpointError(f"{path} has another tokenizer than the served model")
-            model = self._runner.load_replacement(checkpoint)
-            model = changed(model, version=version or model.version)
-            self._loop.replace_model(model, partial(self._fingerprints.add, model))
-            self.weights_id = checkpoint.source_version + (f"/{version}" if version else "")
-            self.updated_at[None] = time.time()
-            return self.weights_version
-
     def reset_prefix_cache(self) -> None:
-        self._loop.between_steps(self._loop.forget_all)
+        self.core.between_steps(self.core.forget_all).result()
 
     def close(self) -> None:
         if os.getpid() != self._pid:  # a forked copy has no threads to end, and its locks may be held
             return
-        self._loop.close()
-        with self._updating:
-            self._runner.free()
-        _open_engines.discard(self)
+        self.core.close()
+        with self.updates.lock:
+            self.loader.free()
+        _open_models.discard(self)
         atexit.unregister(self.close)  # last, so that an exit waits for a close on another thread
+
+    def _assemble_core(self, metrics: Metrics) -> EngineCore:
+        loader, config, backend = self.loader, self.config, self.loader.backend
+        scheduler = Scheduler(loader.cache_manager(), config.max_num_seqs, config.max_num_batched_tokens)
+        core = EngineCore(
+            config,
+            scheduler,
+            loader.model.runner,
+            AdapterSlots(backend.set_adapter),
+            self.tokenizer.spelling,
+            loader.eos_token_ids,
+            loader.model.version,
+            metrics,
+        )
+        # By default only where drafts cannot change a reply, nor keep two steps from overlapping.
+        harmless = config.task == "generate" and backend.arithmetic is not None and not backend.overlaps
+        if harmless if config.speculate is None else config.speculate != OFF:
+            costs = StepCosts()
+            core.speculation = Speculator(config, scheduler, self._drafter(core, costs), costs, metrics)
+        elif config.num_speculative_tokens:
+            log.warning("--num-speculative-tokens has no effect: here drafts are off without --speculate")
+        core.overlaps = backend.overlaps and not core.speculation  # drafts follow from the last step's tokens
+        # The gauges are read when scraped, so that they cost a step nothing.
+        metrics.running.set_function(lambda: len(scheduler.running))
+        metrics.waiting.set_function(lambda: core.waiting_choices)
+        for state in ("free", "used", "cached"):
+            metrics.blocks.labels(state).set_function(partial(getattr, scheduler.cache.pool, state))
+        return core
+
+    def _drafter(self, core: EngineCore, costs: StepCosts) -> Drafter:
+        config, draft = self.config, self.loader.model.draft
+        ngrams = NgramDrafter(costs, sharing=config.enable_prefix_caching)
+        if draft is None:
+            return ngrams
+        if config.speculate == SELF:
+            return SelfDrafter(costs, self._run_draft, core.scheduler.cache, ngrams, draft.size)
+        return ModelDrafter(
+            costs,
+            self._run_draft,
+            self.loader.cache_manager(draft=True),
+            size=draft.size,
+            max_positions=draft.decoder.max_positions,
+            max_rows=config.max_num_batched_tokens,
+            target_vocab_size=self.vocab_size,
+        )
+
+    def _run_draft(self, step: Step) -> None:
+        draft = self.loader.model.draft  # an update replaces the model's own copy
+        assert draft
+        self.core.prepare_masks(step.rows)
+        draft.runner.launch(step)
+        draft.runner.finish(step)
+
+    def _on_worker_exit(self, exited: Future[None]) -> None:
+        """A tensor-parallel worker has ended. Raising its error on the engine's thread ends that too."""
+        self.core.post(exited.result)
+
+    def _release_backend(self) -> None:
+        if self.images:
+            self.images.forget_all()
+            self.images.encoder.close()
+        self.loader.backend.close()
 
     def _with_grammar(self, request: Request) -> Request:
         wanted = request.sampling.structured_outputs
@@ -263,25 +313,44 @@ class ServedModel:
         return changed(request, grammar=self.grammars.compile(wanted))
 
     def _untouched_cache_bytes(self) -> int:
-        return self._runner.block_bytes * self._loop.scheduler.pool.untouched
+        cache = self.core.scheduler.cache
+        untouched = [cache.pool.untouched, *(group.slots.untouched for group in cache.groups)]
+        return sum(count * size for count, size in zip(untouched, self.loader.slot_bytes, strict=True))
 
     def _describe(self) -> str:
-        runner, config = self._runner, self.config
-        parts = [f"{config.model} on {runner.backend.description}", f"context {self.max_model_len:,}"]
-        if not runner.whole_prompts:
-            states = f" and {runner.states} states" * bool(runner.states)
-            tokens = runner.blocks * config.block_size
-            parts.append(f"cache {tokens:,} tokens{states} (up to {mebibytes(runner.cache_bytes)})")
+        loader, config = self.loader, self.config
+        parts = [f"{config.model} on {loader.backend.description}", f"context {self.max_model_len:,}"]
+        if self.core.scheduler.cache.keeps_context:
+            held = f"{loader.capacities[0] * config.block_size:,} tokens"
+            if isinstance(loader.model.decoder.cache_groups[-1], State):
+                held += f" and {loader.capacities[-1]} states"
+            parts.append(f"cache {held} (up to {mebibytes(loader.cache_bytes)})")
         return "; ".join(parts)
 
-    def _load_adapter(
-        self, name: str | None, path: str, replace: bool = False, root: Path | None = None
-    ) -> None:
-        """The name None stands for the served model."""
-        adapter = load_adapter(path, self._sites, self.config.limits.max_lora_rank, root)
-        self._loop.between_steps(lambda: self._loop.adapters.load(name, adapter, replace))
+
+def candidate_tables(candidates: Candidates | None, lengths: list[int]) -> list[NDArray[Any] | None]:
+    """For each response, a `[tokens, candidates]` table."""
+    if candidates is None:
+        return [None] * len(lengths)
+    if not isinstance(candidates, Sequence | np.ndarray):
+        raise InvalidRequestError("candidates must be a list", "candidates")
+    if len(candidates) and not hasattr(candidates[0], "__len__"):
+        ids = _ids(candidates)
+        return [np.broadcast_to(ids, (length, len(ids))) for length in lengths]
+    if len(candidates) != len(lengths):
+        raise InvalidRequestError(
+            f"candidates has {len(candidates)} entries, for {len(lengths)} responses", "candidates"
+        )
+    return [_ids(table) for table in candidates]
 
 
-def _check_adapter_name(name: object) -> None:
-    if not (isinstance(name, str) and name):
-        raise InvalidRequestError(f"an adapter needs a name, as text, not {name!r:.40}", "lora_name")
+def _ids(nested: object) -> NDArray[Any]:
+    try:
+        ids = np.asarray(nested)
+    except ValueError:
+        raise InvalidRequestError(
+            "candidates needs equally many ids at each position", "candidates"
+        ) from None
+    if ids.dtype.kind not in "iu":
+        raise InvalidRequestError("candidates must hold one or more token ids at each position", "candidates")
+    return ids

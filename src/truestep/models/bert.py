@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from truestep.backends.protocol import Attention, Head, Ops, Recurrence, Rows
+from truestep.backends.cache import CacheGroup, Full
+from truestep.backends.protocol import Head, Ops, Rows
 from truestep.checkpoints.naming import Naming
 from truestep.checkpoints.sentence import ROBERTAS, position_padding
 from truestep.checkpoints.weights import Weights
@@ -43,8 +44,7 @@ class EncoderLayer:
 class Encoder:
     head: Head | None = None
     image_width = 0
-    cache_layers: tuple[Attention, ...] = ()
-    recurrences: tuple[Recurrence, ...] = ()
+    cache_groups: tuple[CacheGroup, ...] = (Full(()),)
 
     def __init__(self, config: Any, weights: Weights) -> None:
         require_sizes(config, *SIZES)

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol, Self
 
-from truestep.backends.protocol import Activation, Attention, Matrix, Ops, Rows, Vector
+from truestep.backends.cache import Attention
+from truestep.backends.protocol import Activation, Matrix, Ops, Rows, Vector
 from truestep.checkpoints.weights import Weights
 from truestep.errors import CheckpointError
 from truestep.models.checks import require_epsilon

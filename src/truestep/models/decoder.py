@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from truestep.backends.protocol import Attention, Head, Matrix, Ops, Recurrence, Rope, Rows
+from truestep.backends.cache import CacheGroup, group_layers
+from truestep.backends.protocol import Head, Matrix, Ops, Rope, Rows
 from truestep.models.blocks import Mlp, Norm, SelfAttention
 from truestep.models.delta_net import DeltaNet
 
@@ -48,12 +49,8 @@ class Decoder:
         return self.hidden_size * (1 + self.deepstack)
 
     @property
-    def cache_layers(self) -> list[Attention]:
-        return [layer.attention.spec for layer in self.layers if isinstance(layer.attention, SelfAttention)]
-
-    @property
-    def recurrences(self) -> list[Recurrence]:
-        return [layer.attention.spec for layer in self.layers if isinstance(layer.attention, DeltaNet)]
+    def cache_groups(self) -> list[CacheGroup]:
+        return group_layers((layer.attention.spec for layer in self.layers), self.max_positions)
 
     def forward(self, ops: Ops, layers: range | None = None) -> Rows:
         """The readout rows, ready for the head; or every row, if `layers` stops before the end."""

@@ -1,6 +1,7 @@
 """A gated delta net, in place of attention. It keeps a state of fixed size, not keys and values."""
 
-from truestep.backends.protocol import DeltaWeights, Ops, Recurrence, Rows
+from truestep.backends.cache import Recurrence
+from truestep.backends.protocol import DeltaWeights, Ops, Rows
 from truestep.checkpoints.weights import Weights
 from truestep.models.blocks import Linear, RmsNorm
 

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, ClassVar, cast
 
-from truestep.backends.protocol import Activation, Attention, Head, Matrix, Rope
+from truestep.backends.cache import Attention
+from truestep.backends.protocol import Activation, Head, Matrix, Rope
 from truestep.checkpoints.checkpoint import is_tied
 from truestep.checkpoints.naming import HEAD
 from truestep.checkpoints.weights import Weights

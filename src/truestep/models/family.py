@@ -4,14 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from truestep.backends.protocol import Attention, Head, Ops, Recurrence, Rows
+from truestep.backends.cache import CacheGroup
+from truestep.backends.protocol import Head, Ops, Rows
 from truestep.checkpoints.naming import Naming
 from truestep.checkpoints.weights import Weights
 from truestep.models.tower import Tower
 
 
 class TextModel(Protocol):
-    """A decoder; or a text encoder, which has no cache layers and so takes each prompt in one step."""
+    """A decoder; or a text encoder, which has no cache and so takes each prompt in one step."""
 
     @property
     def vocab_size(self) -> int: ...
@@ -24,9 +25,7 @@ class TextModel(Protocol):
     @property
     def head(self) -> Head | None: ...
     @property
-    def cache_layers(self) -> Sequence[Attention]: ...
-    @property
-    def recurrences(self) -> Sequence[Recurrence]: ...
+    def cache_groups(self) -> Sequence[CacheGroup]: ...
 
     def forward(self, ops: Ops) -> Rows:
         """The readout rows' last hidden states."""

@@ -3,7 +3,8 @@
 import math
 from dataclasses import dataclass, replace
 
-from truestep.backends.protocol import Activation, Attention, Head, Matrix, Ops, Rope, Rows
+from truestep.backends.cache import Attention
+from truestep.backends.protocol import Activation, Head, Matrix, Ops, Rope, Rows
 from truestep.models.blocks import Norm, find_activation
 from truestep.models.checks import require_positive
 from truestep.models.decoder import Layer

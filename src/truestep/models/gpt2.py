@@ -3,7 +3,8 @@
 import math
 from typing import Any
 
-from truestep.backends.protocol import Attention, Head
+from truestep.backends.cache import Attention
+from truestep.backends.protocol import Head
 from truestep.checkpoints.checkpoint import is_tied
 from truestep.checkpoints.naming import HEAD, Naming
 from truestep.checkpoints.weights import Weights

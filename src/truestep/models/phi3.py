@@ -1,6 +1,7 @@
 """Phi-3, Phi-3.5-mini and Phi-4: matrices that are fused in the checkpoint, and a rope for long contexts."""
 
-from truestep.backends.protocol import Attention, Rope
+from truestep.backends.cache import Attention
+from truestep.backends.protocol import Rope
 from truestep.models.blocks import GatedMlp, Linear, Mlp
 from truestep.models.dense import Dense, qkv_widths, shared_window
 from truestep.models.rope import Parameters, long_rope

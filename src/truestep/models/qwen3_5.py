@@ -5,7 +5,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from truestep.backends.protocol import Attention, Ops, Recurrence, Rope, Rows
+from truestep.backends.cache import Attention, Recurrence
+from truestep.backends.protocol import Ops, Rope, Rows
 from truestep.checkpoints.naming import Naming
 from truestep.errors import CheckpointError
 from truestep.models import qwen_vision

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from truestep.backends.batch import ROPE_AXES
 from truestep.backends.protocol import Rope
 from truestep.checkpoints.naming import Naming
 from truestep.checkpoints.weights import Weights
 from truestep.errors import CheckpointError, InvalidRequestError
+from truestep.images import ROPE_AXES
 from truestep.models.blocks import Linear, SelfAttention, bidirectional
 from truestep.models.checks import require_multiple, require_sizes
 from truestep.models.rope import axial_rope

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from truestep.backends.batch import ROPE_AXES
 from truestep.backends.protocol import Rope
 from truestep.errors import CheckpointError
+from truestep.images import ROPE_AXES
 from truestep.scores import Floats
 
 Parameters = Mapping[str, Any]

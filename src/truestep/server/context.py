@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 
 import fastapi
 
-from truestep.engine.call import Call
+from truestep.core.output import Call
 from truestep.engine.served import ServedModel
 from truestep.errors import InvalidRequestError, UnknownModelError
 from truestep.images import Prompt

@@ -10,7 +10,7 @@ from typing import ClassVar
 
 from fastapi import Response
 
-from truestep.engine.call import Call
+from truestep.core.output import Call
 from truestep.errors import InvalidRequestError
 from truestep.images import Prompt
 from truestep.request import Completion, Delta, Request

@@ -13,8 +13,8 @@ from typing import Any
 
 from truestep.errors import CheckpointError, InvalidRequestError
 from truestep.text.chat import Message, normalize_messages
+from truestep.text.detokenizer import Spelling
 from truestep.text.length import LengthBound
-from truestep.text.spelling import Spelling
 
 # Nearly any text has a token in this many characters.
 _CHARACTERS_PER_TOKEN = 8

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from truestep.backends.batch import ROPE_AXES, SEGMENT, Batch
+from truestep.backends.batch import SEGMENT, Batch
 from truestep.backends.protocol import Backend, Program
+from truestep.images import ROPE_AXES
 from truestep.models.tower import Patches, Pixels, Tower
 from truestep.scores import Floats, Ints
 
@@ -125,7 +126,7 @@ def run_rows(
         rope_positions=np.zeros((len(x), ROPE_AXES), np.int32) if positions is None else positions,
         adapter_slots=np.full(len(x), slot, np.int32),
         segments=segments,
-        blocks=np.zeros(0, np.int32),
+        blocks=np.zeros((1, 0), np.int32),
         readout_rows=np.zeros(0, np.int32),
         embedded_rows=np.arange(len(x), dtype=np.int32),
         embeddings=np.ascontiguousarray(x),

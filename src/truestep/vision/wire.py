@@ -13,9 +13,9 @@ from pydantic import TypeAdapter, ValidationError
 
 from truestep.backends.protocol import SHARDED, Backend, LowRank
 from truestep.config import EngineConfig
-from truestep.engine.fingerprints import arithmetic
 from truestep.errors import InvalidRequestError
 from truestep.scores import Floats
+from truestep.version import arithmetic
 from truestep.vision.prompts import ImagePrompts
 
 T = TypeVar("T")
@@ -46,7 +46,11 @@ class Identity:
 
         Ranks are left out: a server that is split over many GPUs takes workers that have one each.
         """
-        return cls(weights, (backend.arithmetic or config.backend).partition(SHARDED)[0], arithmetic(images))
+        return cls(
+            weights,
+            (backend.arithmetic or config.backend).partition(SHARDED)[0],
+            arithmetic(images.fingerprint),
+        )
 
     def difference(self, wanted: "Identity") -> str | None:
         found = [

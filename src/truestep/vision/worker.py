@@ -14,12 +14,12 @@ from typing import TypeVar
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from truestep import hardware
-from truestep.backends.selection import open_backend, rounding_for, with_types
-from truestep.checkpoints.checkpoint import Checkpoint
+from truestep.backends.selection import open_backend
+from truestep.checkpoints.checkpoint import Checkpoint, with_types
+from truestep.checkpoints.rounding import Rounding
 from truestep.checkpoints.weights import Weights
 from truestep.config import EngineConfig, parse_size
 from truestep.errors import CheckpointError, EngineStoppedError, OverloadedError, TruestepError
-from truestep.execution import sizing
 from truestep.images import Image
 from truestep.models import bytes_to_load, has_tower, load_parts, tower_version
 from truestep.text.tokenizer import Tokenizer
@@ -56,7 +56,7 @@ class EncoderWorker:
 
     def __init__(self, config: EngineConfig, spare_adapters: int = 4) -> None:
         self.config = config
-        checkpoint = Checkpoint.open(config.model, config.revision, rounding=rounding_for(config))
+        checkpoint = Checkpoint.open(config.model, config.revision, rounding=Rounding.of(config))
         if not has_tower(checkpoint.config):
             raise CheckpointError(
                 f"{config.model} (model_type {checkpoint.config.model_type!r}) has no vision tower to serve"
@@ -65,7 +65,7 @@ class EncoderWorker:
         self._images = ImagePrompts.load(checkpoint.folder, checkpoint.config, tokenizer, {}, config.limits)
         tower_bytes = bytes_to_load(checkpoint, decoder=False)
         if not config.gpus:
-            sizing.room_after_weights(config, hardware.available_memory(), tower_bytes)
+            hardware.room_after_weights(config, hardware.available_memory(), tower_bytes)
         self._death: BaseException | None = None
         with ExitStack() as stack:
             self._backend = backend = open_backend(with_types(config, checkpoint), self._on_death)
@@ -83,7 +83,7 @@ class EncoderWorker:
             stack.callback(self._local.close)
             self._parts = stack.pop_all()
         self.description = (
-            f"the tower of {config.model} ({sizing.mebibytes(tower_bytes)}) on {backend.description}; "
+            f"the tower of {config.model} ({hardware.mebibytes(tower_bytes)}) on {backend.description}; "
             f"weights {self.identity.weights}"
         )
         self._width, self._sites = vision.width, weights.sites

@@ -9,6 +9,7 @@ import torch
 import triton
 from numpy.typing import NDArray
 
+from truestep.backends.cache import Cache, CacheSpec
 from truestep.backends.cuda import weights
 from truestep.backends.cuda.adapters import CudaAdapters
 from truestep.backends.cuda.cache import CudaCache
@@ -19,7 +20,7 @@ from truestep.backends.cuda.weights import CudaMatrix
 from truestep.backends.eager.backend import EagerBackend
 from truestep.backends.eager.weights import QuantizedMatrix
 from truestep.backends.formats import QuantizedRows, widen
-from truestep.backends.protocol import Cache, CacheSpec, Forward, Head, LowRank, Matrix, Program, Vector
+from truestep.backends.protocol import Forward, Head, LowRank, Matrix, Program, Vector
 from truestep.config import EngineConfig
 from truestep.errors import ConfigError
 from truestep.scores import Floats
@@ -88,9 +89,9 @@ class CudaBackend(EagerBackend):
         with self._gpu.working():
             return self._gpu.free_memory()
 
-    def cache(self, spec: CacheSpec, blocks: int, states: int = 0) -> Cache:
+    def cache(self, spec: CacheSpec, capacities: Sequence[int]) -> Cache:
         with self._context.allocating("the cache"):
-            return CudaCache(self._gpu, spec, blocks, states)
+            return CudaCache(self._gpu, spec, capacities)
 
     def compile(self, forward: Forward, head: Head | None, cache: Cache | None) -> Program:
         with self._context.allocating("a step's inputs"):

@@ -1,24 +1,36 @@
-"""The eager back end's cache, on the device, with a scratch block."""
+"""The eager back end's cache, on the device, with a scratch block in each group of keys and values."""
 
+from collections.abc import Sequence
+
+from truestep.backends.cache import CacheSpec, State
 from truestep.backends.cuda.device import Gpu
 from truestep.backends.eager.cache import EagerCache
-from truestep.backends.protocol import CacheSpec
+from truestep.backends.formats import Bytes
 from truestep.errors import ConfigError
 
 
 class CudaCache(EagerCache):
-    def __init__(self, gpu: Gpu, spec: CacheSpec, blocks: int, states: int) -> None:
-        # Padding rows write here, as do rows whose own slot is filled already. Nothing reads it.
-        self.scratch_slot = blocks * spec.block_size
-        if spec.layers and self.scratch_slot >= 2**31:
+    def __init__(self, gpu: Gpu, spec: CacheSpec, capacities: Sequence[int]) -> None:
+        # Padding rows write to these token slots, and nothing reads them.
+        self.scratch_slots: list[int] = []
+        padded = list(capacities)
+        for index, group in enumerate(spec.groups):
+            if not isinstance(group, State):
+                self.scratch_slots.append(capacities[index] * spec.block_size if group.layers else 0)
+                padded[index] += 1
+        if max(self.scratch_slots) >= 2**31:
             raise ConfigError("a GPU's cache holds fewer than 2**31 tokens: set --kv-cache-tokens")
-        super().__init__(spec, blocks + 1, states, gpu.device)
+        super().__init__(spec, padded, gpu.device)
         self._gpu = gpu
 
-    def copy_block(self, source: int, destination: int) -> None:
+    def copy(self, group: int, source: int, destination: int) -> None:
         with self._gpu.working():
-            super().copy_block(source, destination)
+            super().copy(group, source, destination)
 
-    def copy_state(self, source: int, destination: int) -> None:
+    def read(self, group: int, slots: Sequence[int]) -> Bytes:
         with self._gpu.working():
-            super().copy_state(source, destination)
+            return super().read(group, slots)
+
+    def write(self, group: int, slots: Sequence[int], rows: Bytes) -> None:
+        with self._gpu.working():
+            super().write(group, slots, rows)

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from truestep.backends.batch import NO_ADAPTER, Batch, Records
 from truestep.backends.cuda.cache import CudaCache
+from truestep.backends.cuda.kernels.attention import TABLE
+from truestep.backends.cuda.staging import ALIGNMENT
 
 SHORT_SEGMENT = 32  # rows: decoding, with or without guesses
 
@@ -20,16 +22,16 @@ class Inputs:
     token_ids: Tensor
     rope_positions: Tensor  # [ROPE_AXES, rows]
     adapter_slots: Tensor
-    cache_slots: Tensor
+    cache_slots: Tensor  # [groups, rows]
     readout_rows: Tensor
     readout_adapter_slots: Tensor
     segments: Tensor
     state_slots: Tensor
-    short_tiles: Tensor
+    short_tiles: Tensor  # [groups, tiles, fields], as is the next
     long_tiles: Tensor
     embedded_rows: Tensor
     embeddings: Tensor  # the bits of float32
-    blocks: Tensor
+    blocks: Tensor  # the groups' tables, end to end
 
 
 def tile_rows(fixed: bool) -> tuple[int, int]:
@@ -42,21 +44,20 @@ def describe(batch: Batch, cache: CudaCache | None, fixed: bool, size: int = 0) 
     short = batch.segments["rows"] <= SHORT_SEGMENT
     short_rows, long_rows = tile_rows(fixed)
     readout_rows = _pad(batch.readout_rows, max(size, 1))  # no kernel is launched for no rows
-    scratch = cache.scratch_slot if cache and cache.layers else 0
     return {
         "token_ids": _pad(batch.token_ids, size),
         "rope_positions": _pad(batch.rope_positions, size).T,
         "adapter_slots": _pad(batch.adapter_slots, size, NO_ADAPTER),
-        "cache_slots": _pad(_cache_slots(batch, cache), size, scratch),
+        "cache_slots": _cache_slots(batch, cache, size),
         "readout_rows": readout_rows,
         "readout_adapter_slots": batch.adapter_slots[readout_rows],
         "segments": _pad(batch.segments, size),
         "state_slots": _pad(batch.state_slots, size),
-        "short_tiles": _pad(_tiles(batch.segments[short], short_rows), size),
-        "long_tiles": _tiles(batch.segments[~short], long_rows),
+        "short_tiles": _by_group(_pad(_tiles(batch.segments[short], short_rows), size), batch),
+        "long_tiles": _by_group(_tiles(batch.segments[~short], long_rows), batch),
         "embedded_rows": batch.embedded_rows,
         "embeddings": batch.embeddings.astype(np.float32, copy=False),
-        "blocks": batch.blocks,
+        "blocks": batch.blocks.ravel(),
     }
 
 
@@ -73,14 +74,26 @@ def _spread(segments: Records, counts: NDArray[Any]) -> tuple[Records, NDArray[A
     return segments.repeat(counts), np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)
 
 
-def _cache_slots(batch: Batch, cache: CudaCache | None) -> NDArray[Any]:
+def _cache_slots(batch: Batch, cache: CudaCache | None, size: int) -> NDArray[Any]:
     if not (cache and cache.layers):
         return np.zeros(0, np.int32)
     owners, offsets = _spread(batch.segments, batch.segments["rows"])
-    positions = owners["position"] + offsets
-    blocks, within = np.divmod(positions, cache.block_size)
-    slots = batch.blocks[owners["table"] + blocks] * cache.block_size + within
-    return np.where(positions >= owners["write_from"], slots, cache.scratch_slot)
+    blocks, within = np.divmod(owners["position"] + offsets, cache.block_size)
+    slots = batch.blocks[:, owners["table"] + blocks] * cache.block_size + within
+    rows = max(size, len(offsets))
+    rows += -rows % ALIGNMENT  # so that each group's slots start where a kernel expects
+    return np.stack(
+        [_pad(own, rows, scratch) for own, scratch in zip(slots, cache.scratch_slots, strict=False)]
+    )
+
+
+def _by_group(tiles: NDArray[Any], batch: Batch) -> NDArray[Any]:
+    """A copy of the tiles for each cache group, which points into that group's block tables."""
+    groups, blocks = batch.blocks.shape
+    aligned = _pad(tiles, len(tiles) + len(tiles) % 2) if groups > 1 else tiles  # a tile is 24 bytes
+    copies = aligned[None].repeat(groups, axis=0)
+    copies[:, :, TABLE.value] += np.arange(groups, dtype=np.int32)[:, None] * blocks
+    return copies
 
 
 def _tiles(segments: Records, rows: int) -> NDArray[Any]:

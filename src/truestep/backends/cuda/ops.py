@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from truestep.backends.batch import NO_ADAPTER, Batch
+from truestep.backends.cache import Attention, Recurrence
 from truestep.backends.cuda import sdpa
 from truestep.backends.cuda.cache import CudaCache
 from truestep.backends.cuda.context import Context
@@ -19,18 +20,7 @@ from truestep.backends.cuda.kernels.experts import Bank, Routing, combine, route
 from truestep.backends.cuda.weights import multiply
 from truestep.backends.eager.ops import EagerOps, capped, required, unwrap
 from truestep.backends.eager.weights import Shard
-from truestep.backends.protocol import (
-    Activation,
-    Attention,
-    DeltaWeights,
-    Experts,
-    Head,
-    Matrix,
-    Recurrence,
-    Rope,
-    Rows,
-    Vector,
-)
+from truestep.backends.protocol import Activation, DeltaWeights, Experts, Head, Matrix, Rope, Rows, Vector
 from truestep.scores import Ints
 
 PROGRAMS_PER_PROCESSOR = 16  # what splitting contexts aims for; most splits of a short one are empty
@@ -154,22 +144,24 @@ class CudaOps(EagerOps):
             if spec.window is not None:
                 raise ValueError("attention without a cache cannot have a window")
             queries, keys, values = (unwrap(x).values for x in (q, k, v))
-            blocks, block_size = None, 0
+            group, blocks, block_size = 0, None, 0
         else:
             cache = required(self._cache)
-            store, blocks, block_size = cache.layers[spec.layer], inputs.blocks, cache.block_size
+            (group, store), blocks, block_size = cache.layers[spec.layer], inputs.blocks, cache.block_size
             queries, keys, angles = _unturned(q, k, spec)
             # All writes come first, because a segment may read blocks that another fills in this step.
-            queries = rope.rope_and_cache(queries, keys, unwrap(v).values, angles, store, inputs.cache_slots)
+            slots = inputs.cache_slots[group]
+            queries = rope.rope_and_cache(queries, keys, unwrap(v).values, angles, store, slots)
             keys, values = store.unbind(1)
         out = queries.new_empty(queries.shape)
         if context.sdpa:
-            sdpa.attend(queries, keys, values, out, spec, self._batch.segments, blocks, block_size)
+            tables = None if blocks is None else blocks[group * self._batch.blocks.shape[1] :]
+            sdpa.attend(queries, keys, values, out, spec, self._batch.segments, tables, block_size)
         else:
             short_rows, long_rows = tile_rows(context.fixed)
             programs = 0 if context.fixed else PROGRAMS_PER_PROCESSOR * context.gpu.processors
-            short = attention.Tiles(inputs.short_tiles, short_rows, programs)
-            for tiles in (short, attention.Tiles(inputs.long_tiles, long_rows)):
+            short = attention.Tiles(inputs.short_tiles[group], short_rows, programs)
+            for tiles in (short, attention.Tiles(inputs.long_tiles[group], long_rows)):
                 if len(tiles.table):
                     attention.attend(queries, keys, values, out, spec, tiles, blocks, block_size)
         return self._result("attention", out, self._every_row)

@@ -6,7 +6,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from truestep.backends.batch import Records
-from truestep.backends.protocol import Attention
+from truestep.backends.cache import Attention
 from truestep.errors import ConfigError
 
 TILE_QUERIES = 512  # bounds the mask
@@ -21,7 +21,7 @@ def attend(
     """With `blocks`, k and v are the cache's; else they are the batch's."""
     if spec.softcap:
         raise ConfigError("this model caps its attention scores, which --attention-backend sdpa cannot do")
-    for row, rows, position, _, table in segments.tolist():
+    for row, rows, position, table in segments.tolist():
         if blocks is None:
             own = slice(row, row + rows)
             out[own] = _attend(q[own], k[own], v[own], spec, None)

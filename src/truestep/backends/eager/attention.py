@@ -4,27 +4,26 @@ import torch
 from torch import Tensor
 
 from truestep.backends.batch import Batch
+from truestep.backends.cache import Attention
 from truestep.backends.eager.cache import EagerCache
-from truestep.backends.protocol import Attention
 
 TILE_QUERIES = 128  # so that a long prompt never holds queries × keys scores
 
 
 def causal_attention(q: Tensor, kv: Tensor, spec: Attention, batch: Batch, cache: EagerCache) -> Tensor:
     """`q` is [rows, heads, head_dim], and `kv` is [rows, 2, kv_heads, head_dim]."""
-    store = cache.layers[spec.layer]
-    segments = batch.segments.tolist()
+    group, store = cache.layers[spec.layer]
+    segments, blocks = batch.segments.tolist(), batch.blocks[group]
     # All writes come first, because a segment may read blocks that another fills in this step.
-    for row, rows, position, write_from, table in segments:
-        skipped = max(0, write_from - position)
-        slots = cache.slots(batch, table, position + skipped, position + rows)
-        store[slots] = kv[row + skipped : row + rows].to(store.dtype)
+    for row, rows, position, table in segments:
+        slots = cache.token_slots(blocks[table:], position, position + rows)
+        store[slots] = kv[row : row + rows].to(store.dtype)
     result = torch.zeros_like(q)
-    for row, rows, position, _, table in segments:
+    for row, rows, position, table in segments:
         window = spec.window or position + rows
         first = max(0, position - window + 1)
         # Only this sequence's own slots are read: the rest of a block may hold anything.
-        seen = store[cache.slots(batch, table, first, position + rows)].float()
+        seen = store[cache.token_slots(blocks[table:], first, position + rows)].float()
         # A masked NaN times zero is still NaN. One query at a time has nothing to mask.
         step = TILE_QUERIES if rows > 1 and seen.isfinite().all() else 1
         for start in range(0, rows, step):

@@ -1,6 +1,5 @@
 """The PyTorch back end: slower than the native one, and plain enough to check it against."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
@@ -10,7 +9,8 @@ import torch
 from numpy.typing import NDArray
 
 from truestep.backends.batch import Batch, StepResult
-from truestep.backends.eager.cache import EagerCache, state_shapes
+from truestep.backends.cache import Cache, CacheSpec
+from truestep.backends.eager.cache import EagerCache, slot_bytes
 from truestep.backends.eager.ops import EagerOps, EagerRows, capped, unwrap
 from truestep.backends.eager.readout import read_out
 from truestep.backends.eager.weights import (
@@ -24,7 +24,7 @@ from truestep.backends.eager.weights import (
     adapter_tensors,
 )
 from truestep.backends.formats import QuantizedRows
-from truestep.backends.protocol import Cache, CacheSpec, Forward, Head, LowRank, Matrix, Program, Rows, Vector
+from truestep.backends.protocol import Forward, Head, LowRank, Matrix, Program, Rows, Vector
 from truestep.scores import Floats, Scores
 
 TILE_READOUTS = 64  # rows of logits held at a time; the same in every process, whatever its share of them
@@ -37,6 +37,8 @@ class EagerBackend:
 
     def __init__(self, threads: int, debug_anomalies: bool = False) -> None:
         torch.set_num_threads(threads)
+        for function in (torch.cos, torch.sin, torch.exp, torch.tanh, torch.erf, torch.sqrt):
+            function(torch.ones(1))  # MKL may give inexact results if several threads make the first call
         self._threads = threads
         self._debug = debug_anomalies
         self._adapters: Adapters = {}
@@ -71,15 +73,11 @@ class EagerBackend:
     def free_device_memory(self) -> int | None:
         return None
 
-    def block_bytes(self, spec: CacheSpec) -> int:
-        width = sum(2 * layer.kv_heads * layer.head_dim for layer in spec.layers)
-        return spec.block_size * width * spec.dtype.itemsize
+    def slot_bytes(self, spec: CacheSpec) -> list[int]:
+        return [slot_bytes(group, spec) for group in spec.groups]
 
-    def state_bytes(self, spec: CacheSpec) -> int:
-        return 4 * sum(math.prod(shape) for layer in spec.recurrences for shape in state_shapes(layer))
-
-    def cache(self, spec: CacheSpec, blocks: int, states: int = 0) -> Cache:
-        return EagerCache(spec, blocks, states)
+    def cache(self, spec: CacheSpec, capacities: Sequence[int]) -> Cache:
+        return EagerCache(spec, capacities)
 
     def compile(self, forward: Forward, head: Head | None, cache: Cache | None) -> Program:
         return EagerProgram(forward, head, cast(EagerCache | None, cache), self._adapters, self._debug)

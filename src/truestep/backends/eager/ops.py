@@ -12,21 +12,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from truestep.backends.batch import Batch
+from truestep.backends.cache import Attention, Recurrence
 from truestep.backends.eager.attention import bidirectional_attention, causal_attention
 from truestep.backends.eager.cache import EagerCache
 from truestep.backends.eager.recurrence import delta_net
 from truestep.backends.eager.weights import Adapters, EagerMatrix, Shard
-from truestep.backends.protocol import (
-    Activation,
-    Attention,
-    DeltaWeights,
-    Experts,
-    Matrix,
-    Recurrence,
-    Rope,
-    Rows,
-    Vector,
-)
+from truestep.backends.protocol import Activation, DeltaWeights, Experts, Matrix, Rope, Rows, Vector
 from truestep.scores import Ints
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {

@@ -7,8 +7,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from truestep.backends.batch import Batch
+from truestep.backends.cache import Recurrence
 from truestep.backends.eager.cache import EagerCache
-from truestep.backends.protocol import DeltaWeights, Recurrence
+from truestep.backends.protocol import DeltaWeights
 
 NORM_EPS = 1e-6
 

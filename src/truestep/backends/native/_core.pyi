@@ -95,7 +95,9 @@ class CacheLayer:
     @overload
     def __init__(self) -> None: ...
     @overload
-    def __init__(self, blocks: NDArray[np.uint8], offset: int, pages: int, type: CacheType, /) -> None: ...
+    def __init__(
+        self, blocks: NDArray[np.uint8], offset: int, pages: int, type: CacheType, group: int, /
+    ) -> None: ...
 
 class AttentionShape:
     def __init__(

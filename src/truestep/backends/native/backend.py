@@ -6,14 +6,15 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from truestep.backends.cache import Cache, CacheSpec
 from truestep.backends.formats import QuantizedRows
 from truestep.backends.native import _core
-from truestep.backends.native.cache import NativeCache, block_bytes, state_bytes
+from truestep.backends.native.cache import NativeCache, slot_bytes
 from truestep.backends.native.memory import Slabs
 from truestep.backends.native.program import NativeProgram
 from truestep.backends.native.recorder import Columns, Recorder
 from truestep.backends.native.weights import PackedMatrix, Packer
-from truestep.backends.protocol import Cache, CacheSpec, Forward, Head, LowRank, Matrix, Ops, Program, Vector
+from truestep.backends.protocol import Forward, Head, LowRank, Matrix, Ops, Program, Vector
 from truestep.errors import ConfigError
 from truestep.scores import Floats
 
@@ -71,14 +72,11 @@ class NativeBackend:
     def free_device_memory(self) -> int | None:
         return None
 
-    def block_bytes(self, spec: CacheSpec) -> int:
-        return block_bytes(spec)
+    def slot_bytes(self, spec: CacheSpec) -> list[int]:
+        return [slot_bytes(group, spec) for group in spec.groups]
 
-    def state_bytes(self, spec: CacheSpec) -> int:
-        return state_bytes(spec)
-
-    def cache(self, spec: CacheSpec, blocks: int, states: int = 0) -> Cache:
-        return NativeCache(spec, blocks, states)
+    def cache(self, spec: CacheSpec, capacities: Sequence[int]) -> Cache:
+        return NativeCache(spec, capacities)
 
     def compile(self, forward: Forward, head: Head | None, cache: Cache | None) -> Program:
         recorder = Recorder(cast(NativeCache | None, cache), self._adapters)

@@ -8,12 +8,13 @@ from typing import cast
 
 import numpy as np
 
-from truestep.backends.batch import ROPE_AXES
+from truestep.backends.cache import Attention, Recurrence
 from truestep.backends.native import _core
 from truestep.backends.native.cache import NativeCache, delta_shape
 from truestep.backends.native.weights import LANES, PackedMatrix, round_up
-from truestep.backends.protocol import Activation, Attention, DeltaWeights, Experts, Head, Recurrence, Rope
+from truestep.backends.protocol import Activation, DeltaWeights, Experts, Head, Rope
 from truestep.errors import CheckpointError
+from truestep.images import ROPE_AXES
 from truestep.scores import Floats
 
 

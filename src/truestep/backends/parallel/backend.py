@@ -9,23 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from truestep.backends.batch import Batch, StepResult
+from truestep.backends.cache import Cache, CacheSpec
 from truestep.backends.formats import QuantizedRows, widen
 from truestep.backends.parallel.messages import Held, HostVector
 from truestep.backends.parallel.plan import plan, plan_head
 from truestep.backends.parallel.processes import Workers
 from truestep.backends.parallel.shares import cache_specs
 from truestep.backends.parallel.weights import LazyMatrix, Loader, Unread
-from truestep.backends.protocol import (
-    SHARDED,
-    Cache,
-    CacheSpec,
-    Forward,
-    Head,
-    LowRank,
-    Matrix,
-    Program,
-    Vector,
-)
+from truestep.backends.protocol import SHARDED, Forward, Head, LowRank, Matrix, Program, Vector
 from truestep.config import EngineConfig
 from truestep.errors import ConfigError
 from truestep.scores import Floats
@@ -72,15 +63,12 @@ class ParallelBackend:
         free = self._workers.call("free_device_memory", [[]] * self._ranks)
         return None if None in free else int(min(free))
 
-    def block_bytes(self, spec: CacheSpec) -> int:
-        return self._bytes("block_bytes", spec)
+    def slot_bytes(self, spec: CacheSpec) -> list[int]:
+        return [sum(sizes) if self._share_memory else max(sizes) for sizes in self._bytes_by_rank(spec)]
 
-    def state_bytes(self, spec: CacheSpec) -> int:
-        return self._bytes("state_bytes", spec)
-
-    def cache(self, spec: CacheSpec, blocks: int, states: int = 0) -> Cache:
-        arguments = [(own, blocks, states) for own in cache_specs(spec, self._ranks)]
-        return ParallelCache(self._workers, self._workers.make("cache", arguments))
+    def cache(self, spec: CacheSpec, capacities: Sequence[int]) -> Cache:
+        held = self._workers.make("cache", [(own, capacities) for own in cache_specs(spec, self._ranks)])
+        return ParallelCache(self._workers, held, self._bytes_by_rank(spec))
 
     def compile(self, forward: Forward, head: Head | None, cache: Cache | None) -> Program:
         """This is when the program's matrices are read, unless an earlier one has used them."""
@@ -100,9 +88,10 @@ class ParallelBackend:
     def close(self) -> None:
         self._workers.close()
 
-    def _bytes(self, method: str, spec: CacheSpec) -> int:
-        sizes = self._workers.call(method, [[own] for own in cache_specs(spec, self._ranks)])
-        return int(sum(sizes) if self._share_memory else max(sizes))
+    def _bytes_by_rank(self, spec: CacheSpec) -> list[tuple[int, ...]]:
+        """For each group, what each rank's share of a slot takes."""
+        sizes = self._workers.call("slot_bytes", [[own] for own in cache_specs(spec, self._ranks)])
+        return list(zip(*sizes, strict=True))
 
     def _test_collectives(self) -> None:
         """A broken link between devices hangs more often than it fails."""
@@ -120,12 +109,17 @@ class ParallelBackend:
 class ParallelCache:
     workers: Workers
     held: Held
+    slot_bytes: list[tuple[int, ...]]  # by group and rank
 
-    def copy_block(self, source: int, destination: int) -> None:
-        self.workers.start("copy_block", self.held, source, destination)
+    def copy(self, group: int, source: int, destination: int) -> None:
+        self.workers.start("copy", self.held, group, source, destination)
 
-    def copy_state(self, source: int, destination: int) -> None:
-        self.workers.start("copy_state", self.held, source, destination)
+    def read(self, group: int, slots: Sequence[int]) -> NDArray[np.uint8]:
+        return np.hstack(self.workers.call("read", [(self.held, group, list(slots))] * self.workers.count))
+
+    def write(self, group: int, slots: Sequence[int], rows: NDArray[np.uint8]) -> None:
+        shares = np.hsplit(rows, np.cumsum(self.slot_bytes[group][:-1]))
+        self.workers.call("write", [(self.held, group, list(slots), own) for own in shares])
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 from truestep.backends.batch import Batch, StepResult
+from truestep.backends.cache import Cache, CacheSpec
 from truestep.backends.eager.backend import EagerBackend
 from truestep.backends.parallel.collectives import Collectives
 from truestep.backends.parallel.messages import (
@@ -16,8 +17,8 @@ from truestep.backends.parallel.messages import (
     Select,
     Sum,
 )
-from truestep.backends.parallel.wire import Incoming
-from truestep.backends.protocol import Cache, CacheSpec, Head, LowRank, Matrix, Ops, Program, Rows
+from truestep.backends.parallel.wire import Bytes, Incoming
+from truestep.backends.protocol import Head, LowRank, Matrix, Ops, Program, Rows
 from truestep.backends.selection import open_rank
 from truestep.config import EngineConfig
 
@@ -65,20 +66,20 @@ class Rank:
     def free_device_memory(self) -> int | None:
         return self._backend.free_device_memory()
 
-    def block_bytes(self, spec: CacheSpec) -> int:
-        return self._backend.block_bytes(spec)
+    def slot_bytes(self, spec: CacheSpec) -> list[int]:
+        return self._backend.slot_bytes(spec)
 
-    def state_bytes(self, spec: CacheSpec) -> int:
-        return self._backend.state_bytes(spec)
+    def cache(self, spec: CacheSpec, capacities: Sequence[int]) -> Cache:
+        return self._backend.cache(spec, capacities)
 
-    def cache(self, spec: CacheSpec, blocks: int, states: int) -> Cache:
-        return self._backend.cache(spec, blocks, states)
+    def copy(self, cache: Cache, group: int, source: int, destination: int) -> None:
+        cache.copy(group, source, destination)
 
-    def copy_block(self, cache: Cache, source: int, destination: int) -> None:
-        cache.copy_block(source, destination)
+    def read(self, cache: Cache, group: int, slots: Sequence[int]) -> Bytes:
+        return cache.read(group, slots)
 
-    def copy_state(self, cache: Cache, source: int, destination: int) -> None:
-        cache.copy_state(source, destination)
+    def write(self, cache: Cache, group: int, slots: Sequence[int], rows: Bytes) -> None:
+        cache.write(group, slots, rows)
 
     def compile(
         self, instructions: Sequence[Instruction], result: int, head: Head | None, cache: Cache | None

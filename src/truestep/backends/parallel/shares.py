@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from truestep.backends.protocol import Attention, CacheSpec, Recurrence
+from truestep.backends.cache import Attention, CacheGroup, CacheSpec, Recurrence, State
 
 Shares = NDArray[np.bool_]  # [ranks, width]
 
@@ -71,9 +71,9 @@ def recurrence_specs(spec: Recurrence, ranks: int) -> list[Recurrence]:
 
 
 def cache_specs(spec: CacheSpec, ranks: int) -> list[CacheSpec]:
-    layers = [attention_specs(layer, ranks) for layer in spec.layers]
-    recurrences = [recurrence_specs(layer, ranks) for layer in spec.recurrences]
-    return [
-        replace(spec, layers=[x[rank] for x in layers], recurrences=[x[rank] for x in recurrences])
-        for rank in range(ranks)
-    ]
+    def share(group: CacheGroup, rank: int) -> CacheGroup:
+        if isinstance(group, State):
+            return State([recurrence_specs(layer, ranks)[rank] for layer in group.layers])
+        return replace(group, layers=[attention_specs(layer, ranks)[rank] for layer in group.layers])
+
+    return [replace(spec, groups=[share(group, rank) for group in spec.groups]) for rank in range(ranks)]

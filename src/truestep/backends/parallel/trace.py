@@ -5,18 +5,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, cast
 
+from truestep.backends.cache import Attention, Recurrence
 from truestep.backends.parallel.weights import LazyMatrix
-from truestep.backends.protocol import (
-    Activation,
-    Attention,
-    DeltaWeights,
-    Experts,
-    Matrix,
-    Recurrence,
-    Rope,
-    Rows,
-    Vector,
-)
+from truestep.backends.protocol import Activation, DeltaWeights, Experts, Matrix, Rope, Rows, Vector
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from truestep import config, scores
-from truestep.backends import batch, protocol, quantized
+from truestep.backends import batch, cache, protocol, quantized
 from truestep.backends.parallel import messages
 
 Bytes = NDArray[np.uint8]
@@ -21,7 +21,7 @@ Bytes = NDArray[np.uint8]
 # The only classes that a message can make.
 _CLASSES: dict[str, Any] = {
     name: value
-    for module in (batch, config, scores, messages, protocol, quantized)
+    for module in (batch, cache, config, scores, messages, protocol, quantized)
     for name, value in vars(module).items()
     if isinstance(value, type) and is_dataclass(value)
 }

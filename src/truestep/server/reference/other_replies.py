@@ -123,6 +123,8 @@ class Health(Reply):
     view_order: list[str] | None
     encoders: list[EncoderState] = []
     """With encoder workers."""
+    pending_update: dict[str, float] = {}
+    """While new weights wait for earlier calls, and new calls for them: `seconds_waited`, `calls_ahead`."""
 
 
 class ReplicaOutcome(Reply):

@@ -100,7 +100,9 @@ class TextGeneration(Generation):
     def _cursor(self, delta: Delta) -> _Cursor:
         if (index := self.index(delta)) not in self._cursors:
             prompt_ids = self.requests[delta.prompt_index].prompt_ids
-            detokenizer = Detokenizer(self.context.tokenizer, prompt_ids, self.body.skip_special_tokens)
+            detokenizer = Detokenizer(
+                self.context.tokenizer.spelling, prompt_ids, self.body.skip_special_tokens
+            )
             start = len(self._prompt_text(delta.prompt_index)) if self.body.echo else 0
             self._cursors[index] = cursor = _Cursor(detokenizer, start)
             for token in self.delivered_ids.get(index, ()):
@@ -129,7 +131,7 @@ class TextGeneration(Generation):
         }
 
     def _prompt_offsets(self, prompt_ids: Sequence[int], text: str) -> Iterator[int]:
-        detokenizer = Detokenizer(self.context.tokenizer, [], False)
+        detokenizer = Detokenizer(self.context.tokenizer.spelling, [], False)
         offset = 0
         for token in prompt_ids:
             yield min(offset, len(text))

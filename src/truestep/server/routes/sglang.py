@@ -146,7 +146,7 @@ def _result(body: SglangBody, tokenizer: Tokenizer, completion: Completion, choi
         elif body.sampling_params.no_stop_trim:
             before = completion.prompt_token_ids + choice.token_ids[:-1]
             skip = body.sampling_params.skip_special_tokens
-            text += Detokenizer(tokenizer, before, skip).push(choice.token_ids[-1])
+            text += Detokenizer(tokenizer.spelling, before, skip).push(choice.token_ids[-1])
     meta = {
         "id": body.rid or uuid.uuid4().hex,
         "finish_reason": finish,

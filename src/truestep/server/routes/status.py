@@ -32,6 +32,8 @@ async def health(context: Context) -> Response:
     # Text is served without the workers, so their state is reported but decides nothing.
     if (encoders := context.engine.encoders) is not None:
         report["encoders"] = encoders
+    if pending := context.engine.updates.pending:
+        report["pending_update"] = pending
     return JSONResponse(report, 200 if alive else 503)
 
 
@@ -70,8 +72,10 @@ def _card(context: RequestContext, adapter: str | None) -> Json:
         "max_model_len": engine.max_model_len,
         "weights_version": engine.weights_version,
         # By these, a gateway tells who has missed an update, and who can finish another's stream.
-        "updated": engine.updated_at.get(adapter),  # read first, so that it is never newer than the rest
-        "weights_id": engine.weights_id,
+        "updated": engine.updates.updated_at.get(
+            adapter
+        ),  # read first, so that it is never newer than the rest
+        "weights_id": engine.updates.weights_id,
         "adapter_version": engine.adapter_digest(adapter) if adapter else None,
         "system_fingerprint": engine.fingerprint(adapter),
     }

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Annotated, TypeVar
 
@@ -72,7 +72,9 @@ async def load_adapter(body: LoadAdapterBody, context: Context, root: Root) -> R
         raise InvalidRequestError("lora_name must not be empty, or the served model's name", "lora_name")
     folder = _folder_below(root, body.lora_path, "lora_path")
     await _in_thread(
-        lambda: context.engine.load_adapter(body.lora_name, folder, replace=body.load_inplace, root=root)
+        lambda: context.engine.updates.load_adapter(
+            body.lora_name, folder, replace=body.load_inplace, root=root
+        )
     )
     version = context.engine.adapter_digest(body.lora_name)
     return JsonReply({"success": True, "lora_name": body.lora_name, "adapter_version": version})
@@ -81,7 +83,7 @@ async def load_adapter(body: LoadAdapterBody, context: Context, root: Root) -> R
 @router.post("/v1/unload_lora_adapter", dependencies=[Depends(_update_root)])
 async def unload_adapter(body: UnloadAdapterBody, context: Context) -> Response:
     """Unload an adapter."""
-    await _in_thread(lambda: context.engine.unload_adapter(body.lora_name))
+    await _in_thread(lambda: context.engine.updates.unload_adapter(body.lora_name))
     return JsonReply({"success": True, "lora_name": body.lora_name})
 
 
@@ -90,8 +92,13 @@ async def update_weights(body: UpdateWeightsBody, context: Context, root: Root) 
     """Replace the weights with those in a folder. If that fails, the old ones go on serving."""
     folder = _folder_below(root, body.model_path, "model_path")
     asked = None if body.weight_version is None else str(body.weight_version)
-    version = await _in_thread(lambda: context.engine.update_weights(folder, version=asked, root=root))
-    versions = {"weights_version": version, "weights_id": context.engine.weights_id}
+    engine = context.engine
+    left: Future[None] = Future()
+    try:
+        await _in_thread(lambda: engine.updates.update_weights(folder, asked, root, left))
+    finally:
+        left.set_result(None)  # if the client has gone, an update that still waits is dropped
+    versions = {"weights_version": engine.weights_version, "weights_id": engine.updates.weights_id}
     return JsonReply({"success": True, "message": "the weights were replaced", **versions})
 
 

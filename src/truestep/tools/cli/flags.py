@@ -17,7 +17,7 @@ PAIRS = "NAME=PATH..."
 
 # The sections of `--help`, in order, each with patterns of the fields in it. The first match counts.
 TOPICS = {
-    "Server": "host port served_model_name api_key update_root drain_seconds access_log",
+    "Server": "host port served_model_name api_key update_root update_timeout drain_seconds access_log",
     "TLS": "ssl_*",
     "Fleet": "register* advertise_url discover_encoders",
     "Model": "revision task adapter_path lora_modules quantization* max_model_len",

@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from truestep.backends.batch import NO_ADAPTER, ROPE_AXES, SEGMENT, Batch
-from truestep.backends.protocol import Backend, CacheSpec, Forward, Ops, Rows
+from truestep.backends.batch import NO_ADAPTER, SEGMENT, Batch
+from truestep.backends.cache import CacheSpec, Full
+from truestep.backends.protocol import Backend, Forward, Ops, Rows
 from truestep.config import PAGE_TOKENS, EngineConfig
 from truestep.engine.api import Engine
+from truestep.images import ROPE_AXES
 from truestep.models.blocks import GatedMlp, SelfAttention
 from truestep.models.decoder import Decoder, Layer
 from truestep.scores import Floats
@@ -111,8 +113,8 @@ class Activations:
     def _run_layer(self, layer: Layer, texts: Texts, x: Floats) -> list[Floats]:
         attention, mlp = layer.attention, layer.mlp
         assert isinstance(attention, SelfAttention) and isinstance(mlp, GatedMlp)
-        spec = CacheSpec([attention.spec], PAGE_TOKENS, np.dtype(np.float32))
-        cache = self._backend.cache(spec, sum(map(_pages, texts)))
+        spec = CacheSpec([Full([attention.spec])], PAGE_TOKENS, np.dtype(np.float32))
+        cache = self._backend.cache(spec, [sum(map(_pages, texts))])
 
         def run(step: Callable[..., Rows], *inputs: Floats) -> Floats:
             widths = [each.shape[1] for each in inputs]
@@ -147,7 +149,7 @@ def _batch(texts: Texts, inputs: Floats | None = None) -> Batch:
         rope_positions=positions[:, None].repeat(ROPE_AXES, axis=1),
         adapter_slots=np.full(len(positions), NO_ADAPTER, np.int32),
         segments=segments,
-        blocks=np.arange(sum(pages), dtype=np.int32),
+        blocks=np.arange(sum(pages), dtype=np.int32)[None],
         readout_rows=np.zeros(0, np.int32),
         embedded_rows=np.arange(len(inputs), dtype=np.int32),
         embeddings=inputs,

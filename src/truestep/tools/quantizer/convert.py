@@ -21,9 +21,9 @@ from truestep.checkpoints.naming import HEAD
 from truestep.checkpoints.tensors import StoredTensor
 from truestep.checkpoints.weights import Weights
 from truestep.config import EngineConfig
-from truestep.engine.opening import load_tokenizer
+from truestep.engine.loading import load_tokenizer
 from truestep.errors import CheckpointError, ConfigError, NumericalError
-from truestep.execution.sizing import mebibytes
+from truestep.hardware import mebibytes
 from truestep.models import FAMILIES, load_model
 from truestep.models.decoder import Decoder
 from truestep.tools.quantizer import blocks

@@ -13,8 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from truestep.backends.cache import Attention
 from truestep.backends.cuda.kernels.rowwise import sigmoid
-from truestep.backends.protocol import Attention
 
 # The columns of `Tiles.table`. The last two are those of the tile's whole segment.
 ROW, ROWS, POSITION, TABLE, SEGMENT_ROW, SEGMENT_ROWS, TILE_FIELDS = map(tl.constexpr, range(7))

@@ -6,10 +6,11 @@ import triton.language as tl
 from torch import Tensor
 
 from truestep.backends.batch import SEGMENT
+from truestep.backends.cache import Recurrence
 from truestep.backends.cuda.kernels.records import word_of
 from truestep.backends.cuda.kernels.rowwise import sigmoid
 from truestep.backends.eager.recurrence import NORM_EPS
-from truestep.backends.protocol import DeltaWeights, Recurrence
+from truestep.backends.protocol import DeltaWeights
 
 ROW, ROWS, POSITION = (word_of(SEGMENT, name) for name in ("row", "rows", "position"))
 SEGMENT_WORDS = tl.constexpr(SEGMENT.itemsize // 4)

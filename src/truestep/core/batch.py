@@ -1,0 +1,178 @@
+"""A step: the rows that each sequence computes, packed into one batch, and the result cut apart again."""
+
+import hashlib
+import struct
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from truestep.backends.batch import ADJUSTMENT, READOUT, SAMPLE, SEGMENT, Batch, Records, StepResult
+from truestep.core.cache import CacheManager
+from truestep.core.sequence import Pooler, PromptScores, Sequence
+from truestep.errors import NumericalError
+from truestep.images import ROPE_AXES
+from truestep.request import Mask
+from truestep.scores import Floats, Ints
+
+GREEDY_BELOW = 1e-5
+_HOTTEST = 1e30  # within float32, and still uniform
+_NO_SAMPLING = (0, 0, 1, 0, 0, 0)  # a READOUT's fields from `temperature` on, when it only scores
+_KEY_FIELDS = struct.Struct("<3Q")
+
+
+def random_key(seed: int, choice: int, position: int) -> int:
+    """Keys the random numbers of one sample, so that it does not depend on what was sampled before."""
+    digest = hashlib.blake2b(_KEY_FIELDS.pack(seed % 2**64, choice, position), digest_size=8).digest()
+    return int.from_bytes(digest, "little")
+
+
+class Step:
+    """The scheduler makes it, and the runner packs it, launches it and gives it its result."""
+
+    result: StepResult
+    token_ids: list[int]  # of the result, one for each readout
+    wait: Callable[[], StepResult]
+
+    def __init__(self, rows: dict[Sequence, range], cache: CacheManager) -> None:
+        self.rows = rows  # the positions that each sequence computes. One that is removed meanwhile leaves
+        self.size = sum(map(len, rows.values()))
+        self.started = time.perf_counter()
+        self.seconds = 0.0  # that the back end took
+        self.blocks, self.table_starts, self.state_slots = cache.tables(rows)
+        self.copies_before, self.copies_after = cache.take_copies(rows)
+        # Each sequence's readouts in the batch: those of its prompt's rows, and those that sample.
+        self.prompt_readouts: dict[Sequence, slice] = {}
+        self.samples: dict[Sequence, slice] = {}
+        self.errors: dict[Sequence, BaseException] = {}
+        self._order = list(rows)
+
+    def pack(self, vocab_size: int) -> Batch:
+        token_ids: list[int] = []
+        positions: list[int] = []
+        adapter_slots: list[int] = []
+        segments, readouts = [], _Readouts(vocab_size)
+        for (seq, rows), table in zip(self.rows.items(), self.table_starts, strict=True):
+            segments.append((len(token_ids), len(rows), rows.start, table))
+            row_offset = len(token_ids) - rows.start
+            token_ids += seq.tokens(rows.start, rows.stop)
+            positions += rows
+            adapter_slots += [seq.adapter_slot] * len(rows)
+            try:
+                if seq.readout:
+                    self.prompt_readouts[seq] = readouts.add_prompt(seq, rows, row_offset)
+                if seq.generates and rows.stop >= seq.length:
+                    self.samples[seq] = readouts.add_samples(seq, rows, row_offset)
+            except Exception as error:  # one request's trouble must not end the others
+                self.errors[seq] = error
+        rope_positions = np.array(positions, np.int32).repeat(ROPE_AXES).reshape(-1, ROPE_AXES)
+        embedded_rows, embeddings = self._place_images([row for row, *_ in segments], rope_positions)
+        return Batch(
+            token_ids=np.array(token_ids, np.int32),
+            rope_positions=rope_positions,
+            adapter_slots=np.array(adapter_slots, np.int32),
+            segments=np.array(segments, SEGMENT),
+            blocks=self.blocks,
+            state_slots=self.state_slots,
+            readout_rows=np.array(readouts.rows, np.int32),
+            readouts=np.array(readouts.records, READOUT),
+            adjustments=np.concatenate(readouts.adjustments or [np.zeros(0, ADJUSTMENT)]),
+            candidates=readouts.candidate_table(),
+            masked_readouts=np.array(list(readouts.masks), np.int32),
+            masks=readouts.mask_table(),
+            embedded_rows=embedded_rows,
+            embeddings=embeddings,
+        )
+
+    def unpack(self, result: StepResult) -> None:
+        self.result, self.token_ids = result, result.scores.token_ids.tolist()
+        finite, where = result.finite, "the logits"
+        if result.hidden is not None:
+            finite, where = np.asarray(np.isfinite(result.hidden).all(axis=1)), "the hidden states"
+        if not finite.all():
+            for seq, own in (*self.prompt_readouts.items(), *self.samples.items()):
+                if not finite[own].all():
+                    hint = "(--debug-anomalies finds the first op)"
+                    self.errors[seq] = NumericalError(f"NaN or Inf came from {where} {hint}")
+        # When debugging, a sequence fails as soon as an op goes wrong, even if it has no readout.
+        for segment, op in result.anomalies.items():
+            self.errors[self._order[segment]] = NumericalError(f"NaN or Inf came from {op}")
+
+    def _place_images(self, first_rows: list[int], rope_positions: Ints) -> tuple[Ints, Floats]:
+        """Set the rope positions that images change. Returns the rows that they fill, and their inputs."""
+        filled, embeddings = [], []
+        for (seq, rows), first in zip(self.rows.items(), first_rows, strict=True):
+            if seq.images:
+                if (own := seq.images.rope(rows.start, rows.stop)) is not None:
+                    rope_positions[first : first + len(rows)] = own
+                for offsets, values in seq.images.inputs(rows.start, rows.stop):
+                    filled.append(offsets + first)
+                    embeddings.append(values)
+        if not filled:
+            return np.zeros(0, np.int32), np.zeros((0, 0), np.float32)
+        return np.concatenate(filled, dtype=np.int32), np.concatenate(embeddings)
+
+
+class _Readouts:
+    """Collects the rows whose output is needed, and what to read from each."""
+
+    def __init__(self, vocab_size: int) -> None:
+        self.rows: list[int] = []
+        self.records: list[tuple[float, ...]] = []  # in the order of READOUT's fields; none when pooling
+        self.adjustments: list[Records] = []
+        self.masks: dict[int, Mask] = {}
+        self._candidates: list[tuple[int, Ints]] = []
+        self._adjusted = 0
+        self._vocab_size = vocab_size
+
+    def add_prompt(self, seq: Sequence, rows: range, row_offset: int) -> slice:
+        assert isinstance(seq.readout, PromptScores | Pooler)
+        first, wanted = len(self.rows), seq.readout.wanted
+        wanted = range(max(rows.start, wanted.start), min(rows.stop, wanted.stop))
+        if wanted and isinstance(seq.readout, PromptScores):
+            scoring = seq.readout.scoring
+            if scoring.candidates is not None:
+                self._candidates.append(
+                    (first, scoring.candidates[wanted.start + 1 - scoring.start :][: len(wanted)])
+                )
+            targets = seq.prompt_ids[wanted.start + 1 : wanted.stop + 1]
+            self.records += [
+                (0, token, scoring.temperature, scoring.top_k, *_NO_SAMPLING) for token in targets
+            ]
+        self.rows += range(wanted.start + row_offset, wanted.stop + row_offset)
+        return slice(first, len(self.rows))
+
+    def add_samples(self, seq: Sequence, rows: range, row_offset: int) -> slice:
+        """One from the last token's row, and one from each draft token's."""
+        first, sampling, last = len(self.rows), seq.sampling, seq.length - 1
+        temperature = 0 if sampling.temperature < GREEDY_BELOW else min(sampling.temperature, _HOTTEST)
+        filters = (temperature, min(max(sampling.top_k, 0), self._vocab_size), sampling.top_p, sampling.min_p)
+        for position in range(max(rows.start, last), rows.stop):
+            key, begin = random_key(sampling.seed or 0, seq.choice, position + 1), self._adjusted
+            if seq.adjuster or seq.grammar:
+                self._constrain(seq, seq.draft_ids[: position - last])
+            self.records.append((key, SAMPLE, 1, sampling.logprobs or 0, *filters, begin, self._adjusted))
+            self.rows.append(position + row_offset)
+        return slice(first, len(self.rows))
+
+    def candidate_table(self) -> Ints:
+        widest = max((ids.shape[1] for _, ids in self._candidates), default=0)
+        table = np.zeros((len(self.records), widest), np.int32)
+        for first, ids in self._candidates:
+            table[first : first + len(ids), : ids.shape[1]] = ids
+        return table
+
+    def mask_table(self) -> Mask:
+        """A draft model's vocabulary may be padded to another size than the masks'."""
+        table = np.zeros((len(self.masks), -(-self._vocab_size // 32)), np.uint32)
+        for row, mask in zip(table, self.masks.values(), strict=True):
+            row[: len(mask)] = mask[: len(row)]
+        return table
+
+    def _constrain(self, seq: Sequence, draft_ids: list[int]) -> None:
+        if seq.adjuster:
+            self.adjustments.append(seq.adjuster.after(seq.output_ids, draft_ids))
+            self._adjusted += len(self.adjustments[-1])
+        # A draft token that has left the grammar gives no mask, but then the sample before it rejects it.
+        if seq.grammar and (mask := seq.grammar.after(seq.output_ids, draft_ids)) is not None:
+            self.masks[len(self.rows)] = mask

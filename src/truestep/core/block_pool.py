@@ -1,0 +1,172 @@
+"""Cache blocks: who uses them, which tokens they hold, and which to evict next."""
+
+from bisect import bisect_left, insort
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+import numpy as np
+
+from truestep.request import Scoring
+from truestep.scores import Scores
+
+_by_tokens = attrgetter("tokens")
+
+
+def shared_length(one: Sequence[int], other: Sequence[int], start: int = 0) -> int:
+    """Where two lists first differ, from `start` on. It compares whole slices, since prompts can be long."""
+    stop, width = min(len(one), len(other)), 1
+    while start < stop and one is not other:
+        end = min(start + width, stop)
+        if one[start:end] == other[start:end]:
+            start, width = end, min(8 * width, 4096)
+        elif width > 1:
+            width = 1
+        else:
+            return start
+    return stop
+
+
+def score_bytes(top_k: int) -> int:
+    """The most that the scores of one cached token can take."""
+    return 20 + 8 * top_k
+
+
+class CachedScores:
+    """The scores of a block's own tokens, at one temperature."""
+
+    def __init__(self, tokens: int, temperature: float) -> None:
+        self.temperature = temperature
+        self._scores = Scores.zeros(tokens)
+        self._top_k = np.full(tokens, -1, np.int32)  # how many alternatives each token has; -1 is no score
+
+    def lookup(self, start: int, stop: int, wanted: Scoring) -> Scores:
+        """The scores from `start`, up to `stop` or the first that is missing."""
+        usable = (self._top_k[start:stop] >= wanted.top_k) & (wanted.temperature == self.temperature)
+        return self._scores[start : stop if usable.all() else start + int(usable.argmin())]
+
+    def store(self, start: int, scores: Scores) -> None:
+        top_k = scores.top_ids.shape[1]
+        if top_k > self._scores.top_ids.shape[1]:
+            narrow, self._scores = self._scores, Scores.zeros(len(self._scores), top_k)
+            self._scores.narrow(narrow.top_ids.shape[1])[:] = narrow
+        rows = slice(start, start + len(scores))
+        # A token's shorter list of alternatives is a prefix of its longer one, which so stays valid.
+        self._scores.narrow(top_k)[rows] = scores
+        np.maximum(self._top_k[rows], top_k, out=self._top_k[rows])
+
+
+@dataclass(eq=False, slots=True)
+class Block:
+    """A node in a tree of prefixes. Whoever uses a block also uses all the blocks above it.
+
+    When its slot is evicted, a new `Block` takes the slot, so a stale reference never finds other tokens.
+    """
+
+    slot: int
+    users: int = 0
+    parent: "Block | None" = None  # None until its tokens are published, and once they are forgotten
+    tokens: tuple[int, ...] = ()
+    children: list["Block"] = field(default_factory=list)  # sorted by their tokens
+    scores: CachedScores | None = None
+    trusted: bool = False  # a later row has attended to all of it and stayed finite, so it holds no NaN
+
+    def closest_child(self, tokens: tuple[int, ...]) -> tuple["Block | None", int]:
+        """The child that shares the longest prefix with these tokens, and that prefix's length."""
+        place = bisect_left(self.children, tokens, key=_by_tokens)
+        best, longest = None, 0
+        for child in self.children[max(place - 1, 0) : place + 1]:  # it is a neighbour in sorted order
+            if child.tokens == tokens:
+                return child, len(tokens)
+            if (shared := shared_length(child.tokens, tokens)) > longest:
+                best, longest = child, shared
+        return best, longest
+
+
+class BlockPool:
+    """The slots of the `Full` cache group, and the tree that finds them by their tokens."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.untouched = capacity  # slots that have never been written, and so take no memory yet
+        self._empty: list[int] = []
+        self._idle: OrderedDict[Block, None] = OrderedDict()  # cached and unused, least recent first
+        self._roots: dict[Hashable, Block] = {}
+        self._namespaces: dict[Block, Hashable] = {}
+
+    @property
+    def free(self) -> int:
+        return self.untouched + len(self._empty)
+
+    @property
+    def cached(self) -> int:
+        return len(self._idle)
+
+    @property
+    def available(self) -> int:
+        return self.free + self.cached
+
+    @property
+    def used(self) -> int:
+        return self.capacity - self.available
+
+    def allocate(self) -> Block:
+        if not self.free:
+            self.forget(next(iter(self._idle)))
+        if self._empty:
+            return Block(self._empty.pop(), users=1)
+        self.untouched -= 1
+        return Block(self.capacity - self.untouched - 1, users=1)
+
+    def acquire(self, path: list[Block]) -> None:
+        for block in path:
+            if not block.users:
+                del self._idle[block]
+            block.users += 1
+
+    def release(self, path: list[Block]) -> None:
+        for block in reversed(path):  # so that a block is evicted before the one above it
+            block.users -= 1
+            if not block.users:
+                self._idle[block] = None
+                if block.parent is None:
+                    self.forget(block)
+
+    def root(self, namespace: Hashable) -> Block | None:
+        return self._roots.get(namespace)
+
+    def link(self, block: Block, tokens: tuple[int, ...], parent: Block | None, namespace: Hashable) -> None:
+        """Make an unlinked block findable: below `parent`, or as the start of a sequence."""
+        parent = parent or self._roots.get(namespace)
+        if parent is None:
+            parent = self._roots[namespace] = Block(-1)
+            self._namespaces[parent] = namespace
+        block.parent, block.tokens = parent, tokens
+        insort(parent.children, block, key=_by_tokens)
+
+    def unlink(self, block: Block) -> None:
+        parent, block.parent = block.parent, None
+        if parent is not None:
+            first = bisect_left(parent.children, block.tokens, key=_by_tokens)
+            del parent.children[parent.children.index(block, first)]
+            if not parent.children and parent in self._namespaces:
+                del self._roots[self._namespaces.pop(parent)]
+
+    def forget(self, top: Block) -> None:
+        """Take a block, and all below it, out of the tree. Those in use stay with their users."""
+        self.unlink(top)
+        below = [top]
+        while below:
+            block = below.pop()
+            below += block.children
+            block.parent = block.scores = None
+            block.children = []
+            if block in self._idle:
+                del self._idle[block]
+                self._empty.append(block.slot)
+
+    def forget_all(self) -> None:
+        for root in list(self._namespaces):
+            for child in reversed(root.children.copy()):
+                self.forget(child)

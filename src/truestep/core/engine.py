@@ -1,0 +1,409 @@
+"""The engine's thread: take in calls, run a step, hand out the results. `EngineCore.step` is the heart."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Collection, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import Any, Protocol, TypeVar
+
+from truestep.backends.batch import NO_ADAPTER
+from truestep.config import EngineConfig
+from truestep.core.batch import Step
+from truestep.core.output import Call, Output, wake_readers
+from truestep.core.runner import AdapterSlot, AdapterSlots, Runner, version_with
+from truestep.core.sampling import MASK_SECONDS, GrammarMasks
+from truestep.core.scheduler import Scheduler
+from truestep.core.sequence import Pooler, PromptScores, Sequence
+from truestep.errors import (
+    EngineStoppedError,
+    InvalidRequestError,
+    NumericalError,
+    OverloadedError,
+    TruestepError,
+)
+from truestep.images import PromptImages
+from truestep.metrics import Metrics
+from truestep.request import Constraint
+from truestep.text.detokenizer import Spelling
+
+T = TypeVar("T")
+log = logging.getLogger("truestep")
+
+
+class Speculation(Protocol):
+    def propose(self) -> None:
+        """Set the `draft_ids` of decoding sequences, for the next step to check."""
+
+    def review(self, step: Step) -> None:
+        """Learn from a finished step, before the scheduler takes it in."""
+
+    def release(self, seq: Sequence) -> None: ...
+
+    def forget_all(self) -> None: ...
+
+
+class ImageEncoding(Protocol):
+    def acquire(
+        self,
+        seq: Sequence,
+        adapter: AdapterSlot | None,
+        on_ready: Callable[[], None],
+        on_error: Callable[[BaseException], None],
+    ) -> None:
+        """Get the embeddings of the sequence's images. One callback follows, on the engine's thread."""
+
+    def release(self, seq: Sequence) -> None: ...
+
+    def forget_all(self) -> None: ...
+
+
+class EngineCore:
+    """Other threads may call `submit`, `abort`, `post`, `between_steps`, `when_idle` and `close`."""
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        scheduler: Scheduler,
+        runner: Runner,
+        adapters: AdapterSlots,
+        spelling: Spelling,
+        eos_token_ids: frozenset[int],
+        weights_version: str,
+        metrics: Metrics,
+    ) -> None:
+        self.scheduler, self.runner, self.adapters, self.metrics = scheduler, runner, adapters, metrics
+        self.weights_version = weights_version
+        self.speculation: Speculation | None = None
+        self.images: ImageEncoding | None = None
+        self.overlaps = False  # whether a step is launched before the last one's result is in
+        self.stopped: str | None = None  # why
+        self._config, self._spelling, self._eos_token_ids = config, spelling, eos_token_ids
+        self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._lock = threading.Lock()  # guards `stopped` and the next two
+        self._calls: set[Call] = set()  # submitted, and not yet ended
+        self._futures: set[Future[Any]] = set()
+        self._started: dict[Call, None] = {}
+        self._outputs: dict[Sequence, Output] = {}
+        self._news: set[Call] = set()  # whose readers to wake
+        self._idle_job: Callable[[], None] | None = None  # it runs once the started calls have ended
+        self._held: dict[Call, None] = {}  # those that arrive meanwhile
+        self._mask_threads = ThreadPoolExecutor(config.max_num_seqs, "truestep-mask")
+        self._closing = False
+        self._thread = threading.Thread(target=self._run, name="truestep-engine", daemon=True)
+
+    def step(self) -> bool:
+        """Schedule, run, update, deliver. Returns False if there was nothing to do."""
+        if launched := self._schedule():
+            self.runner.launch(launched)
+        in_flight = self.scheduler.in_flight
+        if not in_flight or (self.overlaps and in_flight[0] is launched):
+            return launched is not None
+        step = in_flight[0]
+        self.runner.finish(step)
+        if self.speculation:
+            self.speculation.review(step)
+        gained = self.scheduler.update(step)
+        self._deliver(step, gained)
+        return True
+
+    def start(self, on_stopped: Callable[[], None]) -> None:
+        """`on_stopped` is the last thing that the thread does, whether it was closed or died."""
+        self._on_stopped = on_stopped
+        self._thread.start()
+
+    def require_alive(self) -> None:
+        if self.stopped:
+            raise EngineStoppedError(self.stopped)
+
+    def submit(self, call: Call) -> None:
+        with self._lock:
+            self.require_alive()
+            if len(self._calls) >= (most := self._config.limits.max_waiting_calls):
+                raise OverloadedError(f"{most} calls are waiting already (--max-waiting-calls)")
+            self._calls.add(call)
+        self.post(partial(self._start, call))
+
+    def abort(self, call: Call) -> None:
+        self.post(partial(self._end, call, EngineStoppedError("the call was aborted"), "abort"))
+
+    def post(self, action: Callable[[], None]) -> None:
+        """Run an action on the engine's thread, between steps. If it raises, the engine dies."""
+        self._inbox.put(action)
+
+    def between_steps(self, action: Callable[[], T]) -> Future[T]:
+        """The same, but its result or error goes to the future, which is resolved even if the engine dies."""
+        future: Future[T] = self._new_future()
+        self.post(partial(_resolve, future, action))
+        return future
+
+    def when_idle(self, action: Callable[[], T]) -> Future[T]:
+        """Hold new calls, and run an action once earlier ones have ended. Cancelling lets them through."""
+        future: Future[T] = self._new_future()
+        job = partial(_resolve, future, action)
+        self.post(partial(self._hold_calls, job))
+        future.add_done_callback(lambda _: self.post(partial(self._stop_holding, job)))
+        return future
+
+    def close(self) -> None:
+        self.post(self._begin_closing)
+        if self._thread.is_alive():
+            self._thread.join()
+
+    @property
+    def started_calls(self) -> int:
+        return len(self._started)
+
+    @property
+    def waiting_choices(self) -> int:
+        unfinished = sum(len(call.unstarted) + len(call.sequences) for call in [*self._started, *self._held])
+        return unfinished - len(self.scheduler.running)
+
+    def forget_all(self) -> None:
+        """Only on the engine's thread."""
+        for part in (self.scheduler.cache, self.speculation, self.images):
+            if part is not None:
+                part.forget_all()
+
+    def prepare_masks(self, sequences: Iterable[Sequence]) -> None:
+        """Have their grammars' masks computed, and wait a moment for those that are usually quick."""
+        alone = len(self.scheduler.running) == 1
+        jobs = [seq.grammar.request(seq.output_ids, seq.draft_ids, alone) for seq in sequences if seq.grammar]
+        if quick := [job for job in jobs if job]:
+            wait(quick, MASK_SECONDS)
+
+    def _run(self) -> None:
+        reason, worked = "the engine is closed", False
+        try:
+            while not self._closing:
+                self._read_inbox(block=not worked)
+                worked = not self._closing and self.scheduler.busy and self.step()
+                if self._idle_job and not self._started and not self.scheduler.busy:
+                    self._idle_job()
+                wake_readers(self._news)
+                self._news.clear()
+        except BaseException as error:
+            log.exception("the engine died")
+            reason = f"the engine died: {error!r}"
+        self._shut_down(reason)
+
+    def _read_inbox(self, block: bool) -> None:
+        try:
+            action = self._inbox.get(block)
+        except Empty:
+            return
+        action()
+        for _ in range(self._inbox.qsize()):  # no more, so that a flood cannot hold up the step
+            self._inbox.get()()
+
+    def _schedule(self) -> Step | None:
+        if self.speculation:
+            self.speculation.propose()
+        if constrained := [seq for seq in self.scheduler.running if seq.grammar]:
+            self.prepare_masks(constrained)
+            self._end_dead_ends(constrained)
+        started, preemptions = time.perf_counter(), self.scheduler.preemptions
+        step = self.scheduler.schedule()
+        if self.scheduler.preemptions > preemptions:
+            self.metrics.preemptions.inc(self.scheduler.preemptions - preemptions)
+        self.metrics.record_stage("schedule", time.perf_counter() - started)
+        return step
+
+    def _deliver(self, step: Step, gained: dict[Sequence, list[int]]) -> None:
+        now, generated = time.perf_counter(), 0
+        for seq in step.rows:
+            if seq not in self._outputs:  # a sibling's failure has just ended its call
+                continue
+            output = self._outputs[seq]
+            try:
+                if seq in step.errors:
+                    raise step.errors[seq]
+                generated += self._deliver_one(seq, output, gained[seq], step, now)
+            except Exception as error:
+                self._end(output.call, error)
+        for call in self._news:
+            if call.lagging and call in self._started and not call.paused and not self._idle_job:
+                self._pause(call)
+        self.metrics.generated_tokens.inc(generated)
+        self.metrics.record_stage("deliver", time.perf_counter() - now)
+
+    def _deliver_one(self, seq: Sequence, output: Output, tokens: list[int], step: Step, now: float) -> int:
+        call, metrics = output.call, self.metrics
+        if output.queued:
+            output.queued = False
+            metrics.record_start(step.started - call.arrived, len(seq.prompt_ids), seq.cached_tokens or 0)
+        if not tokens and seq.computed < seq.goal:
+            return 0
+        count = output.deliver(tokens, step.result.scores, step.samples[seq].start if tokens else 0)
+        self._news.add(call)
+        if count:
+            metrics.record_tokens(
+                count, now - call.arrived, output.last_token_time and now - output.last_token_time
+            )
+            output.last_token_time = now
+        if output.finish_reason:
+            metrics.record_end(now - call.arrived, output.finish_reason)
+            self._withdraw([seq])
+            del self._outputs[seq], call.sequences[seq]
+            self._feed(call)
+        return count
+
+    def _start(self, call: Call) -> None:
+        if call.done:
+            return
+        if self._idle_job:
+            self._held[call] = None
+            return
+        try:
+            call.adapter = self.adapters.acquire(self.adapters.find(call.requests[0].adapter))
+            self._started[call] = None
+            self._feed(call)
+        except Exception as error:  # such as an adapter that was unloaded since the call was checked
+            self._end(call, error)
+
+    def _feed(self, call: Call) -> None:
+        """A large call joins the back of the queue piece by piece, so that later calls get a turn."""
+        while call.unstarted and len(call.sequences) < self._config.max_num_seqs:
+            index, choice = call.unstarted.popleft()
+            seq = self._new_sequence(call, index, choice)
+            version = version_with(self.weights_version, call.adapter)
+            self._outputs[seq] = Output(call, index, seq, self._spelling, version)
+            call.sequences[seq] = None
+            self._enqueue(call, seq)
+        if not call.sequences:
+            self._end(call)
+
+    def _new_sequence(self, call: Call, index: int, choice: int) -> Sequence:
+        request, slot = call.requests[index], call.adapter
+        sampling, prompt_ids = request.sampling, request.prompt_ids
+        assert isinstance(prompt_ids, list) and sampling.seed is not None, "not validated"
+        eos_ids = frozenset() if sampling.ignore_eos else self._eos_token_ids
+        scores = PromptScores(request.scoring, len(prompt_ids)) if request.scoring else None
+        has_images = request.images or request.rope_positions is not None
+        return Sequence(
+            prompt_ids=prompt_ids,
+            output_ids=list(request.resumed[choice]) if request.resumed else [],
+            sampling=sampling,
+            choice=choice,
+            stop_ids=eos_ids.union(sampling.stop_token_ids),
+            priority=request.priority,
+            adapter_slot=slot.index if slot else NO_ADAPTER,
+            namespace=(self.weights_version, slot.adapter.digest if slot else None, request.cache_salt),
+            images=PromptImages(request.images, request.rope_positions) if has_images else None,
+            readout=Pooler(request.pooling, len(prompt_ids)) if request.pooling else scores,
+            grammar=self._new_masks(request.grammar)
+            if request.grammar and sampling.max_tokens != 0
+            else None,
+        )
+
+    def _new_masks(self, grammar: Callable[[], Constraint]) -> GrammarMasks:
+        return GrammarMasks(grammar, self._mask_threads, self._wake)
+
+    def _wake(self) -> None:
+        self.post(lambda: None)
+
+    def _enqueue(self, call: Call, seq: Sequence) -> None:
+        """It joins the scheduler's queue once it has its images' embeddings."""
+        if self.images and seq.images and seq.images.placed:
+            self.images.acquire(seq, call.adapter, partial(self.scheduler.add, seq), partial(self._end, call))
+        else:
+            self.scheduler.add(seq)
+        if seq.grammar:  # its first mask is then ready when its prompt is
+            seq.grammar.request(seq.output_ids, [], alone=False)
+
+    def _withdraw(self, sequences: Collection[Sequence]) -> None:
+        self.scheduler.remove(sequences)
+        for seq in sequences:
+            if self.images:
+                self.images.release(seq)
+            if self.speculation:
+                self.speculation.release(seq)
+
+    def _end_dead_ends(self, constrained: list[Sequence]) -> None:
+        for seq in constrained:
+            assert seq.grammar
+            error = seq.grammar.error
+            if seq.grammar.ready(seq.output_ids, []) and seq.grammar.after(seq.output_ids, []) is None:
+                message = f"the grammar cannot go on after {len(seq.output_ids)} tokens"
+                error = InvalidRequestError(message, "structured_outputs")
+            if error and seq in self._outputs:
+                self._end(self._outputs[seq].call, error)
+                self._wake()  # its blocks may be what a waiting sequence needs
+
+    def _pause(self, call: Call) -> None:
+        """Its sequences give up their blocks and embeddings. As in preemption, they lose nothing."""
+        self._withdraw(call.sequences)
+        call.paused = True
+        call.when_caught_up(partial(self.post, partial(self._resume, call)))
+
+    def _resume(self, call: Call) -> None:
+        if call.paused and not call.done:
+            call.paused = False
+            for seq in call.sequences:
+                self._enqueue(call, seq)
+
+    def _end(self, call: Call, error: BaseException | None = None, reason: str = "error") -> None:
+        if call.done:
+            return
+        if isinstance(error, NumericalError):
+            self.metrics.anomalies.inc()
+        elif error and not isinstance(error, TruestepError):
+            log.error("a call failed", exc_info=error)
+        if call.sequences:
+            self.metrics.finished.labels(reason).inc(len(call.sequences))
+        self._withdraw(call.sequences)
+        while call.sequences:
+            del self._outputs[call.sequences.popitem()[0]]
+        self.adapters.release(call.adapter)
+        self._started.pop(call, None)
+        self._held.pop(call, None)
+        with self._lock:
+            self._calls.discard(call)
+        call.end(error)
+        self._news.add(call)
+
+    def _hold_calls(self, job: Callable[[], None]) -> None:
+        self._idle_job = job
+        for call in self._started:  # no slow reader may hold up the job, and so all later calls
+            self._resume(call)
+
+    def _stop_holding(self, job: Callable[[], None]) -> None:
+        if self._idle_job is job:
+            held, self._held, self._idle_job = self._held, {}, None
+            for call in held:
+                self._start(call)
+
+    def _new_future(self) -> Future[Any]:
+        future: Future[Any] = Future()
+        with self._lock:
+            self.require_alive()
+            self._futures.add(future)
+        future.add_done_callback(self._futures.discard)
+        return future
+
+    def _begin_closing(self) -> None:
+        self._closing = True
+
+    def _shut_down(self, reason: str) -> None:
+        with self._lock:
+            self.stopped = reason
+            calls, futures = list(self._calls), list(self._futures)
+        for call in calls:
+            call.end(EngineStoppedError(reason))
+        wake_readers([*calls, *self._news])
+        for future in futures:
+            _resolve(future, self.require_alive)
+        self._mask_threads.shutdown(cancel_futures=True)
+        self._on_stopped()
+        del self.runner  # it holds the weights and the cache
+        self.adapters.close()
+
+
+def _resolve(future: Future[T], action: Callable[[], T]) -> None:
+    if not future.done() and future.set_running_or_notify_cancel():
+        try:
+            future.set_result(action())
+        except Exception as error:
+            future.set_exception(error)

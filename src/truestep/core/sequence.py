@@ -1,0 +1,155 @@
+"""One choice of one request: its tokens, its parameters, and how far it has been computed."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from truestep.backends.batch import NO_ADAPTER
+from truestep.core.sampling import Adjuster, GrammarMasks
+from truestep.images import PromptImages
+from truestep.request import Pooling, PoolingMode, SamplingParams, Scoring
+from truestep.scores import Floats, Scores
+
+
+class PromptScores:
+    """Collects the scores of a prompt's own tokens. The row at each position scores the next token."""
+
+    def __init__(self, scoring: Scoring, length: int) -> None:
+        self.scoring = scoring
+        self.wanted = range(scoring.start - 1, length - 1)  # the positions whose output is still needed
+        candidates = 0 if scoring.candidates is None else scoring.candidates.shape[1]
+        self.scores = Scores.zeros(len(self.wanted), scoring.top_k, candidates)
+
+    def add(self, scores: Scores) -> None:
+        done = len(self.scores) - len(self.wanted)
+        self.scores[done : done + len(scores)] = scores
+        self.wanted = self.wanted[len(scores) :]
+
+
+class Pooler:
+    """Folds a prompt's hidden states into one vector. Rows are summed in order, wherever chunks are cut."""
+
+    def __init__(self, pooling: Pooling, length: int) -> None:
+        self._modes = pooling.modes
+        first = min(pooling.skip, length - 1)
+        self.wanted = self._positions = range(
+            length - 1 if set(self._modes) == {"lasttoken"} else first,
+            first + 1 if set(self._modes) == {"cls"} else length,
+        )
+        self._totals: dict[PoolingMode, NDArray[np.float64]] = {}
+
+    def add(self, hidden: Floats) -> None:
+        for mode in set(self._modes):
+            rows: NDArray[np.floating] = hidden
+            if mode == "weightedmean":
+                rows = hidden * (np.arange(len(hidden))[:, None] + self.wanted.start + 1.0)
+            before = [self._totals[mode]] if mode in self._totals else []
+            self._totals[mode] = _fold(mode, np.vstack([*before, rows], dtype=np.float64))
+        self.wanted = self.wanted[len(hidden) :]
+
+    @property
+    def vector(self) -> Floats:
+        count = len(self._positions)
+        divisors = {
+            "mean": count,
+            "mean_sqrt_len_tokens": np.sqrt(count),
+            "weightedmean": sum(self._positions) + count,
+        }
+        parts = [self._totals[mode] / divisors.get(mode, 1) for mode in self._modes]
+        return np.concatenate(parts, dtype=np.float32)
+
+
+def _fold(mode: PoolingMode, rows: NDArray[np.float64]) -> NDArray[np.float64]:
+    if mode in ("cls", "lasttoken"):
+        return np.array(rows[0 if mode == "cls" else -1])
+    return np.asarray(rows.max(axis=0) if mode == "max" else rows.sum(axis=0))
+
+
+@dataclass(eq=False, kw_only=True)
+class Sequence:
+    # What was asked for. None of it changes.
+    prompt_ids: list[int]
+    sampling: SamplingParams  # with its seed
+    choice: int = 0
+    stop_ids: frozenset[int] = frozenset()
+    priority: int = 0
+    adapter_slot: int = NO_ADAPTER
+    namespace: tuple[str | None, ...] = ()  # all that cached values depend on, besides the tokens
+    images: PromptImages | None = None
+    readout: PromptScores | Pooler | None = None  # what is wanted of the prompt's own rows
+    grammar: GrammarMasks | None = None
+
+    # Progress. Only the scheduler changes it, but for the draft tokens that speculation proposes.
+    output_ids: list[int] = field(default_factory=list)
+    # Unconfirmed tokens after the output: draft tokens, or a placeholder for one that is being sampled.
+    draft_ids: list[int] = field(default_factory=list)
+    computed: int = 0  # positions before this one are in the cache, and their results are in
+    in_flight: int = 0  # positions after those, in steps that have been launched
+    arrival: int = 0
+    cached_tokens: int | None = None  # the prompt tokens that its first admission did not have to compute
+
+    def __lt__(self, other: "Sequence") -> bool:
+        return (self.priority, self.arrival) < (other.priority, other.arrival)
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt_ids) + len(self.output_ids)
+
+    @property
+    def scheduled(self) -> int:
+        """Where its next rows start."""
+        return self.computed + self.in_flight
+
+    @cached_property
+    def generates(self) -> bool:
+        return self.sampling.max_tokens != 0
+
+    @property
+    def goal(self) -> int:
+        """The position to compute up to. When only scoring, nothing is predicted from the last token."""
+        if self.generates or isinstance(self.readout, Pooler):
+            return len(self.prompt_ids) + len(self.output_ids) + len(self.draft_ids)
+        return max(len(self.prompt_ids) - 1, 1)
+
+    @property
+    def decoding(self) -> bool:
+        """Whether its next row samples a token."""
+        return self.generates and self.scheduled >= self.length - 1
+
+    @cached_property
+    def prompt_keys(self) -> list[int]:
+        """The prompt as the prefix cache knows it, which tells one image from another."""
+        return self.images.keys(self.prompt_ids) if self.images else self.prompt_ids
+
+    @cached_property
+    def adjuster(self) -> Adjuster | None:
+        return Adjuster.if_needed(self.sampling, self.prompt_ids, self.stop_ids)
+
+    def tokens(self, start: int, stop: int) -> list[int]:
+        return self.prompt_ids[start:stop] + self._after_prompt(start, stop)
+
+    def keys(self, start: int, stop: int) -> list[int]:
+        return self.prompt_keys[start:stop] + self._after_prompt(start, stop)
+
+    def first_needed_row(self, known_scores: int = 0) -> int:
+        """The latest position that computing may start from, if this many more scores come from the cache."""
+        wanted = self.readout.wanted[known_scores:] if self.readout else None
+        return wanted.start if wanted else self.goal - 1
+
+    def accept(self, sampled: list[int]) -> list[int]:
+        """Take the tokens sampled by a step, up to the first that differs from its draft token."""
+        kept = 1
+        while kept < len(sampled) and sampled[kept - 1] == self.draft_ids[kept - 1]:
+            kept += 1
+        self.output_ids += sampled[:kept]
+        self.draft_ids = []
+        return sampled[:kept]
+
+    def _after_prompt(self, start: int, stop: int) -> list[int]:
+        start, stop = max(start - len(self.prompt_ids), 0), max(stop - len(self.prompt_ids), 0)
+        outputs = len(self.output_ids)
+        if stop <= outputs:
+            return self.output_ids[start:stop]
+        return self.output_ids[start:] + self.draft_ids[max(start - outputs, 0) : stop - outputs]

@@ -1,0 +1,290 @@
+"""From a checkpoint to a compiled model with its cache, and what else the engine reads from its files."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+
+from rich.console import Console
+from rich.progress import DownloadColumn, Progress
+
+from truestep.backends.cache import Cache
+from truestep.backends.selection import open_backend
+from truestep.checkpoints.checkpoint import SMALL_FILES, Checkpoint, with_types
+from truestep.checkpoints.rounding import Rounding
+from truestep.checkpoints.sentence import Recipe, default_recipe, read_recipe
+from truestep.checkpoints.weights import Site, Weights
+from truestep.config import NGRAM, OFF, SELF, SPECULATE_VALUES, EngineConfig, flag
+from truestep.core.cache import CacheManager
+from truestep.core.runner import Runner
+from truestep.engine.memory import MemoryBudget, cache_spec, warm_up
+from truestep.errors import CheckpointError, ConfigError
+from truestep.hardware import thread_count
+from truestep.metrics import Metrics
+from truestep.models import (
+    Model,
+    bytes_to_load,
+    check_supported,
+    generates,
+    has_tower,
+    load_model,
+    load_parts,
+    tower_version,
+)
+from truestep.models.family import TextModel
+from truestep.text.tokenizer import Tokenizer
+from truestep.vision.prompts import ImagePrompts
+from truestep.vision.tower import VisionEncoder
+
+
+@dataclass(frozen=True)
+class DraftModel:
+    decoder: TextModel
+    runner: Runner
+    size: float  # of its weights, as a share of the served model's
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadedModel:
+    """One version of the weights. An update replaces all of it at once."""
+
+    decoder: TextModel
+    runner: Runner
+    vision: VisionEncoder | None
+    draft: DraftModel | None
+    sites: dict[str, Site]
+    tower_version: str
+    digest: str  # of the content
+    version: str  # the digest, unless an update named the weights
+
+
+class Loader:
+    """A back end, with a model and its cache on it."""
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        checkpoint: Checkpoint,
+        draft: Checkpoint | None,
+        metrics: Metrics,
+        promised_bytes: int,
+        show_progress: bool,
+    ) -> None:
+        """`promised_bytes` is what other engines' caches have yet to take."""
+        self.config = config = with_types(config, checkpoint)
+        self.worker_exit: Future[None] = Future()  # fails if the back end loses a worker process
+        self.backend = open_backend(config, self.worker_exit.set_exception)
+        self._metrics = metrics
+        self._parts = {"tower": not config.remote_encoders, "head": config.task != "embed"}
+        try:
+            draft = four_bit_copy(checkpoint, config) if config.speculate == SELF else draft
+            self._load_first(checkpoint, draft, promised_bytes, show_progress)
+        except BaseException:
+            self.backend.close()
+            raise
+
+    @property
+    def cache_bytes(self) -> int:
+        return sum(count * size for count, size in zip(self.capacities, self.slot_bytes, strict=True))
+
+    def cache_manager(self, draft: bool = False) -> CacheManager:
+        config, model = self.config, self.model.draft if draft and self.model.draft else self.model
+        spec, capacities = (
+            cache_spec(config, model.decoder),
+            self._draft_capacities if draft else self.capacities,
+        )
+        return CacheManager(spec, capacities, config.max_num_batched_tokens, config.enable_prefix_caching)
+
+    def load_replacement(self, checkpoint: Checkpoint) -> LoadedModel:
+        """Load other weights for the same model, beside those in use."""
+        copy = four_bit_copy(checkpoint, self.config) if self.config.speculate == SELF else None
+        weights = Weights(checkpoint, self.backend, require_finite=True)
+        parts = self._load(checkpoint, weights)
+        assert parts.decoder
+        ours, theirs = _layout(self.model.decoder, self.model.sites), _layout(parts.decoder, weights.sites)
+        for name in ours | theirs:
+            if ours.get(name) != theirs.get(name):
+                raise CheckpointError(
+                    f"{checkpoint.name} is not the served architecture: "
+                    f"{name} is {theirs.get(name)}, not {ours.get(name)}"
+                )
+        cache, draft = self.model.runner.cache, self.model.draft
+        if draft and copy:
+            draft = self._compile_draft(self._load_draft(copy, None), cache, draft.size)
+        return replace(self._compile(checkpoint, weights, parts, cache), draft=draft)
+
+    def free(self) -> None:
+        """Give the memory back now, whoever still refers to this loader. The back end is closed already."""
+        with suppress(AttributeError):  # it was freed before
+            del self.model, self.backend
+
+    def _load_first(
+        self, checkpoint: Checkpoint, draft: Checkpoint | None, promised: int, show: bool
+    ) -> None:
+        config, backend = self.config, self.backend
+        weight_bytes = bytes_to_load(checkpoint, **self._parts)
+        draft_bytes = bytes_to_load(draft, tower=False) if draft else 0
+        held = (weight_bytes, draft_bytes)
+        if config.tensor_parallel_size > 1:  # ranks hold quantised weights in one wider form
+            held = (
+                bytes_to_load(checkpoint, **self._parts, widened=True),
+                bytes_to_load(draft, tower=False, widened=True) if draft else 0,
+            )
+        memory = MemoryBudget(config, backend, *held, promised)
+        with progress_bar(weight_bytes + draft_bytes, show) as progress:  # compiling may still read weights
+            weights = Weights(checkpoint, backend, progress)
+            parts = self._load(checkpoint, weights)
+            assert parts.decoder
+            decoders = [parts.decoder, self._load_draft(draft, progress)] if draft else [parts.decoder]
+            specs = [
+                cache_spec(config, own) for own in (decoders[:1] if config.speculate == SELF else decoders)
+            ]
+            capacities = memory.capacities(decoders, specs, parts.tower, has_tower(checkpoint.config))
+            self.capacities, self._draft_capacities = capacities[0], capacities[-1]
+            self.slot_bytes = memory.slot_bytes(specs[0])
+            self.eos_token_ids = frozenset(
+                id for id in checkpoint.eos_token_ids if id < parts.decoder.vocab_size
+            )
+            caches = [backend.cache(spec, own) for spec, own in zip(specs, capacities, strict=True)]
+            self.model = self._compile(checkpoint, weights, parts, caches[0])
+            warm_up(config, parts.decoder, self.model.runner.program)
+            if draft:
+                compiled = self._compile_draft(decoders[1], caches[-1], draft_bytes / weight_bytes)
+                warm_up(config, compiled.decoder, compiled.runner.program)
+                self.model = replace(self.model, draft=compiled)
+
+    def _load(self, checkpoint: Checkpoint, weights: Weights) -> Model:
+        checkpoint.config.served_length = self.config.max_model_len
+        return load_parts(checkpoint.config, weights, **self._parts)
+
+    def _load_draft(self, checkpoint: Checkpoint, progress: Callable[[int], None] | None) -> TextModel:
+        checkpoint.config.served_length = self.config.max_model_len
+        return load_model(checkpoint.config, Weights(checkpoint, self.backend, progress))
+
+    def _compile(self, checkpoint: Checkpoint, weights: Weights, parts: Model, cache: Cache) -> LoadedModel:
+        decoder = parts.decoder
+        assert decoder
+        program = self.backend.compile(decoder.forward, decoder.head, cache)
+        return LoadedModel(
+            decoder=decoder,
+            runner=Runner(program, cache, decoder.vocab_size, self._metrics),
+            vision=VisionEncoder(parts.tower, self.backend) if parts.tower else None,
+            draft=None,
+            sites=weights.sites,
+            tower_version=tower_version(checkpoint),
+            digest=checkpoint.version,
+            version=checkpoint.version,
+        )
+
+    def _compile_draft(self, decoder: TextModel, cache: Cache, size: float) -> DraftModel:
+        program = self.backend.compile(decoder.forward, decoder.head, cache)
+        return DraftModel(decoder, Runner(program, cache, decoder.vocab_size), size)
+
+
+def _layout(decoder: TextModel, sites: dict[str, Site]) -> dict[str, object]:
+    """All that the cache, the loaded adapters and requests already checked rely on."""
+    layers = [layer for group in decoder.cache_groups for layer in group.layers]
+    return {
+        "the vocabulary size": decoder.vocab_size,
+        "the context length": decoder.max_positions,
+        "the number of cached layers": len(layers),
+        **{name: (site.matrix, len(site.outputs), site.inputs) for name, site in sites.items()},
+        **{f"the {type(layer).__name__.lower()} of layer {layer.layer}": layer for layer in layers},
+    }
+
+
+@contextmanager
+def progress_bar(total: int, show: bool) -> Iterator[Callable[[int], None]]:
+    columns = (*Progress.get_default_columns()[:2], DownloadColumn())
+    with Progress(*columns, console=Console(stderr=True), disable=not show) as progress:
+        task = progress.add_task("Loading weights", total=total)
+        yield lambda count: progress.advance(task, count)
+
+
+def four_bit_copy(checkpoint: Checkpoint, config: EngineConfig) -> Checkpoint:
+    if stored_as := checkpoint.quantized_as():
+        raise ConfigError(
+            f"--speculate {SELF} drafts for 16- or 32-bit weights, but {checkpoint.name} is {stored_as}"
+        )
+    return checkpoint.rounded(Rounding(4, threads=thread_count(config)))
+
+
+def embedding_recipe(config: EngineConfig, checkpoint: Checkpoint) -> Recipe | None:
+    """How to embed, or None if the model is served to generate."""
+    can_generate = generates(checkpoint.config)
+    if config.task == "generate":
+        if not can_generate:
+            raise ConfigError(f"--task generate: {config.model} is a text encoder, which can only embed")
+        return None
+    recipe = read_recipe(checkpoint)
+    if recipe is None and can_generate and config.task == "auto":
+        return None
+    if config.must_speculate:
+        raise ConfigError(f"--speculate is for generating, and {config.model} is served to embed")
+    return recipe or default_recipe(checkpoint.config)
+
+
+def context_length(config: EngineConfig, loader: Loader, recipe: Recipe | None) -> tuple[int, str]:
+    """The most tokens in a sequence, and what sets that."""
+    limits = [
+        (loader.model.decoder.max_positions, "the model's limit"),
+        (loader.capacities[0] * config.block_size, "what the cache holds; see --kv-cache-tokens"),
+    ]
+    if recipe and recipe.max_length and config.max_model_len is None:
+        limits.append((recipe.max_length, "the checkpoint's max_seq_length"))
+    most, source = min(limits, key=lambda limit: limit[0])
+    if config.max_model_len is None:
+        return most, source
+    if config.max_model_len > most:
+        raise ConfigError(f"--max-model-len {config.max_model_len} is above {most} ({source})")
+    return config.max_model_len, "--max-model-len"
+
+
+def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
+    if checkpoint.gguf_metadata:
+        return Tokenizer.from_gguf(checkpoint.gguf_metadata, checkpoint.name)
+    try:
+        return Tokenizer.load(checkpoint.folder)
+    except CheckpointError:
+        for file in SMALL_FILES:  # transformers does not say which file it could not parse
+            if file.endswith(".json"):
+                checkpoint.source.read_json(file)
+        raise
+
+
+def check_vocabulary(checkpoint: Checkpoint, tokenizer: Tokenizer, vocab_size: int) -> None:
+    """Special tokens may lie beyond the model's vocabulary, as the image token of Gemma 3 1B does."""
+    if any(tokenizer.spelling.spell(token, skip_special=True) for token in range(vocab_size, tokenizer.size)):
+        raise CheckpointError(
+            f"the tokenizer of {checkpoint.name} has {tokenizer.size} tokens, "
+            f"but the model's vocabulary has only {vocab_size}"
+        )
+
+
+def open_draft(config: EngineConfig, tokenizer: Tokenizer) -> Checkpoint | None:
+    """The checkpoint of a separate draft model, if one is named."""
+    if config.speculate is None or config.speculate in (NGRAM, SELF, OFF):
+        return None
+    try:
+        checkpoint = Checkpoint.open(config.speculate, rounding=Rounding.of(config, strict=False))
+        check_supported(checkpoint.config)
+        if not generates(checkpoint.config):
+            raise CheckpointError(f"{config.speculate} is a text encoder")
+        fingerprint = load_tokenizer(checkpoint).fingerprint
+    except CheckpointError as error:
+        raise CheckpointError(f"--speculate takes {SPECULATE_VALUES}: {error}") from error
+    if fingerprint != tokenizer.fingerprint:
+        raise CheckpointError(f"the draft model {config.speculate} has another tokenizer than {config.model}")
+    return checkpoint
+
+
+def load_image_prompts(
+    config: EngineConfig, checkpoint: Checkpoint, tokenizer: Tokenizer
+) -> ImagePrompts | None:
+    if has_tower(checkpoint.config):
+        defaults = config.mm_processor_kwargs or {}
+        return ImagePrompts.load(checkpoint.folder, checkpoint.config, tokenizer, defaults, config.limits)
+    for name in ("mm_processor_kwargs", "encoder_url"):
+        if getattr(config, name):
+            raise ConfigError(f"{flag(name)} is for vision models, and {config.model} takes no images")
+    return None

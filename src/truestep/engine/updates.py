@@ -1,0 +1,182 @@
+"""Changing the weights and adapters of a running engine, and naming what a reply's bits depend on."""
+
+import hashlib
+import json
+import threading
+import time
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+
+from truestep.checkpoints.adapters import load_adapter
+from truestep.checkpoints.checkpoint import Checkpoint
+from truestep.checkpoints.rounding import Rounding
+from truestep.checkpoints.sentence import Recipe
+from truestep.core.engine import EngineCore
+from truestep.core.sequence import Pooler, Sequence
+from truestep.engine.loading import LoadedModel, Loader, load_tokenizer
+from truestep.errors import (
+    CheckpointError,
+    EngineStoppedError,
+    InvalidRequestError,
+    NumericalError,
+    OverloadedError,
+)
+from truestep.request import Pooling, SamplingParams
+from truestep.text.tokenizer import Tokenizer
+from truestep.version import arithmetic, library
+from truestep.vision.prompts import ImagePrompts
+from truestep.vision.protocol import Encoder
+
+
+class Fingerprints:
+    """By these, another replica can tell whether it may finish a reply."""
+
+    def __init__(
+        self,
+        loader: Loader,
+        tokenizer: Tokenizer,
+        images: ImagePrompts | None,
+        recipe: Recipe | None,
+        max_model_len: int,
+    ) -> None:
+        config, backend = loader.config, loader.backend.arithmetic
+        prompts = [tokenizer.fingerprint, tokenizer.chat_template, config.mm_processor_kwargs]
+        lengths = [max_model_len, config.max_model_len, sorted(loader.eos_token_ids)]
+        readout = asdict(recipe) if recipe else library("llguidance")  # which tokens a grammar allows
+        formulas = arithmetic(images.fingerprint if images else None)
+        settings = json.dumps(
+            [formulas, backend, config.kv_cache_dtype, prompts, lengths, readout], sort_keys=True
+        )
+        self._settings = None if backend is None else hashlib.sha256(settings.encode()).hexdigest()
+        self._digests: dict[str, str] = {}  # an update may give any weights any name
+        self.add(loader.model)
+
+    def add(self, model: LoadedModel) -> None:
+        self._digests[model.version] = model.digest
+
+    def of(self, weights_version: str) -> str | None:
+        """For a version of the weights, followed by `+` and a hash if there is an adapter."""
+        if self._settings is None:
+            return None
+        name = weights_version if weights_version in self._digests else weights_version.rpartition("+")[0]
+        content = self._digests[name] + weights_version.removeprefix(name)
+        return "fp_" + hashlib.sha256((self._settings + content).encode()).hexdigest()[:20]
+
+
+class Updater:
+    def __init__(
+        self,
+        loader: Loader,
+        core: EngineCore,
+        tokenizer: Tokenizer,
+        fingerprints: Fingerprints,
+        encoder: Encoder | None,
+        weights_id: str,
+    ) -> None:
+        self.weights_id = weights_id  # the same on all replicas that took the same update
+        self.updated_at: dict[str | None, float] = {}  # by adapter; None is the weights. Not at start-up
+        self.lock = threading.Lock()  # there is room for only one more copy of the weights
+        self._loader, self._core, self._tokenizer = loader, core, tokenizer
+        self._fingerprints, self._encoder = fingerprints, encoder
+        self._sites = loader.model.sites  # the same for every version of the weights
+        self._waiting_since: float | None = None
+
+    @property
+    def pending(self) -> dict[str, float] | None:
+        """About an update that holds new calls while it waits for earlier ones."""
+        if (since := self._waiting_since) is None:
+            return None
+        return {"seconds_waited": round(time.monotonic() - since, 1), "calls_ahead": self._core.started_calls}
+
+    def install_adapter(
+        self, name: str | None, path: str, reload: bool = False, root: Path | None = None
+    ) -> None:
+        """The name None stands for the served model."""
+        adapter = load_adapter(path, self._sites, self._loader.config.limits.max_lora_rank, root)
+        self._core.between_steps(partial(self._core.adapters.load, name, adapter, reload)).result()
+
+    def load_adapter(self, name: str, path: str, replace: bool = False, root: Path | None = None) -> None:
+        self.install_adapter(check_adapter_name(name), path, replace, root)
+        self.updated_at[name] = time.time()
+
+    def unload_adapter(self, name: str) -> None:
+        self._core.between_steps(partial(self._core.adapters.unload, check_adapter_name(name))).result()
+
+    def update_weights(
+        self,
+        path: str,
+        version: str | None = None,
+        root: Path | None = None,
+        left: Future[None] | None = None,
+    ) -> None:
+        """Serve a folder's weights from now on. If that fails, or the caller has `left`, nothing changes."""
+        config = self._loader.config
+        if not config.enable_updates:
+            raise InvalidRequestError("no memory was set aside for updates: start with enable_updates=True")
+        with self.lock:
+            self._core.require_alive()
+            checkpoint = Checkpoint.open(path, root=root, rounding=Rounding.of(config))
+            has_tokenizer = checkpoint.gguf_metadata or (checkpoint.folder / "tokenizer.json").exists()
+            if has_tokenizer and load_tokenizer(checkpoint).fingerprint != self._tokenizer.fingerprint:
+                raise CheckpointError(f"{path} has another tokenizer than the served model")
+            model = self._loader.load_replacement(checkpoint)
+            self._swap_when_idle(replace(model, version=version or model.version), left or Future())
+            self.weights_id = checkpoint.source_version + (f"/{version}" if version else "")
+            self.updated_at[None] = time.time()
+
+    def _swap_when_idle(self, model: LoadedModel, left: Future[None]) -> None:
+        if left.done():
+            raise EngineStoppedError("the update was aborted")
+        timeout, self._waiting_since = self._loader.config.update_timeout, time.monotonic()
+        try:
+            swapped = self._core.when_idle(partial(self._swap, model))
+            try:
+                wait([swapped, left], timeout, FIRST_COMPLETED)
+            finally:  # also after KeyboardInterrupt. It has no effect once the swap has begun
+                swapped.cancel()
+            if swapped.cancelled():
+                raise OverloadedError(
+                    f"the weights were not replaced: earlier calls did not end within {timeout:g} s "
+                    "(--update-timeout)"
+                )
+            swapped.result()
+        finally:
+            self._waiting_since = None
+
+    def _swap(self, model: LoadedModel) -> None:
+        self._try_one_token(model)
+        self._fingerprints.add(model)
+        self._loader.model, self._core.runner, self._core.weights_version = model, model.runner, model.version
+        self._core.forget_all()
+        if self._encoder:
+            self._encoder.expect(model.tower_version)
+
+    def _try_one_token(self, model: LoadedModel) -> None:
+        """Weights that have diverged may be finite, yet overflow."""
+        scheduler, embeds = self._core.scheduler, model.decoder.head is None
+        seq = Sequence(
+            prompt_ids=[0],
+            sampling=SamplingParams(max_tokens=0 if embeds else 1, seed=0),
+            readout=Pooler(Pooling(modes=["cls"]), 1) if embeds else None,
+        )
+        scheduler.add(seq)
+        try:
+            step = scheduler.schedule()
+            assert step
+            model.runner.launch(step)
+            model.runner.finish(step)
+        finally:
+            scheduler.remove([seq])
+            scheduler.in_flight.clear()
+        if isinstance(error := step.errors.get(seq), NumericalError):
+            raise CheckpointError(f"the new weights give NaN or Inf: {error}")
+        if error:
+            raise error
+
+
+def check_adapter_name(name: object) -> str:
+    if not (isinstance(name, str) and name):
+        raise InvalidRequestError(f"an adapter needs a name, as text, not {name!r:.40}", "lora_name")
+    return name

@@ -1,1 +1,0 @@
-"""Loads a model onto a back end, and runs its steps."""

@@ -1,1 +1,0 @@
-"""Decides what each step computes, and where it is cached. No tensors and no I/O."""

@@ -1,1 +1,0 @@
-"""Guesses tokens for the scheduler to check. Nothing here can change an answer, only its speed."""
