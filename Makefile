@@ -5,13 +5,16 @@ CXX_FILES := $(wildcard native/*.cpp native/*.h native/*/*.cpp native/*/*.h)
 OTHER_CXX_FILES := $(wildcard tests/native/*.cpp tests/native/*/*.h benchmarks/*.cpp)
 BUILD_INPUTS := pyproject.toml native/CMakeLists.txt $(CXX_FILES)
 
-.PHONY: serve test check-kernels check-gpu reliability lint format
+.PHONY: serve test test-slow check-kernels check-gpu reliability lint format
 
 serve: .venv/installed
 	$(BIN)/truestep serve $(MODEL) $(FLAGS)
 
 test: lint
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q -n 2 --dist loadfile $(FLAGS)
+
+test-slow: .venv/installed-dev
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q -m slow $(FLAGS)
 
 check-kernels:
 	tests/native/check.sh

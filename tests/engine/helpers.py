@@ -36,7 +36,9 @@ def metric(engine: Engine, name: str, **labels: str) -> float:
 def assert_idle(engine: Engine) -> None:
     assert metric(engine, "kv_cache_blocks", state="used") == 0
     assert metric(engine, "num_requests_running") == metric(engine, "num_requests_waiting") == 0
-    engine._served.core.scheduler.pool.check_integrity([])
+    assert not any(
+        group.slots.available < group.slots.capacity for group in engine._served.core.scheduler.cache.groups
+    )
 
 
 @contextmanager
