@@ -9,6 +9,8 @@ import pytest
 from tests.support.tools import TOOLS, real_template, tool
 from truestep.config import EngineConfig, Limits
 from truestep.engine.prompting import Prompter
+from truestep.text.chat import ChatRequest
+from truestep.text.events import Reply, ToolCall
 from truestep.text.grammar import Grammars
 from truestep.text.reply_parser import ReplyParser
 from truestep.text.reply_shape import ReplyShape
@@ -113,7 +115,7 @@ def test_arguments_stream_and_a_cut_call_is_not_made():
 
 def prompter(make_llama, name):
     tokenizer, reference = make_llama(chat_template=real_template(name))
-    return Prompter(EngineConfig(model="unused"), tokenizer, None, 10**5, False), tokenizer, reference
+    return Prompter(EngineConfig(model="unused"), tokenizer, None, 10**5, False, None), tokenizer, reference
 
 
 def calling(*arguments):
@@ -218,3 +220,10 @@ def test_a_grammar_starts_after_the_thought(fits, thinking, good):
     source = ReplyShape(thinking=thinking).answer_source({"json_schema": {"type": "integer"}})
     texts = ["7", "<think>a</think>\n\n7", "a</think>7", "<think>7", "<think></think>a</think>7"]
     assert list(filter(partial(fits, source), texts)) == good
+
+
+def test_a_prepared_chat_reads_its_replies_as_events(make_llama):
+    ours, _, _ = prompter(make_llama, "qwen3")
+    prepared = ours.prepare(ChatRequest(messages=calling(PARIS), tools=TOOLS))
+    events = prepared.parser().push(f"<think>Hm</think>So{tagged('weather', PARIS)}", last=True)
+    assert Reply.of(events) == Reply("So", "Hm", [ToolCall("weather", PARIS)])

@@ -1,6 +1,7 @@
 """Makes prompts from what callers send: text, ids or messages, with or without images."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -8,14 +9,65 @@ from typing import Any
 from truestep.config import EngineConfig
 from truestep.errors import ConfigError, InvalidRequestError
 from truestep.images import Image, Prompt
-from truestep.text.chat import Message, image_references
+from truestep.request import Request, SamplingParams
+from truestep.text.chat import ChatRequest, Message, image_references
+from truestep.text.constraints import Either
+from truestep.text.grammar import AnswerFormat, Grammar, Grammars, answer_format
+from truestep.text.reply_parser import EventParser
+from truestep.text.reply_shape import PLAIN, ReplyShape, thinking_after, thinking_within
 from truestep.text.tokenizer import Tokenizer
 from truestep.text.tool_messages import uses_tools, with_tools
-from truestep.text.tools import Tool, ToolFormat, detect_format
+from truestep.text.tools import Tool, ToolFormat, detect_format, read_functions
 from truestep.vision.prompts import ImagePrompts
 from truestep.vision.sources import MediaSources
 
 Options = Mapping[str, Any] | None
+
+# Enough to hold a tag and the line breaks after it.
+_PROMPT_END_TOKENS = 12
+
+
+@dataclass(frozen=True)
+class PreparedChat:
+    """A chat request's prompt, with what it takes to shape and read its replies."""
+
+    prompt: Prompt
+    shape: ReplyShape
+    answer: AnswerFormat | None
+    grammars: Grammars
+    hides_tags: bool
+
+    @property
+    def plain(self) -> bool:
+        """Whether every event of a reply is text."""
+        return self.shape == PLAIN
+
+    @property
+    def constrained(self) -> bool:
+        return self.answer is not None or self.shape.constrains_calls
+
+    def grammar(self) -> Grammar | None:
+        """It blocks while it compiles."""
+        if not self.constrained:
+            return None
+        shape, grammars, options = self.shape, self.grammars, []
+        if self.answer:
+            part = grammars.part(self.answer.structured_outputs, self.answer.param)
+            answer = grammars.compile_source(shape.answer_source(part), self.answer.param)
+            options += [] if shape.must_call else [answer]
+        if shape.functions:
+            or_text = not (self.answer or shape.must_call)
+            options.append(grammars.compile_source(shape.calls_source(or_text), "tools"))
+        return options[0] if len(options) == 1 else lambda: Either([start() for start in options])
+
+    def request(self, sampling: SamplingParams, grammar: Grammar | None, **target: Any) -> Request:
+        if self.hides_tags:
+            sampling = replace(sampling, skip_special_tokens=False)
+        return Request.from_prompt(self.prompt, sampling=sampling, grammar=grammar, **target)
+
+    def parser(self) -> EventParser:
+        """A reader for one choice."""
+        return EventParser(self.shape)
 
 
 class Prompter:
@@ -28,11 +80,13 @@ class Prompter:
         vision: ImagePrompts | None,
         context: int,
         any_path: bool,
+        grammars: Grammars,
     ) -> None:
         root = None if config.media_root is None else Path(config.media_root)
         if root and not (config.media_root and root.is_dir()):
             raise ConfigError(f"--media-root {config.media_root!r} is not a folder")
         self._tokenizer, self._vision, self._context = tokenizer, vision, context
+        self._grammars, self._max_schema_depth = grammars, config.limits.max_schema_depth
         self._max_images = config.limits.max_images
         self._sources = MediaSources(
             root,
@@ -52,6 +106,48 @@ class Prompter:
             return self._tokenizer.decode(self._encode_chat(messages, [], chat_template_kwargs=variables).ids)
 
         return detect_format(render)
+
+    @property
+    def reply_format(self) -> ToolFormat:
+        return replace(self.tool_format, thinks="</think>" in (self._tokenizer.chat_template or ""))
+
+    def prepare(self, chat: ChatRequest, *, any_length: bool = False) -> PreparedChat:
+        functions = read_functions(chat.tools, self._max_schema_depth)
+        answer = answer_format(chat.response_format, chat.structured_outputs)
+        opens_turn, variables = chat.add_generation_prompt, dict(chat.chat_template_kwargs)
+        if chat.thinking is not None:
+            variables.setdefault("enable_thinking", chat.thinking)
+        if chat.reasoning_effort is not None:
+            variables.setdefault("reasoning_effort", chat.reasoning_effort)
+        prompt = self.chat(
+            chat.messages,
+            tools=() if chat.tool_choice == "none" else chat.tools,
+            mm_processor_kwargs=chat.mm_processor_kwargs,
+            add_generation_prompt=not chat.continue_final_message if opens_turn is None else opens_turn,
+            continue_final_message=chat.continue_final_message,
+            chat_template_kwargs=variables,
+            any_length=any_length,
+        )
+        tokenizer = self._tokenizer
+        if chat.continue_final_message:
+            shape = ReplyShape(thinking=thinking_within(str(chat.messages[-1].get("content"))))
+        else:
+            end = tokenizer.decode(prompt.ids[-_PROMPT_END_TOKENS:])
+            shape = ReplyShape(thinking=thinking_after(end, tokenizer.chat_template or ""))
+        if chat.allowed_tools is not None:
+            functions = [function for function in functions if function.name in chat.allowed_tools]
+        must_call = chat.tool_choice == "required"
+        if must_call and not functions:
+            raise InvalidRequestError("tool_choice asks for a function that is not in tools", "tool_choice")
+        if functions and chat.tool_choice != "none":
+            format = self.tool_format
+            # Models that were not trained on the format tend to repeat a call until they run out of tokens.
+            parallel = format.in_template if chat.parallel_tool_calls is None else chat.parallel_tool_calls
+            shape = replace(shape, functions=functions, format=format, must_call=must_call, parallel=parallel)
+        hides_tags = any(
+            tag not in tokenizer.decode(tokenizer.encode(tag, False), True) for tag in shape.tags
+        )
+        return PreparedChat(prompt, shape, answer, self._grammars, hides_tags)
 
     def plain(
         self,

@@ -91,7 +91,9 @@ class ServedModel:
                 encoder_cache_bytes=parse_size(config.encoder_cache_size),
             )
             self.grammars = Grammars(tokenizer, self.vocab_size, loader.eos_token_ids, config.limits)
-            self.prompter = Prompter(config, tokenizer, image_prompts, self.max_model_len, any_path)
+            self.prompter = Prompter(
+                config, tokenizer, image_prompts, self.max_model_len, any_path, self.grammars
+            )
             self._fingerprints = Fingerprints(loader, tokenizer, image_prompts, recipe, self.max_model_len)
             self.core = core = self._assemble_core(metrics)
             if image_prompts:

@@ -1,7 +1,8 @@
-"""Turns the messages that clients send into the ones that chat templates expect."""
+"""A chat request in no API's terms, and its messages as chat templates expect them."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from truestep.errors import InvalidRequestError
 
@@ -10,6 +11,25 @@ Part = Mapping[str, Any]
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 _IMAGE_TYPES = ("image_url", "image")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatRequest:
+    """A conversation, and what its reply may hold. Messages and tools have the shapes that templates take."""
+
+    messages: Sequence[Message]
+    tools: Sequence[Mapping[str, Any]] = ()
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    allowed_tools: Sequence[str] | None = None  # the names that may be called; all tools are still shown
+    parallel_tool_calls: bool | None = None
+    response_format: Mapping[str, Any] | None = None
+    structured_outputs: Mapping[str, Any] | None = None
+    thinking: bool | None = None  # None leaves it to the template
+    reasoning_effort: str | None = None
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    mm_processor_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    add_generation_prompt: bool | None = None  # on, unless the last message is to be continued
+    continue_final_message: bool = False
 
 
 def normalize_messages(

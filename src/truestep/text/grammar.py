@@ -3,6 +3,7 @@
 import json
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -33,6 +34,42 @@ def literal(text: str) -> str:
     return json.dumps(text)
 
 
+@dataclass(frozen=True)
+class AnswerFormat:
+    """What an answer must look like."""
+
+    structured_outputs: Mapping[str, Any]
+    param: str  # the field that asked for it
+    strict: bool = True  # else what a schema asks for and a grammar cannot enforce is left out
+
+
+def answer_format(
+    response_format: Mapping[str, Any] | None, structured_outputs: Mapping[str, Any] | None
+) -> AnswerFormat | None:
+    """Reads OpenAI's field and vLLM's. None if neither asks for anything."""
+    formatted = _read_response_format(response_format) if response_format else None
+    if not any(value is not None for value in (structured_outputs or {}).values()):
+        return formatted
+    if formatted:
+        raise InvalidRequestError(
+            "give response_format or structured_outputs, not both", "structured_outputs"
+        )
+    return AnswerFormat(structured_outputs or {}, "structured_outputs")
+
+
+def _read_response_format(given: Mapping[str, Any]) -> AnswerFormat | None:
+    param = "response_format"
+    match given.get("type"), given.get("json_schema"):
+        case "text", None:
+            return None
+        case "json_object", None:
+            return AnswerFormat({"json_object": True}, param)
+        case "json_schema", {"schema": schema, **rest} if schema is not None:
+            return AnswerFormat({"json": schema}, param, strict=bool(rest.get("strict")))
+    shape = '{"type": "json_schema", "json_schema": {"name": ..., "schema": {...}}}'
+    raise InvalidRequestError(f"response_format must have the type text or json_object, or be {shape}", param)
+
+
 class Grammars:
     """Its methods block, but mostly without the GIL. Nothing is loaded before the first grammar."""
 
@@ -48,8 +85,10 @@ class Grammars:
         self._compiled = lru_cache(CACHED_GRAMMARS)(lambda text: Compiled(self._load_vocabulary(), text))
 
     def compile(self, structured_outputs: Mapping[str, Any]) -> Grammar:
-        param = "structured_outputs"
-        return self.compile_source([self.part(structured_outputs, param)], param)
+        return self.compile_answer(AnswerFormat(structured_outputs, "structured_outputs"))
+
+    def compile_answer(self, answer: AnswerFormat) -> Grammar:
+        return self.compile_source([self.part(answer.structured_outputs, answer.param)], answer.param)
 
     def compile_source(self, source: Source, param: str) -> Grammar:
         try:

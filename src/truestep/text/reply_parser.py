@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from pydantic_core import from_json
 
+from truestep.text.events import Arguments, CallStart, Event, Text, Thinking
 from truestep.text.reply_shape import END_THINK, THINK, ReplyShape
 
 T = TypeVar("T")
@@ -223,3 +224,28 @@ class ReplyParser:
     def _take(self, count: int) -> str:
         taken, self._rest = self._rest[:count], self._rest[count:]
         return taken
+
+
+class EventParser:
+    """Turns a reply's text into events."""
+
+    def __init__(self, shape: ReplyShape) -> None:
+        self._parser = ReplyParser(shape)
+
+    @property
+    def made_calls(self) -> bool:
+        return self._parser.made_calls
+
+    def push(self, text: str, last: bool = False) -> list[Event]:
+        parsed = self._parser.push(text, last)
+        events: list[Event] = []
+        if parsed.reasoning:
+            events.append(Thinking(parsed.reasoning))
+        if parsed.content:
+            events.append(Text(parsed.content))
+        for piece in parsed.calls:
+            if piece.name is not None:
+                events.append(CallStart(piece.index, piece.name))
+            if piece.arguments:
+                events.append(Arguments(piece.index, piece.arguments))
+        return events

@@ -31,6 +31,13 @@ class ToolFormat:
     closer: str = ""
     in_template: bool = True  # else we write the tools and calls into the messages
     takes_system: bool = True
+    thinks: bool = False
+
+    @property
+    def name(self) -> str:
+        if not self.in_template:
+            return "built-in"
+        return "hermes" if self.opener else "llama3"
 
 
 HERMES = ToolFormat(arguments_key="arguments", opener="<tool_call>", closer="</tool_call>")
