@@ -55,7 +55,7 @@ def test_graph_sizes_may_be_text():
         ({"device": "cuda", "attention_backend": "sdpa", "batch_invariant": True}, "cannot be kept"),
         ({"device": "cuda", "cudagraph_capture_sizes": [1], "enforce_eager": True}, "needs graphs"),
         ({"device": "cuda", "cudagraph_capture_sizes": [0]}, "list of row counts"),
-        ({"device": "cuda", "cudagraph_capture_sizes": "12"}, "list of row counts"),
+        ({"device": "cuda", "cudagraph_capture_sizes": "12"}, "must be a list"),
         ({"max_num_batched_tokens": 0}, "at least 1"),
     ],
 )

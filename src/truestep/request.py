@@ -1,44 +1,55 @@
 """What callers ask of the engine, and what they get back."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol, Self
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Protocol, Self
 
 import numpy as np
+from annotated_types import Interval
 from numpy.typing import NDArray
 
+from truestep.declarations import Count, NonNegative, setting
 from truestep.images import PlacedImage, Prompt
 from truestep.scores import Floats, Ints, Scores
 
 FinishReason = Literal["stop", "length"]
 PoolingMode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 Mask = NDArray[np.uint32]  # token t is allowed if bit t % 32 of word t // 32 is set; it covers the vocabulary
+Penalty = Annotated[float, Interval(ge=-2, le=2)]
+Seed = Annotated[int, Interval(ge=-(2**63), le=2**64 - 1)]
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     """How to choose tokens and when to stop. The defaults sample the model's own distribution."""
 
-    max_tokens: int | None = None  # None fills the context; 0 only scores the prompt
-    n: int = 1
-    temperature: float = 1.0
-    top_k: int = 0  # 0 or -1 is off
-    top_p: float = 1.0
-    min_p: float = 0.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    seed: int | None = None  # None draws one
-    stop: str | Sequence[str] = ()
-    stop_token_ids: Sequence[int] = ()
-    min_tokens: int = 0
-    ignore_eos: bool = False
-    logprobs: int | None = None  # score each new token, with this many top alternatives
-    prompt_logprobs: int | None = None  # the same for each prompt token after the first
-    skip_special_tokens: bool = True
-    # One of {"json": schema}, {"json_object": True}, {"regex": ...}, {"choice": [...]} and {"grammar": ...}.
-    structured_outputs: Mapping[str, Any] | None = None
+    max_tokens: NonNegative | None = setting(None, "The most tokens in a choice. Default: fill the context.")
+    n: Count = setting(1, "Choices for each prompt, which is computed once.")
+    temperature: Annotated[float, Interval(ge=0)] = setting(1.0, "0 is greedy.")
+    top_k: Annotated[int, Interval(ge=-1)] = setting(0, "Sample from the K likeliest; 0 and -1 are off.")
+    top_p: Annotated[float, Interval(gt=0, le=1)] = setting(
+        1.0, "Sample from the likeliest tokens that make up this probability."
+    )
+    min_p: Annotated[float, Interval(ge=0, le=1)] = setting(
+        0.0, "Leave out tokens less likely than this share of the likeliest."
+    )
+    presence_penalty: Penalty = setting(0.0, "Subtracted from the logit of each token in the output.")
+    frequency_penalty: Penalty = setting(0.0, "Subtracted once for each time that a token is in the output.")
+    repetition_penalty: Annotated[float, Interval(gt=0)] = setting(
+        1.0, "Above 1, tokens that are in the prompt or the output become less likely."
+    )
+    logit_bias: Mapping[int, float] = setting({}, "From token ids to a bias, from -100 to 100.")
+    seed: Seed | None = setting(None, "With a seed, the same request gets the same reply.")
+    stop: str | Sequence[str] = setting((), "Strings that end a choice, and are left out of it.")
+    stop_token_ids: Sequence[int] = setting((), "Tokens that end a choice.")
+    min_tokens: NonNegative = setting(0, "Tokens before a choice may stop.")
+    ignore_eos: bool = setting(False, "Go on past the end-of-sequence token.")
+    logprobs: NonNegative | None = setting(None, "Score each new token, with this many top alternatives.")
+    prompt_logprobs: NonNegative | None = setting(None, "Score each prompt token after the first, likewise.")
+    skip_special_tokens: bool = setting(True, "Leave special tokens out of the text.")
+    structured_outputs: Mapping[str, Any] | None = setting(
+        None, "Constrain the reply by one of `json`, `json_object`, `regex`, `choice` and `grammar`."
+    )
 
 
 class Constraint(Protocol):

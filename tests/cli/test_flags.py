@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from truestep.config import EngineConfig, Limits, flag
+from truestep.config import EngineConfig, Limits
+from truestep.declarations import flag
 from truestep.errors import ConfigError
 from truestep.server.listener import listen, reserve
 from truestep.server.settings import ServerSettings
@@ -148,7 +149,7 @@ def test_the_help_is_grouped_by_topic_and_keeps_the_key_secret(monkeypatch, caps
     shown = capsys.readouterr().out
     sections = dict(section.split(":\n", 1) for section in shown.split("\n\n") if ":\n  " in section[:20])
     assert "--ssl-keyfile" in sections["TLS"] and "--block-size" in sections["Cache"]
-    assert sections["Options"].split()[0] == "--help", "a flag has no topic in tools/cli/flags.py"
+    assert sections["Options"].split()[0] == "--help", "a flag has no topic"
     assert "sesame" not in shown
 
 
@@ -180,7 +181,7 @@ def test_the_version_is_the_installed_one(capsys, monkeypatch, tmp_path):
 def test_a_mistake_is_one_line_that_names_the_flag(parse, capsys, mistake):
     assert main(["serve", "m", *mistake.split()]) != 0
     [line] = capsys.readouterr().err.splitlines()
-    assert line.startswith("error: ") and (mistake.split()[0].rstrip("=") in line or "big" in line)
+    assert line.startswith("error: ") and mistake.split()[0].rstrip("=") in line
 
 
 @pytest.mark.parametrize("key", ["sesame\n", " sesame", "ses\x1bame"])

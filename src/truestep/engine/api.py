@@ -14,6 +14,7 @@ from typing import Any, Self, cast, overload
 from truestep import images
 from truestep.config import EngineConfig, Limits
 from truestep.core.output import Call
+from truestep.declarations import declarations
 from truestep.engine.served import Candidates, ServedModel
 from truestep.errors import ConfigError, EngineStoppedError, InvalidRequestError
 from truestep.request import Completion, Delta, Request, SamplingParams
@@ -83,7 +84,7 @@ class Engine:
 
     def __init__(self, model: str | PathLike[str], *, show_progress: bool = False, **settings: Any) -> None:
         limits = Limits(**_take(settings, [limit.name for limit in fields(Limits)]))
-        known = _take(settings, [entry.name for entry in fields(EngineConfig) if "help" in entry.metadata])
+        known = _take(settings, list(declarations(EngineConfig)))
         if settings:
             raise ConfigError(f"there is no setting named {', '.join(settings)}")
         self._running: ServedModel | None = ServedModel(

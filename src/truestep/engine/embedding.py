@@ -1,12 +1,12 @@
 """Texts to pooling requests, and their results to vectors, by the checkpoint's recipe."""
 
 from collections.abc import Iterable, Sequence
-from numbers import Integral
 
 import numpy as np
 
 from truestep.checkpoints.sentence import Recipe
 from truestep.config import Limits
+from truestep.declarations import check_request
 from truestep.errors import InvalidRequestError
 from truestep.images import ROPE_AXES
 from truestep.request import Completion, Pooling, Request, SamplingParams
@@ -116,12 +116,12 @@ class Embedder:
         if isinstance(truncate, bool):
             return self._max_tokens
         shortest = sum(map(len, self._tokenizer.frame)) + 1
-        return _count("truncate", truncate, shortest, self._max_tokens)
+        return check_request.integer("truncate", truncate, shortest, self._max_tokens)
 
     def _kept_dimensions(self, dimensions: int | None) -> int:
         if dimensions is None:
             return min(self.recipe.truncate_dim or self.width, self.width)
-        return _count("dimensions", dimensions, 1, self.width)
+        return check_request.integer("dimensions", dimensions, 1, self.width)
 
     def _too_long(self, index: int, tokens: int) -> InvalidRequestError:
         counted = self._max_tokens + SETTLED_TOKENS  # a longer text may not have been read to its end
@@ -138,14 +138,6 @@ class Embedder:
         counted = np.array([token != padding for token in ids], np.bool_)
         positions: Ints = (padding + counted * counted.cumsum()).astype(np.int32)
         return positions.repeat(ROPE_AXES).reshape(-1, ROPE_AXES)
-
-
-def _count(name: str, value: object, least: int, most: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
-        raise InvalidRequestError(
-            f"{name} must be a whole number from {least} to {most}, not {value!r:.40}", name
-        )
-    return int(value)
 
 
 def _unit(vector: Floats) -> Floats:

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from functools import partial
 
-from truestep.config import parse_size
 from truestep.core.engine import EngineCore
 from truestep.core.runner import AdapterSlot
 from truestep.core.sequence import Sequence
+from truestep.declarations import parse_size
 from truestep.engine.loading import Loader
 from truestep.scores import Floats
 from truestep.vision.cache import Claim, EmbeddingCache

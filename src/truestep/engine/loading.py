@@ -14,9 +14,10 @@ from truestep.checkpoints.checkpoint import SMALL_FILES, Checkpoint, with_types
 from truestep.checkpoints.rounding import Rounding
 from truestep.checkpoints.sentence import Recipe, default_recipe, read_recipe
 from truestep.checkpoints.weights import Site, Weights
-from truestep.config import NGRAM, OFF, SELF, SPECULATE_VALUES, EngineConfig, flag
+from truestep.config import NGRAM, OFF, SELF, SPECULATE_VALUES, EngineConfig
 from truestep.core.cache import CacheManager
 from truestep.core.runner import Runner
+from truestep.declarations import flag
 from truestep.engine.memory import MemoryBudget, cache_spec, warm_up
 from truestep.errors import CheckpointError, ConfigError
 from truestep.hardware import thread_count

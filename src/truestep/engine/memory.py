@@ -9,9 +9,10 @@ from truestep import hardware
 from truestep.backends.batch import ADJUSTMENT, NO_ADAPTER, READOUT, SAMPLE, SEGMENT, Batch, Records
 from truestep.backends.cache import CacheGroup, CacheSpec, Full, State, Window
 from truestep.backends.protocol import Backend, Program
-from truestep.config import OFF, EngineConfig, parse_size
+from truestep.config import OFF, EngineConfig
 from truestep.core.block_pool import score_bytes
 from truestep.core.groups import WindowGroup
+from truestep.declarations import parse_size
 from truestep.errors import ConfigError
 from truestep.hardware import mebibytes
 from truestep.images import ROPE_AXES

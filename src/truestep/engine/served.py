@@ -15,12 +15,13 @@ from numpy.typing import NDArray
 from truestep.backends.cache import State
 from truestep.checkpoints.checkpoint import Checkpoint
 from truestep.checkpoints.rounding import Rounding
-from truestep.config import OFF, SELF, EngineConfig, Task, parse_size
+from truestep.config import OFF, SELF, EngineConfig, Task
 from truestep.core.batch import Step
 from truestep.core.engine import EngineCore
 from truestep.core.output import Call
 from truestep.core.runner import AdapterSlots, version_with
 from truestep.core.scheduler import Scheduler
+from truestep.declarations import parse_size
 from truestep.engine.embedding import Embedder
 from truestep.engine.images import ImageEmbeddings
 from truestep.engine.loading import (

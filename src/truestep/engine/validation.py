@@ -1,49 +1,18 @@
 """Checks requests before they are queued, and fills in what they left open."""
 
-import math
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from numbers import Integral, Real
 from typing import NamedTuple
 
 import numpy as np
 
-from truestep.config import Limits, flag
+from truestep.config import Limits
+from truestep.declarations import LARGEST_INT, check_request, declarations, flag
 from truestep.errors import InvalidRequestError
 from truestep.request import Request, SamplingParams, Scoring
 
-_LARGEST = 2**63 - 1
-
-
-def _integer(name: str, value: object, least: int, most: int = _LARGEST, limit: str = "") -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral):
-        raise InvalidRequestError(f"{name} must be a whole number, not {value!r:.40}", name)
-    if int(value) < least:
-        raise InvalidRequestError(f"{name} must be at least {least}, not {value}", name)
-    if int(value) > most:
-        source = f" ({flag(limit)})" if limit else ""
-        raise InvalidRequestError(f"{name} must be at most {most}{source}, not {value}", name)
-    return int(value)
-
-
-def _boolean(name: str, value: object) -> bool:
-    if not isinstance(value, bool | np.bool_):
-        raise InvalidRequestError(f"{name} must be true or false, not {value!r:.40}", name)
-    return bool(value)
-
-
-def _number(name: str, value: object, least: float, most: float = math.inf, above: bool = False) -> float:
-    try:
-        number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
-    except OverflowError:
-        number = math.inf
-    if not (math.isfinite(number) and least <= number <= most) or (above and number == least):
-        bounds = f"{'above' if above else 'at least'} {least:g}" + f" and at most {most:g}" * (
-            most < math.inf
-        )
-        raise InvalidRequestError(f"{name} must be a finite number {bounds}, not {value!r:.40}", name)
-    return number
+_integer, _number = check_request.integer, check_request.number
 
 
 class _TokenRules(NamedTuple):
@@ -135,7 +104,7 @@ class Validator:
             resumed=request.resumed and self._resumed(request.resumed, sampling),
             sampling=sampling,
             scoring=scoring and self._scoring(scoring, length),
-            priority=_integer("priority", request.priority, -_LARGEST),
+            priority=_integer("priority", request.priority, -LARGEST_INT),
         )
 
     def _resumed(self, given: Mapping[int, Sequence[int]], sampling: SamplingParams) -> dict[int, list[int]]:
@@ -150,7 +119,7 @@ class Validator:
         stop_ids = set(self.token_ids("stop_token_ids", given.stop_token_ids or ()))
         if not isinstance(biases := given.logit_bias or {}, Mapping):
             raise InvalidRequestError("logit_bias must map token ids to numbers", "logit_bias")
-        values = (_number("logit_bias", value, -100, 100) for value in biases.values())
+        values = (_number("logit_bias", value, ge=-100, le=100) for value in biases.values())
         return _TokenRules(
             logit_bias=dict(zip(self.token_ids("logit_bias", biases), values, strict=True)),
             stop_token_ids=sorted(stop_ids),
@@ -158,38 +127,29 @@ class Validator:
         )
 
     def _sampling(self, given: SamplingParams, rules: _TokenRules, prompt_length: int) -> SamplingParams:
-        max_tokens = self.room_for(given.max_tokens, prompt_length)
-        min_tokens = _integer("min_tokens", given.min_tokens, 0, max_tokens)
-        if min_tokens and rules.all_stop:
+        values = {
+            name: check_request.declared(declaration, getattr(given, name))
+            for name, declaration in declarations(SamplingParams).items()
+        }
+        # The rest depends on the model, the limits or another field.
+        values["max_tokens"] = self.room_for(values["max_tokens"], prompt_length)
+        if _integer("min_tokens", values["min_tokens"], 0, values["max_tokens"]) and rules.all_stop:
             raise InvalidRequestError("min_tokens cannot be reached when every token stops", "min_tokens")
-        seed = secrets.randbits(63) if given.seed is None else given.seed
-        return replace(
-            given,
-            max_tokens=max_tokens,
-            min_tokens=min_tokens,
-            temperature=_number("temperature", given.temperature, 0),
-            top_k=_integer("top_k", given.top_k, -1),
-            top_p=_number("top_p", given.top_p, 0, 1, above=True),
-            min_p=_number("min_p", given.min_p, 0, 1),
-            presence_penalty=_number("presence_penalty", given.presence_penalty, -2, 2),
-            frequency_penalty=_number("frequency_penalty", given.frequency_penalty, -2, 2),
-            repetition_penalty=_number("repetition_penalty", given.repetition_penalty, 0, above=True),
-            logit_bias=rules.logit_bias,
-            seed=_integer("seed", seed, -(2**63), 2**64 - 1),
-            stop=self._stop_strings(given.stop),
-            stop_token_ids=rules.stop_token_ids,
-            ignore_eos=_boolean("ignore_eos", given.ignore_eos),
-            skip_special_tokens=_boolean("skip_special_tokens", given.skip_special_tokens),
-            logprobs=self._optional_top_k("logprobs", given.logprobs),
-            prompt_logprobs=self._optional_top_k("prompt_logprobs", given.prompt_logprobs),
-        )
+        for name in ("logprobs", "prompt_logprobs"):
+            if values[name] is not None:
+                self._top_k(name, values[name])
+        if values["seed"] is None:
+            values["seed"] = secrets.randbits(63)
+        values["stop"] = self._stop_strings(given.stop)
+        values["logit_bias"], values["stop_token_ids"] = rules.logit_bias, rules.stop_token_ids
+        return SamplingParams(**values)
 
     def room_for(self, given: int | None, prompt_length: int) -> int:
         """The new tokens asked for, or for None all that fit. Refuses an overflow."""
         room = self.max_model_len - prompt_length
         wanted = max(room, 1) if given is None else _integer("max_tokens", given, 0)
         if wanted > room:
-            total = f" and {wanted} more are asked for, {prompt_length + wanted} in all" * (wanted > 0)
+            total = f" and {wanted} more are asked for, {prompt_length + wanted} in all" if wanted else ""
             raise InvalidRequestError(
                 f"the prompt has {prompt_length} tokens{total}, but the maximum context length is "
                 f"{self.max_model_len} ({self.context_source})",
@@ -214,9 +174,6 @@ class Validator:
         top_k = _integer(name, given, 0, self.limits.max_logprobs, "max_logprobs")
         return _integer(name, top_k, 0, self.vocab_size)
 
-    def _optional_top_k(self, name: str, given: int | None) -> int | None:
-        return None if given is None else self._top_k(name, given)
-
     def _scoring(self, given: Scoring, length: int) -> Scoring:
         start, candidates = _integer("start", given.start, 1, length), given.candidates
         if candidates is not None:
@@ -230,7 +187,7 @@ class Validator:
         return Scoring(
             start=start,
             top_k=self._top_k("top_k", given.top_k),
-            temperature=_number("temperature", given.temperature, 1e-5, 1e5),
+            temperature=_number("temperature", given.temperature, ge=1e-5, le=1e5),
             candidates=candidates,
         )
 

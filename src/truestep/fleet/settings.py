@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from truestep.addresses import base_url, host_of, is_local, is_loopback, is_wildcard
-from truestep.config import flag, setting
+from truestep.declarations import Port, flag, setting
 from truestep.errors import ConfigError
 from truestep.fleet.plan import Plan, check_key, check_retries, check_seconds, checked_aliases
 from truestep.fleet.tomlfiles import checked, read_toml
@@ -19,7 +19,7 @@ def _fleet(default: Any, help: str) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class GatewaySettings(HttpSettings):
-    port: int = setting(8080, "The port to listen on; 0 takes a free one.")
+    port: Port = setting(8080, "The port to listen on; 0 takes a free one.", "Server")
     backend: Sequence[str] = _fleet(
         (), "The URL of an OpenAI-compatible server. Its variable is TRUESTEP_BACKENDS."
     )
@@ -86,10 +86,10 @@ def _listed_backend(entry: object, where: str) -> tuple[str, str | None]:
 
 @dataclass(frozen=True, kw_only=True)
 class JoinSettings:
-    register: Sequence[str] = setting((), "The URL of a gateway to join; repeat it for several.")
-    advertise_url: str | None = setting(None, "Where gateways reach us. Default: from --host and --port.")
-    register_api_key: str | None = setting(None, "The gateways' key. Default: --api-key.")
-    discover_encoders: bool = setting(False, "Load no vision tower: use the encoders that join the gateways.")
+    register: Sequence[str] = _fleet((), "The URL of a gateway to join; repeat it for several.")
+    advertise_url: str | None = _fleet(None, "Where gateways reach us. Default: from --host and --port.")
+    register_api_key: str | None = _fleet(None, "The gateways' key. Default: --api-key.")
+    discover_encoders: bool = _fleet(False, "Load no vision tower: use the encoders that join the gateways.")
 
     def __post_init__(self) -> None:
         for name in ("advertise_url", "register_api_key", "discover_encoders"):

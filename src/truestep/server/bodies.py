@@ -21,7 +21,7 @@ from pydantic import (
 from pydantic_core import from_json
 from starlette.exceptions import HTTPException
 
-from truestep.config import parse_size
+from truestep.declarations import parse_size
 from truestep.errors import InvalidRequestError
 from truestep.server.settings import HttpSettings
 

@@ -12,7 +12,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from truestep.config import parse_size
+from truestep.declarations import parse_size
 from truestep.server.encoder_settings import EncoderSettings
 from truestep.server.errors import Failure, explain
 from truestep.server.middleware import AccessLog, Envelope, FollowClient, RequireKey

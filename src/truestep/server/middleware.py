@@ -14,7 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from truestep.config import parse_size
+from truestep.declarations import parse_size
 from truestep.server.errors import error_reply
 from truestep.server.page import PAGE_PATHS
 from truestep.server.settings import HttpSettings

@@ -18,7 +18,8 @@ from truestep.backends.selection import open_backend
 from truestep.checkpoints.checkpoint import Checkpoint, with_types
 from truestep.checkpoints.rounding import Rounding
 from truestep.checkpoints.weights import Weights
-from truestep.config import EngineConfig, parse_size
+from truestep.config import EngineConfig
+from truestep.declarations import parse_size
 from truestep.errors import CheckpointError, EngineStoppedError, OverloadedError, TruestepError
 from truestep.images import Image
 from truestep.models import bytes_to_load, has_tower, load_parts, tower_version

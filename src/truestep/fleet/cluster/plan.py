@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from truestep.config import flag
+from truestep.declarations import flag
 from truestep.errors import ConfigError
 from truestep.fleet.tomlfiles import read_toml
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from truestep.config import flag
+from truestep.declarations import flag
 from truestep.errors import ConfigError
 from truestep.tools.bench.client import Client, parse_server
 from truestep.tools.bench.compare import Comparison, compare, warm_up

@@ -12,7 +12,7 @@ from typing import Any
 import typer
 from typer.core import TyperCommand
 
-from truestep.config import flag
+from truestep.declarations import flag
 from truestep.errors import ConfigError
 from truestep.tools.cli.flags import PAIRS, TOPICS
 

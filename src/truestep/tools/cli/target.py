@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from truestep.config import EngineConfig, Limits, flag
+from truestep.config import EngineConfig, Limits
+from truestep.declarations import flag
 from truestep.errors import ConfigError
 from truestep.server.settings import ServerSettings
 from truestep.tools.cli.command import set_by_flags
