@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.torch import load_file, save_file
 
+from tests.core.simulation import check_integrity
 from truestep import Engine, SamplingParams
 from truestep.request import Request
 
@@ -36,9 +37,7 @@ def metric(engine: Engine, name: str, **labels: str) -> float:
 def assert_idle(engine: Engine) -> None:
     assert metric(engine, "kv_cache_blocks", state="used") == 0
     assert metric(engine, "num_requests_running") == metric(engine, "num_requests_waiting") == 0
-    assert not any(
-        group.slots.available < group.slots.capacity for group in engine._served.core.scheduler.cache.groups
-    )
+    check_integrity(engine._served.core.scheduler.cache)
 
 
 @contextmanager

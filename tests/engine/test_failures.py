@@ -138,7 +138,7 @@ def test_closing_fails_calls_and_leaves_no_threads_or_memory(start, tiny_model):
     start().generate("Starts the tokenizer's own threads", max_tokens=1)
     before, engine = threads(), start(threads=3, enable_updates=True)
     core = engine._served
-    memory = [weakref.ref(core._runner.cache), weakref.ref(core._runner.model.decoder.head.weight)]
+    memory = [weakref.ref(core.core.runner.cache), weakref.ref(core.loader.model.decoder.head.weight)]
     call = submit(engine, [1], n=128)
     next(iter(call))
     gc.disable()
@@ -147,7 +147,11 @@ def test_closing_fails_calls_and_leaves_no_threads_or_memory(start, tiny_model):
         assert [reference() for reference in memory] == [None, None]
     finally:
         gc.enable()
-    for use in (call.result, lambda: engine.generate([1]), lambda: core.update_weights(str(tiny_model))):
+    for use in (
+        call.result,
+        lambda: engine.generate([1]),
+        lambda: core.updates.update_weights(str(tiny_model)),
+    ):
         with pytest.raises(EngineStoppedError, match="closed"):
             use()
     for _ in range(1000):  # the kernel may list a joined thread a moment longer

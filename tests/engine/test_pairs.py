@@ -45,14 +45,14 @@ def make_request(engine, mix):
 def preempt_now_and_then(engine):
     """Whether the small cache runs out depends on when each image is ready."""
     scheduler, turns = engine._served.core.scheduler, cycle(range(11))
-    grow = scheduler._grow
+    schedule = scheduler.schedule
 
-    def preempt_and_grow():
+    def preempt_and_schedule():
         if not next(turns) and scheduler.running:
-            scheduler._preempt_last()
-        grow()
+            scheduler.preempt()
+        return schedule()
 
-    scheduler._grow = preempt_and_grow
+    scheduler.schedule = preempt_and_schedule
 
 
 def together(engine, requests):
@@ -67,8 +67,8 @@ def together(engine, requests):
         (ATTENTION, "none", "self"),
         (ATTENTION, "int8", "model"),
         (ATTENTION, "int4", "ngram"),
-        (HYBRID, "none", None),
-        (HYBRID, "int4", None),
+        (HYBRID, "none", "self"),
+        (HYBRID, "int4", "model"),
     ],
 )
 def test_every_mix_survives_preemption_and_failover(start, models, family, quantization, speculate):
@@ -89,5 +89,5 @@ def test_every_mix_survives_preemption_and_failover(start, models, family, quant
             assert (got.choices, got.prompt_scores) == ([rest], whole.prompt_scores), mix
 
     assert metric(busy, "num_preemptions_total") and metric(busy, "prefix_cache_hits_total")
-    assert bool(metric(busy, "spec_decode_num_accepted_tokens_total")) == bool(speculate)
+    assert metric(busy, "spec_decode_num_accepted_tokens_total")
     assert_idle(busy)

@@ -8,21 +8,19 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from safetensors.torch import load_file
-from truestep.execution.packing import pack
-from truestep.execution.sizing import room_after_weights
-from truestep.scheduling.block_pool import Block
-from truestep.scheduling.sequence import Sequence
 
+from tests.core.simulation import check_integrity
 from tests.engine.helpers import VOCAB, assert_idle, edited_copy, ids, metric, request, submit
+from tests.models.harness import Chunk, make_batch
 from tests.support.families import save_family
 from tests.support.models import save_lora, save_tiny_llama
 from tests.support.vision import random_image, save_tiny_vlm
-from truestep import CheckpointError, ConfigError, SamplingParams, hardware
+from truestep import CheckpointError, ConfigError, hardware
 from truestep.backends.native.backend import NativeBackend
 from truestep.config import EngineConfig
 from truestep.engine.speculation.draft_model import SelfDrafter
 from truestep.engine.speculation.policy import DraftPlan, StepCosts
-from truestep.request import Scoring
+from truestep.hardware import room_after_weights
 
 FEW = dict.fromkeys(range(500, 504), 9.0)  # a bias under which replies repeat, and any two models often agree
 
@@ -63,8 +61,9 @@ def answers(engine, requests):
 
 def assert_all_returned(engine):
     assert_idle(engine)
-    if pool := getattr(engine._served.core.speculation.drafter, "pool", None):
-        pool.check_integrity([])
+    if cache := getattr(engine._served.core.speculation.drafter, "cache", None):
+        assert cache.pool.used == 0
+        check_integrity(cache)
 
 
 def random_requests(seed, adapter):
@@ -142,10 +141,10 @@ def test_ngrams_save_steps_by_default_and_a_stream_does_not_show_it(start, setti
     assert steps(engine) in expected
 
 
-def test_the_default_stays_off_for_a_hybrid_and_where_steps_overlap(start, tmp_path, monkeypatch):
+def test_the_default_is_on_for_a_hybrid_and_off_where_steps_overlap(start, tmp_path, monkeypatch):
     hybrid = start(save_family(tmp_path, "qwen3_5_text"))
     hybrid.generate([5, 6], max_tokens=20, logit_bias={7: 100})
-    assert steps(hybrid) == 20
+    assert steps(hybrid) < 10
     monkeypatch.setattr(NativeBackend, "overlaps", True)
     assert start()._served.core.overlaps
     assert not start(speculate="ngram")._served.core.overlaps
@@ -197,19 +196,17 @@ def test_the_copy_is_closer_to_the_model_for_reading_its_cache(start, tiny_model
     name = "model.layers.0.self_attn.o_proj.weight"
     columns = load_file(tiny_model / "model.safetensors")[name][:, ::2]
     uneven = edited_copy(tiny_model, tmp_path / "uneven", name, np.s_[:, ::2], 4 * columns)
-    model = start(uneven, speculate="self")._served.loader.model
-    seq = Sequence(
-        prompt_ids=ids(64), sampling=SamplingParams(max_tokens=0), seed=0, scoring=Scoring(start=1)
-    )
-    seq.blocks = list(map(Block, range(4)))
+    model, tokens = start(uneven, speculate="self")._served.loader.model, ids(64)
 
-    def logprobs(program, cached):
-        seq.cached = cached
-        return program.run(pack([seq.chunk(63)], VOCAB)).scores.token_logprobs
+    def logprobs(program, position, rows):
+        batch = make_batch(Chunk(tokens[position : position + rows], position))
+        return program.run(batch).scores.candidate_logprobs
 
-    exact = logprobs(model.program, 0)
-    reading, alone = (abs(logprobs(model.draft.program, cached) - exact).mean() for cached in (63, 0))
-    assert 0 < reading < alone
+    exact, alone = (logprobs(own.runner.program, 0, 64) for own in (model, model.draft))
+    logprobs(model.runner.program, 0, 64)
+    # From the end, since each row writes over what the served model left at its position.
+    reading = np.vstack([logprobs(model.draft.runner.program, row, 1) for row in reversed(range(64))][::-1])
+    assert 0 < abs(reading - exact).mean() < abs(alone - exact).mean()
 
 
 def test_the_copy_needs_no_cache_but_room_for_updates(start, tiny_model):
@@ -248,7 +245,7 @@ def test_nan_from_a_wrong_guess_does_not_fail_the_request(start, tiny_model, tmp
     broken = edited_copy(tiny_model, tmp_path / "nan", "model.embed_tokens.weight", 77, float("nan"))
     engine, requests = start(broken, speculate="ngram"), [request(ids(20), max_tokens=8)]
     drafter = engine._served.core.speculation.drafter
-    monkeypatch.setattr(drafter, "propose", lambda rooms, _: [[77] * room for room in rooms.values()])
+    monkeypatch.setattr(drafter, "propose", lambda budgets, _: [[77] * budget for budget in budgets.values()])
     assert answers(engine, requests) == answers(start(broken, speculate="off"), requests)
     assert steps(engine) == 9
 

@@ -5,15 +5,30 @@ from math import log
 
 import numpy as np
 import pytest
-from truestep.scheduling.block_pool import BlockPool
-from truestep.scheduling.sequence import Sequence
-from truestep.scheduling.speculation.costs import PROBE_EVERY, StepCosts
-from truestep.scheduling.speculation.ngram import NgramDrafter
 
-from truestep.backends.batch import ChunkResult
-from truestep.engine.speculation.draft_model import Draft, ModelDrafter, SelfDrafter
+from tests.core.simulation import LAYERS, check_integrity
+from truestep.backends.batch import StepResult
+from truestep.backends.cache import CacheSpec, Full
+from truestep.core.cache import CacheManager
+from truestep.core.sequence import Sequence
+from truestep.engine.speculation.draft_model import ModelDrafter, SelfDrafter
+from truestep.engine.speculation.ngram import NgramDrafter
+from truestep.engine.speculation.policy import PROBE_EVERY, StepCosts
 from truestep.request import SamplingParams
 from truestep.scores import Scores
+
+
+def open_cache():
+    return CacheManager(CacheSpec([Full(LAYERS)], 16, np.dtype(np.float32)), [4096], 512, True)
+
+
+def answer(step, token_at, confidence):
+    """Give a step the result of a model that samples `token_at(position)`."""
+    batch = step.pack(10**6)
+    positions = batch.rope_positions[batch.readout_rows, 0] + 1
+    scores = Scores.zeros(len(positions))
+    scores.token_ids[:], scores.token_logprobs[:] = list(map(token_at, positions)), log(confidence)
+    step.unpack(StepResult(scores=scores, finite=np.ones(len(positions), bool)))
 
 
 def ngrams(sharing=True):
@@ -21,9 +36,9 @@ def ngrams(sharing=True):
 
 
 def sequence(prompt, max_tokens=10_000, salt=None):
-    sampling = SamplingParams(max_tokens=max_tokens)
-    seq = Sequence(prompt_ids=list(prompt), sampling=sampling, seed=0, namespace=("v1", None, salt))
-    seq.computed = seq.cached = seq.length - 1
+    sampling = SamplingParams(max_tokens=max_tokens, seed=0)
+    seq = Sequence(prompt_ids=list(prompt), sampling=sampling, namespace=("v1", None, salt))
+    seq.computed = seq.length - 1
     return seq
 
 
@@ -31,17 +46,17 @@ def speedup(drafter, sequences, truth, other_cost=lambda: 0):
     """Generates `truth(position)` to the end, at the costs that the policy expects."""
     costs, cost, plain = StepCosts(), 0, 0
     while live := [seq for seq in sequences if len(seq.output_ids) < seq.sampling.max_tokens]:
-        rooms = {seq: min(8, seq.sampling.max_tokens - len(seq.output_ids) - 1) for seq in live}
-        drafts = drafter.propose(rooms, len(live))
+        budgets = {seq: min(8, seq.sampling.max_tokens - len(seq.output_ids) - 1) for seq in live}
+        drafts = drafter.propose(budgets, len(live))
         cost += costs(len(live) + sum(map(len, drafts)))
         for seq, draft in zip(live, drafts, strict=True):
-            assert len(draft) <= rooms[seq]
+            assert len(draft) <= budgets[seq]
             seq.draft_ids = draft
-            gained = seq.advance(
-                len(draft) + 1, [truth(seq.length + ahead) for ahead in range(len(draft) + 1)]
-            )
+            gained = seq.accept([truth(seq.length + ahead) for ahead in range(len(draft) + 1)])
+            seq.computed, seq.in_flight = seq.length - 1, 0
             plain += len(gained) * costs(len(sequences)) / len(sequences)
-    drafter.retain([])
+    for seq in sequences:
+        drafter.release(seq)
     return plain / (cost + other_cost())
 
 
@@ -50,32 +65,22 @@ class FakeDraft:
 
     def __init__(self, knows=lambda position: True, confidence=0.9, max_positions=10_000):
         self.knows, self.confidence, self.steps = knows, confidence, []
-        draft = Draft(
-            run=self.run, size=0.1, max_positions=max_positions, max_rows=512, target_vocab_size=10**6
-        )
-        self.drafter = ModelDrafter(StepCosts(), draft, BlockPool(1024, 16), True)
+        limits = {"max_positions": max_positions, "max_rows": 512, "target_vocab_size": 10**6}
+        self.drafter = ModelDrafter(StepCosts(), self.run, open_cache(), size=0.1, **limits)
 
-    def run(self, chunks):
-        self.steps.append(chunks)
-        results = []
-        for chunk in chunks:
-            position, drawn = chunk.position + len(chunk.token_ids), Scores.zeros(len(chunk.draws))
-            drawn.token_ids[:], drawn.token_logprobs[:] = (
-                position * self.knows(position),
-                log(self.confidence),
-            )
-            results.append(ChunkResult(drawn[:0], drawn, None))
-        return results, 0.0
+    def run(self, step):
+        self.steps.append(step)
+        answer(step, lambda position: position * self.knows(position), self.confidence)
 
     @property
     def rows(self):
-        return [sum(len(chunk.token_ids) for chunk in chunks) for chunks in self.steps]
+        return [step.size for step in self.steps]
 
     def speedup(self, *sequences):
         before = len(self.steps)
         ratio = speedup(self.drafter, sequences, int, lambda: 0.1 * sum(map(StepCosts(), self.rows[before:])))
-        assert self.drafter.pool.used == 0
-        self.drafter.pool.check_integrity([])
+        assert self.drafter.cache.pool.used == 0
+        check_integrity(self.drafter.cache)
         return ratio
 
 
@@ -83,21 +88,16 @@ class FakeCopy:
     """Costs 0.3 of the target, and a quarter more for each further row. It draws `guess(position)`."""
 
     def __init__(self, guess):
-        self.guess, self.rows, self.pool = guess, [], BlockPool(4096, 16)
-        self.drafter = SelfDrafter(StepCosts(), ngrams(), self.run, 0.3, self.pool)
+        self.guess, self.rows, self.cache = guess, [], open_cache()
+        self.drafter = SelfDrafter(StepCosts(), self.run, self.cache, ngrams(), 0.3)
 
-    def run(self, chunks):
-        self.rows.append(sum(len(chunk.token_ids) for chunk in chunks))
-        results = []
-        for chunk in chunks:
-            stop, drawn = chunk.position + len(chunk.token_ids), Scores.zeros(len(chunk.draws))
-            assert chunk.write_from <= chunk.position and stop <= 16 * len(chunk.blocks)
-            drawn.token_ids[:] = [self.guess(position + 1) for position in range(chunk.position, stop)]
-            drawn.token_logprobs[:] = log(0.5)
-            results.append(ChunkResult(drawn[:0], drawn, None))
-        return results, 0.0
+    def run(self, step):
+        self.rows.append(step.size)
+        answer(step, self.guess, 0.5)
 
     def speedup(self, truth, *sequences):
+        for seq in sequences:
+            self.cache.admit(seq, self.cache.match(seq))
         return speedup(self.drafter, sequences, truth, lambda: sum(0.3 * (3 + n) / 4 for n in self.rows))
 
 
@@ -203,7 +203,7 @@ def test_a_good_draft_pays_and_stops_early_when_unsure():
 def test_sequences_draft_together():
     draft = FakeDraft()
     draft.speedup(sequence(range(10), 40), sequence(range(5, 20), 40))
-    assert len(draft.steps[0]) == len(draft.steps[1]) == 2
+    assert len(draft.steps[0].rows) == len(draft.steps[1].rows) == 2
 
 
 def test_a_bad_draft_costs_little_and_comes_back_when_it_improves():
@@ -229,10 +229,10 @@ def test_the_draft_reuses_its_cache_until_it_is_reset():
         draft.steps.clear()
         draft.speedup(sequence(range(70), 30))
         first_rows.append(draft.rows[0])
-    assert first_rows == [70, 6, 70]
+    assert first_rows == [70, 1, 70]
 
 
 def test_the_draft_stays_within_its_context():
     draft = FakeDraft(max_positions=40)
     draft.speedup(sequence(range(20), 60))
-    assert max(chunk.position + len(chunk.token_ids) for (chunk,) in draft.steps) == 40
+    assert max(rows.stop for step in draft.steps for rows in step.rows.values()) == 40

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from truestep.core.sequence import Pooler
 from truestep.request import Pooling
-from truestep.scheduling.pooler import Pooler
 
 ROWS = np.random.default_rng(0).normal(size=(37, 24)).astype(np.float32)
 WEIGHTS = np.arange(1, 38)
@@ -18,8 +18,8 @@ EXPECTED = {
 
 def pooled(modes, chunk):
     pooler = Pooler(Pooling(modes=modes, skip=3), len(ROWS))
-    for start in pooler.positions[::chunk]:
-        pooler.add(start, ROWS[start : min(start + chunk, pooler.positions.stop)])
+    while pooler.wanted:
+        pooler.add(ROWS[pooler.wanted[:chunk]])
     return pooler.vector
 
 

@@ -1,8 +1,11 @@
+import time
+from types import SimpleNamespace
+
 import pytest
 
-from tests.scheduling.simulation import SIZE, Simulation, continuation
+from tests.core.simulation import SIZE, Simulation, continuation, sequence
+from truestep.core.scheduler import LEAST_PACED_TOKENS, PACED_SECONDS
 from truestep.request import Scoring
-from truestep.scheduling.pace import LEAST_TOKENS, STEP_SECONDS, Pace
 
 
 def run(sim, prompt, **fields):
@@ -12,19 +15,18 @@ def run(sim, prompt, **fields):
 
 
 def test_the_least_recently_used_prompt_is_evicted_from_its_end():
-    sim = Simulation(blocks=4)
+    sim, length = Simulation(blocks=5), 2 * SIZE
     for token in (10, 11, 10):
-        run(sim, [token] * 2 * SIZE)
-    run(sim, [12] * SIZE)
-    assert run(sim, [10] * 2 * SIZE).reused == 2 * SIZE - 1
-    assert run(sim, [11] * 2 * SIZE).reused == SIZE
+        run(sim, [token] * length)
+    run(sim, [12] * length)
+    assert [sim.cache.match(sequence([token] * length)).matched for token in (10, 11)] == [length, SIZE]
 
 
 def test_a_hit_ends_at_the_token_and_never_crosses_namespaces():
     sim = Simulation()
     run(sim, range(20))
-    assert run(sim, [*range(10), 99, 99]).reused == 10
-    assert run(sim, range(20), namespace="1").reused == 0
+    assert run(sim, [*range(10), 99, 99]).cached_tokens == 10
+    assert run(sim, range(20), namespace="1").cached_tokens == 0
 
 
 def test_choices_that_arrive_together_compute_their_prompt_once():
@@ -53,7 +55,7 @@ def test_scores_of_a_shared_prompt_are_computed_once(cached_without_scores):
 def test_cached_scores_serve_only_what_they_cover(wanted, hit):
     sim = Simulation()
     run(sim, range(20), scoring=Scoring(top_k=2))
-    assert run(sim, range(20), scoring=Scoring(**wanted)).reused == (19 if hit else 0)
+    assert run(sim, range(20), scoring=Scoring(**wanted)).cached_tokens == (19 if hit else 0)
 
 
 def test_short_prompts_and_a_long_one_do_not_starve_each_other():
@@ -74,14 +76,13 @@ def test_prompts_are_paced_only_beside_a_stream():
     assert sim.step(paced_tokens=3) == {stream: 1, prompt: 3}
 
 
-def test_the_pace_follows_the_measured_speed():
-    pace = Pace()
-    for _ in range(30):
-        pace.observe(400, STEP_SECONDS)
-    assert pace.tokens == pytest.approx(400, abs=1)
-    for _ in range(30):
-        pace.observe(400, 1000)
-    assert pace.tokens == LEAST_TOKENS
+@pytest.mark.parametrize(("seconds", "tokens"), [(PACED_SECONDS, 400), (1000, LEAST_PACED_TOKENS)])
+def test_the_pace_follows_the_measured_speed(monkeypatch, seconds, tokens):
+    scheduler = Simulation().scheduler
+    for index in range(30):
+        monkeypatch.setattr(time, "perf_counter", lambda end=(index + 1) * seconds: end)
+        scheduler._pace(SimpleNamespace(started=index * seconds, size=400))
+    assert scheduler.paced_tokens == pytest.approx(tokens, abs=1)
 
 
 @pytest.mark.parametrize("short_of", [{"blocks": 4}, {"max_sequences": 1}])
@@ -130,4 +131,4 @@ def test_an_anomaly_keeps_the_blocks_known_to_be_good():
     run(sim, range(8))
     sim.add(range(20))
     sim.step(glitch=True)
-    assert run(sim, range(20)).reused == 8
+    assert run(sim, range(20)).cached_tokens == 8

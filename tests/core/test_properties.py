@@ -6,14 +6,14 @@ import random
 import numpy as np
 import pytest
 
-from tests.scheduling.simulation import KINDS, SIZE, Simulation, continuation
+from tests.core.simulation import KINDS, SIZE, Simulation, continuation
 from truestep.request import Pooling, Scoring
 
-HISTORIES = int(os.environ.get("TRUESTEP_TEST_HISTORIES", 12))
+HISTORIES = int(os.environ.get("TRUESTEP_TEST_HISTORIES", 6))
 
 
-def arrive(sim: Simulation, rng: random.Random, known: list[list[int]]):
-    room = min(sim.pool.capacity * SIZE, 40)
+def arrive(sim: Simulation, rng: random.Random, known: list[list[int]], embeds: bool):
+    room = min(sim.cache.pool.capacity * SIZE, 40)
     stem = rng.choice(known)
     prompt = stem[: rng.choice([len(stem), rng.randint(0, len(stem))])]
     prompt = (prompt + rng.choices(range(KINDS), k=rng.choice([0, 1, 3, 9])))[:room] or [0]
@@ -27,7 +27,7 @@ def arrive(sim: Simulation, rng: random.Random, known: list[list[int]]):
             candidates=np.zeros((len(prompt) - start, 1), np.int32) if rng.random() < 0.1 else None,
         )
     max_tokens = min(rng.choice([0, 1, 5, 14]), room - len(prompt))
-    if sim.whole_prompts or rng.random() < 0.1:
+    if embeds:
         modes = rng.sample(["cls", "max", "mean", "weightedmean", "lasttoken"], rng.choice([1, 2]))
         sim.add(prompt, 0, pooling=Pooling(modes=modes, skip=rng.choice([0, 2])))
         return
@@ -50,10 +50,10 @@ def draft(sim: Simulation, rng: random.Random):
     for seq in sim.scheduler.running:
         if seq.decoding:
             right = continuation(seq, seq.sampling.max_tokens - 1)[len(seq.output_ids) :][: rng.randint(0, 6)]
-            seq.draft_ids = [token if rng.random() < 0.8 else (token + 1) % KINDS for token in right]
+            sim.propose(seq, [token if rng.random() < 0.8 else (token + 1) % KINDS for token in right])
 
 
-@pytest.mark.parametrize("model", ["attention", "recurrent", "encoder"])
+@pytest.mark.parametrize("model", ["attention", "window", "recurrent", "all three", "encoder"])
 @pytest.mark.parametrize("overlaps", [False, True])
 @pytest.mark.parametrize("glitches", [False, True])
 @pytest.mark.parametrize("blocks", [3, 8, 14, 60])
@@ -66,13 +66,16 @@ def test_every_history_gives_each_sequence_its_solo_result(blocks, glitches, ove
             rng.choice([1, 3, 8]),
             rng.choice([1, 5, 16, 64]),
             rng.random() < 0.9 and model != "encoder",
-            slots=rng.choice([1, 3, 12]) * (model == "recurrent"),
+            slots=rng.choice([1, 3, 12]) * (model in ("recurrent", "all three")),
+            window=rng.choice([1, 4, 7]) * (model in ("window", "all three")),
+            spare_window_slots=rng.choice([0, 3, 40]),
             overlaps=overlaps,
             whole_prompts=model == "encoder",
         )
+        embeds = model == "encoder" or rng.random() < 0.15
         for _ in range(60):
             if rng.random() < 0.3 and len(sim.live) < 10:
-                arrive(sim, rng, known)
+                arrive(sim, rng, known, embeds)
             if rng.random() < 0.08 and sim.live:
                 sim.remove(*rng.sample(sim.live, min(len(sim.live), rng.randint(1, 3))))
             if rng.random() < 0.06 and sim.live:
@@ -80,15 +83,15 @@ def test_every_history_gives_each_sequence_its_solo_result(blocks, glitches, ove
             if rng.random() < 0.3:
                 sim.resume()
             if rng.random() < 0.02:
-                sim.pool.forget_all()
-            if rng.random() < 0.3 and model == "attention" and not overlaps:
+                sim.cache.forget_all()
+            if rng.random() < 0.3 and not overlaps:
                 draft(sim, rng)
             sim.check()
-            if sim.live or sim.flight:
+            if sim.scheduler.busy:
                 sim.step(rng.choice([2, 1000]), glitch=glitches and rng.random() < 0.1)
         sim.drain()
         assert glitches or not sim.failed, seed
-        sim.pool.forget_all()
-        assert sim.pool.free == blocks, seed
+        sim.cache.forget_all()
+        assert sim.cache.pool.free == blocks, seed
         steps_ahead += sim.steps_ahead
     assert bool(steps_ahead) == overlaps or blocks == 3

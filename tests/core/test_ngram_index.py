@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from truestep.scheduling.speculation import ngram_index
-from truestep.scheduling.speculation.ngram_index import NO_MATCH, NgramIndex, SharedReplies
+from truestep.engine.speculation import ngram
+from truestep.engine.speculation.ngram import NO_MATCH, NgramIndex, SharedReplies
 
 
 def guess(tokens, count):
@@ -22,7 +22,7 @@ def test_the_longest_match_wins_over_the_latest():
 
 @pytest.mark.parametrize("pieces", [(1,), (1, 3, 40), (500,)])
 def test_a_match_is_real_and_short_ones_are_the_longest(pieces, monkeypatch):
-    monkeypatch.setattr(ngram_index, "LEAST_SLOTS", 1 << 18)  # so that nothing collides
+    monkeypatch.setattr(ngram, "LEAST_SLOTS", 1 << 18)  # so that nothing collides
     rng, index = random.Random(0), NgramIndex()
     for _ in range(60):
         index.extend(rng.choices(range(5), k=rng.choice(pieces)))
@@ -55,7 +55,7 @@ def test_one_salt_keeps_its_newest_replies():
     for text in texts:
         replies.add(b"a", text)
     index = replies.get(b"a")
-    assert len(index.tokens) <= ngram_index.REPLY_TOKENS and replies.nbytes == index.nbytes
+    assert len(index.tokens) <= ngram.REPLY_TOKENS and replies.nbytes == index.nbytes
     assert [index.find(text[100:112]).length == 12 for text in (texts[0], texts[-1])] == [False, True]
 
 
@@ -64,5 +64,5 @@ def test_any_number_of_salts_fit_one_budget():
     for salt in range(10_000):
         replies.add(b"%d" % salt, [1, 2])
     kept = [index for salt in range(10_000) if (index := replies.get(b"%d" % salt))]
-    assert sum(index.nbytes for index in kept) == replies.nbytes <= ngram_index.REPLY_BYTES
+    assert sum(index.nbytes for index in kept) == replies.nbytes <= ngram.REPLY_BYTES
     assert replies.get(b"9999") and not replies.get(b"0")
