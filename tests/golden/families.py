@@ -99,11 +99,11 @@ def mixtral():
 QWEN_EXPERTS = {"num_experts": EXPERTS, "num_experts_per_tok": 3, "moe_intermediate_size": EXPERT_INNER}
 
 
-def qwen3_moe():
+def qwen3_moe(base="model"):
     experts = numbered("mlp.experts", *[gated_mlp(inner=EXPERT_INNER)] * EXPERTS)
     sparse = NORMS | attention() | HEAD_NORMS | modules("mlp.gate", EXPERTS, WIDTH) | experts
     config = TEXT | QWEN_EXPERTS | {"norm_topk_prob": False, "mlp_only_layers": [1]}
-    return Model(config, decoder(sparse, QWEN3_LAYER))
+    return Model(config, decoder(sparse, QWEN3_LAYER, base=base))
 
 
 def qwen3_5(sparse, base="model"):
@@ -125,15 +125,28 @@ def qwen3_5(sparse, base="model"):
     return Model(config, decoder(NORMS | under("linear_attn", net) | mlp, NORMS | gated | mlp, base=base))
 
 
+def qwen3_next():
+    model = qwen3_5(sparse=True)
+    shapes = {name: shape for name, shape in model.shapes.items() if ".in_proj_" not in name}
+    net = modules("in_proj_qkvz", 2 * (2 * 20 + 6 * 14), WIDTH) | modules("in_proj_ba", 12, WIDTH)
+    config = model.config | rope(theta=100.0, partial_rotary_factor=0.5) | {"norm_topk_prob": False}
+    return Model(config, shapes | under("model.layers.0.linear_attn", net))
+
+
+OLMO_LAYER = attention() | MLP | modules("post_attention_layernorm post_feedforward_layernorm", WIDTH)
+WIDE_NORMS = modules("self_attn.q_norm", HEADS * HEAD_DIM) | modules("self_attn.k_norm", KV_HEADS * HEAD_DIM)
+GRANITE = {"embedding_multiplier": 6.0, "attention_multiplier": 0.2, "residual_multiplier": 0.6}
+MINISTRAL3 = TEXT | rope("yarn", factor=32.0, original_max_position_embeddings=64, llama_4_scaling_beta=0.3)
 GEMMA = TEXT | TIED | {"hidden_act": "gelu_pytorch_tanh", "hidden_activation": "gelu_pytorch_tanh"}
 GEMMA2 = GEMMA | MIXED_WINDOWS | {"query_pre_attn_scalar": 20}
 GEMMA2_LAYER = LLAMA_LAYER | modules("pre_feedforward_layernorm post_feedforward_layernorm", WIDTH)
-GEMMA3 = GEMMA2 | {
+ROPE_BY_TYPE = {
     "rope_parameters": {
         "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 5000.0},
         "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
     }
 }
+GEMMA3 = GEMMA2 | ROPE_BY_TYPE
 
 
 def phi():
@@ -223,6 +236,17 @@ FUSED_ATTENTION = modules("attn.qkv", 3 * TOWER_WIDTH, TOWER_WIDTH, bias=True)
 FUSED_ATTENTION |= modules("attn.proj", TOWER_WIDTH, TOWER_WIDTH, bias=True)
 
 
+def qwen2_vl():
+    width = TOWER_WIDTH
+    block = FUSED_ATTENTION | modules("norm1 norm2", width, bias=True)
+    block |= plain_mlp("mlp.fc1", "mlp.fc2", width, 2 * width)
+    tower = modules("patch_embed.proj", width, 3, 2, 4, 4) | numbered("blocks", *[block] * LAYERS)
+    tower |= modules("merger.ln_q", width, bias=True)
+    tower |= plain_mlp("merger.mlp.0", "merger.mlp.2", MERGED, MERGED, WIDTH)
+    text = Model(TEXT | rope(theta=100.0, mrope_section=[1, 2, 3]), decoder(QWEN2_LAYER, base=LANGUAGE))
+    return gridded(text, {"embed_dim": width, "mlp_ratio": 2, "hidden_size": WIDTH}, tower)
+
+
 def qwen2_5_vl():
     width = TOWER_WIDTH
     block = FUSED_ATTENTION | modules("norm1 norm2", width)
@@ -253,6 +277,9 @@ _QWEN3_VL_TEXT = Model(
     TEXT | rope(theta=100.0, mrope_section=[3, 2, 1], mrope_interleaved=True),
     decoder(QWEN3_LAYER, base=LANGUAGE),
 )
+_QWEN3_VL_MOE_TEXT = Model(
+    _QWEN3_VL_TEXT.config | QWEN_EXPERTS | {"mlp_only_layers": [1]}, qwen3_moe(LANGUAGE).shapes
+)
 _GEMMA3_SHAPES = decoder(GEMMA2_LAYER | HEAD_NORMS, tied=True)
 _SOFT_CAPS = {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 5.0}
 _DECODERS = {
@@ -272,6 +299,18 @@ _DECODERS = {
     "phi": phi(),
     "phi3": phi3(),
     "gpt2": gpt2(),
+    "smollm3": Model(TEXT | {"no_rope_layers": [1, 0]}, decoder(LLAMA_LAYER)),
+    "olmo2": Model(TEXT, decoder(OLMO_LAYER | WIDE_NORMS)),
+    "olmo3": Model(TEXT | MIXED_WINDOWS | ROPE_BY_TYPE, decoder(OLMO_LAYER | WIDE_NORMS)),
+    "granite": Model(TEXT | GRANITE | {"logits_scaling": 1.5}, decoder(LLAMA_LAYER)),
+    "ministral3": Model(MINISTRAL3, decoder(LLAMA_LAYER)),
+    "mistral3": Model(
+        {"text_config": MINISTRAL3 | {"model_type": "ministral3"}} | TIED,
+        under("language_model", decoder(LLAMA_LAYER, tied=True)),
+    ),
+    "qwen3_next": qwen3_next(),
+    "qwen2_vl": qwen2_vl(),
+    "qwen3_vl_moe": qwen3_vl(_QWEN3_VL_MOE_TEXT, deepstack=True),
     "idefics3": tiled(patch=4, scale=2),
     "smolvlm": tiled(patch=5, scale=3),
     "qwen2_5_vl": qwen2_5_vl(),

@@ -1,7 +1,7 @@
 """What every family must pass, on a tiny random checkpoint that transformers saved."""
 
+import functools
 import re
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,7 +10,7 @@ from peft import PeftModel
 
 from tests.engine.helpers import assert_idle, metric, request
 from tests.models.harness import Chunk, LoadedModel
-from tests.support.families import FAMILIES, load_reference, logprobs, save_family
+from tests.support.families import FAMILIES, load_reference, logprobs, marked, save_family
 from tests.support.models import save_random_lora
 from tests.support.rounding import round_in_place
 from truestep import Engine, models
@@ -27,20 +27,37 @@ def byte_ids(count, seed=0):
 
 IDS = byte_ids(270)  # beyond the window, the rope's original length, and a span of native attention
 SHORT = IDS[:70]
-NEVER_ROUNDED = re.compile(r"\.(wpe|gate|shared_expert_gate|conv1d|in_proj_[ab])\.weight")
+NEVER_ROUNDED = re.compile(r"\.(wpe|gate|shared_expert_gate|conv1d|in_proj_(a|b|ba))\.weight")
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
-def family(request, tmp_path_factory):
-    """The checkpoint and an adapter, with transformers' scores: plain, adapted, and from rounded weights."""
-    folder = save_family(tmp_path_factory.mktemp(request.param), request.param)
-    reference = load_reference(folder)
-    plain = logprobs(reference, IDS)
-    adapter = save_random_lora(load_reference(folder), folder / "lora", seed=0)
-    adapted = PeftModel.from_pretrained(reference, adapter)
-    scores = {"plain": plain, "adapted": logprobs(adapted, SHORT)}
-    scores["int8"] = logprobs(round_to_int8(adapted.unload()), SHORT)
-    return SimpleNamespace(folder=folder, adapter=adapter, **scores)
+class Saved:
+    """A checkpoint, with transformers' scores. The rest is made when a test first asks for it."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.plain = logprobs(load_reference(folder), IDS)
+
+    @functools.cached_property
+    def adapter(self):
+        return save_random_lora(load_reference(self.folder), self.folder / "lora", seed=0)
+
+    @functools.cached_property
+    def adapted(self):
+        return logprobs(PeftModel.from_pretrained(load_reference(self.folder), self.adapter), SHORT)
+
+    @functools.cached_property
+    def int8(self):
+        return logprobs(round_to_int8(load_reference(self.folder)), SHORT)
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    return functools.cache(lambda name: Saved(save_family(tmp_path_factory.mktemp(name), name)))
+
+
+@pytest.fixture(params=marked(FAMILIES))
+def family(request, saved):
+    return saved(request.param)
 
 
 def round_to_int8(model):
@@ -61,7 +78,9 @@ def test_every_family_that_generates_is_here():
     assert set(FAMILIES) == {name for name, family in models.FAMILIES.items() if family.generates}
 
 
-def test_scores_equal_transformers(backend, family):
+@pytest.mark.parametrize("name", FAMILIES)
+def test_scores_equal_transformers(backend, saved, name):
+    family = saved(name)
     model = LoadedModel(backend, family.folder)
     got = [model.logprobs(Chunk(IDS[start:stop], start)) for start, stop in ((0, 50), (50, 51), (51, 270))]
     assert_allclose(np.vstack(got), family.plain, atol=2e-4, rtol=0)

@@ -79,7 +79,7 @@ def test_embeddings_equal_transformers(backend, tiny, family):
         assert_close(ours, theirs)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, "qwen2_vl", "qwen3_vl_moe"])
 def test_scores_equal_transformers(backend, tiny, family):
     check_scores(backend, tiny(family))
 

@@ -9,7 +9,7 @@ from tests.models.harness import Chunk, LoadedModel
 from tests.parallel.comparing import IDS, assert_matches_one_rank
 from tests.parallel.threads import as_threads, threaded_backend
 from tests.support.embedders import TEXTS, save_tiny_model
-from tests.support.families import TEXT_CONFIGS, save_family
+from tests.support.families import TEXT_CONFIGS, marked, save_family
 from truestep import Engine
 from truestep.backends.protocol import LowRank
 from truestep.checkpoints.rounding import Rounding
@@ -33,7 +33,7 @@ def adapted_scores(backend, folder, rounding=None):
     return np.vstack([prompts, model.logprobs(*steps, state_slots=np.array([0, 2], np.int32))])
 
 
-@pytest.mark.parametrize("family", TEXT_CONFIGS)
+@pytest.mark.parametrize("family", marked(TEXT_CONFIGS))
 def test_three_ranks_match_one_and_need_no_gather_between_layers(tmp_path, family):
     folder = save_family(tmp_path, family)
     with closing(threaded_backend(3)) as backend:

@@ -2,9 +2,11 @@
 
 import copy
 import functools
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -43,6 +45,13 @@ LONG_ROPE = {
     "long_factor": [1.1, 3.0, 7.0],
 }
 HYBRID = DENSE | vision.HYBRID
+MINISTRAL3 = WIDE_HEADS | {"rope_parameters": YARN | {"rope_theta": 5000.0, "llama_4_scaling_beta": 0.3}}
+GRANITE = {"embedding_multiplier": 6, "attention_multiplier": 0.2, "residual_multiplier": 0.6}
+# Checkpoints with a tower that is not loaded.
+UNUSED_TOWERS = {
+    "gemma3": vision.SIGLIP | {"image_size": 32},
+    "mistral3": vision.SIGLIP | {"model_type": "pixtral", "image_size": 28, "head_dim": 20},
+}
 
 TEXT_CONFIGS: dict[str, dict[str, Any]] = {
     "llama": WIDE_HEADS | {"rope_parameters": YARN},
@@ -63,8 +72,28 @@ TEXT_CONFIGS: dict[str, dict[str, Any]] = {
     | {"sliding_window": WINDOW, "rope_parameters": LONG_ROPE}
     | {"original_max_position_embeddings": ORIGINAL_LENGTH},
     "gpt2": {},
+    "smollm3": DENSE | QWEN | {"no_rope_layer_interval": 2, "mlp_bias": True},
+    "olmo2": DENSE | {"attention_bias": True},
+    "olmo3": DENSE
+    | MIXED_LAYERS
+    | {"sliding_window": WINDOW}
+    | {"rope_parameters": {"full_attention": YARN, "sliding_attention": {"rope_type": "default"}}},
+    "granite": DENSE | GRANITE | {"logits_scaling": 1.5, "tie_word_embeddings": True},
+    "ministral3": MINISTRAL3 | {"sliding_window": WINDOW},
+    "mistral3": MINISTRAL3 | {"model_type": "ministral3"},
+    "qwen3_next": HYBRID
+    | vision.SHARED_EXPERTS
+    | {"rope_parameters": vision.MROPE, "norm_topk_prob": False, "mlp_only_layers": [1]},
 }
 FAMILIES = (*TEXT_CONFIGS, *vision.CONFIGS)
+# Only their comparison with transformers is in the everyday suite.
+MOSTLY_SLOW = {"smollm3", "olmo2", "olmo3", "granite", "ministral3", "mistral3", "qwen3_next"}
+MOSTLY_SLOW |= {"qwen2_vl", "qwen3_vl_moe"}
+
+
+def marked(families: Iterable[str]) -> list[Any]:
+    """As parameters of a test other than that comparison."""
+    return [pytest.param(name, marks=[pytest.mark.slow] if name in MOSTLY_SLOW else []) for name in families]
 
 
 def save_family(folder: Path, family: str, seed: int = 0, **config: Any) -> Path:
@@ -73,8 +102,8 @@ def save_family(folder: Path, family: str, seed: int = 0, **config: Any) -> Path
         text = {"vocab_size": VOCAB, "max_position_embeddings": 512} | config
         return vision.save_tiny_vlm(folder, family, seed, tokenizer=_tokenizer(), text_config=text)
     settings = copy.deepcopy(SHARED | TEXT_CONFIGS[family] | config)
-    if family == "gemma3":
-        settings = {"text_config": settings, "vision_config": vision.SIGLIP | {"image_size": 32}}
+    if family in UNUSED_TOWERS:
+        settings = {"text_config": settings, "vision_config": dict(UNUSED_TOWERS[family])}
     with torch.device("meta"):
         model = _auto_class(family).from_config(transformers.AutoConfig.for_model(family, **settings))
     randomise(model, seed).to(torch.bfloat16).save_pretrained(folder)
@@ -97,7 +126,7 @@ def logprobs(reference: Any, ids: list[int]) -> Any:
 
 
 def _auto_class(family: str) -> Any:
-    sees = family == "gemma3" or family in vision.CONFIGS
+    sees = family in UNUSED_TOWERS or family in vision.CONFIGS
     return transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
 
 

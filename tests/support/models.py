@@ -63,7 +63,7 @@ def randomise(model: Any, seed: int) -> Any:
         else:
             parameter.data.normal_(0 if name.endswith("bias") else 1, 0.3, generator=generator)
     for module in model.modules():
-        if re.fullmatch(r"(Gemma|Qwen3_5).*RMSNorm", type(module).__name__):
+        if re.fullmatch(r"(Gemma[23]?|Qwen3_5|Qwen3_5Moe|Qwen3Next)RMSNorm", type(module).__name__):
             module.weight.data -= 1  # these add the one themselves
     return model
 

@@ -22,6 +22,8 @@ SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PROCESSORS = {
     "smolvlm": ("SmolVLMProcessor", "SmolVLMImageProcessor"),
     "idefics3": ("Idefics3Processor", "Idefics3ImageProcessor"),
+    "qwen2_vl": ("Qwen2VLProcessor", "Qwen2VLImageProcessor"),
+    "qwen3_vl_moe": ("Qwen3VLProcessor", "Qwen2VLImageProcessor"),
     "qwen2_5_vl": ("Qwen2_5_VLProcessor", "Qwen2VLImageProcessor"),
     "qwen3_vl": ("Qwen3VLProcessor", "Qwen2VLImageProcessor"),
     "qwen3_5": ("Qwen3VLProcessor", "Qwen2VLImageProcessor"),
@@ -95,6 +97,17 @@ CONFIGS: dict[str, dict[str, Any]] = {
             "head_dim": 20,
             "rope_parameters": MROPE | {"mrope_section": [5, 3, 2], "mrope_interleaved": True},
         },
+    },
+    "qwen2_vl": {
+        "vision_config": {"embed_dim": 40, "mlp_ratio": 2, "depth": 2, "num_heads": 2}
+        | {"hidden_size": 72, "patch_size": 4},
+        "text_config": {"rope_parameters": MROPE | {"mrope_section": [2, 4, 6]}},
+    },
+    "qwen3_vl_moe": {
+        "vision_config": QWEN3_TOWER | {"deepstack_visual_indexes": [0, 1]},
+        "text_config": EXPERTS
+        | {"head_dim": 20, "mlp_only_layers": [1], "tie_word_embeddings": False}
+        | {"rope_parameters": MROPE | {"mrope_section": [5, 3, 2], "mrope_interleaved": True}},
     },
     "qwen3_5": {"vision_config": QWEN3_TOWER, "text_config": HYBRID},
     "qwen3_5_moe": {"vision_config": QWEN3_TOWER, "text_config": HYBRID | SHARED_EXPERTS},

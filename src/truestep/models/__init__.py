@@ -12,46 +12,62 @@ from truestep.models import (
     gemma3,
     gpt2,
     idefics3,
+    mistral3,
     mixtral,
     qwen2_5_vl,
+    qwen2_vl,
     qwen3_5,
     qwen3_5_moe,
     qwen3_moe,
     qwen3_vl,
     qwen_vision,
 )
+from truestep.models.dense import WITHOUT_TOWER
 from truestep.models.family import Family, TextModel
 from truestep.models.gemma import Gemma
 from truestep.models.gemma2 import Gemma2
+from truestep.models.granite import Granite
 from truestep.models.llama import Llama
 from truestep.models.mistral import Mistral
+from truestep.models.olmo import Olmo2, Olmo3
 from truestep.models.phi import Phi
 from truestep.models.phi3 import Phi3
 from truestep.models.qwen2 import Qwen2
 from truestep.models.qwen3 import Qwen3
+from truestep.models.qwen3_next import Qwen3Next
+from truestep.models.smollm3 import SmolLm3
 from truestep.models.tower import Tower
 
 FAMILIES = {
     "llama": Family(Llama.load),
+    "smollm3": Family(SmolLm3.load),
+    "olmo2": Family(Olmo2.load),
+    "olmo3": Family(Olmo3.load),
+    "granite": Family(Granite.load),
     "mistral": Family(Mistral.load),
     "ministral": Family(Mistral.load),
+    "ministral3": Family(mistral3.Ministral3.load),
+    "mistral3": Family(mistral3.load_without_tower, naming=WITHOUT_TOWER),
     "mixtral": Family(mixtral.Mixtral.load, naming=mixtral.NAMING),
     "qwen2": Family(Qwen2.load),
     "qwen3": Family(Qwen3.load),
     "qwen3_moe": Family(qwen3_moe.Qwen3Moe.load, naming=qwen3_moe.NAMING),
+    "qwen3_next": Family(Qwen3Next.load, naming=qwen3_5.TEXT_NAMING),
     "qwen3_5_text": Family(qwen3_5.Qwen35.load, naming=qwen3_5.TEXT_NAMING),
     "qwen3_5_moe_text": Family(qwen3_5_moe.Qwen35Moe.load, naming=qwen3_5.TEXT_NAMING),
     "gemma": Family(Gemma.load),
     "gemma2": Family(Gemma2.load),
     "gemma3_text": Family(gemma3.Gemma3.load),
-    "gemma3": Family(gemma3.Gemma3WithoutTower.load, naming=gemma3.NAMING),
+    "gemma3": Family(gemma3.Gemma3WithoutTower.load, naming=WITHOUT_TOWER),
     "phi": Family(Phi.load),
     "phi3": Family(Phi3.load),
     "gpt2": Family(gpt2.load_decoder, naming=gpt2.NAMING),
     "idefics3": Family(idefics3.Idefics3.load, idefics3.load_tower, idefics3.NAMING),
     "smolvlm": Family(idefics3.Idefics3.load, idefics3.load_tower, idefics3.NAMING),
+    "qwen2_vl": Family(qwen2_5_vl.Qwen25Vl.load, qwen2_vl.load_tower, qwen_vision.NAMING),
     "qwen2_5_vl": Family(qwen2_5_vl.Qwen25Vl.load, qwen2_5_vl.load_tower, qwen_vision.NAMING),
     "qwen3_vl": Family(qwen3_vl.Qwen3Vl.load, qwen3_vl.load_tower, qwen_vision.NAMING),
+    "qwen3_vl_moe": Family(qwen3_vl.Qwen3VlMoe.load, qwen3_vl.load_tower, qwen3_vl.MIXTURE_NAMING),
     "qwen3_5": Family(qwen3_5.Qwen35Vl.load, qwen3_vl.load_tower, qwen3_5.NAMING),
     "qwen3_5_moe": Family(qwen3_5_moe.Qwen35MoeVl.load, qwen3_vl.load_tower, qwen3_5.NAMING),
     **bert.FAMILIES,

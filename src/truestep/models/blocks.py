@@ -1,7 +1,7 @@
 """The parts that families share. Each holds handles to its weights, and is called with the ops to use."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol, Self
 
@@ -10,6 +10,8 @@ from truestep.backends.protocol import Activation, Matrix, Ops, Rows, Vector
 from truestep.checkpoints.weights import Weights
 from truestep.errors import CheckpointError
 from truestep.models.checks import require_epsilon
+
+RowWise = Callable[[Ops, Rows], Rows]  # a block in which no row sees another, such as a norm
 
 # By their names in transformers.
 ACTIVATIONS: dict[str, Activation] = {
@@ -87,6 +89,29 @@ class LayerNorm:
         return ops.layer_norm(x, self.weight, self.bias, self.eps)
 
 
+@dataclass(frozen=True)
+class Scale:
+    factor: float
+
+    def __call__(self, ops: Ops, x: Rows) -> Rows:
+        return ops.scale(x, self.factor)
+
+
+@dataclass(frozen=True)
+class Chain:
+    blocks: Sequence[RowWise]
+
+    def __call__(self, ops: Ops, x: Rows) -> Rows:
+        for block in self.blocks:
+            x = block(ops, x)
+        return x
+
+
+def unchanged(ops: Ops, x: Rows) -> Rows:
+    """Stands where a family has no norm."""
+    return x
+
+
 @dataclass(frozen=True, kw_only=True)
 class SelfAttention:
     """Grouped-query attention. The caller applies `output`, so that it can drop rows first."""
@@ -94,7 +119,7 @@ class SelfAttention:
     spec: Attention
     qkv: Linear
     output: Linear
-    qk_norms: tuple[RmsNorm, RmsNorm] | None = None  # over each head
+    qk_norms: tuple[RmsNorm, RmsNorm] | None = None
 
     def __call__(self, ops: Ops, x: Rows, angles: Rows | None) -> Rows:
         return self.attend(ops, self.qkv(ops, x), angles)
@@ -106,7 +131,10 @@ class SelfAttention:
             q, k = self.qk_norms[0](ops, q), self.qk_norms[1](ops, k)
         if angles is not None:
             q, k = ops.rope(q, angles, spec.head_dim), ops.rope(k, angles, spec.head_dim)
-        return ops.attention(q, k, v, spec)
+        return self.mix(ops, q, k, v)
+
+    def mix(self, ops: Ops, q: Rows, k: Rows, v: Rows) -> Rows:
+        return ops.attention(q, k, v, self.spec)
 
 
 def bidirectional(width: int, heads: int) -> Attention:
@@ -161,6 +189,3 @@ class GatedMlp:
 
 class Mlp(Protocol):
     def __call__(self, ops: Ops, x: Rows, add: Rows | None = None) -> Rows: ...
-
-
-Norm = RmsNorm | LayerNorm

@@ -5,16 +5,16 @@ from dataclasses import dataclass
 
 from truestep.backends.cache import CacheGroup, group_layers
 from truestep.backends.protocol import Head, Matrix, Ops, Rope, Rows
-from truestep.models.blocks import Mlp, Norm, SelfAttention
+from truestep.models.blocks import Mlp, RowWise, SelfAttention
 from truestep.models.delta_net import DeltaNet
 
 
 @dataclass(frozen=True, kw_only=True)
 class Layer:
-    attention_norm: Norm
+    attention_norm: RowWise
     attention: SelfAttention | DeltaNet
     rope: Rope | None
-    mlp_norm: Norm
+    mlp_norm: RowWise
     mlp: Mlp
 
     def __call__(self, ops: Ops, x: Rows, angles: Rows | None, last: bool) -> Rows:
@@ -31,6 +31,18 @@ class Layer:
 
 
 @dataclass(frozen=True, kw_only=True)
+class SandwichLayer(Layer):
+    """Each branch passes through a norm or a factor before it joins the residual stream."""
+
+    after_attention: RowWise
+    after_mlp: RowWise
+
+    def finish(self, ops: Ops, x: Rows, attended: Rows) -> Rows:
+        x = ops.add(x, self.after_attention(ops, self.attention.output(ops, attended)))
+        return ops.add(x, self.after_mlp(ops, self.mlp(ops, self.mlp_norm(ops, x))))
+
+
+@dataclass(frozen=True, kw_only=True)
 class Decoder:
     vocab_size: int
     hidden_size: int
@@ -39,7 +51,7 @@ class Decoder:
     table_scale: float = 1
     position_table: Matrix | None = None
     layers: Sequence[Layer]
-    norm: Norm
+    norm: RowWise
     head: Head | None  # None for an embedding model
     deepstack: int = 0  # after each of this many layers, image rows gain further columns of their embeddings
 

@@ -6,18 +6,20 @@ from truestep.checkpoints.weights import Weights
 from truestep.models.blocks import Linear, RmsNorm
 
 # Never rounded: they are small, and an error in them builds up along the sequence.
-SENSITIVE = ("*.conv1d", "*.in_proj_a", "*.in_proj_b")
+SENSITIVE = ("*.conv1d", "*.in_proj_a", "*.in_proj_b", "*.in_proj_ba")
 
 
 class DeltaNet:
     """The caller applies `output`, as it does for attention."""
 
-    def __init__(self, weights: Weights, prefix: str, spec: Recurrence, width: int, eps: float) -> None:
+    def __init__(
+        self, weights: Weights, prefix: str, spec: Recurrence, projections: Linear, width: int, eps: float
+    ) -> None:
+        """The outputs of `projections` are those of `input_widths`, in that order."""
         heads, values = spec.value_heads, spec.value_heads * spec.value_dim
-        outputs = {"in_proj_qkv": spec.channels, "in_proj_z": values, "in_proj_a": heads, "in_proj_b": heads}
         self.spec = spec
-        self.widths = list(outputs.values())
-        self.input = Linear.load(weights, prefix, outputs, width, bias=False)
+        self.widths = list(input_widths(spec).values())
+        self.input = projections
         self.weights = DeltaWeights(
             convolution=weights.vector({f"{prefix}.conv1d.weight": (spec.channels, 1, spec.taps)}),
             log_rate=weights.vector({f"{prefix}.A_log": heads}),
@@ -30,3 +32,8 @@ class DeltaNet:
         qkv, gate, a, b = ops.split(self.input(ops, x), self.widths)
         recalled = ops.delta_net(qkv, a, b, self.weights, self.spec)
         return ops.activate(gate, "silu", times=self.norm(ops, recalled))
+
+
+def input_widths(spec: Recurrence) -> dict[str, int]:
+    heads, values = spec.value_heads, spec.value_heads * spec.value_dim
+    return {"in_proj_qkv": spec.channels, "in_proj_z": values, "in_proj_a": heads, "in_proj_b": heads}

@@ -8,10 +8,10 @@ from typing import Any, ClassVar, cast
 from truestep.backends.cache import Attention
 from truestep.backends.protocol import Activation, Head, Matrix, Rope
 from truestep.checkpoints.checkpoint import is_tied
-from truestep.checkpoints.naming import HEAD
+from truestep.checkpoints.naming import HEAD, Naming
 from truestep.checkpoints.weights import Weights
 from truestep.errors import CheckpointError
-from truestep.models.blocks import GatedMlp, Linear, Mlp, Norm, RmsNorm, SelfAttention, find_activation
+from truestep.models.blocks import GatedMlp, Linear, Mlp, RmsNorm, RowWise, SelfAttention, find_activation
 from truestep.models.checks import require_multiple, require_neutral, require_sizes
 from truestep.models.decoder import Decoder, Layer
 from truestep.models.rope import Parameters, make_rope
@@ -21,6 +21,13 @@ SIZES = (
     *("num_attention_heads", "num_key_value_heads", "max_position_embeddings"),
 )
 NEUTRAL = {"is_causal": True, "use_bidirectional_attention": False}
+TEXT = "model.language_model"  # the decoder's prefix in a checkpoint that also sees images
+# For such a checkpoint in LLaVA's layout, of which only the decoder is loaded.
+WITHOUT_TOWER = Naming(
+    base="model.",
+    renamed={f"{TEXT}.": "language_model.model.", HEAD: f"language_model.{HEAD}"},
+    ignored=("vision_tower.*", "multi_modal_projector.*"),
+)
 
 
 class Dense:
@@ -29,10 +36,13 @@ class Dense:
     prefix = "model"
     neutral: ClassVar[Mapping[str, object]] = {}  # fields that are refused unless they have these values
     qk_norm = False
+    qk_norm_spans_heads = False  # else each head is normalised by itself
     partial_rope = False
     norm_offset = 0  # added to the weights of norms
 
-    def __init__(self, config: Any, weights: Weights) -> None:
+    def __init__(self, config: Any, weights: Weights, prefix: str | None = None) -> None:
+        self.prefix = prefix or self.prefix
+        self._ropes: dict[str, Rope] = {}  # by layer type
         self.whole_config, self.config, self.weights = config, config.get_text_config(), weights
         self.check()
         self.width: int = self.config.hidden_size
@@ -72,7 +82,7 @@ class Dense:
     def head(self, weight: Matrix) -> Head:
         return Head(weight)
 
-    def final_norm(self) -> Norm:
+    def final_norm(self) -> RowWise:
         return self.norm(f"{self.prefix}.norm")
 
     def norm(self, module: str, width: int | None = None) -> RmsNorm:
@@ -83,7 +93,7 @@ class Dense:
         return Layer(
             attention_norm=self.norm(f"{prefix}.input_layernorm"),
             attention=self.attention(f"{prefix}.self_attn", self.attention_spec(index)),
-            rope=self.rope,
+            rope=self.layer_rope(index),
             mlp_norm=self.norm(f"{prefix}.post_attention_layernorm"),
             mlp=self.mlp(f"{prefix}.mlp", index),
         )
@@ -106,7 +116,7 @@ class Dense:
             spec=spec,
             qkv=self.qkv(prefix, spec),
             output=self.output(prefix, spec.heads * spec.head_dim),
-            qk_norms=self.qk_norms(prefix) if self.qk_norm else None,
+            qk_norms=self.qk_norms(prefix, spec) if self.qk_norm else None,
         )
 
     def qkv(self, prefix: str, spec: Attention) -> Linear:
@@ -115,11 +125,25 @@ class Dense:
     def output(self, prefix: str, inputs: int) -> Linear:
         return Linear.load(self.weights, prefix, {"o_proj": self.width}, inputs, self.attention_bias)
 
-    def qk_norms(self, prefix: str) -> tuple[RmsNorm, RmsNorm]:
-        return self.norm(f"{prefix}.q_norm", self.head_dim), self.norm(f"{prefix}.k_norm", self.head_dim)
+    def qk_norms(self, prefix: str, spec: Attention) -> tuple[RmsNorm, RmsNorm]:
+        heads, kv_heads = (spec.heads, spec.kv_heads) if self.qk_norm_spans_heads else (1, 1)
+        return (
+            self.norm(f"{prefix}.q_norm", heads * spec.head_dim),
+            self.norm(f"{prefix}.k_norm", kv_heads * spec.head_dim),
+        )
 
     def mlp(self, prefix: str, index: int) -> Mlp:
         return GatedMlp(self.weights, prefix, self.width, self.inner, self.activation)
+
+    def layer_rope(self, index: int) -> Rope | None:
+        return self.rope
+
+    def rope_by_type(self, index: int) -> Rope:
+        """For a config that has rope parameters for each type of layer."""
+        kind = layer_type(self.config, index, "sliding_attention")
+        if kind not in self._ropes:
+            self._ropes[kind] = self.make_rope(self.config.rope_parameters[kind])
+        return self._ropes[kind]
 
     @cached_property
     def rope(self) -> Rope:

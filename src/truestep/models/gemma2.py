@@ -1,25 +1,15 @@
 """Gemma 2: norms after attention and the MLP as well as before, sliding layers, and soft caps."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from truestep.backends.cache import Attention
-from truestep.backends.protocol import Activation, Head, Matrix, Ops, Rope, Rows
-from truestep.models.blocks import Norm, find_activation
+from truestep.backends.protocol import Activation, Head, Matrix
+from truestep.models.blocks import find_activation
 from truestep.models.checks import require_positive
-from truestep.models.decoder import Layer
+from truestep.models.decoder import Layer, SandwichLayer
 from truestep.models.dense import window_by_type
 from truestep.models.gemma import Gemma
-
-
-@dataclass(frozen=True, kw_only=True)
-class SandwichLayer(Layer):
-    attention_output_norm: Norm
-    mlp_output_norm: Norm
-
-    def finish(self, ops: Ops, x: Rows, attended: Rows) -> Rows:
-        x = ops.add(x, self.attention_output_norm(ops, self.attention.output(ops, attended)))
-        return ops.add(x, self.mlp_output_norm(ops, self.mlp(ops, self.mlp_norm(ops, x))))
 
 
 class Gemma2(Gemma):
@@ -27,15 +17,12 @@ class Gemma2(Gemma):
         return SandwichLayer(
             attention_norm=self.norm(f"{prefix}.input_layernorm"),
             attention=self.attention(f"{prefix}.self_attn", self.attention_spec(index)),
-            attention_output_norm=self.norm(f"{prefix}.post_attention_layernorm"),
+            after_attention=self.norm(f"{prefix}.post_attention_layernorm"),
             rope=self.layer_rope(index),
             mlp_norm=self.norm(f"{prefix}.pre_feedforward_layernorm"),
             mlp=self.mlp(f"{prefix}.mlp", index),
-            mlp_output_norm=self.norm(f"{prefix}.post_feedforward_layernorm"),
+            after_mlp=self.norm(f"{prefix}.post_feedforward_layernorm"),
         )
-
-    def layer_rope(self, index: int) -> Rope:
-        return self.rope
 
     def attention_spec(self, index: int) -> Attention:
         require_positive(self.config, "query_pre_attn_scalar")

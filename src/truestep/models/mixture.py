@@ -29,3 +29,9 @@ class Mixture:
 
     def __call__(self, ops: Ops, x: Rows, add: Rows | None = None) -> Rows:
         return ops.experts(x, self.router(ops, x), self.experts, add)
+
+
+def is_sparse(config: Any, index: int) -> bool:
+    """Whether a layer of one of Qwen's mixtures has experts."""
+    require_sizes(config, "decoder_sparse_step")
+    return index not in config.mlp_only_layers and (index + 1) % config.decoder_sparse_step == 0

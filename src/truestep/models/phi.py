@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from truestep.backends.protocol import Head, Matrix, Ops, Rows
 from truestep.checkpoints.naming import HEAD
-from truestep.models.blocks import LayerNorm, Linear, Mlp, Norm, PlainMlp
+from truestep.models.blocks import LayerNorm, Linear, Mlp, PlainMlp, RowWise
 from truestep.models.decoder import Layer
 from truestep.models.dense import Dense
 
@@ -38,7 +38,7 @@ class Phi(Dense):
         widths = (self.width, self.inner, self.width)
         return PlainMlp(self.weights, prefix, ("fc1", "fc2"), widths, self.activation)
 
-    def final_norm(self) -> Norm:
+    def final_norm(self) -> RowWise:
         return self._layer_norm(f"{self.prefix}.final_layernorm")
 
     def head(self, weight: Matrix) -> Head:

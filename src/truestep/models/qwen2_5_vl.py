@@ -11,8 +11,9 @@ from truestep.errors import CheckpointError
 from truestep.models import qwen_vision
 from truestep.models.blocks import GatedMlp, PlainMlp, RmsNorm, find_activation
 from truestep.models.checks import require_sizes
+from truestep.models.dense import TEXT
 from truestep.models.qwen2 import Qwen2
-from truestep.models.qwen_vision import EPS, TEXT, VISION
+from truestep.models.qwen_vision import EPS, VISION
 from truestep.models.rope import Parameters, sectioned_rope
 from truestep.models.tower import Patches, Pixels, Tower, TowerLayer, chain_stage
 
@@ -26,7 +27,7 @@ class Qwen25Vl(Qwen2):
 
 
 def load_tower(config: Any, weights: Weights) -> Tower:
-    qwen_vision.check_tower(config)
+    qwen_vision.check_tower(config.vision_config, config.text_config)
     vision = config.vision_config
     require_sizes(vision, "window_size")
     width, merge, rope = vision.hidden_size, vision.spatial_merge_size, qwen_vision.tower_rope(vision)

@@ -13,10 +13,9 @@ from truestep.models import qwen_vision
 from truestep.models.blocks import Linear, SelfAttention
 from truestep.models.checks import require_multiple, require_sizes
 from truestep.models.decoder import Layer
-from truestep.models.delta_net import SENSITIVE, DeltaNet
-from truestep.models.dense import Dense, layer_type, qkv_widths
+from truestep.models.delta_net import SENSITIVE, DeltaNet, input_widths
+from truestep.models.dense import TEXT, Dense, layer_type, qkv_widths
 from truestep.models.mixture import ROUTERS
-from truestep.models.qwen_vision import TEXT
 from truestep.models.rope import Parameters, interleaved_rope
 
 DRAFT_LAYERS = "mtp.*"
@@ -71,7 +70,7 @@ class Qwen35(Dense):
     def attention(self, prefix: str, spec: Attention) -> SelfAttention:
         output = self.output(prefix, spec.heads * spec.head_dim)
         return GatedAttention(
-            spec=spec, qkv=self.qkv(prefix, spec), output=output, qk_norms=self.qk_norms(prefix)
+            spec=spec, qkv=self.qkv(prefix, spec), output=output, qk_norms=self.qk_norms(prefix, spec)
         )
 
     def qkv(self, prefix: str, spec: Attention) -> Linear:
@@ -87,6 +86,9 @@ class Qwen35(Dense):
         """Text is at the same position on every axis, so the sections make no difference."""
         return super().make_rope({name: x for name, x in parameters.items() if name != "mrope_section"})
 
+    def delta_input(self, prefix: str, spec: Recurrence) -> Linear:
+        return Linear.load(self.weights, prefix, input_widths(spec), self.width, bias=False)
+
     def _delta_net(self, prefix: str, place: int) -> DeltaNet:
         config = self.config
         spec = Recurrence(
@@ -97,7 +99,8 @@ class Qwen35(Dense):
             taps=config.linear_conv_kernel_dim,
             layer=place,
         )
-        return DeltaNet(self.weights, prefix, spec, self.width, config.rms_norm_eps)
+        projections = self.delta_input(prefix, spec)
+        return DeltaNet(self.weights, prefix, spec, projections, self.width, config.rms_norm_eps)
 
 
 class Qwen35Vl(Qwen35):

@@ -23,12 +23,16 @@ class SharedMixture:
 
 
 class Qwen35Moe(Qwen35):
+    @property
+    def renormalize(self) -> bool:
+        return True
+
     def mlp(self, prefix: str, index: int) -> Mlp:
         config, weights, gate = self.config, self.weights, f"{prefix}.shared_expert_gate"
         require_sizes(config, "moe_intermediate_size", "shared_expert_intermediate_size")
         inner = config.shared_expert_intermediate_size
         return SharedMixture(
-            mixture=Mixture(weights, prefix, config, config.moe_intermediate_size, renormalize=True),
+            mixture=Mixture(weights, prefix, config, config.moe_intermediate_size, self.renormalize),
             shared=GatedMlp(weights, f"{prefix}.shared_expert", self.width, inner, self.activation),
             gate=Linear(weights.matrix({gate: 1}, self.width, picks={gate: np.zeros(inner, np.int32)}), None),
         )

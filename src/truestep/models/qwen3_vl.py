@@ -14,13 +14,16 @@ from truestep.models import qwen_vision
 from truestep.models.blocks import LayerNorm, PlainMlp, find_activation
 from truestep.models.checks import require_sizes
 from truestep.models.decoder import Decoder
-from truestep.models.dense import Dense
-from truestep.models.qwen_vision import EPS, TEXT, VISION
+from truestep.models.dense import TEXT, Dense
+from truestep.models.mixture import ROUTERS
+from truestep.models.qwen3_moe import Qwen3Moe
+from truestep.models.qwen_vision import EPS, VISION
 from truestep.models.rope import Parameters, interleaved_rope
 from truestep.models.tower import Patches, Pixels, Tower, TowerLayer, chain_stage
 from truestep.scores import Floats
 
 MLP = ("linear_fc1", "linear_fc2")
+MIXTURE_NAMING = replace(qwen_vision.NAMING, exact=(ROUTERS,))
 
 
 class Qwen3Vl(Dense):
@@ -37,6 +40,11 @@ class Qwen3Vl(Dense):
         return interleaved_rope(parameters, self.rope_width(parameters), self.config.max_position_embeddings)
 
 
+class Qwen3VlMoe(Qwen3Vl, Qwen3Moe):
+    neutral: ClassVar = {"use_sliding_window": False, "norm_topk_prob": True}
+    renormalize = True
+
+
 def _tapped_layers(config: Any) -> list[int]:
     tapped = list(getattr(config.vision_config, "deepstack_visual_indexes", ()))
     in_order = tapped == [index for index in range(config.vision_config.depth) if index in tapped]
@@ -49,7 +57,7 @@ def _tapped_layers(config: Any) -> list[int]:
 
 
 def load_tower(config: Any, weights: Weights) -> Tower:
-    qwen_vision.check_tower(config)
+    qwen_vision.check_tower(config.vision_config, config.text_config)
     vision, tapped = config.vision_config, _tapped_layers(config)
     require_sizes(vision, "num_position_embeddings")
     width, unit, rope = vision.hidden_size, vision.spatial_merge_size**2, qwen_vision.tower_rope(vision)

@@ -13,11 +13,12 @@ from truestep.errors import CheckpointError, InvalidRequestError
 from truestep.images import ROPE_AXES
 from truestep.models.blocks import Linear, SelfAttention, bidirectional
 from truestep.models.checks import require_multiple, require_sizes
+from truestep.models.dense import TEXT
 from truestep.models.rope import axial_rope
 from truestep.models.tower import Pixels, Stage, merge_order, patch_stage
 from truestep.scores import Floats, Ints
 
-VISION, TEXT = "model.visual", "model.language_model"
+VISION = "model.visual"
 NAMING = Naming(base="model.", tower=(f"{VISION}.",), renamed={f"{VISION}.": "visual.", f"{TEXT}.": "model."})
 EPS = 1e-6  # the config has no field for it
 SIZES = (
@@ -36,11 +37,10 @@ class Grid:
     positions: Ints  # each patch's row and column, as rope positions
 
 
-def check_tower(config: Any) -> None:
-    vision = config.vision_config
+def check_tower(vision: Any, text: Any) -> None:
     require_sizes(vision, *SIZES)
     require_multiple(vision, "hidden_size", "num_heads")
-    if vision.out_hidden_size != config.text_config.hidden_size:
+    if vision.out_hidden_size != text.hidden_size:
         raise CheckpointError("the tower's out_hidden_size must be the decoder's hidden_size")
 
 

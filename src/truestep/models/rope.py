@@ -69,6 +69,14 @@ def long_rope(parameters: Parameters, width: int, max_positions: int, served_len
     )
 
 
+def query_scales(parameters: Parameters, max_positions: int) -> Floats:
+    """By position. Queries grow a step each time that the original context length is passed."""
+    original = math.ceil(_positive(parameters, "original_max_position_embeddings"))
+    beta = _positive(parameters, "llama_4_scaling_beta", default=0, above=-1)
+    steps = [1 + beta * _log(1 + passed) for passed in range(math.ceil(max_positions / original))]
+    return np.array(steps, np.float32)[np.arange(max_positions) // original]
+
+
 def sectioned_rope(parameters: Parameters, width: int, max_positions: int) -> Rope:
     """The first pairs follow time, the next the row in an image, and the last the column."""
     sections, rope = _read_sections(parameters, width, max_positions, interleaved=False)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from truestep.backends.protocol import Forward, Ops, Rope, Rows
-from truestep.models.blocks import Linear, Mlp, Norm, SelfAttention
+from truestep.models.blocks import Linear, Mlp, RowWise, SelfAttention
 from truestep.scores import Floats, Ints
 
 Pixels = Mapping[str, NDArray[Any]]  # what the image processor returns for one image
@@ -51,9 +51,9 @@ class Tower:
 @dataclass(frozen=True, kw_only=True)
 class TowerLayer:
     width: int
-    attention_norm: Norm
+    attention_norm: RowWise
     attention: SelfAttention
-    mlp_norm: Norm
+    mlp_norm: RowWise
     mlp: Mlp
     rope: Rope | None = None
 

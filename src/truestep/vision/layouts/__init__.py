@@ -12,8 +12,10 @@ from truestep.vision.layouts.tiles import TileLayout
 LAYOUTS: dict[str, tuple[str, Callable[[Any, Any, Tokenizer], Layout]]] = {
     "idefics3": ("Idefics3ImageProcessorPil", TileLayout),
     "smolvlm": ("SmolVLMImageProcessorPil", TileLayout),
+    "qwen2_vl": ("Qwen2VLImageProcessorPil", GridLayout),
     "qwen2_5_vl": ("Qwen2VLImageProcessorPil", GridLayout),
     "qwen3_vl": ("Qwen2VLImageProcessorPil", GridLayout),
+    "qwen3_vl_moe": ("Qwen2VLImageProcessorPil", GridLayout),
     "qwen3_5": ("Qwen2VLImageProcessorPil", GridLayout),
     "qwen3_5_moe": ("Qwen2VLImageProcessorPil", GridLayout),
 }

@@ -1,0 +1,55 @@
+"""Ministral 3, whose queries grow with their position, and the decoders of Mistral's vision checkpoints."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from truestep.backends.cache import Attention
+from truestep.backends.protocol import Matrix, Ops, Rows
+from truestep.checkpoints.weights import Weights
+from truestep.errors import CheckpointError
+from truestep.models.blocks import SelfAttention
+from truestep.models.decoder import Decoder
+from truestep.models.dense import TEXT, shared_window
+from truestep.models.mistral import Mistral
+from truestep.models.rope import query_scales
+
+
+@dataclass(frozen=True, kw_only=True)
+class GrowingAttention(SelfAttention):
+    """Rope by an angle of zero multiplies a head by the cosines, so a row's scale takes their place."""
+
+    scales: Matrix  # [positions, 1]
+    spread: Matrix  # [head_dim, 1]: ones for the cosines, then zeros for the sines
+
+    def mix(self, ops: Ops, q: Rows, k: Rows, v: Rows) -> Rows:
+        stretch = ops.linear(ops.embed_positions(self.scales), self.spread)
+        return super().mix(ops, ops.rope(q, stretch, self.spec.head_dim), k, v)
+
+
+class Ministral3(Mistral):
+    def window(self, index: int) -> int | None:
+        return shared_window(self.config)
+
+    def attention(self, prefix: str, spec: Attention) -> SelfAttention:
+        scales, spread = self._tables
+        return GrowingAttention(**vars(super().attention(prefix, spec)), scales=scales, spread=spread)
+
+    @cached_property
+    def _tables(self) -> tuple[Matrix, Matrix]:
+        scales = query_scales(self.config.rope_parameters, self.config.max_position_embeddings)
+        spread = np.array([1, 0], np.float32).repeat(self.head_dim // 2)
+        return (
+            self.weights.computed_table(f"{self.prefix}.query_scales", scales[:, None]),
+            self.weights.computed_table(f"{self.prefix}.query_spread", spread[:, None]),
+        )
+
+
+def load_without_tower(config: Any, weights: Weights) -> Decoder:
+    """A `mistral3` checkpoint holds either of two text models."""
+    kind, families = config.text_config.model_type, {"mistral": Mistral, "ministral3": Ministral3}
+    if kind not in families:
+        raise CheckpointError(f"a text_config of model_type {kind!r} is not supported for mistral3")
+    return families[kind](config, weights, prefix=TEXT).decoder()
