@@ -18,7 +18,7 @@ import numpy as np
 
 from truestep import Engine
 from truestep.checkpoints.checkpoint import Checkpoint
-from truestep.checkpoints.rounding import Rounding
+from truestep.checkpoints.quantization import OnlineQuantization
 from truestep.hardware import usable_cpus
 from truestep.models import bytes_to_load
 
@@ -119,7 +119,7 @@ def main() -> None:
         print(f"{name}, {size / 1e6:.1f} MB: mean KL {total / tokens:.5f} over {tokens} tokens", flush=True)
 
     for width in options.quantization:
-        size = bytes_to_load(Checkpoint.open(options.model, rounding=Rounding(int(width[-1]))))
+        size = bytes_to_load(Checkpoint.open(options.model, quantization=OnlineQuantization(int(width[-1]))))
         with Engine(options.model, quantization=width, **settings) as engine:
             report(f"truestep {width}", size, our_logprobs(engine, texts, vocabulary))
     for file in options.gguf:

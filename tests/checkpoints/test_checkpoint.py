@@ -10,7 +10,8 @@ from safetensors.torch import load_file
 
 from tests.checkpoints.editing import edit_json, edit_tensors
 from tests.support.models import SMOL
-from truestep.checkpoints.checkpoint import INDEX, Checkpoint
+from truestep.checkpoints.checkpoint import Checkpoint
+from truestep.checkpoints.safetensors import INDEX
 from truestep.errors import CheckpointError
 
 

@@ -10,7 +10,7 @@ from tests.checkpoints.editing import assert_same_values, load
 from tests.checkpoints.gguf_files import VOCABULARY, save_gguf
 from truestep.backends.formats import BLOCK_FORMATS
 from truestep.checkpoints.checkpoint import Checkpoint
-from truestep.checkpoints.rounding import Rounding
+from truestep.checkpoints.quantization import OnlineQuantization
 from truestep.errors import CheckpointError, ConfigError
 
 
@@ -109,5 +109,7 @@ def test_hub_names_resolve_from_the_cache(path, tmp_path, monkeypatch):
 
 def test_only_a_file_of_floats_can_be_quantised(wide, path, tmp_path):
     with pytest.raises(ConfigError, match=r"--quantization needs .* is Q8_0"):
-        Checkpoint.open(str(path), rounding=Rounding(8))
-    Checkpoint.open(str(save_gguf(wide, tmp_path / "floats", {"*": "F16"})[0]), rounding=Rounding(4))
+        Checkpoint.open(str(path), quantization=OnlineQuantization(8))
+    Checkpoint.open(
+        str(save_gguf(wide, tmp_path / "floats", {"*": "F16"})[0]), quantization=OnlineQuantization(4)
+    )

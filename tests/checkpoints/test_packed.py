@@ -7,7 +7,7 @@ from tests.checkpoints.editing import assert_same_values, edit_json, edit_tensor
 from tests.checkpoints.packers import save_packed
 from tests.support.models import save_tiny_llama
 from truestep.checkpoints.checkpoint import Checkpoint
-from truestep.checkpoints.rounding import Rounding
+from truestep.checkpoints.quantization import OnlineQuantization
 from truestep.config import EngineConfig
 from truestep.engine.loading import four_bit_copy
 from truestep.errors import CheckpointError, ConfigError
@@ -93,11 +93,11 @@ def test_inconsistent_tensors_are_named(packed, part, tensor, message):
 
 def test_it_is_not_quantised_twice(packed):
     with pytest.raises(ConfigError, match=r"--quantization needs .* is gptq"):
-        Checkpoint.open(str(packed), rounding=Rounding(8))
+        Checkpoint.open(str(packed), quantization=OnlineQuantization(8))
     with pytest.raises(ConfigError, match=r"--speculate self drafts for .* is gptq"):
         four_bit_copy(Checkpoint.open(str(packed)), EngineConfig(model=str(packed)))
 
 
 def test_a_quantised_draft_loads_as_it_is(packed):
-    draft = Checkpoint.open(str(packed), rounding=Rounding(8, strict=False))
+    draft = Checkpoint.open(str(packed), quantization=OnlineQuantization(8, strict=False))
     assert draft.version == Checkpoint.open(str(packed)).version

@@ -11,7 +11,7 @@ from truestep.backends.batch import NO_ADAPTER, READOUT, SEGMENT, Batch
 from truestep.backends.cache import CacheSpec, State
 from truestep.backends.protocol import Backend
 from truestep.checkpoints.checkpoint import Checkpoint
-from truestep.checkpoints.rounding import Rounding
+from truestep.checkpoints.quantization import OnlineQuantization
 from truestep.checkpoints.weights import Weights
 from truestep.images import ROPE_AXES
 from truestep.models import load_parts
@@ -79,9 +79,9 @@ class LoadedModel:
         backend: Backend,
         name: Path | str,
         cache_type: type = np.float32,
-        rounding: Rounding | None = None,
+        quantization: OnlineQuantization | None = None,
     ) -> None:
-        checkpoint = Checkpoint.open(str(name), rounding=rounding)
+        checkpoint = Checkpoint.open(str(name), quantization=quantization)
         weights = Weights(checkpoint, backend)
         model = load_parts(checkpoint.config, weights)
         self.decoder, self.tower = model.decoder, model.tower

@@ -16,7 +16,7 @@ from tests.support.rounding import round_in_place
 from truestep import Engine, models
 from truestep.backends.eager.backend import EagerBackend
 from truestep.checkpoints.adapters import load_adapter
-from truestep.checkpoints.rounding import Rounding
+from truestep.checkpoints.quantization import OnlineQuantization
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -95,7 +95,7 @@ def test_an_adapter_equals_peft(backend, family):
 
 
 def test_int8_equals_transformers_on_rounded_weights(backend, family):
-    got = LoadedModel(backend, family.folder, rounding=Rounding(8)).logprobs(Chunk(SHORT))
+    got = LoadedModel(backend, family.folder, quantization=OnlineQuantization(8)).logprobs(Chunk(SHORT))
     if isinstance(backend, EagerBackend):
         assert_allclose(got, family.int8, atol=2e-4, rtol=0)
     else:  # the integer kernels round the activations too, which costs about as much as the weights did

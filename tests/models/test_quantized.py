@@ -20,13 +20,13 @@ from truestep.backends.batch import NO_ADAPTER
 from truestep.backends.eager.backend import EagerBackend
 from truestep.backends.native.backend import NativeBackend
 from truestep.checkpoints.adapters import load_adapter
-from truestep.checkpoints.rounding import Rounding
+from truestep.checkpoints.quantization import OnlineQuantization
 from truestep.vision.tower import VisionEncoder
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
 IDS = random_ids(40)
-ROUNDINGS = {"int8": Rounding(8), "int4": Rounding(4, ("*.k_proj",))}
+ROUNDINGS = {"int8": OnlineQuantization(8), "int4": OnlineQuantization(4, ("*.k_proj",))}
 PACKINGS = {
     "gptq": {"quant_method": "gptq", "bits": 4, "group_size": 96, "desc_act": True},
     "gptq8": {"quant_method": "gptq", "bits": 8, "group_size": -1, "sym": True},
@@ -82,7 +82,7 @@ def assert_close(backend, got, expected, share=0.04):
 def test_scores(backend, saved, case):
     path, _, expected = saved(case)
     assert_close(
-        backend, LoadedModel(backend, path, rounding=ROUNDINGS.get(case)).logprobs(Chunk(IDS)), expected
+        backend, LoadedModel(backend, path, quantization=ROUNDINGS.get(case)).logprobs(Chunk(IDS)), expected
     )
 
 
@@ -90,7 +90,7 @@ def test_scores(backend, saved, case):
 def test_batching_does_not_change_a_bit(saved, case, request):
     backend = NativeBackend(threads=2)
     request.addfinalizer(backend.close)
-    model = LoadedModel(backend, saved(case)[0], rounding=ROUNDINGS.get(case))
+    model = LoadedModel(backend, saved(case)[0], quantization=ROUNDINGS.get(case))
     alone = model.logprobs(Chunk(IDS))
     together = model.logprobs(Chunk(random_ids(7, seed=1), sequence=1), Chunk(IDS[:38], sequence=2))[7:]
     stepped = [model.logprobs(Chunk(IDS[at : at + 1], at, sequence=2)) for at in (38, 39)]
@@ -100,7 +100,7 @@ def test_batching_does_not_change_a_bit(saved, case, request):
 @pytest.mark.parametrize("case", ["int8", "gptq", "Q4_K_M"])
 def test_an_adapter_equals_peft(backend, saved, tmp_path, case):
     path, plain, _ = saved(case)
-    model, adapter = LoadedModel(backend, path, rounding=ROUNDINGS.get(case)), save_lora(plain, tmp_path)
+    model, adapter = LoadedModel(backend, path, quantization=ROUNDINGS.get(case)), save_lora(plain, tmp_path)
     backend.set_adapter(0, load_adapter(str(adapter), model.sites, max_rank=16).changes)
     got, expected = model.logprobs(Chunk(IDS, adapter=0)), reference_logprobs(plain, IDS, adapter)
     assert_close(backend, got, expected, 0.043 if case == "int8" else 0.04)  # its inputs are the coarsest
@@ -110,7 +110,7 @@ def test_an_int8_tower(backend, tmp_path):
     folder = vision.save_tiny_vlm(tmp_path / "model", "qwen3_vl")
     plain = save_rounded(folder, tmp_path, lambda name: None if "pos_embed" in name else 8)
     images = [vision.preprocess(folder, vision.random_image(70, 45))]
-    encoder = VisionEncoder(LoadedModel(backend, folder, rounding=Rounding(4)).tower, backend)
+    encoder = VisionEncoder(LoadedModel(backend, folder, quantization=OnlineQuantization(4)).tower, backend)
     assert_close(
         backend, finish(encoder.encode(images, NO_ADAPTER))[0], vision.reference_embeddings(plain, images)[0]
     )

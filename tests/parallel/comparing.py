@@ -14,16 +14,16 @@ from truestep.vision.tower import VisionEncoder
 IDS = random_ids(24)
 
 
-def load(backend, folder, adapter, rounding=None):
-    model = LoadedModel(backend, folder, rounding=rounding)
+def load(backend, folder, adapter, quantization=None):
+    model = LoadedModel(backend, folder, quantization=quantization)
     encoder = model.tower and VisionEncoder(model.tower, backend)
     backend.set_adapter(0, load_adapter(str(adapter), model.sites, max_rank=16).changes if adapter else {})
     return model, encoder
 
 
-def text_scores(backend, folder, adapter=None, rounding=None):
+def text_scores(backend, folder, adapter=None, quantization=None):
     """A step that reads nothing out, then prompts and decoding rows, with and without the adapter."""
-    model, _ = load(backend, folder, adapter, rounding)
+    model, _ = load(backend, folder, adapter, quantization)
     model.logprobs(Chunk(IDS[:5]), readout_rows=[])
     prompts = model.logprobs(Chunk(IDS[5:-1], 5), Chunk(IDS[:-1], sequence=1, adapter=0))
     last = len(IDS) - 1

@@ -12,12 +12,12 @@ from tests.support.embedders import TEXTS, save_tiny_model
 from tests.support.families import TEXT_CONFIGS, marked, save_family
 from truestep import Engine
 from truestep.backends.protocol import LowRank
-from truestep.checkpoints.rounding import Rounding
+from truestep.checkpoints.quantization import OnlineQuantization
 
 
-def adapted_scores(backend, folder, rounding=None):
+def adapted_scores(backend, folder, quantization=None):
     """With a change to every matrix, experts included. The second step reads the cache and the states."""
-    model = LoadedModel(backend, folder, rounding=rounding)
+    model = LoadedModel(backend, folder, quantization=quantization)
     generator = np.random.default_rng(0)
 
     def random(*shape):
@@ -56,4 +56,4 @@ def test_an_embedding_model(tmp_path):
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_5_moe_text"])
 def test_rounded_experts_and_delta_nets(tmp_path, family):
     with closing(threaded_backend(2)) as backend:
-        assert_matches_one_rank(backend, adapted_scores, save_family(tmp_path, family), Rounding(8))
+        assert_matches_one_rank(backend, adapted_scores, save_family(tmp_path, family), OnlineQuantization(8))

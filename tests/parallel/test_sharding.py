@@ -19,7 +19,7 @@ from truestep.backends.eager.weights import EagerMatrix
 from truestep.backends.parallel import shares
 from truestep.backends.parallel.wire import Incoming
 from truestep.checkpoints.adapters import load_adapter
-from truestep.checkpoints.rounding import Rounding
+from truestep.checkpoints.quantization import OnlineQuantization
 from truestep.errors import CheckpointError, ConfigError
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -50,7 +50,7 @@ def test_towers(ranks, vision_model, family, count):
 
 def test_rounded_weights(ranks, biased_model):
     """Heads of 24 columns end inside groups of 32, and the stack of q, k and v has two formats."""
-    assert_matches_one_rank(ranks(3), text_scores, *biased_model, Rounding(4, ("*.k_proj",)))
+    assert_matches_one_rank(ranks(3), text_scores, *biased_model, OnlineQuantization(4, ("*.k_proj",)))
 
 
 @pytest.mark.parametrize("case", [*PACKINGS, *GGUF_TYPES])

@@ -2,20 +2,22 @@
 
 import hashlib
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from truestep.backends.protocol import LowRank
-from truestep.checkpoints.expert_lora import read_half, take_expert_changes
 from truestep.checkpoints.files import Source
 from truestep.checkpoints.lora_config import LoraConfig
-from truestep.checkpoints.tensors import StoredTensor, TensorFile
+from truestep.checkpoints.naming import FUSED_EXPERTS
+from truestep.checkpoints.safetensors import SafetensorsFile
+from truestep.checkpoints.tensors import StoredTensor
 from truestep.checkpoints.weights import Site
 from truestep.errors import CheckpointError
+from truestep.scores import Floats
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
@@ -40,7 +42,7 @@ def load_adapter(path: str, sites: Mapping[str, Site], max_rank: int, root: Path
         config = LoraConfig(fields)
         tensors = dict(_open_weights(source).tensors)
         sites = _as_named_by(tensors, sites)
-        changes = dict(take_expert_changes(tensors, sites, config, max_rank))
+        changes = dict(_take_expert_changes(tensors, sites, config, max_rank))
         halves = _pair_up(tensors.values(), sites)
         if not halves and not changes:
             raise CheckpointError(f"{WEIGHTS} holds no LoRA matrices")
@@ -62,14 +64,14 @@ def load_adapter(path: str, sites: Mapping[str, Site], max_rank: int, root: Path
     return Adapter(changes, _digest(changes), _digest(to_tower) if to_tower else None, to_tower)
 
 
-def _open_weights(source: Source) -> TensorFile:
+def _open_weights(source: Source) -> SafetensorsFile:
     path = source.find(WEIGHTS)
     if path is None:
         raise CheckpointError(
             f"it has no {WEIGHTS}. Pickled weights such as adapter_model.bin can run code, so they are "
             "not loaded: save the adapter again with PEFT"
         )
-    return TensorFile(path, WEIGHTS)
+    return SafetensorsFile(path, WEIGHTS)
 
 
 def _as_named_by(tensors: Iterable[str], sites: Mapping[str, Site]) -> Mapping[str, Site]:
@@ -131,9 +133,49 @@ def _read_change(
     ):
         if half not in halves:
             raise CheckpointError(f"{module}.{half}.weight is missing from {WEIGHTS}")
-        matrices.append(read_half(halves[half], shape, scale))
+        matrices.append(_read_half(halves[half], shape, scale))
     down, up = matrices
     return LowRank(down, up if site.picks is None else up[site.picks])
+
+
+def _take_expert_changes(
+    tensors: dict[str, StoredTensor], sites: Mapping[str, Site], config: LoraConfig, max_rank: int
+) -> Iterator[tuple[str, LowRank]]:
+    """By matrix name, for PEFT's `target_parameters`: one pair of matrices changes all of a layer's experts.
+
+    The tensors that the changes come from are removed from `tensors`.
+    """
+    downs = (module for module, site in sites.items() if site.is_expert and module.endswith(".down_proj"))
+    for parent, count in Counter(module.rsplit(".", 2)[0] for module in downs).items():
+        targeted = [name for name in FUSED_EXPERTS if config.targets_parameter(f"{parent}.{name}")]
+        # PEFT wraps the module once for each parameter, so the first one's matrices are the deepest.
+        for depth, name in enumerate(reversed(targeted)):
+            parameter, modules = f"{parent}.{name}", FUSED_EXPERTS[name]
+            experts = [sites[f"{parent}.{index}.{modules[0]}"] for index in range(count)]
+            rank, outputs = config.rank(parameter), experts[0].matrix_outputs
+            if rank > max_rank * len(modules):
+                raise CheckpointError(f"{parameter} has rank {rank}, but --max-lora-rank is {max_rank}")
+            prefix = f"base_model.model.{parent}{'.base_layer' * depth}"
+            down = _take(tensors, f"{prefix}.lora_A.weight", (count * rank, experts[0].inputs), 1)
+            up = _take(tensors, f"{prefix}.lora_B.weight", (outputs, rank * count), config.scale(parameter))
+            for index, site in enumerate(experts):
+                yield site.matrix, LowRank(down[index * rank :][:rank], up[:, index::count].copy())
+
+
+def _read_half(tensor: StoredTensor, shape: tuple[int, ...], scale: float) -> Floats:
+    """lora_A or lora_B, as a matrix."""
+    tensor.require_shape(*shape)
+    with np.errstate(over="ignore", invalid="ignore"):
+        values = tensor.read().reshape(shape[0], -1) * np.float32(scale)
+    if not np.isfinite(values).all():
+        raise CheckpointError(f"{tensor} holds NaN or Inf")
+    return values
+
+
+def _take(tensors: dict[str, StoredTensor], name: str, shape: tuple[int, int], scale: float) -> Floats:
+    if name not in tensors:
+        raise CheckpointError(f"it has no {name}, which target_parameters selects")
+    return _read_half(tensors.pop(name), shape, scale)
 
 
 def _fuse(parts: Sequence[tuple[Site, LowRank]]) -> LowRank:

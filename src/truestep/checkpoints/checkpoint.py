@@ -6,64 +6,61 @@ import json
 import logging
 import threading
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, Protocol, Self, cast
 
 from truestep.checkpoints.files import Source
-from truestep.checkpoints.gguf.file import GgufFile
-from truestep.checkpoints.gguf.model import GgufModel
-from truestep.checkpoints.naming import Naming
-from truestep.checkpoints.packed import Packing
-from truestep.checkpoints.quantized import QuantizedTensor
-from truestep.checkpoints.rounding import RoundedTensor, Rounding
-from truestep.checkpoints.tensors import StoredTensor, TensorFile
-from truestep.checkpoints.views import as_modules
+from truestep.checkpoints.gguf.model import GgufReader
+from truestep.checkpoints.naming import Naming, as_modules
+from truestep.checkpoints.quantization import OnlineQuantization, OnlineTensor
+from truestep.checkpoints.safetensors import CONFIG, GENERATION_CONFIG, SafetensorsReader
+from truestep.checkpoints.tensors import QuantizedTensor, StoredTensor, TensorFile
 from truestep.config import EngineConfig, FloatType
 from truestep.errors import CheckpointError, ConfigError
 
-CONFIG = "config.json"
-GENERATION_CONFIG = "generation_config.json"
-WEIGHTS = "model.safetensors"
-INDEX = "model.safetensors.index.json"
-SMALL_FILES = (
-    *(CONFIG, GENERATION_CONFIG, INDEX, "modules.json"),
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("tokenizer.model", "vocab.json", "vocab.txt", "merges.txt"),
-    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
-    *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
-)
 HASHING_THREADS = 4
 
 
-class Checkpoint:
-    """A hub model's weights are downloaded on first use, so that its config can be refused before that."""
+class Reader(Protocol):
+    """A way to store a model, safetensors or GGUF, in the terms of a folder that transformers saved."""
 
-    def __init__(
-        self, source: Source, rounding: Rounding | None = None, gguf: GgufModel | None = None
-    ) -> None:
-        self.name = source.name
-        self.folder = source.folder
-        self.config_file = str(Path(self.name) / CONFIG) if gguf is None else gguf.file.name  # for errors
-        self.gguf_metadata = gguf.file.metadata if gguf else None  # it holds the tokenizer
-        self.source = source
-        self._rounding = rounding
-        self._gguf = gguf
-        self._settings = gguf.settings if gguf else source.read_json(CONFIG)
+    source: Source  # of the small files, such as generation_config.json
+    config_file: str  # for errors
+    settings: dict[str, Any]  # as in config.json
+    tokenizer_keys: Mapping[str, Any] | None  # GGUF's; None if the tokenizer is among the small files
+
+    @property
+    def files(self) -> Sequence[TensorFile]: ...
+    @property
+    def tensors(self) -> dict[str, StoredTensor]: ...
+
+    def quantized_as(self) -> str:
+        """The formats of the files' quantised weights; empty if there are none."""
+
+
+class Checkpoint:
+    def __init__(self, reader: Reader, quantization: OnlineQuantization | None = None) -> None:
+        self.source = reader.source
+        self.name, self.folder = reader.source.name, reader.source.folder
+        self.config_file = reader.config_file
+        self.tokenizer_keys = reader.tokenizer_keys
+        self.quantized_as = reader.quantized_as
+        self._reader = reader
+        self._quantization = quantization
         self._hashes: list[Future[str]] = []
-        scheme = self._settings.get("quantization_config")
-        self._packing = Packing.parse(scheme, self.config_file) if scheme else None
-        if rounding and (stored_as := self.quantized_as()):
-            if rounding.strict:
+        if quantization and (stored_as := self.quantized_as()):
+            if quantization.strict:
                 raise ConfigError(
                     f"--quantization needs 16- or 32-bit weights, but {self.name} is {stored_as}"
                 )
-            self._rounding = None
-        self.config = _parse_config(self._settings, self.config_file)
+            self._quantization = None
+        self.config = _parse_config(reader.settings, self.config_file)
         self.eos_token_ids = self._read_eos_token_ids()
-        if not source.on_hub:
+        if not self.source.on_hub:
             _ = self.tensors  # reading the headers is cheap, and finds a broken folder now
 
     @classmethod
@@ -72,37 +69,30 @@ class Checkpoint:
         model: str,
         revision: str | None = None,
         root: Path | None = None,
-        rounding: Rounding | None = None,
+        quantization: OnlineQuantization | None = None,
     ) -> Self:
         """A folder, a GGUF file or a hub name. With `root`, a path below it, links resolved."""
         if found := Source.open_gguf(model, revision, root):
-            source, file = found
-            return cls(source, rounding, GgufModel(GgufFile(source.find(file) or source.folder / file, file)))
-        source = Source.open(model, CONFIG, revision, root)
-        source.gather(SMALL_FILES)
-        return cls(source, rounding)
+            return cls(GgufReader(*found), quantization)
+        return cls(SafetensorsReader(Source.open(model, CONFIG, revision, root)), quantization)
 
-    @cached_property
+    @property
     def tensors(self) -> dict[str, StoredTensor]:
-        if self._gguf:
-            return self._gguf.tensors
-        tensors: dict[str, StoredTensor] = {}
-        for shard in self._shards:
-            for name, tensor in shard.tensors.items():
-                if tensors.setdefault(name, tensor) is not tensor:
-                    raise CheckpointError(f"{name} is in both {tensors[name].file.name} and {shard.name}")
-        try:
-            return self._packing.gather(tensors) if self._packing else tensors
-        except CheckpointError as error:
-            raise CheckpointError(f"by the quantization_config in {self.config_file}, {error}") from error
+        return self._reader.tensors
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return self.tokenizer_keys is not None or (self.folder / "tokenizer.json").exists()
 
     def tensors_to_load(self, naming: Naming) -> dict[str, StoredTensor]:
-        """Under their current names, and rounded if that was asked for."""
+        """Under their current names, and quantised if that was asked for."""
         tensors: dict[str, StoredTensor] = {}
         for name, tensor in as_modules(self.tensors, naming):
             if (other := tensors.setdefault(name, tensor)) is not tensor:
                 raise CheckpointError(f"{other} and {tensor} are two names for one tensor")
-        return self._rounding.apply(tensors, naming, is_tied(self.config)) if self._rounding else tensors
+        if self._quantization:
+            return self._quantization.apply(tensors, naming, is_tied(self.config))
+        return tensors
 
     @property
     def weight_bytes(self) -> int:
@@ -110,31 +100,25 @@ class Checkpoint:
 
     @cached_property
     def version(self) -> str:
-        """A hash of the config, the rounding and the weights' bytes: the same from the hub and a copy."""
-        return self._digest([self._rounding.bits, *self._rounding.ignore] if self._rounding else [])
+        """A hash of the config, the quantisation and the weights' bytes: the same from the hub and a copy."""
+        online = self._quantization
+        return self._digest([online.bits, *online.ignore] if online else [])
 
     @property
     def source_version(self) -> str:
-        """The same, however the weights are rounded."""
+        """The same, however the weights are quantised."""
         return self._digest([])
 
     def tower_version(self, naming: Naming) -> str:
         """The same, whatever is done to the decoder: an int8 encoder worker can serve an int4 server."""
         tensors = self.tensors_to_load(naming)
         tower = filter(naming.in_tower, sorted(tensors))
-        return self._digest([name for name in tower if isinstance(tensors[name], RoundedTensor)])
+        return self._digest([name for name in tower if isinstance(tensors[name], OnlineTensor)])
 
-    def quantized_as(self) -> str:
-        """The formats of the files' quantised weights; empty if there are none."""
-        if self._packing:
-            return self._packing.layout
-        tensors = self._gguf.tensors.values() if self._gguf else ()
-        return ", ".join(sorted({each.type_name for each in tensors if isinstance(each, QuantizedTensor)}))
-
-    def rounded(self, rounding: Rounding) -> Self:
-        """The same open files, which are not hashed again, to be loaded with another rounding."""
+    def quantized(self, quantization: OnlineQuantization) -> Self:
+        """The same open files, which are not hashed again, to be loaded with another quantisation."""
         other = copy.copy(self)
-        other._rounding = rounding
+        other._quantization = quantization
         vars(other).pop("version", None)
         return other
 
@@ -149,48 +133,21 @@ class Checkpoint:
                 except Exception as error:
                     future.set_exception(error)
 
-        for shard in self._shards[len(self._hashes) :]:
+        for shard in self._reader.files[len(self._hashes) :]:
             self._hashes.append(Future())
             # Daemons, so that a load that fails can exit without waiting for them.
             threading.Thread(target=hash_shard, args=(shard, self._hashes[-1]), daemon=True).start()
 
-    def _digest(self, rounding: list[Any]) -> str:
+    def _digest(self, quantization: list[Any]) -> str:
         self.start_hashing()
         provenance = ("transformers_version", "_name_or_path")
-        settings = {key: value for key, value in self._settings.items() if key not in provenance}
+        settings = {key: value for key, value in self._reader.settings.items() if key not in provenance}
         hashes = [future.result() for future in self._hashes]
-        content = json.dumps([settings, hashes, *rounding], sort_keys=True)
+        content = json.dumps([settings, hashes, *quantization], sort_keys=True)
         return hashlib.sha256(content.encode()).hexdigest()[:16]
 
-    @cached_property
-    def _shards(self) -> list[TensorFile]:
-        if self._gguf:
-            return [self._gguf.file]
-        # Like transformers, prefer a single file to an index beside it.
-        if (self.folder / WEIGHTS).exists() or not (self.folder / INDEX).exists():
-            path = self.source.find(WEIGHTS)
-            if path is None:
-                raise CheckpointError(
-                    f"{self.name} has no {WEIGHTS} or {INDEX}. Pickled weights such as pytorch_model.bin "
-                    "can run code, so they are not loaded: save the model again with transformers"
-                )
-            return [TensorFile(path, WEIGHTS)]
-        homes = self.source.read_json(INDEX).get("weight_map")
-        if not isinstance(homes, dict) or not all(isinstance(file, str) for file in homes.values()):
-            raise CheckpointError(f"{INDEX} of {self.name} has no weight_map from tensors to files")
-        shards: dict[str, TensorFile] = {}
-        for tensor, file in homes.items():
-            if file not in shards:
-                path = self.source.find(file)
-                if path is None:
-                    raise CheckpointError(f"{self.name} has no {file}, where {INDEX} puts {tensor}")
-                shards[file] = TensorFile(path, file)
-            if tensor not in shards[file].tensors:
-                raise CheckpointError(f"{tensor} is missing from {file}, where {INDEX} puts it")
-        return [shards[file] for file in sorted(shards)]
-
     def _read_eos_token_ids(self) -> frozenset[int]:
-        generation = {} if self._gguf else self.source.read_json(GENERATION_CONFIG)
+        generation = self.source.read_json(GENERATION_CONFIG)
         configured, generated = getattr(self.config, "eos_token_id", None), generation.get("eos_token_id")
         if configured is None and generated is None:
             # A last resort, since it may name the end token of the model that a vision model was built on.

@@ -1,10 +1,15 @@
 """What a family calls its modules."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
+from truestep.checkpoints.tensors import QuantizedTensor, StoredTensor, transposed
+from truestep.errors import CheckpointError
+
 HEAD = "lm_head"
+# transformers 5 can save all of a layer's experts as two tensors. These are each expert's modules in them.
+FUSED_EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
 @dataclass(frozen=True)
@@ -65,3 +70,30 @@ class Selection:
 
 def is_head(name: str) -> bool:
     return name.partition(".")[0] == HEAD
+
+
+def as_modules(tensors: Mapping[str, StoredTensor], naming: Naming) -> Iterator[tuple[str, StoredTensor]]:
+    """The tensors as models ask for them: under current names, one `[outputs, inputs]` to a module."""
+    for stored_name, tensor in tensors.items():
+        name = naming.current(stored_name)
+        parent, _, last = name.rpartition(".")
+        if naming.matches(name, naming.ignored):
+            continue
+        if parent.endswith(".experts") and last in FUSED_EXPERTS:
+            yield from _cut_experts(parent, FUSED_EXPERTS[last], tensor)
+        # GPTQ and AWQ pack every matrix the same way round.
+        elif naming.matches(name, naming.transposed) and not isinstance(tensor, QuantizedTensor):
+            yield name, transposed(tensor)
+        else:
+            yield name, tensor
+
+
+def _cut_experts(
+    parent: str, modules: tuple[str, ...], tensor: StoredTensor
+) -> Iterator[tuple[str, StoredTensor]]:
+    if len(tensor.shape) != 3 or 0 in tensor.shape or tensor.shape[1] % len(modules):
+        raise CheckpointError(f"{tensor} has shape {list(tensor.shape)}, not [experts, outputs, inputs]")
+    names = [f"{parent}.{expert}.{module}.weight" for expert in range(tensor.shape[0]) for module in modules]
+    outputs = tensor.shape[1] // len(modules)
+    for index, name in enumerate(names):
+        yield name, tensor.cut(f"{name} of {tensor.name}", index * outputs, outputs)

@@ -13,8 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from truestep.backends.quantized import GROUP, Quantized
-from truestep.checkpoints.quantized import QuantizedTensor, Scheme
-from truestep.checkpoints.tensors import StoredTensor
+from truestep.checkpoints.tensors import QuantizedTensor, Scheme, StoredTensor
 from truestep.errors import CheckpointError
 from truestep.scores import Ints
 

@@ -68,7 +68,7 @@ def default_recipe(config: Any) -> Recipe:
 
 def read_recipe(checkpoint: Checkpoint) -> Recipe | None:
     """None if sentence-transformers did not save this checkpoint."""
-    if checkpoint.gguf_metadata or not (checkpoint.folder / MODULES).exists():
+    if not (checkpoint.folder / MODULES).exists():
         return None
     source = checkpoint.source
     pooling_file, normalize_file = _module_files(source)

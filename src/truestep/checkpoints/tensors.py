@@ -1,24 +1,25 @@
-"""Reading safetensors files.
+"""Tensors in files, read a few rows at a time.
 
-The safetensors library maps a file into memory. Mapped pages count as resident on top of our own copy,
-and a file that shrinks meanwhile kills the process with SIGBUS. So this module uses plain reads.
+The safetensors and gguf libraries map a file into memory. Mapped pages count as resident on top of our
+own copy, and a file that shrinks meanwhile kills the process with SIGBUS. So these are plain reads.
 """
 
 import hashlib
-import json
 import math
 import os
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from io import BufferedReader
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, Self
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from truestep.backends.formats import BlockFormat, Blocks, QuantizedRows
 from truestep.errors import CheckpointError
 from truestep.scores import Floats, Ints
 
@@ -27,11 +28,10 @@ FLOAT_TYPES: dict[str, np.dtype[Any]] = {
     "F16": np.dtype(np.float16),
     "F32": np.dtype(np.float32),
 }
-MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 GROUP_BYTES = 2 << 20  # still in the processor's cache when the back end repacks it
 
 
-class TensorFile:
+class TensorFile(ABC):
     """One file's header. Reads fail if the file is no longer the one that the header came from."""
 
     def __init__(self, path: Path, name: str) -> None:
@@ -63,28 +63,8 @@ class TensorFile:
         with self.reading("its content") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
-    def _read_header(self, file: BufferedReader, size: int) -> dict[str, "StoredTensor"]:
-        length = int.from_bytes(file.read(8), "little")
-        try:
-            if length > min(size - 8, MAX_HEADER_BYTES):
-                raise ValueError("the header is longer than the file")
-            header = json.loads(file.read(length))
-            header.pop("__metadata__", None)
-            return {name: self._describe(name, entry, 8 + length) for name, entry in header.items()}
-        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-            raise CheckpointError(
-                f"{self.name} is not a whole safetensors file: it may be truncated, still being written, "
-                f"or a Git LFS pointer ({error})"
-            ) from error
-
-    def _describe(self, name: str, entry: dict[str, Any], data_start: int) -> "StoredTensor":
-        shape, (begin, end) = tuple(entry["shape"]), entry["data_offsets"]
-        if not all(type(n) is int and n >= 0 for n in (*shape, begin, end, end - begin)):
-            raise ValueError(f"{name} has a bad shape or offset")
-        dtype = np.dtype(np.int32) if entry["dtype"] == "I32" else FLOAT_TYPES.get(entry["dtype"])
-        if dtype is not None and math.prod(shape) * dtype.itemsize != end - begin:
-            raise ValueError(f"the size of {name} does not match its shape")
-        return StoredTensor(self, name, entry["dtype"], shape, data_start + begin, end - begin)
+    @abstractmethod
+    def _read_header(self, file: BufferedReader, size: int) -> dict[str, "StoredTensor"]: ...
 
 
 @dataclass(frozen=True)
@@ -143,6 +123,12 @@ class StoredTensor:
         for rows in self.spans():
             yield self._read_bytes(rows).view(self.dtype).reshape(rows.stop - rows.start, *self.shape[1:])
 
+    def cut(self, name: str, first: int, count: int) -> Self:
+        """Some consecutive rows of a matrix, or of a stack of matrices."""
+        row_bytes = self.nbytes // math.prod(self.shape[:-1])
+        offset, nbytes = self.offset + first * row_bytes, count * row_bytes
+        return replace(self, name=name, shape=(count, self.shape[-1]), offset=offset, nbytes=nbytes)
+
     def equals(self, other: "StoredTensor") -> bool:
         """Whether the values are the same, whatever types they are stored in."""
         return self.shape == other.shape and all(
@@ -158,6 +144,74 @@ class StoredTensor:
             if file.readinto(data.data) != data.nbytes:
                 raise CheckpointError(f"{self} is cut short: the file was truncated while being read")
         return data
+
+
+@dataclass(frozen=True)
+class ComputedTensor(StoredTensor):
+    """Values that are worked out, all at once, from what a file holds."""
+
+    compute: Callable[[], NDArray[Any]]
+
+    def row_groups(self) -> Iterator[NDArray[Any]]:
+        whole = self.compute()
+        return (np.ascontiguousarray(whole[rows]) for rows in self.spans())
+
+
+def transposed(tensor: StoredTensor) -> StoredTensor:
+    place = replace(tensor, shape=tensor.shape[::-1]).place
+    return ComputedTensor(*place, lambda: np.concatenate(list(tensor.row_groups())).T)
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """What the rows of one quantised matrix must share."""
+
+    bits: Literal[4, 8]
+    group: int
+    scale_bytes: Literal[2, 4] = 2
+    has_offsets: bool = False
+    order: bytes | None = None
+
+    @property
+    def group_bytes(self) -> int:
+        return self.group * self.bits // 8 + self.scale_bytes + 4 * self.has_offsets
+
+
+class QuantizedTensor(StoredTensor, ABC):
+    """One that reaches a back end as codes and scales, whatever form it has in the file."""
+
+    @property
+    @abstractmethod
+    def scheme(self) -> Scheme | BlockFormat: ...
+
+    @abstractmethod
+    def quantized_groups(self) -> Iterator[QuantizedRows]:
+        """The rows of each of `spans`."""
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(np.float32)
+
+    @property
+    def loaded_bytes(self) -> int:
+        scheme = self.scheme
+        return self._bytes_as(scheme) if isinstance(scheme, Scheme) else self.nbytes
+
+    @property
+    def widened_bytes(self) -> int:
+        scheme = self.scheme
+        return self._bytes_as(scheme if isinstance(scheme, Scheme) else _widened(scheme))
+
+    def _bytes_as(self, scheme: Scheme) -> int:
+        return self.shape[0] * -(-math.prod(self.shape[1:]) // scheme.group) * scheme.group_bytes
+
+    def row_groups(self) -> Iterator[NDArray[Any]]:
+        return (rows.dequantize(self.shape[1]) for rows in self.quantized_groups())
+
+
+def _widened(entry: BlockFormat) -> Scheme:
+    rows = Blocks(entry, np.zeros((1, entry.bytes), np.uint8)).widen()
+    return Scheme(rows.bits, rows.group, 2 if rows.scales.itemsize == 2 else 4, rows.offsets is not None)
 
 
 def _stamp(file: BufferedReader) -> tuple[int, ...]:

@@ -13,9 +13,8 @@ from truestep.backends.formats import BlockFormat, QuantizedRows, concatenate, w
 from truestep.backends.protocol import Backend, Matrix, Vector
 from truestep.checkpoints.checkpoint import Checkpoint
 from truestep.checkpoints.naming import Selection, is_head
-from truestep.checkpoints.quantized import QuantizedTensor, Scheme
-from truestep.checkpoints.rounding import stacked
-from truestep.checkpoints.tensors import StoredTensor
+from truestep.checkpoints.quantization import stacked
+from truestep.checkpoints.tensors import QuantizedTensor, Scheme, StoredTensor
 from truestep.errors import CheckpointError
 from truestep.scores import Floats, Ints
 

@@ -10,8 +10,9 @@ from rich.progress import DownloadColumn, Progress
 
 from truestep.backends.cache import Cache
 from truestep.backends.selection import open_backend
-from truestep.checkpoints.checkpoint import SMALL_FILES, Checkpoint, with_types
-from truestep.checkpoints.rounding import Rounding
+from truestep.checkpoints.checkpoint import Checkpoint, with_types
+from truestep.checkpoints.quantization import OnlineQuantization
+from truestep.checkpoints.safetensors import SMALL_FILES
 from truestep.checkpoints.sentence import Recipe, default_recipe, read_recipe
 from truestep.checkpoints.weights import Site, Weights
 from truestep.config import NGRAM, OFF, SELF, SPECULATE_VALUES, EngineConfig
@@ -207,7 +208,7 @@ def four_bit_copy(checkpoint: Checkpoint, config: EngineConfig) -> Checkpoint:
         raise ConfigError(
             f"--speculate {SELF} drafts for 16- or 32-bit weights, but {checkpoint.name} is {stored_as}"
         )
-    return checkpoint.rounded(Rounding(4, threads=thread_count(config)))
+    return checkpoint.quantized(OnlineQuantization(4, threads=thread_count(config)))
 
 
 def embedding_recipe(config: EngineConfig, checkpoint: Checkpoint) -> Recipe | None:
@@ -242,8 +243,8 @@ def context_length(config: EngineConfig, loader: Loader, recipe: Recipe | None) 
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
-    if checkpoint.gguf_metadata:
-        return Tokenizer.from_gguf(checkpoint.gguf_metadata, checkpoint.name)
+    if checkpoint.tokenizer_keys:
+        return Tokenizer.from_gguf(checkpoint.tokenizer_keys, checkpoint.name)
     try:
         return Tokenizer.load(checkpoint.folder)
     except CheckpointError:
@@ -267,7 +268,9 @@ def open_draft(config: EngineConfig, tokenizer: Tokenizer) -> Checkpoint | None:
     if config.speculate is None or config.speculate in (NGRAM, SELF, OFF):
         return None
     try:
-        checkpoint = Checkpoint.open(config.speculate, rounding=Rounding.of(config, strict=False))
+        checkpoint = Checkpoint.open(
+            config.speculate, quantization=OnlineQuantization.of(config, strict=False)
+        )
         check_supported(checkpoint.config)
         if not generates(checkpoint.config):
             raise CheckpointError(f"{config.speculate} is a text encoder")

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from truestep.backends.cache import State
 from truestep.checkpoints.checkpoint import Checkpoint
-from truestep.checkpoints.rounding import Rounding
+from truestep.checkpoints.quantization import OnlineQuantization
 from truestep.config import OFF, SELF, EngineConfig, Task
 from truestep.core.batch import Step
 from truestep.core.engine import EngineCore
@@ -61,7 +61,9 @@ class ServedModel:
     def __init__(self, config: EngineConfig, show_progress: bool = False, any_path: bool = False) -> None:
         """`any_path` lets images name any local file, for a caller who owns the machine."""
         self._pid = os.getpid()
-        checkpoint = Checkpoint.open(config.model, config.revision, rounding=Rounding.of(config))
+        checkpoint = Checkpoint.open(
+            config.model, config.revision, quantization=OnlineQuantization.of(config)
+        )
         check_supported(checkpoint.config)
         recipe = embedding_recipe(config, checkpoint)
         self.config = config = changed(config, task="embed" if recipe else "generate")

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from truestep.checkpoints.adapters import load_adapter
 from truestep.checkpoints.checkpoint import Checkpoint
-from truestep.checkpoints.rounding import Rounding
+from truestep.checkpoints.quantization import OnlineQuantization
 from truestep.checkpoints.sentence import Recipe
 from truestep.core.engine import EngineCore
 from truestep.core.sequence import Pooler, Sequence
@@ -117,9 +117,11 @@ class Updater:
             raise InvalidRequestError("no memory was set aside for updates: start with enable_updates=True")
         with self.lock:
             self._core.require_alive()
-            checkpoint = Checkpoint.open(path, root=root, rounding=Rounding.of(config))
-            has_tokenizer = checkpoint.gguf_metadata or (checkpoint.folder / "tokenizer.json").exists()
-            if has_tokenizer and load_tokenizer(checkpoint).fingerprint != self._tokenizer.fingerprint:
+            checkpoint = Checkpoint.open(path, root=root, quantization=OnlineQuantization.of(config))
+            if (
+                checkpoint.has_tokenizer
+                and load_tokenizer(checkpoint).fingerprint != self._tokenizer.fingerprint
+            ):
                 raise CheckpointError(f"{path} has another tokenizer than the served model")
             model = self._loader.load_replacement(checkpoint)
             self._swap_when_idle(replace(model, version=version or model.version), left or Future())

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from truestep.checkpoints.checkpoint import CONFIG, Checkpoint
+from truestep.checkpoints.checkpoint import Checkpoint
 from truestep.checkpoints.naming import Selection
+from truestep.checkpoints.safetensors import CONFIG
 from truestep.checkpoints.weights import Weights
 from truestep.errors import CheckpointError
 from truestep.models import (

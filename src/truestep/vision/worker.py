@@ -16,7 +16,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from truestep import hardware
 from truestep.backends.selection import open_backend
 from truestep.checkpoints.checkpoint import Checkpoint, with_types
-from truestep.checkpoints.rounding import Rounding
+from truestep.checkpoints.quantization import OnlineQuantization
 from truestep.checkpoints.weights import Weights
 from truestep.config import EngineConfig
 from truestep.declarations import parse_size
@@ -57,7 +57,9 @@ class EncoderWorker:
 
     def __init__(self, config: EngineConfig, spare_adapters: int = 4) -> None:
         self.config = config
-        checkpoint = Checkpoint.open(config.model, config.revision, rounding=Rounding.of(config))
+        checkpoint = Checkpoint.open(
+            config.model, config.revision, quantization=OnlineQuantization.of(config)
+        )
         if not has_tower(checkpoint.config):
             raise CheckpointError(
                 f"{config.model} (model_type {checkpoint.config.model_type!r}) has no vision tower to serve"

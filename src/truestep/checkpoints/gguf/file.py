@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from truestep.backends.formats import BLOCK_FORMATS, BlockFormat, Blocks, Bytes
-from truestep.checkpoints.quantized import QuantizedTensor
-from truestep.checkpoints.tensors import FLOAT_TYPES, StoredTensor, TensorFile
+from truestep.checkpoints.tensors import FLOAT_TYPES, QuantizedTensor, StoredTensor, TensorFile
 from truestep.errors import CheckpointError
 
 U32, STRING, ARRAY, U64 = 4, 8, 9, 10

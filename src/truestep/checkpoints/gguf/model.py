@@ -1,11 +1,13 @@
 """A GGUF file in transformers' terms: its config, its tensors' names and its end tokens."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from truestep.checkpoints.files import Source
 from truestep.checkpoints.gguf.file import GgufFile, GgufTensor
-from truestep.checkpoints.tensors import StoredTensor
+from truestep.checkpoints.tensors import QuantizedTensor, StoredTensor
 from truestep.errors import CheckpointError
 
 MODULES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
@@ -31,14 +33,22 @@ END_TOKENS = {
 }
 
 
-class GgufModel:
-    def __init__(self, file: GgufFile) -> None:
-        self.file = file
+class GgufReader:
+    def __init__(self, source: Source, name: str) -> None:
+        self.file = file = GgufFile(source.find(name) or source.folder / name, name)
+        self.files, self.config_file = [file], name
+        self.tokenizer_keys: Mapping[str, Any] | None = file.metadata
+        # The files beside it may be another model's. Below its own path there are none.
+        self.source = replace(source, folder=file.path)
         if (architecture := file.metadata.get("general.architecture")) != "llama":
             raise CheckpointError(f"{file.name} has the GGUF architecture {architecture!r}; supported: llama")
         self.settings = self._read_settings()
         self.tensors = dict(map(self._rename, file.tensors.values()))
         self.tensors.pop(ROPE_DIVISORS, None)
+
+    def quantized_as(self) -> str:
+        quantized = (tensor for tensor in self.tensors.values() if isinstance(tensor, QuantizedTensor))
+        return ", ".join(sorted({tensor.type_name for tensor in quantized}))
 
     def _read_settings(self) -> dict[str, Any]:
         tensors = self.file.tensors

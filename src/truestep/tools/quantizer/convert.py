@@ -185,4 +185,4 @@ def _require_memory(tensors: Mapping[str, StoredTensor]) -> None:
 def _model_name(checkpoint: Checkpoint, model: str) -> str:
     if checkpoint.source.on_hub:
         return checkpoint.name.rpartition("/")[2]
-    return Path(model).stem if checkpoint.gguf_metadata else checkpoint.folder.name
+    return Path(model).stem if checkpoint.tokenizer_keys else checkpoint.folder.name

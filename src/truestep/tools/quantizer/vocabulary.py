@@ -20,8 +20,8 @@ PROBE = "It's 12345.6  miles,  7 HOURS'LL do\n\n\tto Zu\u0308rich camelCase (a/b
 
 
 def describe_tokenizer(checkpoint: Checkpoint, tokenizer: Tokenizer) -> dict[str, Any]:
-    if checkpoint.gguf_metadata:
-        keys = checkpoint.gguf_metadata.items()
+    if checkpoint.tokenizer_keys:
+        keys = checkpoint.tokenizer_keys.items()
         return {key: value for key, value in keys if key.startswith("tokenizer.") and value != []}
     # transformers rebuilds some tokenizers without a step that the model was trained with.
     saved = checkpoint.source.read_json("tokenizer.json")

@@ -1,4 +1,4 @@
-"""`--quantization`: which tensors are rounded as they load, and to how many bits."""
+"""`--quantization`: which tensors are quantised as they load, and to how many bits."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,8 +14,7 @@ from numpy.typing import NDArray
 from truestep.backends.quantized import GROUP, Quantized
 from truestep.backends.rounding import Balance, Moments, quantize
 from truestep.checkpoints.naming import HEAD, Naming
-from truestep.checkpoints.quantized import QuantizedTensor, Scheme
-from truestep.checkpoints.tensors import StoredTensor
+from truestep.checkpoints.tensors import QuantizedTensor, Scheme, StoredTensor
 from truestep.config import EngineConfig
 from truestep.errors import ConfigError
 from truestep.hardware import thread_count
@@ -26,7 +25,7 @@ Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
-class RoundedTensor(QuantizedTensor):
+class OnlineTensor(QuantizedTensor):
     source: StoredTensor
     bits: Literal[4, 8]
     threads: int
@@ -63,7 +62,7 @@ class RoundedTensor(QuantizedTensor):
 class Stack:
     """The modules of one matrix. They share their input scales, so that their input is rounded only once."""
 
-    tensors: Sequence[RoundedTensor]
+    tensors: Sequence[OnlineTensor]
 
     @cached_property
     def balance(self) -> Balance:
@@ -73,12 +72,12 @@ class Stack:
 
 def stacked(tensors: Sequence[StoredTensor]) -> list[StoredTensor]:
     """The same tensors, as the modules of one matrix."""
-    stack = Stack([tensor for tensor in tensors if isinstance(tensor, RoundedTensor)])
-    return [replace(x, stack=stack) if isinstance(x, RoundedTensor) else x for x in tensors]
+    stack = Stack([tensor for tensor in tensors if isinstance(tensor, OnlineTensor)])
+    return [replace(x, stack=stack) if isinstance(x, OnlineTensor) else x for x in tensors]
 
 
 @dataclass(frozen=True)
-class Rounding:
+class OnlineQuantization:
     bits: Literal[4, 8]
     ignore: tuple[str, ...] = ()
     strict: bool = True  # else it applies where it can: the flags were written for another model
@@ -111,7 +110,7 @@ class Rounding:
                 # Four bits cost these more quality than any other matrix.
                 bits = 8 if module in vocabulary or naming.in_tower(module) else self.bits
                 source = tensors[f"{module}.weight"]
-                rounded[f"{module}.weight"] = RoundedTensor(*source.place, source, bits, self.threads)
+                rounded[f"{module}.weight"] = OnlineTensor(*source.place, source, bits, self.threads)
         return rounded
 
     def _find_ignored(self, modules: list[str]) -> set[str]:

@@ -11,26 +11,26 @@ from truestep import Engine
 from truestep.backends.eager.backend import EagerBackend
 from truestep.backends.quantized import Quantized
 from truestep.backends.rounding import Balance, Moments, quantize
-from truestep.checkpoints import rounding
+from truestep.checkpoints import quantization
 from truestep.checkpoints.checkpoint import Checkpoint
 from truestep.checkpoints.naming import Naming
-from truestep.checkpoints.rounding import RoundedTensor, Rounding, Stack
+from truestep.checkpoints.quantization import OnlineQuantization, OnlineTensor, Stack
 from truestep.checkpoints.weights import Weights
 from truestep.errors import ConfigError
 from truestep.models import FAMILIES, bytes_to_load, load_parts, tower_version
 
 
 def rounded(folder, bits, *ignore):
-    return Checkpoint.open(str(folder), rounding=Rounding(bits, ignore))
+    return Checkpoint.open(str(folder), quantization=OnlineQuantization(bits, ignore))
 
 
 def bits_by_module(checkpoint):
     tensors = checkpoint.tensors_to_load(FAMILIES[checkpoint.config.model_type].naming)
-    return {name[: -len(".weight")]: x.bits for name, x in tensors.items() if isinstance(x, RoundedTensor)}
+    return {name[: -len(".weight")]: x.bits for name, x in tensors.items() if isinstance(x, OnlineTensor)}
 
 
 def test_pieces_equal_the_whole_on_any_number_of_threads(wide, odd_spans, monkeypatch):
-    monkeypatch.setattr(rounding, "PIECE_WEIGHTS", 3000)
+    monkeypatch.setattr(quantization, "PIECE_WEIGHTS", 3000)
     tensor = rounded(wide, 4).tensors_to_load(Naming())["model.layers.0.mlp.down_proj.weight"]
     balance = Stack([tensor]).balance
     assert_allclose(balance.input_scales, Balance.of([Moments.of(tensor.read())]).input_scales, rtol=1e-5)
