@@ -5,7 +5,8 @@ import pytest
 from tests.core.simulation import LAYERS
 from truestep import ConfigError, Engine, hardware
 from truestep.backends.cache import Full, State, Window
-from truestep.config import EngineConfig, parse_size
+from truestep.config import EngineConfig
+from truestep.declarations import parse_size
 from truestep.engine import memory
 
 

@@ -35,7 +35,7 @@ def answers(completions):
         {"max_num_batched_tokens": 7},
         {"max_num_batched_tokens": 33, "block_size": 48},
         {"max_num_seqs": 2, "threads": 3},
-        {"kv_cache_tokens": 128},
+        {"kv_cache_tokens": 160},
         {"kv_cache_tokens": 128, "enable_prefix_caching": False},
     ],
     ids=str,

@@ -73,6 +73,8 @@ class SlotPool:
 class Group(ABC):
     """What `CacheManager` asks of each kind. `path` is a prefix's blocks in the tree."""
 
+    rewinds_in_place = True  # rows may be computed again without a `rewind`
+
     def __init__(self, index: int, capacity: int, block_size: int, copies: list[Copy]) -> None:
         self.index = index
         self.slots = SlotPool(capacity)
@@ -228,6 +230,8 @@ class StateGroup(Group):
 
     A sequence leaves snapshots at its forks, every `stride` tokens, and at the last whole block of its reply.
     """
+
+    rewinds_in_place = False
 
     def __init__(self, index: int, capacity: int, block_size: int, copies: list[Copy], stride: int) -> None:
         """A stride of 0 leaves no snapshots."""

@@ -332,9 +332,11 @@ class SelfDrafter:
     def _step(self, drafts: list[Draft]) -> float:
         """Run the copy once: a row for each one's last token, and one for each hint. Returns the cost."""
         rows: dict[Sequence, range] = {}
+        in_place = all(group.rewinds_in_place for group in self._cache.groups)  # a hint may be wrong
+        most_hints = HINT_ROWS // len(drafts) - 1 if in_place else 0
         for draft in sorted(drafts, key=lambda draft: draft.seq.adapter_slot):  # as the scheduler orders rows
             seq = draft.seq
-            hints = _hints(self._ngrams.follow(seq), draft, HINT_ROWS // len(drafts) - 1)
+            hints = _hints(self._ngrams.follow(seq), draft, most_hints)
             seq.draft_ids = draft.token_ids + hints
             if self._cache.reserve(seq):
                 rows[seq] = range(seq.computed + len(draft.token_ids), seq.goal)
@@ -358,7 +360,7 @@ class SelfDrafter:
                 break
             draft.add(token, logprob)
             if token != hint:
-                break  # a wrong hint spoils a recurrent state, and so the odds of later tokens, but no reply
+                break
 
 
 def _hints(matcher: Matcher, draft: Draft, most: int) -> list[int]:
