@@ -111,7 +111,9 @@ class Prompter:
     def reply_format(self) -> ToolFormat:
         return replace(self.tool_format, thinks="</think>" in (self._tokenizer.chat_template or ""))
 
-    def prepare(self, chat: ChatRequest, *, any_length: bool = False) -> PreparedChat:
+    def prepare(
+        self, chat: ChatRequest, *, any_length: bool = False, keep_last: int | None = None
+    ) -> PreparedChat:
         functions = read_functions(chat.tools, self._max_schema_depth)
         answer = answer_format(chat.response_format, chat.structured_outputs)
         opens_turn, variables = chat.add_generation_prompt, dict(chat.chat_template_kwargs)
@@ -127,6 +129,7 @@ class Prompter:
             continue_final_message=chat.continue_final_message,
             chat_template_kwargs=variables,
             any_length=any_length,
+            keep_last=keep_last,
         )
         tokenizer = self._tokenizer
         if chat.continue_final_message:
@@ -157,17 +160,21 @@ class Prompter:
         mm_processor_kwargs: Options = None,
         add_special_tokens: bool = True,
         any_length: bool = False,
+        keep_last: int | None = None,
         allow_bare_base64: bool = False,
     ) -> Prompt:
-        """Text too long for the context is refused early, unless `any_length`."""
+        """Text too long for the context is refused early, unless `any_length`.
+
+        A caller that will cut the prompt also gives `keep_last`, so that the rest is not tokenised.
+        """
         opened = self._open(images, mm_processor_kwargs, allow_bare_base64)
-        limit = None if any_length else self._context
+        limit = None if any_length and not (opened and keep_last) else self._context
         if self._vision and opened:
             if isinstance(prompt, str):
                 return self._vision.encode(prompt, opened, add_special_tokens, limit)
             return self._vision.expand(prompt, opened, limit)
         if isinstance(prompt, str):
-            return Prompt(self._tokenizer.encode(prompt, add_special_tokens, limit))
+            return Prompt(self._tokenizer.encode(prompt, add_special_tokens, limit, keep_last))
         return Prompt(prompt)
 
     def chat(
@@ -180,6 +187,7 @@ class Prompter:
         continue_final_message: bool = False,
         chat_template_kwargs: Options = None,
         any_length: bool = False,
+        keep_last: int | None = None,
     ) -> Prompt:
         opened = self._open(image_references(messages), mm_processor_kwargs)
         if "tools" in (chat_template_kwargs or {}):  # the caller deals with the template directly
@@ -193,7 +201,9 @@ class Prompter:
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
             "chat_template_kwargs": chat_template_kwargs,
-            "max_tokens": None if any_length else self._context,
+            # A prompt with images is never cut.
+            "max_tokens": None if any_length and not (opened and keep_last) else self._context,
+            "keep_last": None if opened else keep_last,
         }
         return self._encode_chat(messages, opened, **options)
 

@@ -5,6 +5,7 @@ import hashlib
 import inspect
 import json
 import os
+import re
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
@@ -14,12 +15,15 @@ from typing import Any
 from truestep.errors import CheckpointError, InvalidRequestError
 from truestep.text.chat import Message, normalize_messages
 from truestep.text.detokenizer import Spelling
-from truestep.text.length import LengthBound
+from truestep.text.pipeline import KEPT_RUN, LengthBound, collapsible_runs
 
 # Nearly any text has a token in this many characters.
 _CHARACTERS_PER_TOKEN = 8
-# Cutting a text at a space does not change the tokens this far before the cut.
+# Cutting a text at the end of a word does not change the tokens this far from the cut. A cut elsewhere may:
+# a long number, or a run of one letter, is split by counting from its start.
 SETTLED_TOKENS = 256
+_WORD_END = re.compile(r"(?<=[^\W_])[\s,.;:!?+/，。、；：！？]")  # noqa: RUF001
+_LONG_TEXT = 4096  # characters, from which a text is searched for runs that yield no tokens
 
 
 def tokenizer_fingerprint(tokenizer: Any) -> str:
@@ -100,20 +104,27 @@ class Tokenizer:
     def fingerprint(self) -> str:
         return tokenizer_fingerprint(self._backend)
 
-    def encode(self, text: str, add_special_tokens: bool = True, max_tokens: int | None = None) -> list[int]:
+    def encode(
+        self,
+        text: str,
+        add_special_tokens: bool = True,
+        max_tokens: int | None = None,
+        keep_last: int | None = None,
+    ) -> list[int]:
         """The ids of `text`.
 
         `max_tokens` only spares the work on a text that cannot possibly fit: the result may be longer.
+        With `keep_last`, a long text loses its start: the caller must drop all but that many ids.
         """
         self._check(text, max_tokens, "prompt")
-        return self._encode(text, add_special_tokens)
+        return self._encode(self._excerpt(text, keep_last, from_end=True), add_special_tokens)
 
     def encode_batch(self, texts: Sequence[str], max_tokens: int, param: str) -> list[list[int]]:
-        """Each text's ids. A text far beyond `max_tokens` may lose an end that `truncate` would cut."""
+        """Each text's ids. A text far beyond `max_tokens` may lose a part that `truncate` would cut."""
         for text in texts:
             self._check(text, None, param)
-        starts = [self._long_enough_start(text, max_tokens + SETTLED_TOKENS) for text in texts]
-        return [encoding.ids for encoding in self._backend.encode_batch_fast(starts)]
+        from_end = self._tokenizer.truncation_side == "left"
+        return self._encode_all([self._excerpt(text, max_tokens, from_end) for text in texts], True)
 
     @cached_property
     def frame(self) -> tuple[list[int], list[int]]:
@@ -152,9 +163,10 @@ class Tokenizer:
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         max_tokens: int | None = None,
+        keep_last: int | None = None,
         processor_template: str | None = None,
     ) -> list[int]:
-        """The ids that `apply_chat_template` gives. `max_tokens` is as in `encode`.
+        """The ids that `apply_chat_template` gives. `max_tokens` and `keep_last` are as in `encode`.
 
         With a `processor_template`, they are a processor's instead, with one placeholder for each image.
         """
@@ -193,6 +205,7 @@ class Tokenizer:
         # The template has written the special tokens: adding them again would double BOS.
         # A processor trusts it to have done so only if it starts with BOS.
         starts_with_bos = self.bos_token is not None and text.startswith(self.bos_token)
+        text = self._excerpt(text, keep_last, from_end=True)
         return self._encode(text, add_special_tokens=processor_template is not None and not starts_with_bos)
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = False) -> str:
@@ -220,18 +233,31 @@ class Tokenizer:
         )
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        # The batch call releases the GIL, and its fast form skips the offsets.
-        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        return list(encoding.ids)
+        return self._encode_all([text], add_special_tokens)[0]
 
-    def _long_enough_start(self, text: str, tokens: int) -> str:
-        """Tokenising a whole book takes seconds, and a hundred times its size in memory."""
-        size = tokens * _CHARACTERS_PER_TOKEN
-        while 2 * size < len(text) and self._tokenizer.truncation_side != "left":
-            if (size := text.find(" ", size)) < 0:
-                break
-            if len(self._encode(text[:size], add_special_tokens=False)) > tokens:
-                return text[:size]
+    def _encode_all(self, texts: Sequence[str], add_special_tokens: bool) -> list[list[int]]:
+        texts = [self._collapse_runs(text) if len(text) > _LONG_TEXT else text for text in texts]
+        # The batch call releases the GIL, and its fast form skips the offsets.
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+        return [encoding.ids for encoding in encodings]
+
+    def _collapse_runs(self, text: str) -> str:
+        return self._collapsible_runs.sub(lambda run: run[0][:KEPT_RUN], text)
+
+    def _excerpt(self, text: str, tokens: int | None, from_end: bool) -> str:
+        """Enough of the start, or of the end, to give that many tokens as the whole text would.
+
+        Tokenising a whole book takes seconds, and a hundred times its size in memory.
+        """
+        if tokens is None:
+            return text
+        size = (tokens + SETTLED_TOKENS) * _CHARACTERS_PER_TOKEN
+        while 2 * size < len(text):
+            if cut := _WORD_END.search(text, len(text) - size if from_end else size):
+                part = text[cut.start() :] if from_end else text[: cut.start()]
+                if len(self._encode(part, add_special_tokens=False)) > tokens + SETTLED_TOKENS:
+                    return part
+                size = max(size, len(part))
             size *= 4
         return text
 
@@ -257,6 +283,10 @@ class Tokenizer:
                 f"but the limit is {max_tokens} tokens",
                 param,
             )
+
+    @cached_property
+    def _collapsible_runs(self) -> re.Pattern[str]:
+        return collapsible_runs(self._backend)
 
     @cached_property
     def _length_bound(self) -> LengthBound:

@@ -167,25 +167,13 @@ class ImagePrompts:
     ) -> Prompt:
         return self.expand(self._tokenizer.encode(text, add_special_tokens, max_tokens), images, max_tokens)
 
-    def encode_chat(
-        self,
-        messages: Sequence[Message],
-        images: Sequence[Image],
-        *,
-        add_generation_prompt: bool = True,
-        continue_final_message: bool = False,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        max_tokens: int | None = None,
-    ) -> Prompt:
-        """`images` are those of the image parts of `messages`, in order. The parts need not hold them."""
-        ids = self._tokenizer.encode_chat(
-            messages,
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=continue_final_message,
-            chat_template_kwargs=chat_template_kwargs,
-            max_tokens=max_tokens,
-            processor_template=self._chat_template or self._tokenizer.chat_template,
-        )
+    def encode_chat(self, messages: Sequence[Message], images: Sequence[Image], **options: Any) -> Prompt:
+        """`images` are those of the image parts of `messages`, in order. The parts need not hold them.
+
+        The options are those of `Tokenizer.encode_chat`.
+        """
+        template = self._chat_template or self._tokenizer.chat_template
+        ids = self._tokenizer.encode_chat(messages, processor_template=template, **options)
         if (found := ids.count(self._placeholder)) != len(images):
             cause = (
                 f"text may not contain {self._placeholder_text}, and each image part needs an image"
@@ -195,7 +183,7 @@ class ImagePrompts:
             raise InvalidRequestError(
                 f"the messages have {found} image placeholders for {len(images)} images: {cause}", "messages"
             )
-        return self.expand(ids, images, max_tokens)
+        return self.expand(ids, images, options.get("max_tokens"))
 
     def _content_of(self, data: bytes) -> _Content:
         name = hashlib.sha256(data).digest()
