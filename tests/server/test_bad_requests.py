@@ -8,12 +8,11 @@ from hypothesis import strategies as st
 
 from tests.support.server import parse_strictly
 from truestep.server.bodies import json_shape
-from truestep.server.routes.chat import ChatBody
-from truestep.server.routes.completions import CompletionBody
-from truestep.server.routes.scoring import ScoringBody
-from truestep.server.routes.sglang import SglangBody, SglangSampling
-from truestep.server.routes.token_generate import TokenGenerateBody, VllmSampling
-from truestep.server.routes.tokens import DetokenizeBody, TokenizeBody
+from truestep.server.dialects.completions import CompletionBody
+from truestep.server.dialects.openai import ChatBody
+from truestep.server.dialects.scoring import ScoringBody
+from truestep.server.dialects.trainers import SglangBody, SglangSampling, TokenGenerateBody, VllmSampling
+from truestep.server.management import DetokenizeBody, TokenizeBody
 
 PATH = "/v1/completions"
 JSON = {"Content-Type": "application/json"}

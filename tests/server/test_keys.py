@@ -6,7 +6,6 @@ from types import SimpleNamespace
 
 import httpx
 import pytest
-from fastapi.routing import iter_route_contexts
 
 from tests.encoders.helpers import working
 from tests.fleet.stand_ins import gateway_for
@@ -40,7 +39,7 @@ def test_only_health_and_the_static_pages_are_open(vlm, api, kind, least):
             target = {"target": re.sub(r"\{.*\}", "x", path).encode()}
             return app.client.request(method, "/", headers=headers, extensions=target).status_code
 
-        routes = [(method, x.path) for x in iter_route_contexts(app.routes) for method in x.methods]
+        routes = [(method, x.path) for x in app.routes for method in x.methods]
         closed = [(method, path) for method, path in routes if not OPEN.fullmatch(path)]
         assert len({path for _, path in closed}) >= least
         for method, path in [*closed, *(("GET", path) for path in (*DETOURS, f"/metrics?api_key={KEY}"))]:

@@ -14,7 +14,7 @@ from tests.support.tools import tool
 from truestep.config import Limits
 from truestep.engine.validation import Validator
 from truestep.server.bodies import LARGE_BODY
-from truestep.server.routes.completions import CompletionBody
+from truestep.server.dialects.completions import CompletionBody
 from truestep.server.settings import ServerSettings
 
 PATH = "/v1/completions"
@@ -113,7 +113,7 @@ def test_a_large_body_is_checked_off_the_event_loop_and_answered_alike(api, monk
     note(CompletionBody, "model_validate")
     note(Validator, "complete")
     assert [post(body, LARGE_BODY + 1) for body in bodies] == expected
-    assert len(threads) == 6 and all(re.match("asyncio|uvloop", thread.name) for thread in threads)
+    assert len(threads) == 5 and all(re.match("asyncio|uvloop", thread.name) for thread in threads)
 
 
 def test_options_that_prompts_share_are_checked_once(api, monkeypatch):

@@ -14,7 +14,7 @@ from tests.fleet.stand_ins import gateway_for
 from tests.server.pictures import CHAT, asking, file_of
 from tests.support.server import NAME, serving
 from tests.support.vision import random_image
-from truestep.server.routes.chat import ChatGeneration
+from truestep.server.dialects.openai import ChatGeneration
 
 HOSTILE = '<img src=x onerror="window.hacked=1"><b>bold</b>'
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]

@@ -5,7 +5,7 @@ from tests.server.pictures import QUESTION, RESPONSE, expected
 from tests.support.server import serving
 from tests.support.vision import random_image
 from truestep.errors import InvalidRequestError
-from truestep.server.routes.views import choose_views
+from truestep.server.dialects.scoring import choose_views
 from truestep.server.settings import ServerSettings
 
 VIEWS = {name: random_image(40, 24, seed) for seed, name in enumerate(("back", "left", "front"))}

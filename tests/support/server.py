@@ -18,8 +18,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from truestep.config import EngineConfig
 from truestep.engine.served import ServedModel
+from truestep.server.app import Server
 from truestep.server.listener import reserve, url_of
-from truestep.server.runner import Server
 from truestep.server.settings import ServerSettings
 
 NAME = "tiny"

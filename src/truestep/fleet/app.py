@@ -112,7 +112,7 @@ async def _send_rest(answer: Answer, send: Send) -> bytes:
             assert isinstance(chunks, list)
             await send({"type": "http.response.body", "body": _events(chunks), "more_body": True})
     except Exception as error:
-        return _events([explain(error).body()])
+        return _events([dict(explain(error).body())])
     return b""
 
 

@@ -1,55 +1,73 @@
-"""The ASGI application: the routes, inside the middleware."""
+"""The ASGI application, which is the routes inside the middleware, and the server that runs it."""
 
-from fastapi import FastAPI, Request, Response
-from fastapi.exceptions import RequestValidationError
+import socket
+from contextlib import closing
+
 from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import BaseRoute, Route, Router
+from starlette.types import Receive, Scope, Send
 
 from truestep.engine.served import ServedModel
-from truestep.server.errors import error_reply
+from truestep.server import management
+from truestep.server.bodies import read_body
+from truestep.server.context import PromptThreads, RequestContext
+from truestep.server.dialects import completions, embeddings, openai, scoring, trainers
+from truestep.server.draining import DrainingServer
 from truestep.server.middleware import standard_middleware
 from truestep.server.page import page_routes
-from truestep.server.reference.document import Operation, reference_route
-from truestep.server.routes import (
-    chat,
-    completions,
-    embeddings,
-    scoring,
-    sglang,
-    status,
-    token_generate,
-    tokens,
-    updates,
-    views,
-)
+from truestep.server.reference import Operation, reference_route
+from truestep.server.replies import JsonReply
 from truestep.server.settings import ServerSettings
-from truestep.server.threads import PromptThreads
 
-FAMILIES = (completions, chat, embeddings, scoring, views, token_generate, sglang, tokens, status, updates)
-
-
-def create_app(engine: ServedModel, settings: ServerSettings) -> FastAPI:
-    app = FastAPI(
-        title="truestep",
-        openapi_url=None,  # its own /docs page loads scripts from other hosts
-        middleware=standard_middleware(settings),
-        # FastAPI answers these two itself, in its own format, unless told otherwise.
-        exception_handlers={HTTPException: _refuse, RequestValidationError: _refuse},
-    )
-    _ = engine.tokenizer.fingerprint  # hashed now, not on the event loop
-    app.state.engine = engine
-    app.state.settings = settings
-    app.state.threads = PromptThreads(engine.config.limits.max_waiting_calls)
-    for family in FAMILIES:
-        app.include_router(family.router)
-    app.router.routes += [*page_routes(), reference_route(server_operations, settings)]
-    return app
+MODULES = (completions, openai, embeddings, scoring, trainers, management)
 
 
 def server_operations() -> list[Operation]:
-    from truestep.server.reference.operations import operations_of  # its many classes would slow start-up
-
-    return operations_of(family.router for family in FAMILIES)
+    return [operation for module in MODULES for operation in module.routes]
 
 
-async def _refuse(request: Request, error: Exception) -> Response:
-    return error_reply(error, request.scope["path"])
+class Application(Router):
+    def __init__(self, engine: ServedModel, settings: ServerSettings) -> None:
+        routes: list[BaseRoute] = [
+            Route(operation.path, Endpoint(operation), methods=[operation.method])
+            for operation in server_operations()
+        ]
+        routes += [*page_routes(), reference_route(server_operations, settings)]
+        super().__init__(routes, middleware=standard_middleware(settings))
+        _ = engine.tokenizer.fingerprint  # hashed now, not on the event loop
+        self.engine = engine
+        self.settings = settings
+        self.threads = PromptThreads(engine.config.limits.max_waiting_calls)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["app"] = self
+        await super().__call__(scope, receive, send)
+
+    async def not_found(self, scope: Scope, receive: Receive, send: Send) -> None:
+        raise HTTPException(404)
+
+
+class Endpoint:
+    """Runs one route. The engine calls that it starts end with it, however it ends."""
+
+    def __init__(self, operation: Operation) -> None:
+        self._operation = operation
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request, operation = Request(scope, receive), self._operation
+        with closing(RequestContext(scope, len(await request.body()))) as context:
+            if operation.guard:
+                operation.guard(context)
+            arguments = {"context": context, **request.path_params}
+            if operation.body:
+                arguments["body"] = await read_body(request, operation.body, context.settings)
+            reply = await operation.handle(**arguments)
+            await (reply if isinstance(reply, Response) else JsonReply(reply))(scope, receive, send)
+
+
+class Server(DrainingServer):
+    def __init__(self, engine: ServedModel, settings: ServerSettings, listener: socket.socket) -> None:
+        super().__init__(Application(engine, settings), engine.close, settings, listener)
+        self.engine = engine

@@ -1,14 +1,10 @@
 """Reading JSON bodies strictly: a field is honoured, known to be harmless, or refused by name."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Mapping
-from inspect import signature
+import re
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar
 
-import numpy as np
-from fastapi import Request, Response
-from fastapi.exceptions import RequestValidationError
-from fastapi.routing import APIRoute
 from pydantic import (
     BaseModel,
     ConfigDict,
@@ -18,8 +14,9 @@ from pydantic import (
     WrapValidator,
     model_validator,
 )
-from pydantic_core import from_json
+from pydantic_core import ErrorDetails, from_json
 from starlette.exceptions import HTTPException
+from starlette.requests import Request
 
 from truestep.declarations import parse_size
 from truestep.errors import InvalidRequestError
@@ -30,11 +27,14 @@ LARGE_BODY = 128 << 10
 # An array, object or field may take two bytes to send, and a hundred to hold.
 _BODY_BYTES_A_PART, _LEAST_PARTS = 32, 1 << 20
 
+_JSON_TYPE = re.compile(r"application/([\w.-]+\+)?json\s*(;|$)", re.IGNORECASE)
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}:"'))
 
 
 def json_shape(body: bytes) -> tuple[int, int]:
     """How deep it goes, and how many arrays, objects and fields it has, without building any of them."""
+    import numpy as np  # a gateway needs it for nothing else, and seldom comes here
+
     unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = unescaped.translate(bytes.maketrans(b"[{]}:", b"\x01\x01\xff\xff\x00"), _NOT_STRUCTURE)
     steps = np.frombuffer(marks, np.int8)
@@ -60,35 +60,34 @@ def _parse(body: bytes, settings: HttpSettings) -> Any:
         raise HTTPException(400, f"the body is not valid JSON: {error}") from None
 
 
-def _validate(kind: type[BaseModel], body: bytes, settings: HttpSettings) -> BaseModel:
+async def read_json(request: Request, settings: HttpSettings) -> Any:
+    """The body, within the limits."""
+    if len(body := await request.body()) > LARGE_BODY:
+        return await asyncio.to_thread(_parse, body, settings)
+    return _parse(body, settings)
+
+
+async def read_body(request: Request, kind: type[BaseModel], settings: HttpSettings) -> BaseModel:
+    # A web page may send other types to any address, loopback included, without asking first.
+    is_json = _JSON_TYPE.match(request.headers.get("content-type", ""))
+    value = await read_json(request, settings) if is_json else None
+    if not isinstance(value, dict):
+        raise InvalidRequestError("the body must be a JSON object, sent with Content-Type: application/json")
     try:
-        return kind.model_validate(_parse(body, settings))
+        if len(await request.body()) > LARGE_BODY:
+            return await asyncio.to_thread(kind.model_validate, value)
+        return kind.model_validate(value)
     except ValidationError as error:
-        problem = error.errors()[0]
-        raise RequestValidationError([{**problem, "loc": ("body", *problem["loc"])}]) from None
+        raise _named(error.errors()[0]) from None
 
 
-class _JsonRequest(Request):
-    validated: BaseModel | None = None  # FastAPI passes it on as it is
-
-    async def json(self) -> Any:
-        return self.validated or _parse(await self.body(), self.app.state.settings)
-
-
-class JsonRoute(APIRoute):
-    """A route whose body goes through the limits and the strict parser."""
-
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        handle, takes = super().get_route_handler(), signature(self.endpoint).parameters.get("body")
-
-        async def handle_strictly(request: Request) -> Response:
-            request = _JsonRequest(request.scope, request.receive)
-            if takes and len(body := await request.body()) > LARGE_BODY:
-                settings = request.app.state.settings
-                request.validated = await asyncio.to_thread(_validate, takes.annotation, body, settings)
-            return await handle(request)
-
-        return handle_strictly
+def _named(problem: ErrorDetails) -> InvalidRequestError:
+    path, message = list(problem["loc"]), problem["msg"]
+    if isinstance(cause := problem.get("ctx", {}).get("error"), InvalidRequestError):
+        message = str(cause)
+        path += [cause.param] if cause.param else []
+    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path).removeprefix(".")
+    return InvalidRequestError(f"{param}: {message}" if param else message, param or None)
 
 
 class Body(BaseModel):
@@ -116,6 +115,11 @@ class Body(BaseModel):
         return kept
 
 
+def option(default: Any, help: str) -> Any:
+    """A body's field, and what the OpenAPI document says of it. A default of `...` makes it required."""
+    return Field(list(default) if isinstance(default, tuple) else default, description=help)
+
+
 def idle_values(**features: tuple[object, ...]) -> Mapping[str, tuple[object, ...]]:
     """For `Body.unsupported`: features that we lack, each with the values that ask for nothing."""
     return features
@@ -139,3 +143,5 @@ Ids = Annotated[list[int], FAIL_FAST]
 IdLists = Annotated[list[Ids], FAIL_FAST]
 Texts = Annotated[list[str], FAIL_FAST]
 TextOrIds = Annotated[str | Ids, must_be("a string or a list of token ids")]
+Objects = Annotated[list[dict[str, Any]], FAIL_FAST]
+Prompts = Annotated[str | Ids | Texts | IdLists, must_be("a string, token ids, or a list of either")]

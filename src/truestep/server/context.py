@@ -1,38 +1,82 @@
-"""What a route works with: the engine, the settings, and the calls that end with its request."""
+"""What a route works with: the engine, the threads that make prompts, and the calls that end with it."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from functools import partial
-from typing import Annotated, Any, TypeVar
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
-import fastapi
+from starlette.types import Scope
 
 from truestep.core.output import Call
+from truestep.engine.prompting import PreparedChat
 from truestep.engine.served import ServedModel
-from truestep.errors import InvalidRequestError, UnknownModelError
+from truestep.errors import InvalidRequestError, OverloadedError, UnknownModelError
 from truestep.images import Prompt
-from truestep.request import Completion, Request
+from truestep.request import Completion, Request, SamplingParams
 from truestep.server.bodies import LARGE_BODY
 from truestep.server.settings import ServerSettings
-from truestep.server.threads import PromptThreads
-from truestep.text.chat import image_references
-from truestep.text.grammar import Grammar
+from truestep.text.chat import ChatRequest, image_references
+from truestep.text.tokenizer import Tokenizer
 
 T = TypeVar("T")
 
+# Decoding takes cores from the engine, and hundreds of megabytes for the largest images.
+DECODING_THREADS = 2
+# So does tokenising this many bytes, which is therefore done on the same threads.
+HUGE_TEXT = 1 << 20
+# These mostly wait. They are apart so that a slow host holds up only prompts with URLs.
+FETCHING_THREADS = 8
+# Several, so that a cached or simple grammar can pass one that takes a second.
+COMPILING_THREADS = 4
 # Checking this many ids takes a few milliseconds.
 _MANY_IDS = 50_000
 
 
+class PromptThreads:
+    """Slow kinds of prompt have threads of their own, so that ordinary text never waits for them."""
+
+    def __init__(self, max_waiting: int) -> None:
+        self._decoding = ThreadPoolExecutor(DECODING_THREADS, "truestep-decode")
+        self._fetching = ThreadPoolExecutor(FETCHING_THREADS, "truestep-fetch")
+        self._compiling = ThreadPoolExecutor(COMPILING_THREADS, "truestep-grammar")
+        self._max_waiting = max_waiting
+        self.waiting = 0
+
+    async def run(self, make: Callable[[], T], images: Sequence[object], body_bytes: int) -> T:
+        """Run `make`, which reads `images`. If the caller is cancelled first, it never starts."""
+        if not images and body_bytes < HUGE_TEXT:
+            return await asyncio.to_thread(make)
+        pool = self._fetching if any(map(_is_remote, images)) else self._decoding
+        return await self._queue(pool, make)
+
+    async def compile(self, make: Callable[[], T]) -> T:
+        return await self._queue(self._compiling, make)
+
+    async def _queue(self, pool: ThreadPoolExecutor, make: Callable[[], T]) -> T:
+        # The engine cannot count these calls yet, and each holds its body in memory.
+        if self.waiting >= self._max_waiting:
+            raise OverloadedError(
+                f"{self.waiting} calls are waiting for their prompts or grammars (--max-waiting-calls)"
+            )
+        self.waiting += 1
+        try:
+            return await asyncio.get_running_loop().run_in_executor(pool, make)
+        finally:
+            self.waiting -= 1
+
+
+def _is_remote(image: object) -> bool:
+    return isinstance(image, str) and image[:8].lower().startswith(("http://", "https://"))
+
+
 class RequestContext:
-    def __init__(
-        self, engine: ServedModel, settings: ServerSettings, threads: PromptThreads, body_bytes: int
-    ) -> None:
-        self.engine = engine
-        self.tokenizer = engine.tokenizer
-        self.settings = settings
-        self.model_name = settings.served_model_name or engine.config.model
-        self._threads = threads
+    def __init__(self, scope: Scope, body_bytes: int) -> None:
+        self.engine: ServedModel = scope["app"].engine
+        self.settings: ServerSettings = scope["app"].settings
+        self.threads: PromptThreads = scope["app"].threads
+        self.tokenizer: Tokenizer = self.engine.tokenizer
+        self.model_name = self.settings.served_model_name or self.engine.config.model
+        self.path: str = scope["path"]
         self._large = body_bytes > LARGE_BODY
         self._body_bytes = body_bytes
         self._calls: list[Call] = []
@@ -67,17 +111,25 @@ class RequestContext:
 
         references = [image for own in images for image in own]
         if references or any(isinstance(prompt, str) for prompt in prompts):
-            return await self._threads.run(make_all, references, self._body_bytes)
+            return await self.threads.run(make_all, references, self._body_bytes)
         return make_all()
 
-    async def chat_prompt(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> Prompt:
-        """`Prompter.chat`."""
-        references = await self.over_body(lambda: image_references(messages))
-        make = partial(self.engine.prompter.chat, messages, **options)
-        return await self._threads.run(make, references, self._body_bytes)
+    async def prepare_chat(self, read: Callable[[], ChatRequest], any_length: bool = False) -> PreparedChat:
+        """`read` is the dialect's translation of its body."""
+        chat = await self.over_body(read)
+        # Each takes a token at least, and the template is slow to find that out.
+        if len(chat.messages) > (limit := self.engine.max_model_len) and not any_length:
+            found = f"there are {len(chat.messages)} messages"
+            raise InvalidRequestError(f"{found}, but the maximum context length is {limit}", "messages")
+        references = await self.over_body(lambda: image_references(chat.messages))
+        return await self.threads.run(
+            lambda: self.engine.prompter.prepare(chat, any_length=any_length), references, self._body_bytes
+        )
 
-    async def compiling(self, compile_all: Callable[[], Grammar]) -> Grammar:
-        return await self._threads.compile(compile_all)
+    async def chat_request(self, chat: PreparedChat, sampling: SamplingParams, **target: Any) -> Request:
+        self.engine.require_task("generate")
+        grammar = await self.threads.compile(chat.grammar) if chat.constrained else None
+        return chat.request(sampling, grammar, **target)
 
     async def start(self, requests: Sequence[Request]) -> Call:
         """Start a call that is aborted when this HTTP request ends, however it ends."""
@@ -98,15 +150,3 @@ class RequestContext:
         self._closed = True
         for call in self._calls:
             call.abort()
-
-
-async def _open_context(request: fastapi.Request) -> AsyncIterator[RequestContext]:
-    state = request.app.state
-    context = RequestContext(state.engine, state.settings, state.threads, len(await request.body()))
-    try:
-        yield context
-    finally:
-        context.close()
-
-
-Context = Annotated[RequestContext, fastapi.Depends(_open_context)]

@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from truestep.declarations import parse_size
 from truestep.server.encoder_settings import EncoderSettings
 from truestep.server.errors import Failure, explain
-from truestep.server.middleware import AccessLog, Envelope, FollowClient, RequireKey
+from truestep.server.middleware import FollowClient, outer_middleware
 from truestep.vision import wire
 from truestep.vision.uploads import UnknownAdapterError
 from truestep.vision.worker import EncoderWorker, OtherIdentityError
@@ -48,7 +48,6 @@ def create_encoder_app(worker: EncoderWorker, settings: EncoderSettings) -> Star
 
     image = limited(worker.config.limits.max_image_bytes, "--max-image-bytes")
     adapter = limited(parse_size(settings.max_adapter_size), "--max-adapter-size")
-    guards = [] if settings.api_key is None else [Middleware(RequireKey, settings.api_key)]
     return Starlette(
         routes=[
             Route("/health", health),
@@ -57,7 +56,7 @@ def create_encoder_app(worker: EncoderWorker, settings: EncoderSettings) -> Star
             Route("/encode", encode, methods=["POST"], middleware=image),
             Route("/adapters/{digest}", add_adapter, methods=["PUT"], middleware=adapter),
         ],
-        middleware=[*([Middleware(AccessLog)] if settings.access_log else []), Middleware(Envelope), *guards],
+        middleware=outer_middleware(settings),
         exception_handlers=dict.fromkeys((HTTPException, OtherIdentityError, UnknownAdapterError), _refuse),
     )
 

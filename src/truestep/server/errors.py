@@ -1,16 +1,20 @@
-"""Every failure, as a status and OpenAI's error object."""
+"""Every failure, as a status and as the error object that the route's clients read.
+
+A gateway shares this module, so it imports nothing of the engine.
+"""
 
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import Any
 
-from fastapi.exceptions import RequestValidationError
+from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
+from typing_extensions import TypedDict
 
 from truestep.errors import (
     CheckpointError,
@@ -26,8 +30,33 @@ from truestep.errors import (
 
 log = logging.getLogger(__name__)
 
-# Routes whose clients read `{"error": "<text>"}` instead.
-PLAIN_ERROR_PATHS = frozenset({"/score"})
+STATUSES = {
+    400: "A bad field, malformed JSON, a limit, more tokens than the context holds, or a bad checkpoint.",
+    401: "The key is missing or wrong.",
+    403: "The server was not started to allow this: see `--update-root`, or for joining, `--api-key`.",
+    404: "No such model or adapter is served.",
+    409: "The stream in `resume` began under another `system_fingerprint`.",
+    413: "The body is over `--max-body-size`.",
+    429: "Too many calls are waiting: see `Retry-After`.",
+    500: "The model gave NaN or Inf, or the server failed and its log says why.",
+    503: "The engine has stopped, or no replica or encoder worker can take the work.",
+}
+_KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+class ErrorDetails(TypedDict):
+    message: str
+    type: str
+    param: str | None
+    code: str
+
+
+class OpenAiError(TypedDict):
+    error: ErrorDetails
+
+
+class PlainError(TypedDict):
+    error: str
 
 
 @dataclass(frozen=True)
@@ -38,20 +67,46 @@ class Failure:
     param: str | None = None
     headers: dict[str, str] = field(default_factory=dict)
 
-    def body(self) -> dict[str, Any]:
-        kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-        kind = kinds.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
+    def body(self) -> OpenAiError:
+        kind = _KINDS.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
         # A message may quote a file name that is not valid Unicode.
         message = self.message.encode(errors="replace").decode()
         return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
 
-    def response(self, plain: bool = False) -> JSONResponse:
-        body = self.body()
-        return JSONResponse({"error": body["error"]["message"]} if plain else body, self.status, self.headers)
+    def plain_body(self) -> PlainError:
+        return {"error": self.body()["error"]["message"]}
+
+    def response(self, path: str = "") -> JSONResponse:
+        return JSONResponse(dialect_of(path).write_error(self), self.status, self.headers)
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What must be known of a route's clients even where the route never runs: their errors and framing."""
+
+    error: Any  # the type that `write_error` returns
+    write_error: Callable[[Failure], Mapping[str, Any]]
+    stream_type: str = "text/event-stream"
+    error_event: bytes = b"data: %s\n\n"
+
+
+_OPENAI = Dialect(OpenAiError, Failure.body)
+# By the start of the path.
+_DIALECTS = {"/score": Dialect(PlainError, Failure.plain_body)}
+
+
+def dialect_of(path: str) -> Dialect:
+    return next((dialect for start, dialect in _DIALECTS.items() if path.startswith(start)), _OPENAI)
 
 
 def error_reply(error: Exception, path: str) -> JSONResponse:
-    return explain(error).response(plain=path in PLAIN_ERROR_PATHS)
+    return explain(error).response(path)
+
+
+def stream_error(error: Exception, path: str) -> bytes:
+    """The event for a failure within a stream. Clients take a stream that just ends for a finished one."""
+    dialect = dialect_of(path)
+    return dialect.error_event % to_json(dialect.write_error(explain(error)))
 
 
 def explain(error: Exception) -> Failure:
@@ -61,8 +116,6 @@ def explain(error: Exception) -> Failure:
             return Failure(404, str(error), "model_not_found", error.param)
         case InvalidRequestError():
             return Failure(400, str(error), "invalid_request", error.param)
-        case RequestValidationError():
-            return _invalid_field(error.errors()[0])
         case CheckpointError() | ConfigError():
             return Failure(400, str(error), "invalid_checkpoint")
         case OverloadedError():
@@ -97,17 +150,3 @@ def spelled_as(**names: str) -> Iterator[None]:
             raise
         ours = names[error.param]
         raise InvalidRequestError(re.sub(f"^{error.param}", ours, str(error)), ours) from None
-
-
-def _invalid_field(problem: dict[str, Any]) -> Failure:
-    path = list(problem["loc"][1:])  # the first step is "body"
-    message = problem["msg"]
-    if isinstance(cause := problem.get("ctx", {}).get("error"), InvalidRequestError):
-        message = str(cause)
-        path += [cause.param] if cause.param else []
-    if not path:
-        if cause is None:
-            message = "the body must be a JSON object, sent with Content-Type: application/json"
-        return Failure(400, message, "invalid_request")
-    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path).removeprefix(".")
-    return Failure(400, f"{param}: {message}", "invalid_request", param)

@@ -1,50 +1,87 @@
 """Request fields that several dialects share."""
 
-from collections.abc import Sequence
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, cast
 
-from pydantic import Field, Strict, model_validator
+from pydantic import Field, Strict, create_model, model_validator
 
+from truestep.declarations import declarations
 from truestep.errors import InvalidRequestError
 from truestep.images import Prompt
 from truestep.request import SamplingParams
-from truestep.server.bodies import FAIL_FAST, Body, Ids, TextOrIds, Texts, idle_values, must_be
+from truestep.server.bodies import (
+    FAIL_FAST,
+    Body,
+    Ids,
+    Objects,
+    TextOrIds,
+    Texts,
+    idle_values,
+    must_be,
+    option,
+)
 from truestep.server.context import RequestContext
-from truestep.text.tools import Function, Tool, read_functions
+from truestep.text.chat import ChatRequest
+from truestep.text.grammar import Grammar, answer_format
+
+# How JSON spells the sampling fields that are not plain numbers.
+_CONTAINERS: dict[Any, Any] = {
+    Sequence[int]: Ids,
+    Sequence[str]: Texts,
+    str | Sequence[str]: Annotated[str | Texts, must_be("a string or a list of strings")],
+    Mapping[int, float]: Annotated[
+        dict[Annotated[int, Strict(False)], float], must_be("an object from token ids to numbers")
+    ],
+}
+# Dialects differ in these, and declare them themselves.
+_SPELLED_APART = ("max_tokens", "logprobs", "prompt_logprobs", "structured_outputs")
+_SAMPLING: dict[str, Any] = {
+    name: (_CONTAINERS.get(each.kind, each.kind), option(each.default, each.help))
+    for name, each in declarations(SamplingParams).items()
+    if name not in _SPELLED_APART
+}
+if TYPE_CHECKING:
+    _Declared = Body
+else:
+    _Declared = create_model("SamplingParams", __base__=Body, **_SAMPLING)
 
 
-class SamplingFields(Body):
+def sampling_option(name: str) -> Any:
+    """A field that means what `SamplingParams` says it does, and is unset by default."""
+    return option(None, declarations(SamplingParams)[name].help)
+
+
+def one_or_many(given: str | Sequence[Any]) -> list[str | list[int]]:
+    """The prompts in a field that holds a text, ids, or a list of either."""
+    is_one = isinstance(given, str) or not given or isinstance(given[0], int)
+    return cast(list[str | list[int]], [given] if is_one else given)
+
+
+class SamplingFields(_Declared):
     """The fields that have the same name and meaning here as in the engine, which checks their ranges."""
 
-    n: int = 1
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    logit_bias: Annotated[
-        dict[Annotated[int, Strict(False)], float], must_be("an object from token ids to numbers")
-    ] = Field(default_factory=dict)
-    seed: int | None = None
-    stop: Annotated[str | Texts, must_be("a string or a list of strings")] = Field(default_factory=list)
-    stop_token_ids: Ids = Field(default_factory=list)
-    min_tokens: int = 0
-    ignore_eos: bool = False
-    skip_special_tokens: bool = True
+    unsupported = idle_values(
+        best_of=(1,),
+        use_beam_search=(False,),
+        length_penalty=(1,),
+        include_stop_str_in_output=(False,),
+        spaces_between_special_tokens=(False,),
+        bad_words=([],),
+    )
 
     def sampling(self, **others: Any) -> SamplingParams:
-        shared = {name: getattr(self, name) for name in SamplingFields.model_fields}
-        return SamplingParams(**shared | others)
+        return SamplingParams(**{name: getattr(self, name) for name in _SAMPLING} | others)
 
 
-class TargetFields(Body):
+class ModelField(Body):
+    model: str | None = option(None, "The served name, or an adapter's. Default: the served model.")
+
+
+class TargetFields(ModelField):
     """Which model runs a request, how soon, and whose cache it shares."""
 
-    model: str | None = None
-    priority: int = 0
-    cache_salt: str | None = None
+    priority: int = option(0, "Lower runs first.")
+    cache_salt: str | None = option(None, "Share cached prompts only with requests that have the same salt.")
 
     def target(self, context: RequestContext) -> dict[str, Any]:
         return {
@@ -52,6 +89,17 @@ class TargetFields(Body):
             "priority": self.priority,
             "cache_salt": self.cache_salt,
         }
+
+
+class StructureFields(Body):
+    response_format: dict[str, Any] | None = option(None, "Constrain the reply to JSON, or to a schema.")
+    structured_outputs: dict[str, Any] | None = sampling_option("structured_outputs")
+
+    async def grammar(self, context: RequestContext) -> Grammar | None:
+        """For a prompt that is not a chat."""
+        if (answer := answer_format(self.response_format, self.structured_outputs)) is None:
+            return None
+        return await context.threads.compile(lambda: context.engine.grammars.compile_answer(answer))
 
 
 class CalledFunction(Body):
@@ -75,9 +123,9 @@ class Message(Body):
     unsupported = idle_values(function_call=(), audio=())
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[
-        str | Annotated[list[dict[str, Any]], FAIL_FAST] | None, must_be("a string or a list of parts")
-    ] = None
+    content: Annotated[str | Objects | None, must_be("a string or a list of parts")] = option(
+        None, "Text, or parts of the types `text` and `image_url`."
+    )
     name: str | None = None
     reasoning_content: str | None = None
     tool_calls: Annotated[list[ToolCall], FAIL_FAST] = Field(default_factory=list)
@@ -102,52 +150,29 @@ Messages = Annotated[list[Message], FAIL_FAST]
 class TemplateFields(Body):
     """How messages become a prompt."""
 
-    add_generation_prompt: bool | None = None  # on, unless the last message is to be continued
-    continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    mm_processor_kwargs: dict[str, Any] = Field(default_factory=dict)
-    # Left as they came: the template shows their keys in this order.
-    tools: Annotated[list[dict[str, Any]], FAIL_FAST] = Field(default_factory=list)
+    add_generation_prompt: bool | None = option(None, "Open the assistant's turn, as is usual.")
+    continue_final_message: bool = option(False, "Continue the last message instead of starting a new one.")
+    chat_template_kwargs: dict[str, Any] = option({}, "Variables for the chat template.")
+    mm_processor_kwargs: dict[str, Any] = option({}, "Options of the image processor.")
+    tools: Objects = option([], 'What the model may call: `{"type": "function", "function": {...}}`.')
 
-    async def functions(self, context: RequestContext) -> list[Function]:
-        depth = context.engine.config.limits.max_schema_depth
-        return await context.over_body(lambda: read_functions(self.tools, depth))
-
-    def offered_tools(self) -> Sequence[Tool]:
-        return self.tools
-
-    async def chat_prompt(
-        self, context: RequestContext, messages: Messages, *, any_length: bool = False
-    ) -> Prompt:
-        # Each takes a token at least, and the template is slow to find that out.
-        if len(messages) > (limit := context.engine.max_model_len) and not any_length:
-            found = f"there are {len(messages)} messages"
-            raise InvalidRequestError(f"{found}, but the maximum context length is {limit}", "messages")
-        opens_turn = self.add_generation_prompt
-        return await context.chat_prompt(
-            await context.over_body(lambda: [message.plain() for message in messages]),
-            tools=self.offered_tools(),
-            mm_processor_kwargs=self.mm_processor_kwargs,
-            add_generation_prompt=not self.continue_final_message if opens_turn is None else opens_turn,
-            continue_final_message=self.continue_final_message,
-            chat_template_kwargs=self.chat_template_kwargs,
-            any_length=any_length,
-        )
+    def chat(self, messages: Messages, **others: Any) -> ChatRequest:
+        shared = {name: getattr(self, name) for name in TemplateFields.model_fields}
+        return ChatRequest(messages=[message.plain() for message in messages], **shared, **others)
 
 
 class PromptFields(TemplateFields):
     """One prompt, given as text, ids or messages."""
 
-    prompt: TextOrIds | None = None
-    messages: Messages | None = None
-    add_special_tokens: bool | None = None  # on for text; a chat template adds its own
+    prompt: TextOrIds | None = option(None, "Text or token ids; or give `messages`.")
+    messages: Messages | None = option(None, "A conversation, which goes through the chat template.")
+    add_special_tokens: bool | None = option(None, "Let the tokenizer add its start token. Default: to text.")
 
     async def make_prompt(self, context: RequestContext, *, any_length: bool = False) -> Prompt:
-        if self.messages is not None and self.prompt is None:
+        if (messages := self.messages) is not None and self.prompt is None:
             if self.add_special_tokens:
                 raise InvalidRequestError("the chat template adds the special tokens", "add_special_tokens")
-            await self.functions(context)  # refuses bad tools
-            return await self.chat_prompt(context, self.messages, any_length=any_length)
+            return (await context.prepare_chat(lambda: self.chat(messages), any_length)).prompt
         if self.prompt is None or self.messages is not None:
             raise InvalidRequestError("give either prompt or messages", "prompt")
         for name in TemplateFields.model_fields:

@@ -1,80 +1,143 @@
-"""What completions and chat share: their common fields, and the frame around their choices."""
+"""Running one call and writing its reply: whole, streamed, or resumed where another replica stopped.
 
+A streamed token passes through this file, the reply parser and its dialect's file, and no other.
+"""
+
+import asyncio
 import time
 import uuid
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import AsyncIterable, AsyncIterator, Iterator, Sequence
 from dataclasses import replace
-from typing import ClassVar
+from typing import Annotated, Generic, TypeVar
 
-from fastapi import Response
+from pydantic import Field
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+from typing_extensions import TypedDict
 
-from truestep.core.output import Call
+from truestep.engine.chat import Finish, Usage
+from truestep.engine.prompting import PreparedChat
 from truestep.errors import InvalidRequestError
-from truestep.images import Prompt
 from truestep.request import Completion, Delta, Request
-from truestep.scores import Scores
-from truestep.server.bodies import Body, idle_values
+from truestep.server.bodies import FAIL_FAST, Body, Ids, option
 from truestep.server.context import RequestContext
-from truestep.server.fields import SamplingFields, TargetFields
-from truestep.server.logprobs import speller
-from truestep.server.replies import EventStream, Json, JsonReply, Lazy
-from truestep.server.resume import Resume
-from truestep.server.structured import StructureFields
-from truestep.server.usage import Tally, total_usage
+from truestep.server.errors import stream_error
+from truestep.server.replies import PIECE_BYTES
+from truestep.text.events import Event
+
+Whole = TypeVar("Whole")
+Chunk = TypeVar("Chunk")
 
 
-class StreamOptions(Body):
-    harmless = frozenset({"include_obfuscation"})
+class Progress(TypedDict):
+    """What another replica needs to go on from a chunk."""
 
-    include_usage: bool = False
-    continuous_usage_stats: bool = False
+    token_ids: list[int]
+    characters: int
+    cached_tokens: int
 
 
-class GenerationFields(SamplingFields, StructureFields, TargetFields):
-    harmless = frozenset(
-        {"user", "metadata", "store", "service_tier", "safety_identifier", "request_id"}
-        | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
-    )
-    unsupported = idle_values(
-        best_of=(1,),
-        use_beam_search=(False,),
-        length_penalty=(1,),
-        include_stop_str_in_output=(False,),
-        spaces_between_special_tokens=(False,),
-        bad_words=([],),
-    )
+class Delivered(Body):
+    """What the client has of one choice: the sum of its chunks' `progress`."""
 
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    prompt_logprobs: int | None = None
-    return_token_ids: bool = False
-    return_tokens_as_token_ids: bool = False
-    truncate_prompt_tokens: int | None = None
-    resume: Resume | None = None
+    index: int
+    output_ids: Ids = Field(default_factory=list)
+    characters: int = Field(default=0, ge=0)
+    cached_tokens: int = Field(default=0, ge=0)
+    finished: bool = False
 
-    def truncate(self, context: RequestContext, prompt: Prompt, max_tokens: int | None) -> Prompt:
-        """The prompt's last `truncate_prompt_tokens` ids; -1 keeps as many as leave room for the reply."""
-        keep = self.truncate_prompt_tokens
-        if keep is None:
-            return prompt
-        if keep == -1:
-            keep = max(1, context.engine.max_model_len - (1 if max_tokens is None else max_tokens))
-        if keep < 1:
-            raise InvalidRequestError(
-                "truncate_prompt_tokens must be -1 or at least 1", "truncate_prompt_tokens"
-            )
-        if len(prompt.ids) <= keep:
-            return prompt
-        # Even a cut before the first placeholder could take the tokens that open its image.
-        if prompt.images:
-            raise InvalidRequestError(
-                f"truncate_prompt_tokens would keep {keep} of {len(prompt.ids)} tokens, "
-                "but a prompt with images is never cut",
-                "truncate_prompt_tokens",
-            )
-        return Prompt(prompt.ids[-keep:])
+
+class Resume(Body):
+    seed: int | None = Field(default=None, ge=0, lt=2**63)  # for a request that has none of its own
+    fingerprint: str | None = None
+    choices: Annotated[list[Delivered], FAIL_FAST] = Field(default_factory=list)
+
+    def require(self, ours: str | None) -> None:
+        """Another build or other weights would go on with other tokens."""
+        if (self.choices or self.fingerprint) and (ours is None or ours != self.fingerprint):
+            here = "this back end has none" if ours is None else f"this server's is {ours}"
+            raise HTTPException(409, f"a stream resumes only under its own system_fingerprint, and {here}")
+
+    def seeded(self, requests: Sequence[Request]) -> Sequence[Request]:
+        """Each prompt gets a seed of its own, or equal prompts would get equal replies."""
+        if self.seed is None or requests[0].sampling.seed is not None:
+            return requests
+        return [
+            replace(request, sampling=replace(request.sampling, seed=seed))
+            for seed, request in enumerate(requests, self.seed)
+        ]
+
+    def remainder(self, requests: Sequence[Request]) -> Sequence[Request]:
+        """The requests, with only their unfinished choices."""
+        if not self.choices:
+            return requests
+        sampling = requests[0].sampling
+        if sampling.seed is None and sampling.temperature:
+            raise InvalidRequestError("resume needs the seed that the stream began with", "seed")
+        known = {choice.index: choice for choice in self.choices}
+        count, n = len(self.choices), sampling.n
+        if sorted(known) != list(range(count)) or count > len(requests) * n:
+            message = "resume.choices must list each choice that has opened once, from index 0 on"
+            raise InvalidRequestError(message, "resume.choices")
+
+        def unfinished(first: int) -> dict[int, list[int]]:
+            own = (known.get(index) or Delivered(index=index) for index in range(first, first + n))
+            return {choice.index - first: choice.output_ids for choice in own if not choice.finished}
+
+        return [replace(request, resumed=unfinished(at * n)) for at, request in enumerate(requests)]
+
+
+class StreamFields(Body):
+    stream: bool = option(False, "Send the reply as it is made.")
+    resume: Resume | None = option(None, "Go on with a stream that another replica began, for a gateway.")
+
+
+class Tally:
+    """A stream's running counts, which start from what another replica has delivered."""
+
+    def __init__(self, requests: Sequence[Request], delivered: Sequence[Delivered]) -> None:
+        self._n = requests[0].sampling.n
+        self._prompt_tokens = sum(len(request.prompt_ids) for request in requests)
+        self._completion_tokens = sum(len(choice.output_ids) for choice in delivered)
+        self._cached_tokens = 0
+        self._prompt_hits: dict[int, int] = {}
+        # By choice.
+        self._hits: dict[int, int] = {}
+        self._received: dict[int, int] = {}  # characters that the client had before this stream
+        self._produced: dict[int, int] = {}  # characters from the engine, which starts over
+        for choice in delivered:
+            self._open(choice.index, choice.cached_tokens, choice.characters)
+
+    @property
+    def opened(self) -> int:
+        return len(self._hits)
+
+    def add(self, index: int, delta: Delta) -> int:
+        """Count a delta of this choice, and return how many of its characters the client has already."""
+        if index not in self._hits:
+            self._open(index, delta.cached_tokens, 0)
+        self._completion_tokens += len(delta.token_ids)
+        repeated = max(0, self._received[index] - self._produced[index])
+        self._produced[index] += len(delta.text)
+        return repeated
+
+    def progress(self, index: int, delta: Delta) -> Progress:
+        characters = max(self._received[index], self._produced[index])
+        return {"token_ids": delta.token_ids, "characters": characters, "cached_tokens": self._hits[index]}
+
+    def usage(self) -> Usage:
+        return Usage(self._prompt_tokens, self._completion_tokens, self._cached_tokens)
+
+    def _open(self, index: int, hits: int, characters: int) -> None:
+        self._hits[index], self._received[index], self._produced[index] = hits, characters, 0
+        # A prompt counts once, so its hits are those of the choice that computed the most of it.
+        prompt = index // self._n
+        counted = self._prompt_hits.get(prompt, 0)
+        self._prompt_hits[prompt] = min(hits, self._prompt_hits.get(prompt, hits))
+        self._cached_tokens += self._prompt_hits[prompt] - counted
 
 
 async def in_opening_order(deltas: AsyncIterable[Delta], n: int, opened: int = 0) -> AsyncIterator[Delta]:
@@ -92,7 +155,7 @@ async def in_opening_order(deltas: AsyncIterable[Delta], n: int, opened: int = 0
             opened += 1
 
 
-def _as_deltas(completions: Sequence[Completion]) -> Iterator[Delta]:
+def as_deltas(completions: Sequence[Completion]) -> Iterator[Delta]:
     """Each finished choice as one delta, so that a dialect spells streamed and whole choices alike."""
     for prompt_index, completion in enumerate(completions):
         for index, choice in enumerate(completion.choices):
@@ -110,109 +173,115 @@ def _as_deltas(completions: Sequence[Completion]) -> Iterator[Delta]:
             )
 
 
-class Generation(ABC):
-    """Runs one call and writes its reply, whole or streamed. A dialect adds what its choices hold."""
+class Stream(Response, Generic[Chunk]):
+    """Sends bytes as they are made. `Chunk` tells the OpenAPI document what they spell."""
 
-    id_prefix: ClassVar[str]
-    whole_object: ClassVar[str]
-    chunk_object: ClassVar[str]
+    def __init__(self, writes: AsyncIterator[bytes], media_type: str) -> None:
+        self.media_type = media_type
+        self.init_headers({"Cache-Control": "no-store"})
+        self._writes = writes
 
-    def __init__(self, context: RequestContext, body: GenerationFields, requests: Sequence[Request]) -> None:
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        visit, pause_at = scope["visit"], PIECE_BYTES
+        async for data in self._writes:
+            await visit.send({"type": "http.response.body", "body": data, "more_body": True})
+            visit.bytes_sent += len(data)
+            if visit.bytes_sent >= pause_at:  # `send` suspends only for a client that reads slowly
+                pause_at = visit.bytes_sent + PIECE_BYTES
+                await asyncio.sleep(0)
+        await send({"type": "http.response.body", "body": b""})
+
+
+class Generation(ABC, Generic[Whole, Chunk]):
+    """One call. A dialect spells its deltas, or for a chat the events that they hold."""
+
+    stream_type = "text/event-stream"
+    stream_end = b""
+
+    def __init__(
+        self,
+        context: RequestContext,
+        options: StreamFields,
+        requests: Sequence[Request],
+        chat: PreparedChat | None = None,
+    ) -> None:
+        if options.resume is not None and not options.stream:
+            raise InvalidRequestError("resume needs stream: true", "resume")
         self.context = context
-        self.options = body
-        self._resume = body.resume or Resume()
-        self.requests = self._resume.seeded(requests)
-        self.spell = speller(context.tokenizer, body.return_tokens_as_token_ids)
-        self.delivered_ids = {choice.index: choice.output_ids for choice in self._resume.choices}
-        self._head: Json = {
-            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
-            "object": self.chunk_object if body.stream else self.whole_object,
-            "created": int(time.time()),
-            "model": body.model or context.model_name,
-        }
+        self.streams = options.stream
+        self.reports_progress = options.resume is not None
+        self.resume = options.resume or Resume()
+        self.requests = self.resume.seeded(requests)
+        self.n = requests[0].sampling.n
+        context.engine.check_choices(len(requests) * self.n)
+        self.model = requests[0].adapter or context.model_name
+        self.id, self.created = uuid.uuid4().hex, int(time.time())
+        self.fingerprint: str | None = None
+        self.weights_version = ""  # known from the first token on
+        self.tally = Tally(self.requests, self.resume.choices)
+        self._parsers = [chat.parser() for _ in range(self.n)] if chat else []
 
     @abstractmethod
-    def content(self, delta: Delta, opening: bool) -> Json:
-        """The dialect's own fields of a choice. `opening` marks the choice's first delta."""
+    def whole(self, completions: Sequence[Completion]) -> Whole: ...
 
-    def replay(self, delta: Delta, text: str) -> None:  # noqa: B027  (most dialects need not)
-        """Take note of text of this delta's choice that another replica has delivered."""
+    @abstractmethod
+    def write(self, delta: Delta, opening: bool) -> Iterator[bytes]:
+        """The stream's bytes for a delta. `opening` marks the first of its choice."""
 
-    def prompt_fields(self, prompt_scores: Scores | None) -> Json:
-        """The dialect's own top-level fields, for a whole reply or a first chunk."""
-        return {}
+    def write_last(self, usage: Usage) -> Iterator[bytes]:
+        """What follows the last delta."""
+        return iter(())
+
+    def write_error(self, error: Exception) -> bytes:
+        return stream_error(error, self.context.path)
+
+    def replay(self, delta: Delta) -> None:
+        """Take note of text that another replica has delivered."""
+        if self._parsers:
+            self.events(delta)
 
     def streamed(self, deltas: AsyncIterable[Delta]) -> AsyncIterator[Delta]:
-        """The deltas that become chunks, one each."""
-        return in_opening_order(deltas, self.options.n, len(self.delivered_ids))
+        return in_opening_order(deltas, self.n, self.tally.opened)
 
-    async def reply(self) -> Response:
-        call = await self._start()
-        if self.options.stream:
-            return EventStream(self._chunks(call))
+    def events(self, delta: Delta) -> list[Event | Finish]:
+        """What a chat's delta holds. A choice's last event is a `Finish`."""
+        parser = self._parsers[delta.index]
+        events: list[Event | Finish] = [*parser.push(delta.text, last=delta.finish_reason is not None)]
+        if delta.finish_reason:
+            called = delta.finish_reason == "stop" and parser.made_calls
+            events.append(Finish("tool_calls" if called else delta.finish_reason, delta.stop_reason))
+        return events
+
+    async def reply(self) -> Whole | Stream[Chunk]:
+        self._stamp(None)
+        call = await self.context.start(self.resume.remainder(self.requests))
+        if self.streams:
+            return Stream(self._writes(call), self.stream_type)
         completions = await call.completions()
         self._stamp(completions[0].weights_version)
-        return JsonReply(
-            {
-                **self._head,
-                "choices": Lazy(self._choice(delta, opening=True) for delta in _as_deltas(completions)),
-                "usage": total_usage(completions),
-                **self.prompt_fields(completions[0].prompt_scores),
-            }
-        )
-
-    async def _start(self) -> Call:
-        if self.options.resume is not None and not self.options.stream:
-            raise InvalidRequestError("resume needs stream: true", "resume")
-        self._stamp(None)
-        self.context.engine.check_choices(len(self.requests) * self.options.n)
-        return await self.context.start(self._resume.remainder(self.requests))
+        return self.whole(completions)
 
     def _stamp(self, weights_version: str | None) -> None:
         """Name the weights that answer. They may be replaced between a call's arrival and its first step."""
-        fingerprint = self.context.engine.fingerprint(self.requests[0].adapter, weights_version)
-        self._resume.require(fingerprint)
-        self._head["system_fingerprint"] = fingerprint
-        if weights_version is not None:
-            self._head["weights_version"] = weights_version
+        self.fingerprint = self.context.engine.fingerprint(self.requests[0].adapter, weights_version)
+        self.resume.require(self.fingerprint)
+        self.weights_version = weights_version or ""
 
-    def _choice(self, delta: Delta, opening: bool) -> Json:
-        choice = {
-            "index": self.index(delta),
-            "finish_reason": delta.finish_reason,
-            "stop_reason": delta.stop_reason,
-            **self.content(delta, opening),
-        }
-        if self.options.return_token_ids:
-            choice["token_ids"] = delta.token_ids
-            if opening:
-                choice["prompt_token_ids"] = self.requests[delta.prompt_index].prompt_ids
-        return choice
-
-    def index(self, delta: Delta) -> int:
-        return delta.prompt_index * self.options.n + delta.index
-
-    async def _chunks(self, deltas: AsyncIterable[Delta]) -> AsyncIterator[Json]:
-        options = self.options.stream_options
-        tally = Tally(self.requests, self._resume.choices)
-        async for delta in self.streamed(deltas):
-            if "weights_version" not in self._head:
-                self._stamp(delta.weights_version)
-            index = self.index(delta)
-            opening = index == tally.opened
-            if repeated := tally.add(index, delta):
-                self.replay(delta, delta.text[:repeated])
-                delta = replace(delta, text=delta.text[repeated:])
-            choice = self._choice(delta, opening)
-            if self.options.resume is not None:
-                choice["progress"] = {"token_ids": delta.token_ids, **tally.progress(index)}
-            chunk: Json = {**self._head, "choices": [choice]}
-            if opening and not index:
-                chunk |= self.prompt_fields(delta.prompt_scores)
-            if options.continuous_usage_stats:
-                chunk["usage"] = tally.usage()
-            elif options.include_usage:
-                chunk["usage"] = None
-            yield chunk
-        if options.include_usage:
-            yield {**self._head, "choices": [], "usage": tally.usage()}
+    async def _writes(self, deltas: AsyncIterable[Delta]) -> AsyncIterator[bytes]:
+        try:
+            async for delta in self.streamed(deltas):
+                if not self.weights_version:
+                    self._stamp(delta.weights_version)
+                index = delta.prompt_index * self.n + delta.index
+                opening = index == self.tally.opened
+                if repeated := self.tally.add(index, delta):
+                    self.replay(replace(delta, text=delta.text[:repeated], finish_reason=None))
+                    delta = replace(delta, text=delta.text[repeated:])
+                for data in self.write(delta, opening):
+                    yield data
+            for data in self.write_last(self.tally.usage()):
+                yield data
+        except Exception as error:
+            yield self.write_error(error)
+        yield self.stream_end

@@ -7,6 +7,7 @@ import logging
 import re
 import time
 import uuid
+from dataclasses import dataclass
 from urllib.parse import quote
 
 from starlette.datastructures import Headers
@@ -31,77 +32,81 @@ CLIENT_LEFT = 499
 
 def standard_middleware(settings: HttpSettings, polled: frozenset[str] = POLLED_PATHS) -> list[Middleware]:
     """The layers around the routes of a server or a gateway, outermost first."""
-    return [
-        *([Middleware(AccessLog, polled)] if settings.access_log else []),
-        Middleware(Envelope),
-        *([] if settings.api_key is None else [Middleware(RequireKey, settings.api_key)]),
-        Middleware(FollowClient, parse_size(settings.max_body_size)),
-    ]
+    return [*outer_middleware(settings, polled), Middleware(FollowClient, parse_size(settings.max_body_size))]
 
 
-class AccessLog:
-    """Logs one line as each request ends. Its body, query and key stay out of it."""
+def outer_middleware(settings: HttpSettings, polled: frozenset[str] = POLLED_PATHS) -> list[Middleware]:
+    """Those that come before the body is read."""
+    layers = [Middleware(Envelope, settings.access_log, polled), Middleware(ErrorReplies)]
+    if settings.api_key is not None:
+        layers.append(Middleware(RequireKey, settings.api_key))
+    return layers
 
-    def __init__(self, app: ASGIApp, polled: frozenset[str] = POLLED_PATHS) -> None:
+
+@dataclass
+class Visit:
+    """One request, as the log sees it. It is in `scope["visit"]`."""
+
+    # The web server's own. A stream writes its pieces here, so that no layer runs for each token.
+    send: Send
+    status: int | None = None  # once the reply has begun
+    bytes_sent: int = 0
+    finished: bool = False
+
+
+class Envelope:
+    """Gives each reply an `x-request-id`, and logs one line as it ends: no body, query or key."""
+
+    def __init__(self, app: ASGIApp, logs: bool, polled: frozenset[str]) -> None:
         self.app = app
+        self.logs = logs
         self.polled = polled
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started = time.perf_counter()
-        head: Message = {"status": CLIENT_LEFT, "headers": []}
-        size, whole = 0, False
+        given, started = Headers(scope=scope).get("x-request-id", ""), time.perf_counter()
+        scope["request_id"] = given if re.fullmatch(r"[!-~]{1,128}", given) else uuid.uuid4().hex
+        scope["visit"] = visit = Visit(send)
 
         async def send_and_note(message: Message) -> None:
-            nonlocal head, size, whole
             if message["type"] == "http.response.start":
-                head = message
+                visit.status = message["status"]
+                message["headers"] = [*message["headers"], (b"x-request-id", scope["request_id"].encode())]
             else:
-                size += len(message.get("body", b""))
-                whole = not message.get("more_body", False)
+                visit.bytes_sent += len(message.get("body", b""))
+                visit.finished = not message.get("more_body", False)
             await send(message)
 
         try:
             await self.app(scope, receive, send_and_note)
         finally:
-            if head["status"] >= 400 or scope["path"] not in self.polled:
+            status = visit.status or CLIENT_LEFT
+            if self.logs and (status >= 400 or scope["path"] not in self.polled):
                 log.info(
                     "%s %s %s %d %.3fs %dB id=%s%s",
                     (scope.get("client") or "-")[0],
                     scope["method"],
                     quote(scope["path"][:200], errors="replace"),  # so that it cannot forge a line
-                    head["status"],
+                    status,
                     time.perf_counter() - started,
-                    size,
-                    Headers(raw=head["headers"]).get("x-request-id", "-"),
-                    "" if whole else " unfinished",
+                    visit.bytes_sent,
+                    scope["request_id"],
+                    "" if visit.finished else " unfinished",
                 )
 
 
-class Envelope:
-    """Gives each reply an `x-request-id`, and turns whatever was raised into an error reply."""
+class ErrorReplies:
+    """Turns whatever was raised into an error reply."""
 
     def __init__(self, app: ASGIApp) -> None:
         self.app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        given = Headers(scope=scope).get("x-request-id", "")
-        request_id = given if re.fullmatch(r"[!-~]{1,128}", given) else uuid.uuid4().hex
-        scope["request_id"] = request_id
-        started = False
-
-        async def send_with_id(message: Message) -> None:
-            nonlocal started
-            if not started:
-                started = True
-                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
-            await send(message)
-
         try:
-            await self.app(scope, receive, send_with_id)
+            await self.app(scope, receive, send)
         except Exception as error:
-            if started:
+            if scope["visit"].status is not None:
                 raise  # breaks the connection, so that half a reply cannot pass for a whole one
-            await error_reply(error, scope["path"])(scope, receive, send_with_id)
+            await error_reply(error, scope["path"])(scope, receive, send)
 
 
 class RequireKey:

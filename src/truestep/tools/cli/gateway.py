@@ -19,7 +19,7 @@ def gateway(**flags: Any) -> None:
         start_logging()
         # These bring in the HTTP libraries.
         from truestep.fleet.gateway import GatewayServer
-        from truestep.server.reference.document import reference_route
+        from truestep.server.reference import reference_route
         from truestep.tools.cli.gateway_reference import gateway_operations
 
         joins = "servers may join" if settings.accepts_joins else "no server may join without --api-key"

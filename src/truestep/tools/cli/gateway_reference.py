@@ -3,13 +3,16 @@
 from dataclasses import replace
 from typing import Literal
 
-from pydantic import Field, create_model
+from pydantic import BaseModel, ConfigDict, Field, create_model
 
 from truestep.fleet.job import MODEL_PATHS, TOKENIZER_PATHS
 from truestep.fleet.joining import JOIN_PATH, LEAVE_PATH, Heartbeat, Welcome
 from truestep.fleet.updates import UPDATE_PATHS
-from truestep.server.reference.document import Operation
-from truestep.server.reference.openai_replies import Reply
+from truestep.server.reference import Operation
+
+
+class Reply(BaseModel):
+    model_config = ConfigDict(use_attribute_docstrings=True)
 
 
 class Replica(Reply):

@@ -59,7 +59,7 @@ def run(config: EngineConfig, settings: ServerSettings, joining: JoinSettings) -
         prepare_process(config)
         # These bring in numpy and transformers, which read the environment as they load.
         from truestep.engine.served import ServedModel
-        from truestep.server.runner import Server
+        from truestep.server.app import Server
 
         engine = ServedModel(config, show_progress=True)
         try:

@@ -77,13 +77,13 @@ class Target:
         prepare_process(self.config)
         # These bring in numpy and transformers, which read the environment as they load.
         from truestep.engine.served import ServedModel
-        from truestep.server.app import create_app
+        from truestep.server.app import Application
         from truestep.tools.offline.local import LocalEndpoint
 
         engine = ServedModel(self.config, show_progress=True)
         try:
             log_summary(engine.description, self._settings)
-            endpoint = LocalEndpoint(create_app(engine, self._settings))
+            endpoint = LocalEndpoint(Application(engine, self._settings))
             gc.freeze()  # as a server does
             yield endpoint
         finally:

@@ -1,36 +1,33 @@
-"""`/v1/completions`."""
+"""OpenAI's `/v1/completions`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
-from typing import Annotated, cast
+from typing import NotRequired, cast
 
-from fastapi import APIRouter, Response
+from typing_extensions import TypedDict
 
 from truestep.errors import InvalidRequestError
 from truestep.request import Delta, Request
-from truestep.server.bodies import IdLists, Ids, JsonRoute, Texts, idle_values, must_be
-from truestep.server.context import Context, RequestContext
-from truestep.server.generation import Generation, GenerationFields
-from truestep.server.logprobs import Row, prompt_logprobs, rows, top_by_text
-from truestep.server.replies import Json, Lazy
+from truestep.server.bodies import Prompts, idle_values, option
+from truestep.server.context import RequestContext
+from truestep.server.dialects.openai import Choice, Choices, ChoicesBody, ChoicesGeneration
+from truestep.server.fields import one_or_many, sampling_option
+from truestep.server.generation import Stream
+from truestep.server.reference import COMPUTES, Routes
+from truestep.server.replies import Lazy, PromptLogprobs, Row, prompt_logprobs, rows
 from truestep.text.detokenizer import Detokenizer
 
-router = APIRouter(route_class=JsonRoute)
+routes = Routes()
 
 
-class CompletionBody(GenerationFields):
-    unsupported = idle_values(**GenerationFields.unsupported, suffix=("",))
+class CompletionBody(ChoicesBody):
+    unsupported = idle_values(**ChoicesBody.unsupported, suffix=("",))
 
-    prompt: Annotated[str | Ids | Texts | IdLists, must_be("a string, token ids, or a list of either")]
-    max_tokens: int = 16
-    logprobs: int | None = None
-    echo: bool = False
-    add_special_tokens: bool = True
-
-    def prompts(self) -> Sequence[str | list[int]]:
-        if isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int):
-            return [cast(str | list[int], self.prompt)]
-        return cast(Sequence[str | list[int]], self.prompt)
+    prompt: Prompts = option(..., "Text, token ids, or a list of either.")
+    max_tokens: int = option(16, "The most tokens in a choice.")
+    logprobs: int | None = sampling_option("logprobs")
+    echo: bool = option(False, "Put the prompt before the text; with `logprobs`, score it too.")
+    add_special_tokens: bool = option(True, "Let the tokenizer add its start token to a text.")
 
     def prompt_top_k(self) -> int | None:
         """The prompt is scored once, widely enough for both `echo` and `prompt_logprobs`."""
@@ -39,12 +36,30 @@ class CompletionBody(GenerationFields):
         return max(wanted, key=lambda k: (k < 0, k), default=None)
 
 
-@router.post("/v1/completions")
-async def complete(body: CompletionBody, context: Context) -> Response:
+class TextLogprobs(TypedDict):
+    tokens: Iterable[str]
+    token_logprobs: Iterable[float | None]
+    text_offset: Iterable[int]
+    top_logprobs: Iterable[dict[str, float] | None]
+
+
+class TextChoice(Choice):
+    text: str
+    logprobs: TextLogprobs | None
+    prompt_logprobs: NotRequired[PromptLogprobs]
+
+
+@routes.post("/v1/completions", errors=(*COMPUTES, 409))
+async def complete(
+    body: CompletionBody, context: RequestContext
+) -> Choices[TextChoice] | Stream[Choices[TextChoice]]:
     """Continue one prompt or several, and score their tokens."""
     target = body.target(context)
-    prompts = body.prompts()
-    context.engine.check_choices(len(prompts) * max(body.n, 1))
+    prompts = one_or_many(body.prompt)
+    sampling = body.sampling(
+        max_tokens=body.max_tokens, logprobs=body.logprobs, prompt_logprobs=body.prompt_top_k()
+    )
+    context.engine.check_choices(len(prompts) * max(sampling.n, 1))
     truncating = body.truncate_prompt_tokens is not None
     made = await context.plain_prompts(
         prompts, add_special_tokens=body.add_special_tokens, any_length=truncating
@@ -52,9 +67,6 @@ async def complete(body: CompletionBody, context: Context) -> Response:
     # Checked on the text, since a tokenizer may turn an empty one into a lone start token.
     if "" in prompts:
         raise InvalidRequestError("the prompt is empty", "prompt")
-    sampling = body.sampling(
-        max_tokens=body.max_tokens, logprobs=body.logprobs, prompt_logprobs=body.prompt_top_k()
-    )
     shared = {"sampling": sampling, "grammar": await body.grammar(context), **target}
     requests = [Request.from_prompt(body.truncate(context, each, body.max_tokens), **shared) for each in made]
     return await TextGeneration(context, body, requests).reply()
@@ -73,46 +85,46 @@ class _Cursor:
         return start
 
 
-class TextGeneration(Generation):
+class TextGeneration(ChoicesGeneration[TextChoice]):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
     def __init__(self, context: RequestContext, body: CompletionBody, requests: Sequence[Request]) -> None:
         super().__init__(context, body, requests)
         self.body = body
+        self._delivered = {choice.index: choice.output_ids for choice in self.resume.choices}
         self._cursors: dict[int, _Cursor] = {}
 
-    def content(self, delta: Delta, opening: bool) -> Json:
+    def fill(self, choice: Choice, delta: Delta, opening: bool) -> TextChoice:
         echoed = self._prompt_text(delta.prompt_index) if opening and self.body.echo else None
-        content: Json = {"text": (echoed or "") + delta.text, "logprobs": None}
-        if self.body.logprobs is not None:
-            content["logprobs"] = self._logprobs(delta, echoed)
+        filled = cast(TextChoice, choice)
+        filled["text"] = (echoed or "") + delta.text
+        filled["logprobs"] = self._logprobs(choice["index"], delta, echoed) if self.scored else None
         if opening and (top_k := self.body.prompt_logprobs) is not None:
-            content["prompt_logprobs"] = prompt_logprobs(delta.prompt_scores, top_k, self.spell)
-        return content
+            filled["prompt_logprobs"] = prompt_logprobs(delta.prompt_scores, top_k, self.spell)
+        return filled
 
     def _prompt_text(self, index: int) -> str:
-        given = self.body.prompts()[index]
+        given = one_or_many(self.body.prompt)[index]
         if isinstance(given, str) and self.body.truncate_prompt_tokens is None:
             return given
         return self.context.tokenizer.decode(self.requests[index].prompt_ids)
 
-    def _cursor(self, delta: Delta) -> _Cursor:
-        if (index := self.index(delta)) not in self._cursors:
+    def _cursor(self, index: int, delta: Delta) -> _Cursor:
+        if index not in self._cursors:
             prompt_ids = self.requests[delta.prompt_index].prompt_ids
-            detokenizer = Detokenizer(
-                self.context.tokenizer.spelling, prompt_ids, self.body.skip_special_tokens
-            )
+            skips = self.requests[0].sampling.skip_special_tokens
+            detokenizer = Detokenizer(self.context.tokenizer.spelling, prompt_ids, skips)
             start = len(self._prompt_text(delta.prompt_index)) if self.body.echo else 0
             self._cursors[index] = cursor = _Cursor(detokenizer, start)
-            for token in self.delivered_ids.get(index, ()):
+            for token in self._delivered.get(index, ()):
                 cursor.advance(token)
         return self._cursors[index]
 
-    def _logprobs(self, delta: Delta, echoed: str | None) -> Json:
+    def _logprobs(self, index: int, delta: Delta, echoed: str | None) -> TextLogprobs:
         prompt_ids = self.requests[delta.prompt_index].prompt_ids
         tokens = delta.token_ids
-        offsets: Iterator[int] = map(self._cursor(delta).advance, tokens)
+        offsets: Iterator[int] = map(self._cursor(index, delta).advance, tokens)
         if echoed is not None:
             tokens = [*prompt_ids, *tokens]
             offsets = chain(self._prompt_offsets(prompt_ids, echoed), offsets)
@@ -125,10 +137,19 @@ class TextGeneration(Generation):
 
         return {
             "tokens": Lazy(map(self.spell, tokens)),
-            "token_logprobs": Lazy(row and row.logprob for row in scored(0)),
+            "token_logprobs": Lazy(None if row is None else row.logprob for row in scored(0)),
             "text_offset": Lazy(offsets),
-            "top_logprobs": Lazy(row and top_by_text(row, self.spell) for row in scored(self.body.logprobs)),
+            "top_logprobs": Lazy(map(self._top, scored(self.body.logprobs))),
         }
+
+    def _top(self, row: Row | None) -> dict[str, float] | None:
+        """Of two tokens that are spelled alike, the likelier stays."""
+        if row is None:
+            return None
+        top: dict[str, float] = {}
+        for token, logprob in (*row.top, (row.token, row.logprob)):
+            top.setdefault(self.spell(token), logprob)
+        return top
 
     def _prompt_offsets(self, prompt_ids: Sequence[int], text: str) -> Iterator[int]:
         detokenizer = Detokenizer(self.context.tokenizer.spelling, [], False)
