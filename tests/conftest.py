@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from truestep.gpus import gpu_is_usable
+from truestep.config import gpu_is_usable
 
 # Triton reads this when it is first imported, which transformers may do.
 os.environ.setdefault("TRITON_INTERPRET", "0" if gpu_is_usable() else "1")

@@ -1,17 +1,19 @@
 """The engine's settings. The command line has a flag for each one that has help."""
 
+import ctypes
 import re
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from annotated_types import Interval
 
 from truestep.declarations import Count, Seconds, Settings, Size, setting
 from truestep.errors import ConfigError
-from truestep.gpus import gpu_is_usable, parse_gpus
 
 # The attention kernels read the cache in pages of this many tokens.
 PAGE_TOKENS = 16
@@ -38,15 +40,6 @@ _gpu = partial(setting, topic="GPU")
 _cache = partial(setting, topic="Cache")
 _images = partial(setting, topic="Images")
 _limit = partial(setting, topic="Limits")
-
-
-def _graph_sizes(given: object) -> tuple[int, ...]:
-    """The command line gives them as text."""
-    if not isinstance(given, list | tuple | range) or not all(
-        re.fullmatch(r"[1-9][0-9]{0,5}", str(size)) for size in given
-    ):
-        raise ConfigError(f"--cudagraph-capture-sizes takes a list of row counts, like 1 2 4, not {given!r}")
-    return tuple(sorted(set(map(int, given))))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,7 +135,7 @@ class EngineConfig(Settings):
     @property
     def gpus(self) -> tuple[int, ...]:
         """The index of each rank's GPU; none on a CPU."""
-        return parse_gpus(self.device, self.tensor_parallel_size) if self.backend == "cuda" else ()
+        return _parse_gpus(self.device, self.tensor_parallel_size) if self.backend == "cuda" else ()
 
     @property
     def graph_sizes(self) -> tuple[int, ...]:
@@ -174,7 +167,7 @@ class EngineConfig(Settings):
 
     def _choose_backend(self) -> str:
         if self.device != "cpu":
-            parse_gpus(self.device, self.tensor_parallel_size)
+            _parse_gpus(self.device, self.tensor_parallel_size)
         if self.device == "auto":
             if self.backend != "auto":
                 return self.backend
@@ -205,3 +198,40 @@ class EngineConfig(Settings):
                 "--cudagraph-capture-sizes needs graphs, which --enforce-eager, --debug-anomalies "
                 "and --attention-backend sdpa turn off"
             )
+
+
+def _graph_sizes(given: object) -> tuple[int, ...]:
+    """The command line gives them as text."""
+    if not isinstance(given, list | tuple | range) or not all(
+        re.fullmatch(r"[1-9][0-9]{0,5}", str(size)) for size in given
+    ):
+        raise ConfigError(f"--cudagraph-capture-sizes takes a list of row counts, like 1 2 4, not {given!r}")
+    return tuple(sorted(set(map(int, given))))
+
+
+def _parse_gpus(device: object, count: int) -> tuple[int, ...]:
+    """The index of each of `count` ranks' GPUs, from a `--device` other than `cpu`."""
+    if device in ("auto", "cuda"):
+        return tuple(range(count))
+    if not (isinstance(device, str) and re.fullmatch(r"cuda:[0-9]{1,4}(,[0-9]{1,4})*", device)):
+        raise ConfigError(f"--device must be auto, cpu, cuda or like cuda:0,1, not {device!r}")
+    indices = tuple(map(int, device.removeprefix("cuda:").split(",")))
+    if len(set(indices)) < len(indices):
+        raise ConfigError(f"--device {device} names a GPU twice")
+    if len(indices) != count:
+        raise ConfigError(f"--device {device} needs --tensor-parallel-size {len(indices)}, not {count}")
+    return indices
+
+
+def gpu_is_usable() -> bool:
+    """Whether the `cuda` extra is installed, and the driver shows a GPU. It does not import PyTorch."""
+    torch = find_spec("torch")
+    if not (torch and torch.origin and (Path(torch.origin).parent / "lib/libtorch_cuda.so").exists()):
+        return False
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    count = ctypes.c_int(0)
+    failed = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
+    return not failed and count.value > 0 and find_spec("triton") is not None

@@ -1,9 +1,9 @@
 """Refusing a config by the name of the field at fault."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
+from truestep.declarations import check_checkpoint
 from truestep.errors import CheckpointError
 
 LARGEST = 2**31 - 1  # the back ends count in 32 bits
@@ -11,23 +11,16 @@ LARGEST = 2**31 - 1  # the back ends count in 32 bits
 
 def require_sizes(config: Any, *names: str) -> None:
     for name in names:
-        value = getattr(config, name)
-        if type(value) is not int or value < 1:
-            raise CheckpointError(f"{name} must be a whole number, at least 1, not {value!r}")
-        if value > LARGEST:
-            raise CheckpointError(f"{name} must be at most {LARGEST}, not {value}")
+        check_checkpoint.integer(name, getattr(config, name), 1, LARGEST)
 
 
 def require_positive(config: Any, *names: str) -> None:
     for name in names:
-        value = getattr(config, name)
-        if type(value) not in (int, float) or not 0 < value < math.inf:
-            raise CheckpointError(f"{name} must be a number above 0, not {value!r}")
+        check_checkpoint.number(name, getattr(config, name), gt=0)
 
 
 def require_epsilon(eps: float) -> None:
-    if type(eps) not in (int, float) or not 0 <= eps <= 1:
-        raise CheckpointError(f"the epsilon of a norm must be from 0 to 1, not {eps!r}")
+    check_checkpoint.number("the epsilon of a norm", eps, ge=0, le=1)
 
 
 def require_multiple(config: Any, name: str, divisor: str) -> None:
@@ -37,6 +30,6 @@ def require_multiple(config: Any, name: str, divisor: str) -> None:
 
 def require_neutral(config: Any, neutral: Mapping[str, object]) -> None:
     """These fields change the maths, unless they are absent or have these values."""
-    for name, harmless in neutral.items():
-        if (value := getattr(config, name, None)) not in (None, harmless):
+    for name, no_op in neutral.items():
+        if (value := getattr(config, name, None)) not in (None, no_op):
             raise CheckpointError(f"{name}={value!r} is not supported for {config.model_type}")

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from truestep.backends.protocol import Rope
+from truestep.declarations import check_checkpoint
 from truestep.errors import CheckpointError
 from truestep.images import ROPE_AXES
 from truestep.scores import Floats
@@ -191,8 +192,4 @@ def _log(x: float) -> float:
 
 def _positive(parameters: Parameters, name: str, default: float | None = None, above: float = 0) -> float:
     value = parameters.get(name) or default
-    if not isinstance(value, int | float) or not above < value < math.inf:
-        raise CheckpointError(
-            f"the rope parameter {name} must be a number above {above}, not {parameters.get(name)!r}"
-        )
-    return float(value)
+    return check_checkpoint.number(f"the rope parameter {name}", value, gt=above)

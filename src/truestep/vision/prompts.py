@@ -17,8 +17,7 @@ from truestep.images import Image, PlacedImage, Prompt
 from truestep.text.chat import Message
 from truestep.text.tokenizer import Tokenizer
 from truestep.vision import pictures
-from truestep.vision.layouts import LAYOUTS
-from truestep.vision.layouts.base import Layout, Options
+from truestep.vision.layouts import LAYOUTS, Layout, Options
 
 # Files whose content is remembered, at about 300 bytes each.
 MEMO_FILES = 4096

@@ -11,10 +11,10 @@ from truestep.checkpoints.gguf.model import END_TOKENS
 from truestep.errors import CheckpointError
 from truestep.text import gguf_tokenizer
 from truestep.text.gguf_tokenizer import CONTROL, NORMAL, ROLES, SPLITTINGS, UNKNOWN, USER_DEFINED
+from truestep.text.pipeline import BYTE_TOKENS
 from truestep.text.tokenizer import Tokenizer
 
 UNUSED, BYTE = 5, 6
-BYTE_TOKENS = {f"<0x{byte:02X}>" for byte in range(256)}
 # The file only names its way of splitting text. Each of those ways cuts this text differently.
 PROBE = "It's 12345.6  miles,  7 HOURS'LL do\n\n\tto Zu\u0308rich camelCase (a/b)/\n/ x.\r\n 日本語 🚀  "
 
