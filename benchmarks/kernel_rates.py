@@ -46,10 +46,9 @@ def mlps(backend: Backend, form: str, layers: int, experts: int) -> Forward:
                 total = ops.linear(ops.activate(gate, "silu", up), down[first], add=total)
             else:
                 own = slice(first, first + experts)
-                mixture = Experts(
-                    gate_up=gate_up[own], down=down[own], activation="silu", top_k=CHOSEN, renormalize=True
-                )
-                total = ops.experts(x, ops.split(x, [experts, WIDTH - experts])[0], mixture, total)
+                mixture = Experts(gate_up=gate_up[own], down=down[own], activation="silu")
+                chosen, shares = ops.route(ops.split(x, [experts, WIDTH - experts])[0], CHOSEN, True)
+                total = ops.experts(x, chosen, shares, mixture, total)
         return total
 
     return forward

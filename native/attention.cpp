@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <stdexcept>
 
 #include "ops.h"
 
@@ -23,12 +22,10 @@ std::vector<Pages> locate_pages(Machine& machine, const AttentionShape& shape, c
     }
     return located;
   }
-  for (uint32_t block : blocks) {
-    if (block >= uint32_t(cache.blocks)) throw std::out_of_range("a block is outside the cache");
-  }
+  require(all_below(blocks, cache.blocks), "a block is outside the cache");
   for (const Segment& segment : segments) {
     const size_t needed = ceil_div(segment.position + segment.rows, cache.block_pages * kLanes);
-    if (segment.table + needed > blocks.size()) throw std::out_of_range("a block table is too short");
+    require(segment.table + needed <= blocks.size(), "a block table is too short");
     for (int head = 0; head < shape.kv_heads; ++head) {
       located.push_back({cache.base + head * cache.block_pages * page_bytes, &blocks[segment.table],
                          cache.block_bytes, page_bytes, cache.block_pages, cache.type});
@@ -101,9 +98,12 @@ int tile_height(const Machine& machine, const AttentionShape& shape, std::span<c
 
 }  // namespace
 
-void attention(Machine& machine, const AttentionShape& shape, const CacheLayer& cache,
-               std::span<const Segment> segments, std::span<const int32_t> blocks, Rows q, Rows k, Rows v,
-               Rows out) {
+void attention(Machine& machine, const Step& step, Rows q, Rows k, Rows v, const AttentionShape& shape,
+               const CacheLayer& cache, Rows out) {
+  require((cache.group + 1) * step.group_blocks <= step.blocks.size(), "a cache group has no block tables");
+  const std::span<const int32_t> blocks =
+      step.blocks.subspan(cache.group * step.group_blocks, step.group_blocks);
+  const std::span<const Segment> segments = step.segments;
   const std::vector<Pages> sources = locate_pages(machine, shape, cache, segments, blocks);
   const int group = shape.heads / shape.kv_heads, dim = shape.head_dim;
   const auto start_of = [&](const Segment& segment) { return cache.base ? segment.position : 0; };

@@ -21,12 +21,13 @@ double softplus(double x) { return std::max(x, 0.0) + exact::log(1 + exact::exp(
 
 }  // namespace
 
-void delta_net(Machine& machine, const DeltaNet& net, const StateLayer& states,
-               std::span<const Segment> segments, std::span<const int32_t> slots, Rows qkv, Rows a, Rows b,
-               Rows out) {
+void delta_net(Machine& machine, const Step& step, Rows qkv, Rows a, Rows b, const float* convolution,
+               const float* log_rate, const float* step_bias, const DeltaShape& shape,
+               const StateLayer& states, Rows out) {
+  const std::span<const Segment> segments = step.segments;
+  const std::span<const int32_t> slots = step.state_slots;
   check(states, segments.size(), slots);
   const Kernels& kernels = machine.kernels;
-  const DeltaShape& shape = net.shape;
   const int channels = shape.channels(), kept = shape.taps - 1, heads = shape.value_heads;
   const int dim = shape.key_dim, keys_at = shape.key_heads * dim;
   const auto state = [&](int segment) { return states.base + slots[segment] * states.slot_floats; };
@@ -49,7 +50,7 @@ void delta_net(Machine& machine, const DeltaNet& net, const StateLayer& states,
     std::fill_n(to, channels, 0.0f);
     for (int tap = 0; tap < shape.taps; ++tap) {
       const float* from = input(segment, row - segments[segment].row - kept + tap);
-      const float* weights = net.convolution + tap * channels;
+      const float* weights = convolution + tap * channels;
       for (int i = 0; i < channels; ++i) to[i] += weights[i] * from[i];
     }
     kernels.activate(Activation::kSilu, to, nullptr, channels, to);
@@ -57,8 +58,8 @@ void delta_net(Machine& machine, const DeltaNet& net, const StateLayer& states,
       kernels.rms_norm(to + i, (i < keys_at ? query_weight : key_weight).data(), dim, 1e-6f / dim, to + i);
     }
     for (int head = 0; head < heads; ++head) {
-      const double step = softplus(double(a[row][head]) + net.step_bias[head]);
-      to[channels + head] = exact::exp(-exact::exp(net.log_rate[head]) * step);
+      const double time_step = softplus(double(a[row][head]) + step_bias[head]);
+      to[channels + head] = exact::exp(-exact::exp(log_rate[head]) * time_step);
     }
     kernels.activate(Activation::kSigmoid, b[row], nullptr, heads, to + channels + heads);
   });

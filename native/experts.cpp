@@ -9,46 +9,62 @@
 namespace truestep {
 namespace {
 
-// Each row's chosen experts, in order of index, each with its weight as the value.
-std::vector<Token> choose(Machine& machine, const Experts& experts, Rows logits) {
-  const Kernels& kernels = machine.kernels;
-  std::vector<Token> choices(logits.count * experts.top_k);
-  float* scratch = machine.task_memory.get(size_t(logits.count) * logits.width);
-  for_rows(machine, logits, [&](int row) {
-    const std::span<Token> chosen(&choices[row * experts.top_k], experts.top_k);
-    top_tokens(kernels, {logits[row], size_t(logits.width)}, experts.top_k, chosen.data());
-    float* weights = scratch + size_t(row) * logits.width;
-    float total = kernels.exponentiate(logits[row], logits.width, chosen[0].value, 1, weights).mass;
-    if (experts.renormalize) {
-      total = 0;
-      for (const Token& choice : chosen) total += weights[choice.id];
+// Each row's experts in order of index, which is the order of their sum. A choice's value is its share.
+std::vector<Token> sorted_choices(Rows chosen, Rows shares, int experts) {
+  std::vector<Token> choices(chosen.count * chosen.width);
+  for (int row = 0; row < chosen.count; ++row) {
+    const std::span<Token> own(&choices[row * chosen.width], chosen.width);
+    for (int i = 0; i < chosen.width; ++i) {
+      require(chosen[row][i] >= 0 && chosen[row][i] < experts, "no such expert");
+      own[i].id = chosen[row][i];
+      own[i].value = shares[row][i];
     }
-    if (!kernels.all_finite(logits[row], logits.width)) total = NAN;  // or choosing would hide it
-    for (Token& choice : chosen) choice.value = weights[choice.id] / total;
-    std::ranges::sort(chosen, {}, &Token::id);
-  });
+    std::ranges::sort(own, {}, &Token::id);
+  }
   return choices;
 }
 
 }  // namespace
 
-void experts(Machine& machine, const Experts& experts, Rows x, Rows logits, const int32_t* slots, Rows add,
+void route(Machine& machine, Rows logits, int top_k, bool renormalize, Rows chosen, Rows shares) {
+  const Kernels& kernels = machine.kernels;
+  std::vector<Token> choices(logits.count * top_k);
+  float* scratch = machine.task_memory.get(size_t(logits.count) * logits.width);
+  for_rows(machine, logits, [&](int row) {
+    const std::span<Token> best(&choices[row * top_k], top_k);
+    top_tokens(kernels, {logits[row], size_t(logits.width)}, top_k, best.data());
+    float* weights = scratch + size_t(row) * logits.width;
+    float total = kernels.exponentiate(logits[row], logits.width, best[0].value, 1, weights).mass;
+    if (renormalize) {
+      total = 0;
+      for (const Token& choice : best) total += weights[choice.id];
+    }
+    if (!kernels.all_finite(logits[row], logits.width)) total = NAN;  // or choosing would hide it
+    for (int i = 0; i < top_k; ++i) {
+      chosen[row][i] = best[i].id;
+      shares[row][i] = weights[best[i].id] / total;
+    }
+  });
+}
+
+void experts(Machine& machine, AdaptedRows x, Rows chosen, Rows shares, const Experts& experts, Rows add,
              Rows out) {
-  const std::vector<Token> choices = choose(machine, experts, logits);
-  const int count = choices.size(), top_k = experts.top_k, inner = experts.down[0].parts[0].inputs;
+  const int expert_count = experts.down.size();
+  const std::vector<Token> choices = sorted_choices(chosen, shares, expert_count);
+  const int count = choices.size(), top_k = chosen.width, inner = experts.down[0].parts[0].inputs;
 
   // A counting sort: an expert's rows begin at its entry of `starts`, and a choice's row is its place.
-  std::vector<int> starts(logits.width + 1), places(count);
+  std::vector<int> starts(expert_count + 1), places(count);
   for (const Token& choice : choices) ++starts[choice.id];
   std::partial_sum(starts.begin(), starts.end(), starts.begin());
   for (int i = count - 1; i >= 0; --i) places[i] = --starts[choices[i].id];
 
   const auto read_ahead = [&](const std::vector<Linear>& layers, bool gated) {
-    std::vector<std::span<const std::byte>> chosen;
-    for (int expert = 0; x.count <= kMemoryBoundRows && expert < logits.width; ++expert) {
-      if (starts[expert + 1] > starts[expert]) chosen.push_back(layers[expert].leading(gated));
+    std::vector<std::span<const std::byte>> weights;
+    for (int expert = 0; x.count <= kMemoryBoundRows && expert < expert_count; ++expert) {
+      if (starts[expert + 1] > starts[expert]) weights.push_back(layers[expert].leading(gated));
     }
-    machine.pool.read_ahead(chosen);
+    machine.pool.read_ahead(weights);
   };
   read_ahead(experts.gate_up, true);
 
@@ -57,12 +73,12 @@ void experts(Machine& machine, const Experts& experts, Rows x, Rows logits, cons
   std::vector<int32_t> sorted_slots(count);
   for_rows(machine, sorted, [&](int i) {
     std::copy_n(x[i / top_k], x.width, sorted[places[i]]);
-    sorted_slots[places[i]] = slots[i / top_k];
+    sorted_slots[places[i]] = x.adapter_slots[i / top_k];
   });
 
   const auto apply = [&](const std::vector<Linear>& layers, Rows from, Rows to, Activation gate) {
     std::vector<LinearCall> calls;
-    for (int expert = 0; expert < logits.width; ++expert) {
+    for (int expert = 0; expert < expert_count; ++expert) {
       const int first = starts[expert], rows = starts[expert + 1] - first;
       if (rows == 0) continue;
       calls.push_back({layers[expert],

@@ -324,7 +324,7 @@ void unfused(Machine& machine, const LinearCall& call) {
   multiply(machine, {layer, x, slots, add, raw});
   add_adapters(machine, *layer.adapters, x, slots, raw);
   if (activation == Activation::kNone) return;
-  activate(machine, activation, {raw.data, raw.stride, raw.count, out.width},
+  activate(machine, {raw.data, raw.stride, raw.count, out.width}, activation,
            gated ? raw.from(out.width) : Rows{}, out);
 }
 

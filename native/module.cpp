@@ -96,6 +96,81 @@ void run(Plan& plan, nb::handle batch, nb::handle result, std::optional<Array<in
   plan.run(step);
 }
 
+// How a plan keeps an op's argument of type T, and gives it to the op in each step.
+template <class T>
+struct Argument {
+  using Kept = T;
+  static const T& give(const Plan&, const T& value) { return value; }
+};
+
+template <std::derived_from<Rows> T>
+struct Argument<T> {
+  using Kept = View;
+  static T give(const Plan& plan, View view) { return plan.at(view); }
+};
+
+template <>
+struct Argument<const float*> {
+  using Kept = Array<const float>;
+  static const float* give(const Plan&, const Kept& array) { return array.data(); }
+};
+
+template <>
+struct Argument<std::span<const float>> {
+  using Kept = Array<const float>;
+  static std::span<const float> give(const Plan&, const Kept& array) { return {array.data(), array.size()}; }
+};
+
+template <class... Parameters, class Call>
+void define_op(nb::class_<Plan>& plan, const char* name, Call call) {
+  plan.def(name, [call](Plan& self, typename Argument<Parameters>::Kept... kept) {
+    const View last = std::get<sizeof...(kept) - 1>(std::tie(kept...));
+    self.append(last, [=, &self](Machine& machine, const Step& step) {
+      call(machine, step, Argument<Parameters>::give(self, kept)...);
+    });
+  });
+}
+
+// Gives Plan a method that appends a function of ops.h. It takes the function's own arguments, with a View
+// for each Rows.
+template <class... Parameters>
+void bind_op(nb::class_<Plan>& plan, const char* name, void (*op)(Machine&, const Step&, Parameters...)) {
+  define_op<std::remove_cvref_t<Parameters>...>(plan, name, op);
+}
+
+template <class... Parameters>
+void bind_op(nb::class_<Plan>& plan, const char* name, void (*op)(Machine&, Parameters...)) {
+  define_op<std::remove_cvref_t<Parameters>...>(
+      plan, name, [op](Machine& machine, const Step&, const auto&... given) { op(machine, given...); });
+}
+
+void bind_plan(nb::module_& m) {
+  nb::class_<View>(m, "View").def(nb::init<>()).def(nb::init<size_t, int, int, int, bool>());
+  nb::class_<Plan> plan(m, "Plan");
+  plan.def(nb::init<Machine&, size_t>(), nb::keep_alive<1, 2>())
+      .def("linear", &Plan::linear)
+      .def("read_out", &Plan::read_out)
+      .def("run", &run, nb::arg(), nb::arg(), nb::arg().none().noconvert());
+  bind_op(plan, "embed", embed);
+  bind_op(plan, "embed_positions", embed_positions);
+  bind_op(plan, "inputs", inputs);
+  bind_op(plan, "add_embeddings", add_embeddings);
+  bind_op(plan, "readout_rows", readout_rows);
+  bind_op(plan, "add", add);
+  bind_op(plan, "mul", mul);
+  bind_op(plan, "scale", scale);
+  bind_op(plan, "route", route);
+  bind_op(plan, "experts", experts);
+  bind_op(plan, "rms_norm", rms_norm);
+  bind_op(plan, "layer_norm", layer_norm);
+  bind_op(plan, "activate", activate);
+  bind_op(plan, "rope_angles", rope_angles);
+  bind_op(plan, "rope", rope);
+  bind_op(plan, "attention", attention);
+  bind_op(plan, "delta_net", delta_net);
+  bind_op(plan, "output", output);
+}
+
 void bind_rounding(nb::module_& m) {
   m.def("add_column_moments", [](Array<const float> weights, Array<float> sums, Array<float> squares) {
     if (weights.ndim() != 2 || sums.size() != weights.shape(1) || squares.size() != sums.size())
@@ -193,50 +268,30 @@ NB_MODULE(_core, m) {
           },
           nb::arg(), nb::arg().none().noconvert(), nb::arg());
   nb::class_<Experts>(m, "Experts")
-      .def(nb::init<std::vector<Linear>, std::vector<Linear>, Activation, int, bool>());
+      .def("__init__", [](Experts* self, Machine& machine, std::vector<Linear> gate_up,
+                          std::vector<Linear> down, Activation activation) {
+        for (const Linear& layer : gate_up) place(machine, layer, true);
+        for (const Linear& layer : down) place(machine, layer, false);
+        new (self) Experts{gate_up, down, activation};
+      });
   nb::class_<CacheLayer>(m, "CacheLayer")
       .def("__init__", [](CacheLayer* self) { new (self) CacheLayer{nullptr, 0, 0, 0, CacheType::kFloat32}; })
-      .def("__init__", [](CacheLayer* self, Bytes blocks, size_t offset, int block_pages, CacheType type, int group) {
-        new (self) CacheLayer{reinterpret_cast<std::byte*>(blocks.data()) + offset, blocks.shape(1),
-                              int(blocks.shape(0)), block_pages, type, group};
-      });
+      .def("__init__",
+           [](CacheLayer* self, Bytes blocks, size_t offset, int block_pages, CacheType type, int group) {
+             new (self) CacheLayer{reinterpret_cast<std::byte*>(blocks.data()) + offset,
+                                   blocks.shape(1),
+                                   int(blocks.shape(0)),
+                                   block_pages,
+                                   type,
+                                   group};
+           });
   nb::class_<AttentionShape>(m, "AttentionShape").def(nb::init<int, int, int, float, int, bool, float>());
   nb::class_<DeltaShape>(m, "DeltaShape")
       .def(nb::init<int, int, int, int, int>())
       .def_prop_ro("state_floats", &DeltaShape::state_floats);
-  nb::class_<DeltaNet>(m, "DeltaNet")
-      .def("__init__", [](DeltaNet* self, DeltaShape shape, Array<float> convolution, Array<float> log_rate,
-                          Array<float> step_bias) {
-        new (self) DeltaNet{shape, convolution.data(), log_rate.data(), step_bias.data()};
-      });
   nb::class_<StateLayer>(m, "StateLayer")
       .def("__init__", [](StateLayer* self, Array<float> slots, size_t offset) {
         new (self) StateLayer{slots.data() + offset, slots.shape(1), int(slots.shape(0))};
       });
-  nb::class_<Rope>(m, "Rope").def(nb::init<std::vector<float>, std::vector<int>, float>());
-  nb::class_<View>(m, "View").def(nb::init<>()).def(nb::init<size_t, int, int, int, bool>());
-
-  nb::class_<Plan>(m, "Plan")
-      .def(nb::init<Machine&, size_t>(), nb::keep_alive<1, 2>())
-      .def("embed", &Plan::embed)
-      .def("embed_positions", &Plan::embed_positions)
-      .def("inputs", &Plan::inputs)
-      .def("add_embeddings", &Plan::add_embeddings)
-      .def("readout_rows", &Plan::readout_rows)
-      .def("linear", &Plan::linear)
-      .def("experts", &Plan::experts)
-      .def("add", &Plan::add)
-      .def("scale", &Plan::scale)
-      .def("rms_norm", [](Plan& self, View x, Array<float> weight, float eps,
-                          View out) { self.rms_norm(x, {weight.data(), weight.size()}, eps, out); })
-      .def("layer_norm", [](Plan& self, View x, Array<float> weight, Array<float> bias, float eps,
-                            View out) { self.layer_norm(x, weight.data(), bias.data(), eps, out); })
-      .def("activate", &Plan::activate)
-      .def("rope_angles", &Plan::rope_angles)
-      .def("rope", &Plan::rope)
-      .def("attention", &Plan::attention)
-      .def("delta_net", &Plan::delta_net)
-      .def("read_out", &Plan::read_out)
-      .def("output", &Plan::output)
-      .def("run", &run, nb::arg(), nb::arg(), nb::arg().none().noconvert());
+  bind_plan(m);
 }

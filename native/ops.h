@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <map>
 #include <span>
+#include <stdexcept>
 
 #include "machine.h"
 
@@ -23,6 +24,56 @@ void for_rows(Machine& machine, Rows rows, Visit visit) {
     for (int row = task * task_rows; row < std::min(rows.count, (task + 1) * task_rows); ++row) visit(row);
   });
 }
+
+// Indices come from Python, so each is checked before memory is read with it.
+inline void require(bool condition, const char* problem) {
+  if (!condition) throw std::out_of_range(problem);
+}
+
+inline bool all_below(std::span<const int32_t> indices, size_t limit) {
+  return std::ranges::all_of(indices, [&](uint32_t index) { return index < limit; });
+}
+
+// The columns of scores.py, to be filled with one row for each readout.
+struct Results {
+  int32_t* token_ids;
+  float* token_logprobs;
+  int32_t* ranks;
+  float* entropy;
+  int32_t* top_ids;
+  float *top_logprobs, *candidate_logprobs;
+  bool* finite;
+  int top_width;
+};
+
+struct Readouts {
+  std::span<const Readout> rows;
+  std::span<const Adjustment> adjustments;
+  const int32_t* candidates;
+  int candidate_width;
+  Results results;
+  std::span<const int32_t> masked = {};  // the readouts that have a mask, in order
+  const uint32_t* masks = nullptr;
+  int mask_words = 0;
+};
+
+// A Batch, and where its results go.
+struct Step {
+  std::span<const int32_t> tokens;
+  const int32_t *rope_positions, *adapter_slots;
+  std::span<const Segment> segments;
+  std::span<const int32_t> blocks, state_slots, readout_rows, embedded_rows;
+  size_t group_blocks;  // in the tables of each cache group
+  Rows embeddings;
+  Readouts readouts;
+  Rows hidden;            // receives the output of a plan without a head
+  int32_t* first_bad_op;  // if not null: for each row, the first op that gave it NaN or Inf
+};
+
+// For an op that multiplies by weights, which each row's adapter may change.
+struct AdaptedRows : Rows {
+  const int32_t* adapter_slots;
+};
 
 struct LowRank {
   Matrix down, up;
@@ -77,11 +128,11 @@ void place(Machine&, const Linear&, bool gated);
 struct Experts {
   std::vector<Linear> gate_up, down;
   Activation activation;
-  int top_k;
-  bool renormalize;
 };
 
-void experts(Machine&, const Experts&, Rows x, Rows logits, const int32_t* adapter_slots, Rows add, Rows out);
+// `chosen` holds experts' indices, as floats.
+void route(Machine&, Rows logits, int top_k, bool renormalize, Rows chosen, Rows shares);
+void experts(Machine&, AdaptedRows x, Rows chosen, Rows shares, const Experts&, Rows add, Rows out);
 
 // One layer's part of every block: [kv head][page of the block].
 struct CacheLayer {
@@ -92,14 +143,8 @@ struct CacheLayer {
   int group = 0;  // whose block tables it reads
 };
 
-void attention(Machine&, const AttentionShape&, const CacheLayer&, std::span<const Segment>,
-               std::span<const int32_t> blocks, Rows q, Rows k, Rows v, Rows out);
-
-struct DeltaNet {
-  DeltaShape shape;
-  const float* convolution;  // [taps][channels]
-  const float *log_rate, *step_bias;
-};
+void attention(Machine&, const Step&, Rows q, Rows k, Rows v, const AttentionShape&, const CacheLayer&,
+               Rows out);
 
 // One layer's part of every state slot.
 struct StateLayer {
@@ -108,46 +153,27 @@ struct StateLayer {
   int slots;
 };
 
-void delta_net(Machine&, const DeltaNet&, const StateLayer&, std::span<const Segment>,
-               std::span<const int32_t> state_slots, Rows qkv, Rows a, Rows b, Rows out);
+// The convolution is [taps][channels].
+void delta_net(Machine&, const Step&, Rows qkv, Rows a, Rows b, const float* convolution,
+               const float* log_rate, const float* step_bias, const DeltaShape&, const StateLayer&, Rows out);
 
-struct Rope {
-  std::vector<float> frequencies;
-  std::vector<int> axes;
-  float magnitude;
-};
-
-void embed(Machine&, const Matrix& table, const int32_t* tokens, Rows out);
+void embed(Machine&, const Step&, const Matrix& table, Rows out);
+void embed_positions(Machine&, const Step&, const Matrix& table, Rows out);
+void inputs(Machine&, const Step&, int width, Rows out);
+void add_embeddings(Machine&, const Step&, Rows x, int part, Rows out);
+void readout_rows(Machine&, const Step&, Rows x, Rows out);
 void add(Machine&, Rows x, Rows y, Rows out);
+void mul(Machine&, Rows x, Rows y, Rows out);
 void scale(Machine&, Rows x, float factor, Rows out);
 void rms_norm(Machine&, Rows x, std::span<const float> weight, float eps, Rows out);
 void layer_norm(Machine&, Rows x, const float* weight, const float* bias, float eps, Rows out);
-void activate(Machine&, Activation, Rows x, Rows times, Rows out);
-void rope_angles(Machine&, const Rope&, const int32_t* positions, Rows out);
+void activate(Machine&, Rows x, Activation, Rows times, Rows out);
+void rope_angles(Machine&, const Step&, const std::vector<float>& frequencies, const std::vector<int>& axes,
+                 float magnitude, Rows out);
 void rope(Machine&, Rows x, Rows angles, int head_dim, Rows out);
 
-// The columns of scores.py, to be filled with one row for each readout.
-struct Results {
-  int32_t* token_ids;
-  float* token_logprobs;
-  int32_t* ranks;
-  float* entropy;
-  int32_t* top_ids;
-  float *top_logprobs, *candidate_logprobs;
-  bool* finite;
-  int top_width;
-};
-
-struct Readouts {
-  std::span<const Readout> rows;
-  std::span<const Adjustment> adjustments;
-  const int32_t* candidates;
-  int candidate_width;
-  Results results;
-  std::span<const int32_t> masked = {};  // the readouts that have a mask, in order
-  const uint32_t* masks = nullptr;
-  int mask_words = 0;
-};
+// Copies x to the step's `hidden`.
+void output(Machine&, const Step&, Rows x);
 
 // A softcap of 0 is none.
 void read_out(Machine&, const Linear& head, float softcap, Rows hidden, const int32_t* adapter_slots,

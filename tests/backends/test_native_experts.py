@@ -19,20 +19,18 @@ X[:5, WIDTH:] = X[:5, WIDTH:].round()  # ties
 X[:, -2] = -9  # an expert that no row chooses
 
 
-def load(store, top_k=3, renormalize=True):
+def load(store):
     return Experts(
         gate_up=[store(weight, f"gate_up.{i}") for i, weight in enumerate(GATE_UP)],
         down=[store(weight, f"down.{i}") for i, weight in enumerate(DOWN)],
         activation="silu",
-        top_k=top_k,
-        renormalize=renormalize,
     )
 
 
-def compile_experts(backend, experts):
+def compile_experts(backend, experts, top_k=3, renormalize=True):
     def forward(ops):
         x, logits = ops.split(ops.inputs(WIDTH + COUNT), [WIDTH, COUNT])
-        return ops.experts(x, logits, experts, add=x)
+        return ops.experts(x, *ops.route(logits, top_k, renormalize), experts, add=x)
 
     program = backend.compile(forward, None, None)
     return lambda x, **fields: program.run(feed(x, **fields)).hidden
@@ -57,8 +55,8 @@ def every_output(gate_up, down):
 )
 def test_experts_at_every_row_count(dtype, top_k, renormalize):
     def compute(backend):
-        experts = load(lambda weight, name: matrix(backend, weight.astype(dtype), name), top_k, renormalize)
-        run = compile_experts(backend, experts)
+        experts = load(lambda weight, name: matrix(backend, weight.astype(dtype), name))
+        run = compile_experts(backend, experts, top_k, renormalize)
         whole = run(X)
         for count in range(1, ROWS):
             assert_same_bits(run(X[-count:]), whole[-count:])
@@ -124,9 +122,10 @@ def test_a_bad_logit_spoils_only_its_own_row(backend, bad):
 
 def test_experts_that_do_not_fit_are_refused(backend):
     good = load(lambda weight, name: matrix(backend, weight, name))
+    for top_k in (0, COUNT + 1):
+        with pytest.raises(CheckpointError, match="do not fit"):
+            compile_experts(backend, good, top_k)
     for changes in [
-        {"top_k": 0},
-        {"top_k": COUNT + 1},
         {"down": good.down[1:]},
         {"gate_up": good.gate_up[1:], "down": good.down[1:]},
         {"down": [*good.down[1:], matrix(backend, normal(WIDTH, INNER + 1))]},
@@ -142,7 +141,7 @@ def test_experts_on_the_readout_rows_alone(backend, rows):
 
     def forward(ops):
         x, logits = ops.split(ops.readout_rows(ops.inputs(WIDTH + COUNT)), [WIDTH, COUNT])
-        return ops.experts(x, logits, experts, add=x)
+        return ops.experts(x, *ops.route(logits, 3, True), experts, add=x)
 
     got = backend.compile(forward, None, None).run(feed(X, readout_rows=rows)).hidden
     assert_same_bits(got, compile_experts(backend, experts)(X)[rows])

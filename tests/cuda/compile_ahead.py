@@ -13,16 +13,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction
 
 from truestep.backends.cache import Attention, Recurrence
-from truestep.backends.cuda.kernels import (
-    attention,
-    experts,
-    linear,
-    logprobs,
-    recurrence,
-    rope,
-    rowwise,
-    sampling,
-)
+from truestep.backends.cuda.kernels import attention, experts, linear, readout, recurrence, rowwise
 from truestep.backends.protocol import DeltaWeights
 
 LLAMA = {"heads": 32, "kv_heads": 8, "head_dim": 128, "scale": 0.1, "layer": 0}
@@ -56,7 +47,7 @@ def stored(bits, dtype=torch.bfloat16, order=None):
 
 
 def mix(weights, x):
-    routing = experts.route(x[:, :60], 4, True)
+    routing = experts.Routing.of(*experts.route(x[:, :60], 4, True), 60)
     banks = [experts.Bank(0, weights, empty(60, 6, dtype=torch.int64))]
     experts.combine(experts.routed_linear(x, banks, routing, False), routing)
 
@@ -66,8 +57,8 @@ def launch_each():
     x, kv, logits = empty(1, 4096), empty(1, 1024), floats(1, 128256)
     rowwise.norm(x, x, floats(4096), None, 1e-5)
     rowwise.activate(x, "silu", x)
-    rope.rope(kv, floats(1, 128), 128)
-    rope.rope_and_cache(x, kv, kv, floats(1, 128), empty(64, 2, 8, 128), words(1))
+    rowwise.rope(kv, floats(1, 128), 128)
+    rowwise.rope_and_cache(x, kv, kv, floats(1, 128), empty(64, 2, 8, 128), words(1))
     attend(4, 2048)
     linear.linear(x, stored(4), x, False)
     linear.look_up(words(1), stored(0), 0, x)
@@ -75,10 +66,10 @@ def launch_each():
     spec = Recurrence(key_heads=16, value_heads=32, key_dim=128, value_dim=128, taps=4, layer=0)
     weights = DeltaWeights(convolution=floats(8192 * 4), log_rate=floats(32), step_bias=floats(32))
     recurrence.delta_net(empty(1, 8192), x, x, weights, spec, [floats(1), floats(1)], words(1, 5), words(1))
-    sampling.adjust(logits, words(1, 12), words(1, 3), words(1, 4008), words(1))
-    sampling.sample(logits, words(1, 12), words(1, 5))
-    logprobs.best_tokens(logits, 5)
-    logprobs.score(logits, words(1, 12), words(1, 5))
+    readout.adjust(logits, words(1, 12), words(1, 3), words(1, 4008), words(1))
+    readout.sample(logits, words(1, 12), words(1, 5))
+    readout.best_tokens(logits, 5)
+    readout.score(logits, words(1, 12), words(1, 5))
 
 
 def launch_variants():
@@ -97,11 +88,11 @@ def launch_variants():
     x = empty(1, 4096)
     linear.look_up(words(1), stored(4, order=words(4096)), 0, x)
     rowwise.norm(x, None, floats(128), floats(128), 1e-5)
-    rope.rope_and_cache(x, x, x, None, empty(64, 2, 1, 128, dtype=torch.float16), words(1))
-    rope.rope(x, floats(1, 32), 128)
+    rowwise.rope_and_cache(x, x, x, None, empty(64, 2, 1, 128, dtype=torch.float16), words(1))
+    rowwise.rope(x, floats(1, 32), 128)
     for function in ("gelu", "gelu_tanh", "relu", "sigmoid"):
         rowwise.activate(x, function, None)
-    sampling.sample(floats(1, 301), words(1, 12), words(1, 5))
+    readout.sample(floats(1, 301), words(1, 12), words(1, 5))
 
 
 def main():

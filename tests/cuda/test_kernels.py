@@ -1,5 +1,6 @@
 """Each op on the GPU against the eager back end's."""
 
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -15,10 +16,11 @@ from tests.cuda.support import (
     matrix,
     normal,
 )
-from tests.models.harness import BLOCK_SIZE, Chunk, make_batch, open_cache
+from tests.models.harness import BLOCK_SIZE, Chunk, LoadedModel, make_batch, open_cache
 from truestep.backends.cache import Attention, Recurrence, group_layers
+from truestep.backends.cuda.ops import fuse
 from truestep.backends.eager.ops import ACTIVATIONS
-from truestep.backends.protocol import DeltaWeights, Experts, LowRank, Rope
+from truestep.backends.protocol import DeltaWeights, Experts, LowRank, Rope, trace
 from truestep.backends.quantized import Quantized
 from truestep.errors import ConfigError
 
@@ -217,8 +219,6 @@ def test_experts_route_anew_in_each_replay(monkeypatch, mixed):
             gate_up=[gate_up(index) for index in range(5)],
             down=[matrix(backend, f"out{index}", 40, 12, index) for index in range(5)],
             activation="silu",
-            top_k=2,
-            renormalize=mixed,
         )
         backend.set_adapter(0, {"in1": low_rank(24, 40, 2), "in4": low_rank(24, 40, 3)})
         backend.set_adapter(1, {"in1": low_rank(24, 40, 4), "out3": low_rank(40, 12, 2)})
@@ -226,9 +226,9 @@ def test_experts_route_anew_in_each_replay(monkeypatch, mixed):
 
         def forward(ops):
             x = ops.scale(ops.embed(table), 6)
-            return ops.experts(x, ops.linear(x, router), experts, x)
+            return ops.experts(x, *ops.route(ops.linear(x, router), 2, mixed), experts, x)
 
-        return backend.compile(forward, None, make_cache(backend))
+        return backend.compile(forward, None, make_cache(backend, []))
 
     batches = [make_batch(Chunk(range(n, n + 4), adapter=0), Chunk([7, 8, 9], 0, 1, 1)) for n in (0, 50)]
     if not mixed:  # small tiles, so that an expert needs several
@@ -267,3 +267,14 @@ def test_a_delta_net_carries_its_state_through_steps_graphs_and_copies():
         step((Chunk([6], 1), 2), (Chunk([7, 8], 20), 0)),
     ]
     assert assert_matches_eager(build, batches)[1].graphed
+
+
+def test_a_layers_sums_and_ropes_have_no_kernels_of_their_own(llama):
+    decoder = LoadedModel(cuda_backend(), llama).decoder
+    ops = Counter(node.op for node in fuse(trace(decoder.forward, decoder.head)).nodes)
+    assert (ops["add"], ops["rope"], ops["rms_norm"], ops["add_and_norm"]) == (
+        0,
+        0,
+        1,
+        2 * len(decoder.layers),
+    )

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from tests.cuda.support import cuda_backend, given, normal
 from tests.models.harness import Chunk
 from truestep.backends.batch import ADJUSTMENT, READOUT, SAMPLE
-from truestep.backends.cuda import readout
+from truestep.backends.cuda import program
 from truestep.backends.eager.backend import EagerBackend
 from truestep.backends.protocol import Head
 
@@ -68,7 +68,7 @@ def test_top_k_and_top_p():
 
 @pytest.mark.parametrize("softcap", [None, 30.0])
 def test_scores_in_tiles_of_rows(monkeypatch, softcap):
-    monkeypatch.setattr(readout, "TILE_READOUTS", 4)
+    monkeypatch.setattr(program, "TILE_READOUTS", 4)
     temperatures = [1, 0.7, 5, 1e-30, 1, 1] if softcap is None else [1]
     settings = [
         {"target": 8299 - n, "top_logprobs": 9, "score_temperature": t} for n, t in enumerate(temperatures)

@@ -96,13 +96,12 @@ def experts(backend):
             gate_up=[matrix(backend, f"gate_up {i}", 42, 37, dtype=dtype) for i in range(19)],
             down=[matrix(backend, f"down {i}", 37, 21, dtype=dtype) for i in range(19)],
             activation="silu",
-            top_k=top_k,
-            renormalize=renormalize,
         )
-        yield (
-            name,
-            run(backend, lambda ops, x, logits, y, s=spec: ops.experts(x, logits, s, y), x, logits, add),
-        )
+
+        def mix(ops, x, logits, y, spec=spec, routing=(top_k, renormalize)):
+            return ops.experts(x, *ops.route(logits, *routing), spec, y)
+
+        yield name, run(backend, mix, x, logits, add)
 
 
 def rms_norm(backend):

@@ -71,18 +71,6 @@ def test_chunks_of_two_sequences_share_steps(backend, small_model, cache_type, t
     assert_allclose(got, expected, atol=tolerance)
 
 
-@pytest.mark.parametrize("cut", [1, 2])
-def test_ranges_of_layers_add_up_to_the_model(backend, small_model, cut):
-    model = LoadedModel(backend, small_model)
-    decoder, rows = model.decoder, [3, 149]
-    first = backend.compile(partial(decoder.forward, layers=range(cut)), None, model.cache)
-    second = backend.compile(partial(decoder.forward, layers=range(cut, 3)), decoder.head, model.cache)
-    hidden = first.run(make_batch(Chunk(IDS), readout_rows=rows)).hidden
-    every_row = np.arange(len(IDS), dtype=np.int32)
-    result = second.run(make_batch(Chunk(IDS), readout_rows=rows, embedded_rows=every_row, embeddings=hidden))
-    assert_close(result.scores.candidate_logprobs, reference_logprobs(small_model, IDS)[rows])
-
-
 def test_given_embeddings_replace_tokens(backend, small_model):
     table = load_file(small_model / "model.safetensors")["model.embed_tokens.weight"].float().numpy()
     got = LoadedModel(backend, small_model).logprobs(

@@ -136,7 +136,9 @@ class Check {
     linear(machine_, {layer, x.view, nullptr, add.view, out.view});
     absorb(out.view);
     const int32_t token = below(outputs);
-    embed(machine_, weight, &token, x.view.slice(0, 1));
+    Step step{};
+    step.tokens = {&token, 1};
+    embed(machine_, step, weight, x.view.slice(0, 1));
     absorb(x.view);
   }
 
@@ -152,11 +154,13 @@ class Check {
       const Block q = reals(segment.rows, heads * dim), out(segment.rows, heads * dim);
       const Block k = reals(segment.rows, kv_heads * dim), v = reals(segment.rows, kv_heads * dim);
       const CacheLayer cache{pages.data(), block_bytes, blocks, 1, type};
-      attention(machine_, shape, cache, {&segment, 1}, table, q.view, k.view, v.view, out.view);
+      Step step{};
+      step.segments = {&segment, 1}, step.blocks = table, step.group_blocks = blocks;
+      attention(machine_, step, q.view, k.view, v.view, shape, cache, out.view);
       absorb(out.view);
       if (segment.rows != rows) continue;
-      attention(machine_, {heads, kv_heads, dim, 0.3f, 0, false}, {nullptr, 0, 0, 0, type}, {&segment, 1}, {},
-                q.view, k.view, v.view, out.view);
+      attention(machine_, step, q.view, k.view, v.view, {heads, kv_heads, dim, 0.3f, 0, false},
+                {nullptr, 0, 0, 0, type}, out.view);
       absorb(out.view);
     }
   }
@@ -164,13 +168,16 @@ class Check {
   void check_experts(int rows) {
     constexpr int kWidth = 37, kInner = 32, kCount = 5;
     const Adapters none;
-    Experts mixture{{}, {}, Activation::kSilu, 2, rows == 3};
+    Experts mixture{{}, {}, Activation::kSilu};
     for (const char* format : {"float32", "float16", "bfloat16", "int8", "int4"}) {
       mixture.gate_up.push_back({{matrix(format, 2 * kInner, kWidth, false)}, nullptr, &none});
       mixture.down.push_back({{matrix(format, kWidth, kInner, false)}, nullptr, &none});
     }
     const Block x = reals(rows, kWidth), logits = reals(rows, kCount), out(rows, kWidth);
-    experts(machine_, mixture, x.view, logits.view, std::vector<int32_t>(rows).data(), x.view, out.view);
+    const Block chosen(rows, 2), shares(rows, 2);
+    const std::vector<int32_t> slots(rows);
+    route(machine_, logits.view, 2, rows == 3, chosen.view, shares.view);
+    experts(machine_, {x.view, slots.data()}, chosen.view, shares.view, mixture, x.view, out.view);
     absorb(out.view);
   }
 
@@ -182,9 +189,10 @@ class Check {
     for (const Segment segment : {Segment{0, 2, 0, 0}, Segment{0, rows, 2, 0}}) {
       const Block qkv = reals(segment.rows, shape.channels()), a = reals(segment.rows, 4);
       const Block b = reals(segment.rows, 4), out(segment.rows, 4 * shape.value_dim);
-      delta_net(machine_, {shape, convolution.view.data, by_head.view[0], by_head.view[1]},
-                {states.data(), shape.state_floats(), 2}, {&segment, 1}, {&slot, 1}, qkv.view, a.view, b.view,
-                out.view);
+      Step step{};
+      step.segments = {&segment, 1}, step.state_slots = {&slot, 1};
+      delta_net(machine_, step, qkv.view, a.view, b.view, convolution.view.data, by_head.view[0],
+                by_head.view[1], shape, {states.data(), shape.state_floats(), 2}, out.view);
       absorb(out.view);
     }
   }
@@ -199,12 +207,13 @@ class Check {
     absorb(out.view);
     for (Activation function : {Activation::kSilu, Activation::kGeluTanh, Activation::kGelu,
                                 Activation::kRelu, Activation::kSigmoid}) {
-      activate(machine_, function, x.view, x.view, out.view);
+      activate(machine_, x.view, function, x.view, out.view);
       absorb(out.view);
     }
     const int32_t positions[] = {0, 0, 0, 7, 7, 7, 131071, 0, 0};
-    rope_angles(machine_, {reals(1, width / 2).values, std::vector<int>(width / 2), 1}, positions,
-                angles.view);
+    Step step{};
+    step.rope_positions = positions;
+    rope_angles(machine_, step, reals(1, width / 2).values, std::vector<int>(width / 2), 1, angles.view);
     rope(machine_, x.view, angles.view, width, out.view);
     absorb(out.view);
   }

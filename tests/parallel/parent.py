@@ -7,7 +7,8 @@ import time
 import numpy as np
 
 from truestep.backends.batch import SEGMENT, Batch
-from truestep.backends.parallel.messages import Instruction, Sum
+from truestep.backends.graph import Graph, Node, Rows
+from truestep.backends.parallel.messages import AllReduce
 from truestep.backends.parallel.processes import Workers
 from truestep.config import EngineConfig
 
@@ -16,9 +17,10 @@ def strand_the_first_in_a_collective(workers):
     workers.call("open", [[EngineConfig(model="unused", backend="eager", tensor_parallel_size=2)]] * 2)
     for reply in workers.start("join"):
         reply.result()
-    read = Instruction(op="inputs", scope="", rows={}, constants={"width": 1}, outputs=[0])
-    add = Instruction(op="apply", scope="", rows={"x": 0}, constants={"function": Sum()}, outputs=[1])
-    program = workers.make("compile", [([read, add], 1, None, None), ([read], 0, None, None)])
+    x, total = Rows(0, 1), Rows(1, 1)
+    read, add = Node("inputs", {"width": 1}, [x]), Node("reshard", {"x": x, "select": AllReduce()}, [total])
+    graphs = Graph([read, add], total), Graph([read], x)
+    program = workers.make("compile_graph", [(graph, None, None) for graph in graphs])
     row = np.zeros(1, np.int32)
     fields = dict.fromkeys(("token_ids", "rope_positions", "adapter_slots", "blocks", "readout_rows"), row)
     batch = Batch(**fields, segments=np.zeros(1, SEGMENT), embeddings=np.ones((1, 1), np.float32))

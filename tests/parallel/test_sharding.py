@@ -17,7 +17,7 @@ from tests.support.models import save_lora, save_tiny_llama
 from truestep.backends.cache import CacheSpec
 from truestep.backends.eager.weights import EagerMatrix
 from truestep.backends.parallel import shares
-from truestep.backends.parallel.wire import Incoming
+from truestep.backends.parallel.messages import Incoming
 from truestep.checkpoints.adapters import load_adapter
 from truestep.checkpoints.quantization import OnlineQuantization
 from truestep.errors import CheckpointError, ConfigError

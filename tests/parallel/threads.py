@@ -10,9 +10,8 @@ from unittest import mock
 import torch
 
 from truestep.backends.parallel import backend, rank
-from truestep.backends.parallel.collectives import Collectives
-from truestep.backends.parallel.messages import Command, Held
-from truestep.backends.parallel.wire import Incoming, Outgoing
+from truestep.backends.parallel.messages import Command, Held, Incoming, Outgoing
+from truestep.backends.parallel.rank import Collectives
 from truestep.config import EngineConfig
 
 

@@ -1,9 +1,10 @@
 """What a model may ask of a back end. Models see opaque handles, never a back end's tensors."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal, NewType, Protocol
+from itertools import count
+from typing import Any, Literal, NewType, Protocol, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,11 +12,14 @@ from numpy.typing import NDArray
 from truestep.backends.batch import Batch, StepResult
 from truestep.backends.cache import Attention, Cache, CacheSpec, Recurrence
 from truestep.backends.formats import QuantizedRows
+from truestep.backends.graph import Graph, Node
+from truestep.backends.graph import Rows as Rows
+from truestep.errors import CheckpointError
+from truestep.images import ROPE_AXES
 from truestep.scores import Floats, Ints
 
-Rows = NewType("Rows", object)  # float32 activations: one row for each token, or for each readout
-Matrix = NewType("Matrix", object)  # [outputs, inputs] weights
-Vector = NewType("Vector", object)
+Matrix = NewType("Matrix", object)  # [outputs, inputs] weights, with a `name` and a `shape`
+Vector = NewType("Vector", object)  # flat, with a length
 
 SHARDED = " + split over "  # in `Backend.arithmetic`, between one rank's and how the ranks share the work
 
@@ -31,13 +35,11 @@ class DeltaWeights:
 
 @dataclass(frozen=True, kw_only=True)
 class Experts:
-    """Gated MLPs of one shape. A row goes to the `top_k` with the highest logits; ties go to the first."""
+    """Gated MLPs of one shape."""
 
     gate_up: Sequence[Matrix]  # each [2 * inner, width], gates first
     down: Sequence[Matrix]  # each [width, inner]
     activation: Activation
-    top_k: int
-    renormalize: bool  # the softmax is over the chosen experts, not all of them
 
 
 @dataclass(frozen=True)
@@ -66,56 +68,118 @@ class LowRank:
     up: Floats  # [outputs, rank], already scaled
 
 
-class Ops(Protocol):
-    """Each op returns new rows and leaves its arguments as they were."""
+class Ops:
+    """Every op, with its shape rule. Calling one computes nothing: it adds a node to the graph."""
 
-    def scope(self, name: str) -> AbstractContextManager[None]:
+    def __init__(self) -> None:
+        self._nodes: list[Node] = []
+        self._numbers = count()
+        self._scope = ""
+
+    @contextmanager
+    def scope(self, name: str) -> Iterator[None]:
         """Label the ops inside, for reports of NaN and Inf."""
+        outer, self._scope = self._scope, name
+        yield
+        self._scope = outer
 
     def embed(self, table: Matrix) -> Rows:
         """Each token's row of the table, unless the batch gives that row's embedding (its first columns)."""
+        return self._append("embed", _shape(table)[1], table=table)
 
     def embed_positions(self, table: Matrix) -> Rows:
         """The table's row for each token's first rope position."""
+        return self._append("embed_positions", _shape(table)[1], table=table)
 
     def add_embeddings(self, x: Rows, part: int) -> Rows:
         """x, with the `part`th run of x's width of the batch's embeddings added to the rows that have one."""
+        _require("add_embeddings", part >= 0, not x.readout)
+        return self._append("add_embeddings", x.width, x=x, part=part)
 
     def inputs(self, width: int) -> Rows:
         """The batch's embeddings, for a program that starts after the embedding table."""
+        return self._append("inputs", width, width=width)
 
     def readout_rows(self, x: Rows) -> Rows:
         """Only the rows whose output is needed."""
+        return x if x.readout else self._append("readout_rows", x.width, x=x)
 
     def split(self, x: Rows, widths: Sequence[int]) -> Sequence[Rows]:
         """Consecutive groups of columns."""
+        _require("split", sum(widths) == x.width)
+        return self._append_many("split", widths, x=x, widths=list(widths))
 
     def linear(self, x: Rows, weight: Matrix, bias: Vector | None = None, add: Rows | None = None) -> Rows:
         """`x @ weight.T + bias + add`, plus the change that each row's adapter makes to this matrix."""
+        outputs = _check_product(x, weight, bias, add)
+        return self._append("linear", outputs, x=x, weight=weight, bias=bias, add=add)
 
-    def add(self, x: Rows, y: Rows) -> Rows: ...
+    def add(self, x: Rows, y: Rows) -> Rows:
+        _require("add", y.width == x.width)
+        return self._append("add", x.width, x=x, y=y)
 
-    def scale(self, x: Rows, factor: float) -> Rows: ...
+    def mul(self, x: Rows, y: Rows) -> Rows:
+        """A y of one column multiplies all of x's."""
+        _require("mul", y.width in (1, x.width))
+        return self._append("mul", x.width, x=x, y=y)
 
-    def experts(self, x: Rows, logits: Rows, experts: Experts, add: Rows | None = None) -> Rows:
-        """Each row's chosen experts, weighted by the softmax of its logits, summed by index, plus `add`."""
+    def scale(self, x: Rows, factor: float) -> Rows:
+        return self._append("scale", x.width, x=x, factor=float(factor))
+
+    def route(self, logits: Rows, top_k: int, renormalize: bool) -> Sequence[Rows]:
+        """The indices of each row's `top_k` highest logits, and their shares by softmax.
+
+        Ties go to the first. With `renormalize`, the softmax is over the chosen logits alone.
+        """
+        _require("route", top_k <= logits.width)
+        return self._append_many("route", [top_k] * 2, logits=logits, top_k=top_k, renormalize=renormalize)
+
+    def experts(self, x: Rows, chosen: Rows, shares: Rows, experts: Experts, add: Rows | None = None) -> Rows:
+        """The sum of each row's chosen experts, each times its share, plus `add`.
+
+        `chosen` comes from an op such as `route`, which reads `logits` with a column for each expert.
+        """
+        _require("experts", chosen.width == shares.width <= len(experts.gate_up) == len(experts.down))
+        router = next(node for node in reversed(self._nodes) if chosen in node.outputs)
+        _require("experts", "logits" in router.inputs and router.inputs["logits"].width == len(experts.down))
+        inner = _shape(experts.down[0])[1]
+        _require("experts", {_shape(each) for each in experts.gate_up} == {(2 * inner, x.width)})
+        _require(
+            "experts", {_shape(each) for each in experts.down} == {(x.width, inner)}, _fits(add, x.width)
+        )
+        return self._append("experts", x.width, x=x, chosen=chosen, shares=shares, experts=experts, add=add)
 
     def rms_norm(self, x: Rows, weight: Vector, eps: float) -> Rows:
         """Normalise each group of `len(weight)` columns."""
+        _require("rms_norm", x.width % _length(weight) == 0)
+        return self._append("rms_norm", x.width, x=x, weight=weight, eps=eps)
 
-    def layer_norm(self, x: Rows, weight: Vector, bias: Vector, eps: float) -> Rows: ...
+    def layer_norm(self, x: Rows, weight: Vector, bias: Vector, eps: float) -> Rows:
+        _require("layer_norm", x.width == _length(weight) == _length(bias))
+        return self._append("layer_norm", x.width, x=x, weight=weight, bias=bias, eps=eps)
 
     def activate(self, x: Rows, function: Activation, times: Rows | None = None) -> Rows:
         """`function(x) * times`."""
+        _require("activate", _fits(times, x.width))
+        return self._append("activate", x.width, x=x, function=function, times=times)
 
     def rope_angles(self, rope: Rope) -> Rows:
         """Each row's cosines, then its sines."""
+        axes = rope.axes.tolist()
+        _require("rope_angles", len(axes) == len(rope.frequencies), set(axes) <= set(range(ROPE_AXES)))
+        return self._append("rope_angles", 2 * len(axes), rope=rope)
 
     def rope(self, x: Rows, angles: Rows, head_dim: int) -> Rows:
-        """Turn pairs (i, i + pairs) of each head. Columns beyond the pairs pass through."""
+        """Rotate pairs (i, i + pairs) of each head. Columns beyond the pairs pass through."""
+        _require("rope", x.width % head_dim == 0, angles.width <= head_dim)
+        return self._append("rope", x.width, x=x, angles=angles, head_dim=head_dim)
 
     def attention(self, q: Rows, k: Rows, v: Rows, spec: Attention) -> Rows:
         """Write k and v to the cache, then attend to what the cache holds, rounded as it is there."""
+        _require("attention", not q.readout, spec.heads % spec.kv_heads == 0, (spec.window or 0) >= 0)
+        _require("attention", q.width == spec.heads * spec.head_dim)
+        _require("attention", k.width == v.width == spec.kv_heads * spec.head_dim)
+        return self._append("attention", q.width, q=q, k=k, v=v, spec=spec)
 
     def delta_net(self, qkv: Rows, a: Rows, b: Rows, weights: DeltaWeights, spec: Recurrence) -> Rows:
         """Carry each segment's state through its rows. A segment at position 0 starts from zeros.
@@ -125,9 +189,67 @@ class Ops(Protocol):
         `S *= exp(-exp(log_rate) * softplus(a + step_bias))`, `S += outer(k, sigmoid(b) * (v - k @ S))`,
         and the output is `q @ S / sqrt(key_dim)`.
         """
+        heads = spec.value_heads
+        _require("delta_net", not qkv.readout, min(spec.key_heads, spec.key_dim, spec.taps) > 0)
+        _require("delta_net", qkv.width == spec.channels, heads % spec.key_heads == 0)
+        _require("delta_net", _length(weights.convolution) == spec.channels * spec.taps)
+        _require(
+            "delta_net", {a.width, b.width, _length(weights.log_rate), _length(weights.step_bias)} == {heads}
+        )
+        return self._append(
+            "delta_net", heads * spec.value_dim, qkv=qkv, a=a, b=b, weights=weights, spec=spec
+        )
+
+    def _append(self, op: str, width: int, /, **arguments: object) -> Rows:
+        return self._append_many(op, [width], **arguments)[0]
+
+    def _append_many(self, op: str, widths: Sequence[int], /, **arguments: object) -> Sequence[Rows]:
+        """An op's inputs are all readout rows, or none is."""
+        kinds = {value.readout for value in arguments.values() if isinstance(value, Rows)}
+        _require(op, min(widths) > 0, len(kinds) <= 1)
+        readout = op == "readout_rows" or True in kinds
+        outputs = [Rows(next(self._numbers), width, readout) for width in widths]
+        self._nodes.append(Node(op, arguments, outputs, self._scope))
+        return outputs
 
 
 Forward = Callable[[Ops], Rows]
+
+
+def trace(forward: Forward, head: Head | None) -> Graph:
+    """With a head, the graph ends in the readout rows that the head is to multiply."""
+    ops = Ops()
+    output = forward(ops)
+    if head:
+        _check_product(output, head.weight, head.bias, None)
+        output = ops.readout_rows(output)
+    return Graph(ops._nodes, output)
+
+
+def _require(subject: str, *conditions: bool) -> None:
+    if not all(conditions):
+        raise CheckpointError(f"the model's shapes do not fit together in {subject}")
+
+
+def _check_product(x: Rows, weight: Matrix, bias: Vector | None, add: Rows | None) -> int:
+    """Returns its width."""
+    outputs, inputs = _shape(weight)
+    fits = x.width == inputs, bias is None or _length(bias) == outputs, _fits(add, outputs)
+    _require(cast(Any, weight).name, *fits)
+    return outputs
+
+
+def _fits(optional: Rows | None, width: int) -> bool:
+    return optional is None or optional.width == width
+
+
+def _shape(matrix: Matrix) -> tuple[int, int]:
+    outputs, inputs = cast(Any, matrix).shape
+    return outputs, inputs
+
+
+def _length(vector: Vector) -> int:
+    return len(cast(Sized, vector))
 
 
 class Program(Protocol):

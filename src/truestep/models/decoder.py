@@ -64,26 +64,17 @@ class Decoder:
     def cache_groups(self) -> list[CacheGroup]:
         return group_layers((layer.attention.spec for layer in self.layers), self.max_positions)
 
-    def forward(self, ops: Ops, layers: range | None = None) -> Rows:
-        """The readout rows, ready for the head; or every row, if `layers` stops before the end."""
-        count = len(self.layers)
-        layers = range(count) if layers is None else layers
-        if not 0 <= layers.start < layers.stop <= count or layers.step != 1:
-            raise ValueError(f"{layers} is not a run of this model's {count} layers")
-        if 0 < layers.start < self.deepstack:
-            raise ValueError(f"the first {self.deepstack} layers need the images, so they cannot be split")
+    def forward(self, ops: Ops) -> Rows:
+        """The readout rows, ready for the head."""
         with ops.scope("the embedding"):
-            x = self._embed(ops) if layers.start == 0 else ops.inputs(self.hidden_size)
-            ropes = dict.fromkeys(self.layers[index].rope for index in layers)
+            x = self._embed(ops)
+            ropes = dict.fromkeys(layer.rope for layer in self.layers)
             angles = {rope: ops.rope_angles(rope) if rope else None for rope in ropes}
-        for index in layers:
+        for index, layer in enumerate(self.layers):
             with ops.scope(f"layer {index}"):
-                layer = self.layers[index]
-                x = layer(ops, x, angles[layer.rope], last=index == count - 1)
+                x = layer(ops, x, angles[layer.rope], last=index == len(self.layers) - 1)
                 if index < self.deepstack:
                     x = ops.add_embeddings(x, 1 + index)
-        if layers.stop < count:
-            return x
         with ops.scope("the final norm"):
             return self.norm(ops, x)
 

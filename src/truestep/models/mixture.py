@@ -23,12 +23,13 @@ class Mixture:
             gate_up=[weights.expert({f"{x}.gate_proj": inner, f"{x}.up_proj": inner}, width) for x in names],
             down=[weights.expert({f"{x}.down_proj": width}, inner) for x in names],
             activation=find_activation(config.hidden_act),
-            top_k=config.num_experts_per_tok,
-            renormalize=renormalize,
         )
+        self.top_k: int = config.num_experts_per_tok
+        self.renormalize = renormalize
 
     def __call__(self, ops: Ops, x: Rows, add: Rows | None = None) -> Rows:
-        return ops.experts(x, self.router(ops, x), self.experts, add)
+        chosen, shares = ops.route(self.router(ops, x), self.top_k, self.renormalize)
+        return ops.experts(x, chosen, shares, self.experts, add)
 
 
 def is_sparse(config: Any, index: int) -> bool:

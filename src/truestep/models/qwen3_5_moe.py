@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from truestep.backends.protocol import Ops, Rows
 from truestep.models.blocks import GatedMlp, Linear, Mlp
 from truestep.models.checks import require_sizes
@@ -15,10 +13,10 @@ from truestep.models.qwen3_5 import Qwen35, Qwen35Vl
 class SharedMixture:
     mixture: Mixture
     shared: GatedMlp
-    gate: Linear  # its one output is repeated for each of the shared expert's hidden columns
+    gate: Linear  # one output, which scales the shared expert
 
     def __call__(self, ops: Ops, x: Rows, add: Rows | None = None) -> Rows:
-        hidden = ops.activate(self.gate(ops, x), "sigmoid", times=self.shared.hidden(ops, x))
+        hidden = ops.mul(self.shared.hidden(ops, x), ops.activate(self.gate(ops, x), "sigmoid"))
         return self.mixture(ops, x, self.shared.down(ops, hidden, add))
 
 
@@ -28,13 +26,13 @@ class Qwen35Moe(Qwen35):
         return True
 
     def mlp(self, prefix: str, index: int) -> Mlp:
-        config, weights, gate = self.config, self.weights, f"{prefix}.shared_expert_gate"
+        config, weights = self.config, self.weights
         require_sizes(config, "moe_intermediate_size", "shared_expert_intermediate_size")
         inner = config.shared_expert_intermediate_size
         return SharedMixture(
             mixture=Mixture(weights, prefix, config, config.moe_intermediate_size, self.renormalize),
             shared=GatedMlp(weights, f"{prefix}.shared_expert", self.width, inner, self.activation),
-            gate=Linear(weights.matrix({gate: 1}, self.width, picks={gate: np.zeros(inner, np.int32)}), None),
+            gate=Linear.load(weights, prefix, {"shared_expert_gate": 1}, self.width, bias=False),
         )
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from truestep.backends.batch import NO_ADAPTER
 from truestep.backends.cuda.kernels.experts import Bank, Routing, routed_linear
-from truestep.backends.cuda.kernels.linear import FIXED_TILE_INPUTS, Stored
+from truestep.backends.cuda.kernels.linear import INVARIANT_TILE_INPUTS, Stored
 from truestep.backends.cuda.weights import multiply
 from truestep.backends.protocol import LowRank
 from truestep.errors import CheckpointError
@@ -34,9 +34,9 @@ class _ExpertChanges:
 
 
 class CudaAdapters:
-    def __init__(self, dtype: torch.dtype, device: torch.device, fixed: bool) -> None:
+    def __init__(self, dtype: torch.dtype, device: torch.device, batch_invariant: bool) -> None:
         self.version = 0  # graphs that read other versions' tensors are void
-        self._dtype, self._device, self._fixed = dtype, device, fixed
+        self._dtype, self._device, self._batch_invariant = dtype, device, batch_invariant
         self.clear()
 
     def clear(self) -> None:
@@ -57,9 +57,9 @@ class CudaAdapters:
     def apply(self, name: str, x: Tensor, slots: Tensor, y: Tensor) -> None:
         """Add what each row's adapter changes in y, this matrix's product with x."""
         if changes := self._changes.get(name):
-            inner = multiply(x, [changes.down], self._fixed)
+            inner = multiply(x, [changes.down], self._batch_invariant)
             inner.masked_fill_(slots[:, None] != changes.owners, 0)
-            y += multiply(inner, [changes.up], self._fixed)
+            y += multiply(inner, [changes.up], self._batch_invariant)
 
     def apply_to_pairs(
         self, names: Sequence[str], x: Tensor, slots: Tensor, routing: Routing, y: Tensor
@@ -70,13 +70,13 @@ class CudaAdapters:
         if changes := self._of_experts[names[0]]:
             # Nothing is written for an expert that no adapter changes.
             foreign = (changes.owners[routing.chosen] != slots[:, None, None]).flatten(0, 1)
-            inner = routed_linear(x, changes.down, routing, self._fixed).masked_fill_(foreign, 0)
-            outer = routed_linear(inner, changes.up, routing, self._fixed)
+            inner = routed_linear(x, changes.down, routing, self._batch_invariant).masked_fill_(foreign, 0)
+            outer = routed_linear(inner, changes.up, routing, self._batch_invariant)
             y += outer.masked_fill_(foreign.all(1, keepdim=True), 0)
 
     def _merge(self, name: str, changes: Mapping[int, LowRank]) -> _Changes:
-        # With fixed sums each adapter starts a tile, so that its bits do not depend on those before it.
-        alignment = FIXED_TILE_INPUTS if self._fixed else 16
+        # When batch-invariant, each adapter starts a tile, so that its bits do not depend on those before it.
+        alignment = INVARIANT_TILE_INPUTS if self._batch_invariant else 16
         downs, ups, owners = [], [], []
         for slot, change in changes.items():
             rank = len(change.down)

@@ -12,15 +12,16 @@ from numpy.typing import NDArray
 from truestep.backends.cache import Cache, CacheSpec
 from truestep.backends.cuda import weights
 from truestep.backends.cuda.adapters import CudaAdapters
-from truestep.backends.cuda.cache import CudaCache
-from truestep.backends.cuda.context import Context
 from truestep.backends.cuda.device import Gpu
+from truestep.backends.cuda.inputs import CudaCache
+from truestep.backends.cuda.ops import CudaContext
 from truestep.backends.cuda.program import CudaProgram
 from truestep.backends.cuda.weights import CudaMatrix
 from truestep.backends.eager.backend import EagerBackend
 from truestep.backends.eager.weights import QuantizedMatrix
 from truestep.backends.formats import QuantizedRows, widen
-from truestep.backends.protocol import Forward, Head, LowRank, Matrix, Program, Vector
+from truestep.backends.graph import Graph
+from truestep.backends.protocol import Head, LowRank, Matrix, Program, Vector
 from truestep.config import EngineConfig
 from truestep.errors import ConfigError
 from truestep.scores import Floats
@@ -33,22 +34,26 @@ class CudaBackend(EagerBackend):
     def __init__(self, config: EngineConfig, threads: int, index: int) -> None:
         """The settings name a `dtype`, not `auto`."""
         super().__init__(threads, config.debug_anomalies)
-        dtype, fixed = getattr(torch, config.dtype), config.batch_invariant
-        if dtype == torch.float32 and not fixed and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        dtype, batch_invariant = getattr(torch, config.dtype), config.batch_invariant
+        if (
+            dtype == torch.float32
+            and not batch_invariant
+            and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        ):
             raise ConfigError("--dtype float32 cannot be kept: this process has told PyTorch to use TF32")
         self._gpu = gpu = Gpu(index)
         self._type_name = config.dtype
         self.device = gpu.device
-        self._context = Context(
+        self._context = CudaContext(
             gpu=gpu,
             dtype=dtype,
-            adapters=CudaAdapters(dtype, gpu.device, fixed),
-            fixed=fixed,
+            adapters=CudaAdapters(dtype, gpu.device, batch_invariant),
+            batch_invariant=batch_invariant,
             sdpa=config.attention_backend == "sdpa",
             debug=config.debug_anomalies,
             graph_sizes=config.graph_sizes,
         )
-        if fixed:
+        if batch_invariant:
             # Golden hashes would differ for each GPU and compiler, so any edit counts as a change.
             self.arithmetic = (
                 f"{gpu.name} + {config.dtype} + torch {torch.__version__} + Triton {triton.__version__} + "
@@ -64,7 +69,9 @@ class CudaBackend(EagerBackend):
         parts.append(
             f"graphs of up to {context.graph_sizes[-1]} rows" if context.graph_sizes else "no graphs"
         )
-        return f"{self.device} ({', '.join(parts)}{', batch-invariant' * context.fixed})"
+        if context.batch_invariant:
+            parts.append("batch-invariant")
+        return f"{self.device} ({', '.join(parts)})"
 
     def matrix(
         self, name: str, shape: tuple[int, int], dtype: np.dtype[Any], rows: Iterable[NDArray[Any]]
@@ -83,7 +90,7 @@ class CudaBackend(EagerBackend):
 
     def vector(self, values: Floats) -> Vector:
         with self._context.allocating("the weights"):
-            return Vector(torch.tensor(np.ascontiguousarray(values, np.float32), device=self.device))
+            return Vector(torch.tensor(np.ascontiguousarray(values, np.float32).ravel(), device=self.device))
 
     def free_device_memory(self) -> int | None:
         with self._gpu.working():
@@ -93,9 +100,9 @@ class CudaBackend(EagerBackend):
         with self._context.allocating("the cache"):
             return CudaCache(self._gpu, spec, capacities)
 
-    def compile(self, forward: Forward, head: Head | None, cache: Cache | None) -> Program:
+    def compile_graph(self, graph: Graph, head: Head | None, cache: Cache | None) -> Program:
         with self._context.allocating("a step's inputs"):
-            return CudaProgram(self._context, forward, head, cast(CudaCache | None, cache))
+            return CudaProgram(self._context, graph, head, cast(CudaCache | None, cache))
 
     def set_adapter(self, slot: int, changes: Mapping[str, LowRank]) -> None:
         with self._context.allocating("the adapter"):

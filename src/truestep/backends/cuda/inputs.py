@@ -1,5 +1,6 @@
-"""What the kernels need to know of a batch, worked out on the host, and padded to a graph's size."""
+"""The cache on the device, and what the kernels need to know of a batch, padded to a graph's size."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,11 +9,43 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from truestep.backends.batch import NO_ADAPTER, Batch, Records
-from truestep.backends.cuda.cache import CudaCache
+from truestep.backends.cache import CacheSpec, State
+from truestep.backends.cuda.device import ALIGNMENT, Gpu
 from truestep.backends.cuda.kernels.attention import TABLE
-from truestep.backends.cuda.staging import ALIGNMENT
+from truestep.backends.eager.cache import EagerCache
+from truestep.backends.formats import Bytes
+from truestep.errors import ConfigError
 
-SHORT_SEGMENT = 32  # rows: decoding, with or without guesses
+SHORT_SEGMENT = 32  # rows: decoding, with or without draft tokens
+
+
+class CudaCache(EagerCache):
+    """The eager back end's, with a scratch block in each group of keys and values."""
+
+    def __init__(self, gpu: Gpu, spec: CacheSpec, capacities: Sequence[int]) -> None:
+        # Padding rows write to these token slots, and nothing reads them.
+        self.scratch_slots: list[int] = []
+        padded = list(capacities)
+        for index, group in enumerate(spec.groups):
+            if not isinstance(group, State):
+                self.scratch_slots.append(capacities[index] * spec.block_size if group.layers else 0)
+                padded[index] += 1
+        if max(self.scratch_slots) >= 2**31:
+            raise ConfigError("a GPU's cache holds fewer than 2**31 tokens: set --kv-cache-tokens")
+        super().__init__(spec, padded, gpu.device)
+        self._gpu = gpu
+
+    def copy(self, group: int, source: int, destination: int) -> None:
+        with self._gpu.working():
+            super().copy(group, source, destination)
+
+    def read(self, group: int, slots: Sequence[int]) -> Bytes:
+        with self._gpu.working():
+            return super().read(group, slots)
+
+    def write(self, group: int, slots: Sequence[int], rows: Bytes) -> None:
+        with self._gpu.working():
+            super().write(group, slots, rows)
 
 
 @dataclass(frozen=True)
@@ -34,15 +67,17 @@ class Inputs:
     blocks: Tensor  # the groups' tables, end to end
 
 
-def tile_rows(fixed: bool) -> tuple[int, int]:
+def tile_rows(batch_invariant: bool) -> tuple[int, int]:
     """In the attention tiles of short segments, and of long ones."""
-    return (16, 16) if fixed else (4, 64)
+    return (16, 16) if batch_invariant else (4, 64)
 
 
-def describe(batch: Batch, cache: CudaCache | None, fixed: bool, size: int = 0) -> dict[str, NDArray[Any]]:
+def describe(
+    batch: Batch, cache: CudaCache | None, batch_invariant: bool, size: int = 0
+) -> dict[str, NDArray[Any]]:
     """The fields of `Inputs`. For batches padded to one size, only the last one's length differs."""
     short = batch.segments["rows"] <= SHORT_SEGMENT
-    short_rows, long_rows = tile_rows(fixed)
+    short_rows, long_rows = tile_rows(batch_invariant)
     readout_rows = _pad(batch.readout_rows, max(size, 1))  # no kernel is launched for no rows
     return {
         "token_ids": _pad(batch.token_ids, size),

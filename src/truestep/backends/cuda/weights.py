@@ -20,6 +20,10 @@ class CudaMatrix:
     name: str
     parts: Sequence[Stored]  # runs of outputs
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        return sum(len(part.values) for part in self.parts), self.parts[0].inputs
+
 
 def dense(
     name: str, shape: tuple[int, int], groups: Iterable[NDArray[Any]], dtype: torch.dtype, gpu: Gpu
@@ -54,10 +58,12 @@ def quantized(rows: Quantized, inputs: int, device: torch.device) -> Stored:
     return Stored(values, inputs, rows.bits, rows.group, scales, offsets, order, column_scales)
 
 
-def multiply(x: Tensor, parts: Sequence[Stored], fixed: bool, dtype: torch.dtype | None = None) -> Tensor:
-    """`x @ parts.T`. cuBLAS picks its order of summing by the shapes, so `fixed` does without it."""
+def multiply(
+    x: Tensor, parts: Sequence[Stored], batch_invariant: bool, dtype: torch.dtype | None = None
+) -> Tensor:
+    """`x @ parts.T`. cuBLAS picks its order of summing by the shapes, so it is not batch-invariant."""
     dtype = dtype or x.dtype
-    if len(parts) == 1 and not parts[0].bits and not fixed:
+    if len(parts) == 1 and not parts[0].bits and not batch_invariant:
         weights = parts[0].values.T
         if x.is_cuda and dtype != x.dtype:  # only a GPU can leave the sums unrounded
             return torch.mm(x, weights, out_dtype=dtype)
@@ -65,5 +71,5 @@ def multiply(x: Tensor, parts: Sequence[Stored], fixed: bool, dtype: torch.dtype
     widths = [len(part.values) for part in parts]
     out = x.new_empty(len(x), sum(widths), dtype=dtype)
     for part, columns in zip(parts, out.split(widths, dim=1), strict=True):  # type: ignore[no-untyped-call]
-        linear(x, part, columns, fixed)
+        linear(x, part, columns, batch_invariant)
     return out

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from truestep.backends.batch import Batch, StepResult
 from truestep.backends.cache import Cache, CacheSpec
 from truestep.backends.eager.cache import EagerCache, slot_bytes
-from truestep.backends.eager.ops import EagerOps, EagerRows, capped, unwrap
+from truestep.backends.eager.ops import EagerOps
 from truestep.backends.eager.readout import read_out
 from truestep.backends.eager.weights import (
     Adapters,
@@ -24,7 +24,8 @@ from truestep.backends.eager.weights import (
     adapter_tensors,
 )
 from truestep.backends.formats import QuantizedRows
-from truestep.backends.protocol import Forward, Head, LowRank, Matrix, Program, Rows, Vector
+from truestep.backends.graph import Graph
+from truestep.backends.protocol import Forward, Head, LowRank, Matrix, Program, Vector, trace
 from truestep.scores import Floats, Scores
 
 TILE_READOUTS = 64  # rows of logits held at a time; the same in every process, whatever its share of them
@@ -68,7 +69,7 @@ class EagerBackend:
         return Matrix(Shard(part, join, first_row))
 
     def vector(self, values: Floats) -> Vector:
-        return Vector(torch.tensor(values, dtype=torch.float32))
+        return Vector(torch.tensor(values, dtype=torch.float32).ravel())
 
     def free_device_memory(self) -> int | None:
         return None
@@ -80,7 +81,11 @@ class EagerBackend:
         return EagerCache(spec, capacities)
 
     def compile(self, forward: Forward, head: Head | None, cache: Cache | None) -> Program:
-        return EagerProgram(forward, head, cast(EagerCache | None, cache), self._adapters, self._debug)
+        return self.compile_graph(trace(forward, head), head, cache)
+
+    def compile_graph(self, graph: Graph, head: Head | None, cache: Cache | None) -> Program:
+        """A tensor-parallel worker is sent its graph already traced and sharded."""
+        return EagerProgram(graph, head, cast(EagerCache | None, cache), self._adapters, self._debug)
 
     def set_adapter(self, slot: int, changes: Mapping[str, LowRank]) -> None:
         if changes:
@@ -94,7 +99,7 @@ class EagerBackend:
 
 @dataclass(frozen=True)
 class EagerProgram:
-    forward: Forward
+    graph: Graph
     head: Head | None
     cache: EagerCache | None
     adapters: Adapters
@@ -102,10 +107,10 @@ class EagerProgram:
 
     def run(self, batch: Batch) -> StepResult:
         ops = EagerOps(batch, self.cache, self.adapters, self.debug)
-        x = unwrap(self.forward(ops))
+        x = ops.run(self.graph)
         if self.head is not None:
             return self._read_out(ops, x, self.head, batch)
-        hidden = x.values.contiguous().numpy()
+        hidden = x.contiguous().numpy()
         finite = np.asarray(np.isfinite(hidden).all(axis=1))
         return StepResult(scores=Scores.zeros(0), finite=finite, hidden=hidden, anomalies=ops.anomalies)
 
@@ -113,15 +118,13 @@ class EagerProgram:
         result = self.run(batch)
         return lambda: result
 
-    def _read_out(self, ops: EagerOps, x: EagerRows, head: Head, batch: Batch) -> StepResult:
+    def _read_out(self, ops: EagerOps, x: torch.Tensor, head: Head, batch: Batch) -> StepResult:
         count = len(batch.readouts)
         widest = int(batch.readouts["top_logprobs"].max(initial=0))
         scores = Scores.zeros(count, widest, batch.candidates.shape[1])
         finite = np.zeros(count, np.bool_)
         for start in range(0, count, TILE_READOUTS):
-            tile = EagerRows(x.values[start:][:TILE_READOUTS], x.rows[start:][:TILE_READOUTS])
-            with ops.scope("the head"):
-                logits = capped(unwrap(ops.linear(Rows(tile), head.weight, head.bias)).values, head.softcap)
+            logits = ops.logits(x, slice(start, start + TILE_READOUTS), head)
             for index, row in enumerate(logits.numpy(), start):
                 finite[index] = np.isfinite(row).all() and read_out(row, batch, index, scores)
         return StepResult(scores=scores, finite=finite, anomalies=ops.anomalies)

@@ -1,10 +1,8 @@
-"""The ops of one step, each computed at once, in float32."""
+"""Runs a graph for one step, op by op, in float32."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -13,11 +11,11 @@ from torch.nn import functional
 
 from truestep.backends.batch import Batch
 from truestep.backends.cache import Attention, Recurrence
-from truestep.backends.eager.attention import bidirectional_attention, causal_attention
 from truestep.backends.eager.cache import EagerCache
-from truestep.backends.eager.recurrence import delta_net
+from truestep.backends.eager.mixers import bidirectional_attention, causal_attention, delta_net
 from truestep.backends.eager.weights import Adapters, EagerMatrix, Shard
-from truestep.backends.protocol import Activation, DeltaWeights, Experts, Matrix, Rope, Rows, Vector
+from truestep.backends.graph import Graph
+from truestep.backends.protocol import Activation, DeltaWeights, Experts, Head, Matrix, Rope
 from truestep.scores import Ints
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -29,178 +27,172 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 
 
-@dataclass(frozen=True, eq=False)
-class EagerRows:
-    values: Tensor
-    rows: Ints  # which rows of the batch these are, for their adapters and segments
-
-
-def unwrap(x: Rows) -> EagerRows:
-    return cast(EagerRows, x)
-
-
-def required(cache: EagerCache | None) -> EagerCache:
-    if cache is None:
-        raise ValueError("this program needs a cache")
-    return cache
-
-
-def look_up(table: Matrix, rows: Ints) -> Tensor:
-    shard = Shard.of(table)
-    if shard.part is table:
-        return cast(EagerMatrix, table).widen(rows.copy())
-    own = rows - shard.first_row
-    nearest = own.clip(0, shard.part.shape[0] - 1)
-    return shard.join(torch.where(torch.from_numpy(own == nearest)[:, None], shard.part.widen(nearest), 0))
-
-
-def capped(logits: Tensor, softcap: float | None) -> Tensor:
-    """An Inf stays, to be noticed."""
-    return (
-        torch.where(logits.isinf(), logits, (logits / softcap).tanh_().mul_(softcap)) if softcap else logits
-    )
-
-
-def route(logits: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
-    """Each row's experts, and their shares of its output."""
-    chosen = logits.argsort(dim=1, descending=True, stable=True)[:, : experts.top_k]
-    if experts.renormalize:
-        return chosen, logits.gather(1, chosen).softmax(1)
-    return chosen, logits.softmax(1).gather(1, chosen)
-
-
 class EagerOps:
+    """Has a method for each op of `Ops`, with tensors in place of rows and vectors."""
+
     def __init__(self, batch: Batch, cache: EagerCache | None, adapters: Adapters, debug: bool) -> None:
         self.anomalies: dict[int, str] = {}
         self._batch = batch
         self._cache = cache
         self._adapters = adapters
         self._debug = debug
-        self._every_row = np.arange(len(batch.token_ids), dtype=np.int32)
-        self._scope = ""
+        self._readout = False  # the running op has a row for each readout, not for each token
 
-    @contextmanager
-    def scope(self, name: str) -> Iterator[None]:
-        outer, self._scope = self._scope, name
-        try:
-            yield
-        finally:
-            self._scope = outer
+    def run(self, graph: Graph) -> Tensor:
+        tensors: dict[int, Tensor] = {}
+        for node, dead in graph.dead_after.items():
+            self._readout = node.outputs[0].readout
+            arguments = node.arguments.copy()
+            for name, rows in node.inputs.items():
+                arguments[name] = tensors[rows.number]
+            made = getattr(self, node.op)(**arguments)
+            for rows, tensor in zip(node.outputs, made if type(made) is tuple else (made,), strict=True):
+                tensors[rows.number] = tensor
+                if self._debug:
+                    self._note_anomalies(node.label, tensor, self._rows())
+            for rows in dead:
+                del tensors[rows.number]
+        return tensors[graph.output.number]
 
-    def embed(self, table: Matrix) -> Rows:
+    def logits(self, x: Tensor, tile: slice, head: Head) -> Tensor:
+        """For some of the readout rows."""
+        y = self._head_product(x[tile], tile, head)
+        if self._debug:
+            self._note_anomalies("linear in the head", y, self._batch.readout_rows[tile])
+        if not head.softcap:
+            return y
+        return torch.where(y.isinf(), y, (y / head.softcap).tanh_().mul_(head.softcap))  # an Inf must show
+
+    def embed(self, table: Matrix) -> Tensor:
         batch = self._batch
         tokens = batch.token_ids.copy()
         tokens[batch.embedded_rows] = 0  # such a row's token need not be in the table
-        x = look_up(table, tokens)
+        x = _look_up(table, tokens)
         if len(batch.embedded_rows):
             x[torch.tensor(batch.embedded_rows)] = torch.tensor(batch.embeddings[:, : x.shape[1]])
-        return self._result("embed", x, self._every_row)
+        return x
 
-    def embed_positions(self, table: Matrix) -> Rows:
-        x = look_up(table, self._batch.rope_positions[:, 0])
-        return self._result("embed_positions", x, self._every_row)
+    def embed_positions(self, table: Matrix) -> Tensor:
+        return _look_up(table, self._batch.rope_positions[:, 0])
 
-    def add_embeddings(self, x: Rows, part: int) -> Rows:
-        batch, y = self._batch, unwrap(x).values.clone()
+    def add_embeddings(self, x: Tensor, part: int) -> Tensor:
+        batch, y = self._batch, x.clone()
         if len(batch.embedded_rows):
             columns = slice(part * y.shape[1], (part + 1) * y.shape[1])
             y[torch.tensor(batch.embedded_rows)] += torch.tensor(batch.embeddings[:, columns])
-        return self._result("add_embeddings", y, self._every_row)
+        return y
 
-    def inputs(self, width: int) -> Rows:
-        x = torch.tensor(self._batch.embeddings).reshape(len(self._every_row), width)
-        return self._result("inputs", x, self._every_row)
+    def inputs(self, width: int) -> Tensor:
+        return torch.tensor(self._batch.embeddings).reshape(len(self._batch.token_ids), width)
 
-    def readout_rows(self, x: Rows) -> Rows:
-        rows = self._batch.readout_rows
-        return Rows(EagerRows(unwrap(x).values[torch.tensor(rows)], rows))
+    def readout_rows(self, x: Tensor) -> Tensor:
+        return x[torch.tensor(self._batch.readout_rows)]
 
-    def split(self, x: Rows, widths: Sequence[int]) -> Sequence[Rows]:
-        parts = torch.split(unwrap(x).values, list(widths), dim=1)
-        return [Rows(EagerRows(part, unwrap(x).rows)) for part in parts]
+    def split(self, x: Tensor, widths: list[int]) -> tuple[Tensor, ...]:
+        return torch.split(x, widths, dim=1)
 
-    def linear(self, x: Rows, weight: Matrix, bias: Vector | None = None, add: Rows | None = None) -> Rows:
-        rows = unwrap(x).rows
-        slots = self._batch.adapter_slots[rows]
-        shard = Shard.of(weight)
-        y = shard.join(shard.part.multiply(unwrap(x).values, slots, self._adapters))
-        if bias is not None:
-            y += cast(Tensor, bias)
-        if add is not None:
-            y += unwrap(add).values
-        return self._result("linear", y, rows)
+    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None, add: Tensor | None) -> Tensor:
+        y = self._product(x, self._adapter_slots(), weight, bias)
+        return y if add is None else y.add_(add)
 
-    def add(self, x: Rows, y: Rows) -> Rows:
-        return self._result("add", unwrap(x).values + unwrap(y).values, unwrap(x).rows)
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return x + y
 
-    def scale(self, x: Rows, factor: float) -> Rows:
-        return self._result("scale", unwrap(x).values * factor, unwrap(x).rows)
+    def mul(self, x: Tensor, y: Tensor) -> Tensor:
+        return x * y
 
-    def experts(self, x: Rows, logits: Rows, experts: Experts, add: Rows | None = None) -> Rows:
-        inputs, rows = unwrap(x).values, unwrap(x).rows
-        chosen, shares = route(unwrap(logits).values, experts)
-        y = torch.zeros_like(inputs)
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return x * factor
+
+    def route(self, logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
+        chosen = logits.argsort(dim=1, descending=True, stable=True)[:, :top_k]
+        if renormalize:
+            return chosen, logits.gather(1, chosen).softmax(1)
+        return chosen, logits.softmax(1).gather(1, chosen)
+
+    def experts(
+        self, x: Tensor, chosen: Tensor, shares: Tensor, experts: Experts, add: Tensor | None
+    ) -> Tensor:
+        y, every_slot = torch.zeros_like(x), self._adapter_slots()
         for expert in sorted(set(chosen.flatten().tolist())):
             mine, ranks = torch.where(chosen == expert)
-            slots = self._batch.adapter_slots[rows[mine.numpy()]]
+            slots = every_slot[mine.numpy()]
             gate_up, down = (Shard.of(each[expert]).part for each in (experts.gate_up, experts.down))
-            gate, up = gate_up.multiply(inputs[mine], slots, self._adapters).chunk(2, dim=1)
+            gate, up = gate_up.multiply(x[mine], slots, self._adapters).chunk(2, dim=1)
             inner = ACTIVATIONS[experts.activation](gate) * up
             y[mine] += down.multiply(inner, slots, self._adapters) * shares[mine, ranks, None]
         y = Shard.of(experts.down[0]).join(y)
-        return self._result("experts", y if add is None else y + unwrap(add).values, rows)
+        return y if add is None else y + add
 
-    def rms_norm(self, x: Rows, weight: Vector, eps: float) -> Rows:
-        gain = cast(Tensor, weight)
-        groups = torch.unflatten(unwrap(x).values, 1, (-1, len(gain)))
-        y = groups * torch.rsqrt(groups.square().mean(-1, keepdim=True) + eps) * gain
-        return self._result("rms_norm", y.flatten(1), unwrap(x).rows)
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        groups = torch.unflatten(x, 1, (-1, len(weight)))
+        return (groups * torch.rsqrt(groups.square().mean(-1, keepdim=True) + eps) * weight).flatten(1)
 
-    def layer_norm(self, x: Rows, weight: Vector, bias: Vector, eps: float) -> Rows:
-        gain = cast(Tensor, weight)
-        y = functional.layer_norm(unwrap(x).values, gain.shape, gain, cast(Tensor, bias), eps)
-        return self._result("layer_norm", y, unwrap(x).rows)
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        return functional.layer_norm(x, weight.shape, weight, bias, eps)
 
-    def activate(self, x: Rows, function: Activation, times: Rows | None = None) -> Rows:
-        y = ACTIVATIONS[function](unwrap(x).values)
-        return self._result("activate", y if times is None else y * unwrap(times).values, unwrap(x).rows)
+    def activate(self, x: Tensor, function: Activation, times: Tensor | None) -> Tensor:
+        y = ACTIVATIONS[function](x)
+        return y if times is None else y * times
 
-    def rope_angles(self, rope: Rope) -> Rows:
+    def rope_angles(self, rope: Rope) -> Tensor:
         positions = self._batch.rope_positions[:, rope.axes].astype(np.float32)
         angles = torch.from_numpy(positions * rope.frequencies)
-        y = torch.cat([angles.cos(), angles.sin()], dim=1) * rope.magnitude
-        return self._result("rope_angles", y, self._every_row)
+        return torch.cat([angles.cos(), angles.sin()], dim=1) * rope.magnitude
 
-    def rope(self, x: Rows, angles: Rows, head_dim: int) -> Rows:
-        cos, sin = unwrap(angles).values[:, None].chunk(2, dim=-1)
+    def rope(self, x: Tensor, angles: Tensor, head_dim: int) -> Tensor:
+        cos, sin = angles[:, None].chunk(2, dim=-1)
         pairs = cos.shape[-1]
-        heads = torch.unflatten(unwrap(x).values, 1, (-1, head_dim))
-        first, second, rest = heads.tensor_split([pairs, 2 * pairs], dim=-1)
-        y = torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
-        return self._result("rope", y.flatten(1), unwrap(x).rows)
+        first, second, rest = torch.unflatten(x, 1, (-1, head_dim)).tensor_split([pairs, 2 * pairs], dim=-1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1).flatten(1)
 
-    def attention(self, q: Rows, k: Rows, v: Rows, spec: Attention) -> Rows:
-        queries, keys, values = (torch.unflatten(unwrap(x).values, 1, (-1, spec.head_dim)) for x in (q, k, v))
-        kv = torch.stack([keys, values], dim=1)
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, spec: Attention) -> Tensor:
+        q, k, v = (torch.unflatten(x, 1, (-1, spec.head_dim)) for x in (q, k, v))
+        kv = torch.stack([k, v], dim=1)
         if spec.layer is None:
-            y = bidirectional_attention(queries, kv, spec, self._batch)
-        else:
-            y = causal_attention(queries, kv, spec, self._batch, required(self._cache))
-        return self._result("attention", y.flatten(1), self._every_row)
+            return bidirectional_attention(q, kv, spec, self._batch).flatten(1)
+        return causal_attention(q, kv, spec, self._batch, self._required_cache()).flatten(1)
 
-    def delta_net(self, qkv: Rows, a: Rows, b: Rows, weights: DeltaWeights, spec: Recurrence) -> Rows:
-        inputs = (unwrap(qkv).values, unwrap(a).values, unwrap(b).values)
-        y = delta_net(*inputs, weights, spec, self._batch, required(self._cache))
-        return self._result("delta_net", y, self._every_row)
+    def delta_net(self, qkv: Tensor, a: Tensor, b: Tensor, weights: DeltaWeights, spec: Recurrence) -> Tensor:
+        return delta_net(qkv, a, b, weights, spec, self._batch, self._required_cache())
 
-    def apply(self, x: Rows, function: Callable[[Tensor], Tensor]) -> Rows:
-        """For collectives. The function keeps the rows, and leaves its argument as it was."""
-        return self._result("apply", function(unwrap(x).values), unwrap(x).rows)
+    def reshard(self, x: Tensor, select: Callable[[Tensor], Tensor]) -> Tensor:
+        """Sharding adds this op where a rank needs other columns than it has."""
+        return select(x)
 
-    def _result(self, op: str, values: Tensor, rows: Ints) -> Rows:
-        if self._debug:
-            bad_rows = rows[~values.isfinite().all(dim=1).cpu().numpy()]
-            segments = np.searchsorted(self._batch.segments["row"], bad_rows, side="right") - 1
-            for segment in segments.tolist():
-                self.anomalies.setdefault(segment, f"{op} in {self._scope}" if self._scope else op)
-        return Rows(EagerRows(values, rows))
+    def _rows(self) -> Ints:
+        """Which rows of the batch the running op has."""
+        batch = self._batch
+        return batch.readout_rows if self._readout else np.arange(len(batch.token_ids), dtype=np.int32)
+
+    def _adapter_slots(self) -> Any:
+        return self._batch.adapter_slots[self._rows()]
+
+    def _product(self, x: Tensor, slots: Any, weight: Matrix, bias: Tensor | None) -> Tensor:
+        shard = Shard.of(weight)
+        y = shard.join(shard.part.multiply(x, slots, self._adapters))
+        return y if bias is None else y.add_(bias)
+
+    def _head_product(self, x: Tensor, tile: slice, head: Head) -> Tensor:
+        slots = self._batch.adapter_slots[self._batch.readout_rows[tile]]
+        return self._product(x, slots, head.weight, cast(Tensor | None, head.bias))
+
+    def _required_cache(self) -> EagerCache:
+        if self._cache is None:
+            raise ValueError("this program needs a cache")
+        return self._cache
+
+    def _note_anomalies(self, label: str, values: Tensor, rows: Ints) -> None:
+        bad_rows = rows[~values[: len(rows)].isfinite().all(dim=1).cpu().numpy()]
+        segments = np.searchsorted(self._batch.segments["row"], bad_rows, side="right") - 1
+        for segment in segments.tolist():
+            self.anomalies.setdefault(segment, label)
+
+
+def _look_up(table: Matrix, rows: Ints) -> Tensor:
+    shard = Shard.of(table)
+    if shard.part is table:
+        return cast(EagerMatrix, table).widen(rows.copy())
+    own = rows - shard.first_row
+    nearest = own.clip(0, shard.part.shape[0] - 1)
+    return shard.join(torch.where(torch.from_numpy(own == nearest)[:, None], shard.part.widen(nearest), 0))

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
@@ -113,6 +113,14 @@ class Shard:
     part: Any
     join: Join
     first_row: int  # of a table: the rows that other parts hold are zeros here
+
+    @property
+    def name(self) -> str:
+        return cast(str, self.part.name)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return cast(tuple[int, int], self.part.shape)
 
     @classmethod
     def of(cls, matrix: Matrix) -> "Shard":

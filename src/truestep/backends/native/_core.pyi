@@ -82,13 +82,7 @@ class Linear:
 
 class Experts:
     def __init__(
-        self,
-        gate_up: list[Linear],
-        down: list[Linear],
-        activation: Activation,
-        top_k: int,
-        renormalize: bool,
-        /,
+        self, machine: Machine, gate_up: list[Linear], down: list[Linear], activation: Activation, /
     ) -> None: ...
 
 class CacheLayer:
@@ -119,16 +113,8 @@ class DeltaShape:
     @property
     def state_floats(self) -> int: ...
 
-class DeltaNet:
-    def __init__(
-        self, shape: DeltaShape, convolution: Floats, log_rate: Floats, step_bias: Floats, /
-    ) -> None: ...
-
 class StateLayer:
     def __init__(self, slots: Floats, offset: int, /) -> None: ...
-
-class Rope:
-    def __init__(self, frequencies: list[float], axes: list[int], magnitude: float, /) -> None: ...
 
 class View:
     @overload
@@ -137,7 +123,7 @@ class View:
     def __init__(self, offset: int, stride: int, column: int, width: int, readout: bool, /) -> None: ...
 
 class Plan:
-    """Also has a method that appends each op; `Recorder` names them."""
+    """Also has a method that appends each op of native/ops.h."""
 
     def __init__(self, machine: Machine, row_floats: int, /) -> None: ...
     def run(self, batch: Batch, result: StepResult, first_bad_op: Ints | None, /) -> None: ...

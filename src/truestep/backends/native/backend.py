@@ -11,10 +11,9 @@ from truestep.backends.formats import QuantizedRows
 from truestep.backends.native import _core
 from truestep.backends.native.cache import NativeCache, slot_bytes
 from truestep.backends.native.memory import Slabs
-from truestep.backends.native.program import NativeProgram
-from truestep.backends.native.recorder import Columns, Recorder
+from truestep.backends.native.program import Lowering, NativeProgram
 from truestep.backends.native.weights import PackedMatrix, Packer
-from truestep.backends.protocol import Forward, Head, LowRank, Matrix, Ops, Program, Vector
+from truestep.backends.protocol import Forward, Head, LowRank, Matrix, Program, Vector, trace
 from truestep.errors import ConfigError
 from truestep.scores import Floats
 
@@ -79,10 +78,8 @@ class NativeBackend:
         return NativeCache(spec, capacities)
 
     def compile(self, forward: Forward, head: Head | None, cache: Cache | None) -> Program:
-        recorder = Recorder(cast(NativeCache | None, cache), self._adapters)
-        output = cast(Columns, forward(cast(Ops, recorder)))
-        recorder.finish(output, head)
-        return NativeProgram(self.machine, recorder, output if head is None else None, self._debug_anomalies)
+        lowering = Lowering(self.machine, cast(NativeCache | None, cache), self._adapters)
+        return NativeProgram(trace(forward, head), head, lowering, self._debug_anomalies)
 
     def set_adapter(self, slot: int, changes: Mapping[str, LowRank]) -> None:
         packer = Packer(self.machine, Slabs().take)  # its own slabs, which are freed with it

@@ -1,63 +1,183 @@
-"""Turns recorded ops into a native plan, and runs it."""
+"""Lowers a graph to a plan in C++, which runs a whole step without Python."""
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, cast
 
 import numpy as np
 
 from truestep.backends.batch import Batch, StepResult
+from truestep.backends.cache import Attention, Recurrence
+from truestep.backends.graph import Fusion, Graph, Node, Rows
 from truestep.backends.native import _core
-from truestep.backends.native.fusion import fuse
-from truestep.backends.native.recorder import Buffer, Columns, Op, Recorder
-from truestep.scores import Ints, Scores
+from truestep.backends.native.cache import NativeCache, delta_shape
+from truestep.backends.native.weights import LANES, PackedMatrix, round_up
+from truestep.backends.protocol import Activation, Experts, Head, Matrix, Rope
+from truestep.errors import CheckpointError
+from truestep.scores import Floats, Ints, Scores
+
+# Fusion keeps the bits. The rows between the fused ops never go to memory, and the threads meet less often.
 
 
-def place_buffers(ops: Sequence[Op]) -> tuple[dict[Buffer, int], int]:
-    """Each buffer's offset, and the floats needed, for one row. A dead buffer's place is reused."""
-    uses = [dict.fromkeys(x.buffer for x in op.arguments if isinstance(x, Columns)) for op in ops]
-    last_use = {buffer: index for index, used in enumerate(uses) for buffer in used}
-    offsets: dict[Buffer, int] = {}
-    vacant: defaultdict[int, list[int]] = defaultdict(list)
+def fuse_norm_into_linear(graph: Graph, node: Node) -> Fusion | None:
+    norm = graph.fusable_maker(node.inputs["x"], "rms_norm") if node.op == "linear" else None
+    if not norm or len(norm.arguments["weight"]) != norm.outputs[0].width:
+        return None
+    x, weight, eps = norm.arguments.values()
+    return node.with_arguments(x=x, norm=_core.Norm(weight, eps)), [norm]
+
+
+def fuse_activation_into_linear(graph: Graph, node: Node) -> Fusion | None:
+    """An activation of all the outputs, or of their first half, times the second."""
+    if node.op != "activate":
+        return None
+    x, function, times = node.arguments.values()
+    splits = []
+    if times:
+        split = graph.fusable_maker(x, "split")
+        if not split or list(split.outputs) != [x, times] or not graph.fusable_maker(times, "split"):
+            return None
+        x, splits = split.inputs["x"], [split]
+    linear = graph.fusable_maker(x, "linear")
+    if not linear or linear.arguments["add"]:
+        return None
+    return replace(linear.with_arguments(activation=function), outputs=node.outputs), [linear, *splits]
+
+
+def place_rows(graph: Graph) -> tuple[dict[Rows, _core.View], int]:
+    """Each rows' place in the arena, and its floats for each token. A dead buffer's place is reused."""
+    places: dict[Rows, tuple[int, int, int]] = {}  # the buffer's offset and stride, and the first column
+    users: Counter[int] = Counter()  # live rows, by offset: the parts of a split share their buffer
+    vacant: defaultdict[int, list[int]] = defaultdict(list)  # offsets, by stride
     total = 0
-    for index, used in enumerate(uses):
-        for buffer in used:
-            if buffer in offsets:
-                continue
-            if vacant[buffer.stride]:
-                offsets[buffer] = vacant[buffer.stride].pop()
-            else:
-                offsets[buffer], total = total, total + buffer.stride
-        for buffer in used:
-            if last_use[buffer] == index:
-                vacant[buffer.stride].append(offsets[buffer])
-    return offsets, total
+    for node, dead in graph.dead_after.items():
+        if node.op == "split":
+            offset, stride, column = places[node.inputs["x"]]
+            for part in node.outputs:
+                places[part] = offset, stride, column
+                column += part.width
+        else:
+            for rows in node.outputs:
+                # An odd number of cache lines, so that rows do not share cache sets.
+                stride = round_up(rows.width, 2 * LANES) + LANES
+                if not vacant[stride]:
+                    vacant[stride].append(total)
+                    total += stride
+                places[rows] = vacant[stride].pop(), stride, 0
+        users.update(places[rows][0] for rows in node.outputs)
+        for rows in dead:
+            offset, stride, _ = places[rows]
+            users[offset] -= 1
+            if not users[offset]:
+                vacant[stride].append(offset)
+    return {rows: _core.View(*place, rows.width, rows.readout) for rows, place in places.items()}, total
+
+
+class Lowering:
+    """From a node's arguments to those of its function in native/ops.h, without the outputs.
+
+    Each method is named after its op. An op that has none takes its arguments as they are.
+    """
+
+    def __init__(
+        self, machine: _core.Machine, cache: NativeCache | None, adapters: Mapping[str, _core.Adapters]
+    ) -> None:
+        self.machine = machine
+        self._cache = cache
+        self._adapters = adapters
+
+    def arguments(self, node: Node) -> Sequence[Any]:
+        rule: Callable[..., Sequence[Any]] | None = getattr(self, node.op, None)
+        return rule(**node.arguments) if rule else list(node.arguments.values())
+
+    def embed(self, table: PackedMatrix) -> Sequence[Any]:
+        return table.parts
+
+    embed_positions = embed
+
+    def linear(
+        self,
+        x: Rows,
+        weight: Matrix,
+        bias: Floats | None,
+        add: Rows | None,
+        norm: _core.Norm | None = None,
+        activation: str = "none",
+    ) -> Sequence[Any]:
+        return x, self._linear(weight, bias), add, norm or _core.Norm(), _core.Activation[activation]
+
+    def experts(
+        self, x: Rows, chosen: Rows, shares: Rows, experts: Experts, add: Rows | None
+    ) -> Sequence[Any]:
+        gate_up, down = ([self._linear(each) for each in part] for part in (experts.gate_up, experts.down))
+        native = _core.Experts(self.machine, gate_up, down, _core.Activation[experts.activation])
+        return x, chosen, shares, native, add
+
+    def activate(self, x: Rows, function: Activation, times: Rows | None) -> Sequence[Any]:
+        return x, _core.Activation[function], times
+
+    def rope_angles(self, rope: Rope) -> Sequence[Any]:
+        return rope.frequencies.tolist(), rope.axes.tolist(), rope.magnitude
+
+    def attention(self, q: Rows, k: Rows, v: Rows, spec: Attention) -> Sequence[Any]:
+        if spec.head_dim > _core.MAX_HEAD_DIM:
+            raise CheckpointError(f"head_dim {spec.head_dim} is above the limit of {_core.MAX_HEAD_DIM}")
+        causal = spec.layer is not None
+        shape = _core.AttentionShape(
+            spec.heads, spec.kv_heads, spec.head_dim, spec.scale, spec.window or 0, causal, spec.softcap or 0
+        )
+        return q, k, v, shape, self._required_cache().layers[spec] if causal else _core.CacheLayer()
+
+    def delta_net(self, qkv: Rows, a: Rows, b: Rows, weights: Any, spec: Recurrence) -> Sequence[Any]:
+        by_tap = np.ascontiguousarray(weights.convolution.reshape(-1, spec.taps).T)
+        states = self._required_cache().recurrences[spec]
+        return qkv, a, b, by_tap, weights.log_rate, weights.step_bias, delta_shape(spec), states
+
+    def read_out(self, x: Rows, head: Head) -> Sequence[Any]:
+        weight = cast(PackedMatrix, head.weight)
+        if len(weight.parts) > 1:
+            raise CheckpointError(f"{weight.name} is a head, so all its rows need one format")
+        return x, self._linear(head.weight, cast(Floats | None, head.bias)), head.softcap or 0
+
+    def _linear(self, weight: Matrix, bias: Floats | None = None) -> _core.Linear:
+        packed = cast(PackedMatrix, weight)
+        return _core.Linear(packed.parts, bias, self._adapters[packed.name])
+
+    def _required_cache(self) -> NativeCache:
+        if self._cache is None:
+            raise ValueError("this program needs a cache")
+        return self._cache
 
 
 class NativeProgram:
-    def __init__(
-        self, machine: _core.Machine, recorded: Recorder, output: Columns | None, debug_anomalies: bool
-    ) -> None:
-        self._recorded = recorded
-        self._output = output
+    def __init__(self, graph: Graph, head: Head | None, lowering: Lowering, debug_anomalies: bool) -> None:
+        self._borrowed = graph, head, lowering  # the plan points to their weights, cache and adapters
+        self._output = None if head else graph.output
         self._debug_anomalies = debug_anomalies
-        ops = recorded.ops if debug_anomalies else fuse(recorded.ops)
-        offsets, row_floats = place_buffers(ops)
+        if not debug_anomalies:
+            graph = graph.fuse(fuse_norm_into_linear).fuse(fuse_activation_into_linear)
+        views, row_floats = place_rows(graph)
+        last = Node("output", {"x": graph.output}, ())
+        if head:
+            last = Node("read_out", {"x": graph.output, "head": head}, ())
+        self._nodes = [node for node in (*graph.nodes, last) if node.op != "split"]
 
-        def bind(x: object) -> object:
-            if isinstance(x, Columns):
-                return _core.View(offsets[x.buffer], x.buffer.stride, x.first, x.width, x.buffer.readout)
-            return _core.View() if x is None else x
+        def bind(argument: object) -> object:
+            if isinstance(argument, Rows):
+                return views[argument]
+            return _core.View() if argument is None else argument
 
-        self._plan = _core.Plan(machine, row_floats)
-        for op in ops:
-            getattr(self._plan, op.method)(*map(bind, op.arguments))
+        self._plan = _core.Plan(lowering.machine, row_floats)
+        for node in self._nodes:
+            getattr(self._plan, node.op)(*map(bind, (*lowering.arguments(node), *node.outputs)))
 
     def run(self, batch: Batch) -> StepResult:
         readouts = len(batch.readouts)
         top_k = int(batch.readouts["top_logprobs"].max(initial=0))
         hidden = None
         if self._output is not None:
-            rows = batch.readout_rows if self._output.buffer.readout else batch.token_ids
+            rows = batch.readout_rows if self._output.readout else batch.token_ids
             hidden = np.empty((len(rows), self._output.width), np.float32)
         scores = Scores.zeros(readouts, top_k, batch.candidates.shape[1])
         result = StepResult(scores=scores, finite=np.ones(readouts, np.bool_), hidden=hidden)
@@ -75,6 +195,5 @@ class NativeProgram:
         names = {}
         for segment, rows in enumerate(np.split(first_bad_op, batch.segments["row"][1:])):
             if (rows >= 0).any():
-                op = self._recorded.ops[rows[rows >= 0].min()]
-                names[segment] = f"{op.method} in {op.scope}" if op.scope else op.method
+                names[segment] = self._nodes[rows[rows >= 0].min()].label
         return names

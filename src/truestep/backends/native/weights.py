@@ -30,6 +30,10 @@ class PackedMatrix:
     parts: list[_core.Matrix]  # stacked; several only where formats differ
     memory: list[object]  # what they point to
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.outputs, self.inputs
+
 
 @dataclass(frozen=True)
 class Layout:

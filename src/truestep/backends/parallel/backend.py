@@ -12,11 +12,11 @@ from truestep.backends.batch import Batch, StepResult
 from truestep.backends.cache import Cache, CacheSpec
 from truestep.backends.formats import QuantizedRows, widen
 from truestep.backends.parallel.messages import Held, HostVector
-from truestep.backends.parallel.plan import plan, plan_head
 from truestep.backends.parallel.processes import Workers
+from truestep.backends.parallel.sharding import shard, shard_head
 from truestep.backends.parallel.shares import cache_specs
 from truestep.backends.parallel.weights import LazyMatrix, Loader, Unread
-from truestep.backends.protocol import SHARDED, Forward, Head, LowRank, Matrix, Program, Vector
+from truestep.backends.protocol import SHARDED, Forward, Head, LowRank, Matrix, Program, Vector, trace
 from truestep.config import EngineConfig
 from truestep.errors import ConfigError
 from truestep.scores import Floats
@@ -56,7 +56,7 @@ class ParallelBackend:
         return Matrix(LazyMatrix(name, [piece for part in parts for piece in cast(LazyMatrix, part).pieces]))
 
     def vector(self, values: Floats) -> Vector:
-        return Vector(HostVector(np.array(values, np.float32)))
+        return Vector(HostVector(np.array(values, np.float32).ravel()))
 
     def free_device_memory(self) -> int | None:
         """That of the rank with least."""
@@ -72,11 +72,11 @@ class ParallelBackend:
 
     def compile(self, forward: Forward, head: Head | None, cache: Cache | None) -> Program:
         """This is when the program's matrices are read, unless an earlier one has used them."""
-        heads = plan_head(head, self._loader) if head else [None] * self._ranks
-        instructions, result = plan(forward, self._loader)
+        graph = trace(forward, head)
+        heads = shard_head(head, self._loader) if head else [None] * self._ranks
         held = cache and cast(ParallelCache, cache).held
-        arguments = [(own, result, head, held) for own, head in zip(instructions, heads, strict=True)]
-        return ParallelProgram(self._workers, self._workers.make("compile", arguments))
+        arguments = [(*own, held) for own in zip(shard(graph, self._loader), heads, strict=True)]
+        return ParallelProgram(self._workers, self._workers.make("compile_graph", arguments))
 
     def set_adapter(self, slot: int, changes: Mapping[str, LowRank]) -> None:
         try:
@@ -112,14 +112,15 @@ class ParallelCache:
     slot_bytes: list[tuple[int, ...]]  # by group and rank
 
     def copy(self, group: int, source: int, destination: int) -> None:
-        self.workers.start("copy", self.held, group, source, destination)
+        self.workers.start("use_cache", self.held, "copy", group, source, destination)
 
     def read(self, group: int, slots: Sequence[int]) -> NDArray[np.uint8]:
-        return np.hstack(self.workers.call("read", [(self.held, group, list(slots))] * self.workers.count))
+        arguments = [(self.held, "read", group, list(slots))] * self.workers.count
+        return np.hstack(self.workers.call("use_cache", arguments))
 
     def write(self, group: int, slots: Sequence[int], rows: NDArray[np.uint8]) -> None:
         shares = np.hsplit(rows, np.cumsum(self.slot_bytes[group][:-1]))
-        self.workers.call("write", [(self.held, group, list(slots), own) for own in shares])
+        self.workers.call("use_cache", [(self.held, "write", group, list(slots), own) for own in shares])
 
 
 @dataclass(frozen=True)

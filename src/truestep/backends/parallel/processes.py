@@ -16,8 +16,7 @@ from itertools import count
 from typing import Any
 
 from truestep import errors
-from truestep.backends.parallel.messages import Command, Failure, Held
-from truestep.backends.parallel.wire import Incoming, Outgoing
+from truestep.backends.parallel.messages import Command, Held, Incoming, Outgoing, WorkerError
 from truestep.errors import EngineStoppedError
 
 Arguments = Sequence[Sequence[Any]]  # for each rank
@@ -48,7 +47,7 @@ class _Worker:
             )
             self.commands, self.replies = ours.makefile("wb"), ours.makefile("rb")
 
-    def obituary(self) -> str:
+    def exit_reason(self) -> str:
         status = self.process.wait()
         cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
         return f"tensor-parallel worker {self.rank} died ({cause})"
@@ -134,7 +133,7 @@ class Workers:
             while True:
                 self._settle(worker, Incoming.read(worker.replies).decode({}))
         except (EOFError, ConnectionError):
-            self._die(worker.obituary())
+            self._die(worker.exit_reason())
         except Exception as error:
             self._die(f"a reply of tensor-parallel worker {worker.rank} could not be read: {error!r}")
         while worker.awaited:
@@ -142,14 +141,14 @@ class Workers:
 
     def _settle(self, worker: _Worker, result: object) -> None:
         reply, survivable = worker.awaited.popleft()
-        if not isinstance(result, Failure):
+        if not isinstance(result, WorkerError):
             reply.set_result(result)
             return
         problem = f"tensor-parallel worker {worker.rank} failed: {result.kind}: {result.message}"
         if not survivable:
             # When one dies, the others' collectives fail.
             dead = [other for other in self._workers if other.process.poll() is not None]
-            self._die(dead[0].obituary() if dead else problem)
+            self._die(dead[0].exit_reason() if dead else problem)
             reply.set_exception(EngineStoppedError(self._ended))
         elif result.kind in _EXPECTED_ERRORS:
             reply.set_exception(_EXPECTED_ERRORS[result.kind](result.message))

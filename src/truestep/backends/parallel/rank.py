@@ -1,30 +1,97 @@
-"""What a worker holds: an ordinary back end, with its share of every matrix and cache."""
+"""What a worker holds: a back end with its share of every matrix and cache, and the collectives."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any, cast
 
+import torch
+from torch import Tensor, distributed
+from torch.nn import functional
+
 from truestep.backends.batch import Batch, StepResult
-from truestep.backends.cache import Cache, CacheSpec
+from truestep.backends.cache import Cache
 from truestep.backends.eager.backend import EagerBackend
-from truestep.backends.parallel.collectives import Collectives
 from truestep.backends.parallel.messages import (
+    AllReduce,
     Command,
     Held,
     HostVector,
-    Instruction,
+    Incoming,
     Joined,
     Piece,
     Select,
-    Sum,
 )
-from truestep.backends.parallel.wire import Bytes, Incoming
-from truestep.backends.protocol import Head, LowRank, Matrix, Ops, Program, Rows
+from truestep.backends.protocol import Matrix, Program
 from truestep.backends.selection import open_rank
 from truestep.config import EngineConfig
 
+# Ranks may be minutes apart while kernels compile. A dead one is noticed without this.
+TIMEOUT = timedelta(minutes=10)
+# The second is its name in earlier versions of PyTorch.
+_all_gather = getattr(distributed, "all_gather_single", None) or distributed.all_gather_into_tensor
+
+
+class Collectives:
+    """What the ranks do together, over NCCL or gloo. All of it can be captured in a CUDA graph."""
+
+    def __init__(
+        self, rank: int, ranks: int, meeting_place: str, device: torch.device, in_order: bool
+    ) -> None:
+        """`in_order` adds rank by rank. Otherwise the order, and so the rounding, varies with the size."""
+        self._rank, self._ranks, self._device, self._in_order = rank, ranks, device, in_order
+        on_gpu = device.type == "cuda"
+        if on_gpu:
+            torch.cuda.set_device(device)  # or every rank may take memory on the first GPU
+        distributed.init_process_group(
+            "nccl" if on_gpu else "gloo",
+            store=distributed.FileStore(meeting_place, ranks),  # type: ignore[attr-defined]
+            rank=rank,
+            world_size=ranks,
+            timeout=TIMEOUT,
+            device_id=device if on_gpu else None,
+        )
+
+    def sum(self, x: Tensor) -> Tensor:
+        """It may reuse x."""
+        if not self._in_order:
+            x = x.contiguous()
+            distributed.all_reduce(x)
+            return x
+        first, *others = self._gather(x)
+        total: Tensor = first.float()
+        for other in others:
+            total += other
+        return total.to(x.dtype)
+
+    def selector(self, select: Select) -> Callable[[Tensor], Tensor]:
+        columns, width = torch.tensor(select.columns, device=self._device), select.gather_width
+
+        def pick(x: Tensor) -> Tensor:
+            if width is not None:
+                padded = x if x.shape[1] == width else functional.pad(x, (0, width - x.shape[1]))
+                x = self._gather(padded).transpose(0, 1).flatten(1)
+            return x.index_select(1, columns)
+
+        return pick
+
+    def self_test(self) -> None:
+        """Small and large messages take different paths. This also allocates their buffers, before sizing."""
+        every = torch.arange(1, self._ranks + 1, dtype=torch.float32, device=self._device)
+        for size in (1, 1 << 18):
+            x = every[self._rank].repeat(1, size)
+            gathered = (self._gather(x) == every[:, None, None]).all()
+            if not (gathered and (self.sum(x) == every.sum()).all()):
+                raise RuntimeError(f"a collective of {size} numbers gave a wrong result")
+
+    def _gather(self, x: Tensor) -> Tensor:
+        """[ranks, rows, columns]."""
+        gathered = x.new_empty((self._ranks * len(x), x.shape[1]))
+        _all_gather(gathered, x.contiguous())
+        return gathered.view(self._ranks, *x.shape)
+
 
 class Rank:
-    """Each public method but `execute` is a command."""
+    """A command names a method of this class, or else one of its back end."""
 
     def __init__(self, rank: int, meeting_place: str) -> None:
         self._rank, self._meeting_place = rank, meeting_place
@@ -32,7 +99,7 @@ class Rank:
         self._resolvers: dict[type, Callable[[Any], object]] = {
             Held: lambda held: self._held[held.number],
             HostVector: lambda vector: self._backend.vector(vector.values),
-            Sum: lambda _: self._collectives.sum,
+            AllReduce: lambda _: self._collectives.sum,
             Select: lambda select: self._collectives.selector(select),
             Joined: lambda x: self._backend.shard(x.part, x.join, x.first_row),
         }
@@ -42,7 +109,8 @@ class Rank:
         command: Command = message.decode(self._resolvers)
         for number in command.dropped:
             self._held.pop(number, None)  # making it may have failed
-        result = getattr(self, command.method)(*command.arguments)
+        owner = self if hasattr(self, command.method) else self._backend
+        result = getattr(owner, command.method)(*command.arguments)
         if command.keep_as is not None:
             self._held[command.keep_as], result = result, None
         return result if callable(result) else lambda: result
@@ -63,31 +131,8 @@ class Rank:
         parts = [self._piece(piece) for piece in pieces]
         return parts[0] if pieces[0].name == name else self._backend.stack(name, parts)
 
-    def free_device_memory(self) -> int | None:
-        return self._backend.free_device_memory()
-
-    def slot_bytes(self, spec: CacheSpec) -> list[int]:
-        return self._backend.slot_bytes(spec)
-
-    def cache(self, spec: CacheSpec, capacities: Sequence[int]) -> Cache:
-        return self._backend.cache(spec, capacities)
-
-    def copy(self, cache: Cache, group: int, source: int, destination: int) -> None:
-        cache.copy(group, source, destination)
-
-    def read(self, cache: Cache, group: int, slots: Sequence[int]) -> Bytes:
-        return cache.read(group, slots)
-
-    def write(self, cache: Cache, group: int, slots: Sequence[int], rows: Bytes) -> None:
-        cache.write(group, slots, rows)
-
-    def compile(
-        self, instructions: Sequence[Instruction], result: int, head: Head | None, cache: Cache | None
-    ) -> Program:
-        return self._backend.compile(Replay(instructions, result), head, cache)
-
-    def set_adapter(self, slot: int, changes: Mapping[str, LowRank]) -> None:
-        self._backend.set_adapter(slot, changes)
+    def use_cache(self, cache: Cache, method: str, *arguments: object) -> object:
+        return getattr(cache, method)(*arguments)
 
     def run(self, program: Program, batch: Batch) -> StepResult | None:
         return self._if_first(program.run(batch))
@@ -104,27 +149,3 @@ class Rank:
         if piece.dtype is None:
             return self._backend.quantized_matrix(piece.name, piece.shape, groups)
         return self._backend.matrix(piece.name, piece.shape, piece.dtype, groups)
-
-
-class Replay:
-    """A `Forward` that follows instructions, and lets go of rows after their last use, as a model does."""
-
-    def __init__(self, instructions: Sequence[Instruction], result: int) -> None:
-        self._result = result
-        self._steps: list[tuple[Instruction, list[int]]] = [(x, []) for x in instructions]
-        last_uses = {x: spent for step, spent in self._steps for x in (*step.outputs, *step.rows.values())}
-        for number, spent in last_uses.items():
-            if number != result:
-                spent.append(number)
-
-    def __call__(self, ops: Ops) -> Rows:
-        rows: dict[int, Rows] = {}
-        for step, spent in self._steps:
-            with ops.scope(step.scope):
-                made = getattr(ops, step.op)(
-                    **{name: rows[x] for name, x in step.rows.items()}, **step.constants
-                )
-            rows.update(zip(step.outputs, made if step.op == "split" else [made], strict=True))
-            for number in spent:
-                del rows[number]
-        return rows[self._result]

@@ -15,8 +15,7 @@ from typing import NoReturn
 
 from setproctitle import setproctitle
 
-from truestep.backends.parallel.messages import Failure
-from truestep.backends.parallel.wire import Incoming, Outgoing
+from truestep.backends.parallel.messages import Incoming, Outgoing, WorkerError
 from truestep.errors import TruestepError
 
 PARENT_POLL_SECONDS = 0.25
@@ -26,7 +25,7 @@ def main(rank: int, parent: int, channel: int, meeting_place: int) -> None:
     setproctitle(f"truestep rank {rank}")
     # A service manager sends it to every process at once, but the parent needs us while it drains.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    _in_thread(partial(_outlive_no_parent, parent))
+    _in_thread(partial(_wait_for_parent_exit, parent))
     from truestep.backends.parallel.rank import Rank  # brings in PyTorch, which takes seconds
 
     state = Rank(rank, f"/dev/fd/{meeting_place}")
@@ -56,16 +55,16 @@ def _reply(results: SimpleQueue[Callable[[], object]], stream: BufferedIOBase) -
         message.write(stream)
 
 
-def _failure(error: Exception) -> Failure:
+def _failure(error: Exception) -> WorkerError:
     kind = type(error).__name__
     if isinstance(error, MemoryError) or kind == "OutOfMemoryError":  # PyTorch's
-        return Failure("MemoryError", str(error))
+        return WorkerError("MemoryError", str(error))
     if not isinstance(error, TruestepError):
         traceback.print_exception(error)
-    return Failure(kind, str(error))
+    return WorkerError(kind, str(error))
 
 
-def _outlive_no_parent(parent: int) -> None:
+def _wait_for_parent_exit(parent: int) -> None:
     """The socket's end is not enough: we may be inside a collective, or a fork of the parent may hold it."""
     while os.getppid() == parent:
         time.sleep(PARENT_POLL_SECONDS)

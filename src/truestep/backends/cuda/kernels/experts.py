@@ -62,6 +62,12 @@ class Routing:
     pairs: Tensor  # their indices, in order of expert
     bounds: Tensor  # where each expert's pairs start, and where the last one's end
 
+    @classmethod
+    def of(cls, chosen: Tensor, shares: Tensor, experts: int) -> "Routing":
+        ordered, pairs = chosen.flatten().sort()
+        each = torch.arange(experts + 1, dtype=chosen.dtype, device=chosen.device)
+        return cls(chosen, shares.contiguous(), pairs, torch.searchsorted(ordered, each, out_int32=True))
+
 
 @triton.jit
 def _route(
@@ -84,14 +90,12 @@ def _route(
     tl.store(shares + row * TOP_K + ranks, weights / tl.sum(weights), ranks < TOP_K)
 
 
-def route(logits: Tensor, top_k: int, renormalize: bool) -> Routing:
+def route(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
     rows, experts = logits.shape
     chosen = logits.new_empty(rows, top_k, dtype=torch.int32)
     shares = logits.new_empty(rows, top_k, dtype=torch.float32)
     _route[(rows,)](logits, chosen, shares, logits.stride(0), experts, top_k, renormalize, num_warps=1)
-    ordered, pairs = chosen.flatten().sort()
-    each = torch.arange(experts + 1, dtype=torch.int32, device=logits.device)
-    return Routing(chosen, shares, pairs, torch.searchsorted(ordered, each, out_int32=True))
+    return chosen, shares
 
 
 @triton.jit
@@ -131,11 +135,11 @@ def _routed_linear(
     )  # fmt: skip
 
 
-def routed_linear(x: Tensor, banks: Sequence[Bank], routing: Routing, fixed: bool) -> Tensor:
+def routed_linear(x: Tensor, banks: Sequence[Bank], routing: Routing, batch_invariant: bool) -> Tensor:
     """A row for each pair. `x` has one for each row, or for each pair."""
     pairs, experts = len(routing.pairs), len(routing.bounds) - 1
     out = x.new_empty(pairs, max(bank.first_output + len(bank.base.values) for bank in banks))
-    tiles = tiling(pairs // experts, x, fixed)
+    tiles = tiling(pairs // experts, x, batch_invariant)
     most_tiles = min(pairs, pairs // tiles["TILE_ROWS"] + experts)  # each expert may leave one part empty
     for bank in banks:
         _routed_linear[most_tiles, triton.cdiv(len(bank.base.values), tiles["TILE_OUT"])](

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-FIXED_TILE_INPUTS = 64
+INVARIANT_TILE_INPUTS = 64
 LOOK_UP_ROWS, LOOK_UP_COLUMNS = 8, 256
 
 
@@ -43,12 +43,12 @@ class Stored:
         }
 
 
-def tiling(rows: int, x: Tensor, fixed: bool) -> dict[str, int]:
-    """`fixed` gives the same arithmetic for any number of rows."""
+def tiling(rows: int, x: Tensor, batch_invariant: bool) -> dict[str, int]:
+    """`batch_invariant` gives the same arithmetic for any number of rows."""
     if x.itemsize == 4:  # no tensor cores, so larger tiles only spill
         sizes = (32, 64, 32, 4)
-    elif fixed or 16 < rows <= 128:
-        sizes = (64, 64, FIXED_TILE_INPUTS, 4)
+    elif batch_invariant or 16 < rows <= 128:
+        sizes = (64, 64, INVARIANT_TILE_INPUTS, 4)
     else:  # few rows are bound by memory, and want many programs
         sizes = (16, 32, 128, 4) if rows <= 16 else (128, 128, 64, 8)
     return dict(zip(("TILE_ROWS", "TILE_OUT", "TILE_IN", "num_warps"), sizes, strict=True))
@@ -115,11 +115,11 @@ def _linear(
     )  # fmt: skip
 
 
-def linear(x: Tensor, weights: Stored, out: Tensor, fixed: bool) -> None:
+def linear(x: Tensor, weights: Stored, out: Tensor, batch_invariant: bool) -> None:
     """`out = x @ weights.T`."""
     if weights.order is not None:
         x = x.index_select(1, weights.order)  # once, not in every program
-    tiles = tiling(len(x), x, fixed)
+    tiles = tiling(len(x), x, batch_invariant)
     grid = triton.cdiv(len(x), tiles["TILE_ROWS"]), triton.cdiv(len(weights.values), tiles["TILE_OUT"])
     _linear[grid](x, out, len(x), x.stride(0), out.stride(0), **weights.arguments, **tiles)
 

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from truestep.backends.batch import SEGMENT
 from truestep.backends.cache import Recurrence
-from truestep.backends.cuda.kernels.records import word_of
+from truestep.backends.cuda.kernels.readout import word_of
 from truestep.backends.cuda.kernels.rowwise import sigmoid
-from truestep.backends.eager.recurrence import NORM_EPS
+from truestep.backends.eager.mixers import NORM_EPS
 from truestep.backends.protocol import DeltaWeights
 
 ROW, ROWS, POSITION = (word_of(SEGMENT, name) for name in ("row", "rows", "position"))

@@ -1,21 +1,46 @@
-"""Drawing a token from each row of logits, by the rules and random numbers of `eager/readout.py`."""
+"""From logits to tokens and scores. A batch's records reach the device as rows of 32-bit words."""
 
+from typing import Any
+
+import numpy as np
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from truestep.backends import batch
 from truestep.backends.batch import ADJUSTMENT, READOUT
-from truestep.backends.cuda.kernels.records import (
-    FINITE,
-    LARGEST,
-    READOUT_WORDS,
-    TOKEN,
-    load_float,
-    ordered,
-    vocabulary_tiling,
-    word_of,
-)
+
+LARGEST = tl.constexpr(float(np.finfo(np.float32).max))
+READOUT_WORDS = tl.constexpr(READOUT.itemsize // 4)
+
+# The columns of a readout's result. From TOKEN on come ids (its token, the top tokens and the candidates),
+# and then as many log-probabilities.
+FINITE, RANK, ENTROPY, TOKEN = map(tl.constexpr, range(4))
+
+
+def word_of(record: np.dtype[np.void], field: str) -> Any:
+    assert record.fields
+    return tl.constexpr(record.fields[field][1] // 4)
+
+
+@triton.jit
+def load_float(word):
+    return tl.load(word).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def ordered(values):
+    """Integers that are in the same order as these floats."""
+    bits = tl.where(values == 0, 0, values.to(tl.int32, bitcast=True))  # -0 is 0
+    return tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits)
+
+
+def vocabulary_tiling(vocab: int) -> dict[str, int]:
+    """One program walks a row of logits, so it takes much at a time."""
+    tile = min(triton.next_power_of_2(vocab), 8192)
+    return {"TILE": tile, "num_warps": max(tile // 512, 1)}
+
 
 KEY, TARGET, TEMPERATURE, TOP_K, TOP_P, MIN_P, BEGIN, END = (
     word_of(READOUT, name)
@@ -197,3 +222,72 @@ def sample(logits: Tensor, readouts: Tensor, results: Tensor) -> None:
     """Set each result's token, and whether there was one to draw."""
     rows, vocab = logits.shape
     _sample[(rows,)](logits, readouts, results, vocab, results.shape[1], **vocabulary_tiling(vocab))
+
+
+SCORE_TEMPERATURE = word_of(READOUT, "score_temperature")
+KEY_TILE = 1024
+IDS_AT_ONCE = tl.constexpr(256)
+
+
+@triton.jit
+def _sort_keys(logits, keys, vocab, TILE: tl.constexpr):
+    tokens = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    at = tl.program_id(0).to(tl.int64) * vocab + tokens
+    values = tl.load(logits + at, tokens < vocab, 0)
+    tl.store(keys + at, (ordered(values).to(tl.int64) << 32) - tokens, tokens < vocab)
+
+
+def best_tokens(logits: Tensor, count: int) -> Tensor:
+    """Best first, and the lower id first among equals, which `topk` of the logits does not promise."""
+    rows, vocab = logits.shape
+    keys = torch.empty_like(logits, dtype=torch.int64)
+    _sort_keys[rows, triton.cdiv(vocab, KEY_TILE)](logits, keys, vocab, KEY_TILE)
+    return keys.topk(count).indices
+
+
+@triton.jit
+def _shift(values, best, temperature):
+    return tl.maximum((values - best) / temperature, -LARGEST)
+
+
+@triton.jit(do_not_specialize=["ids"])
+def _score(logits, readouts, results, vocab, ids, TILE: tl.constexpr):
+    row = logits + tl.program_id(0).to(tl.int64) * vocab
+    result = results + tl.program_id(0) * (ids * 2 + TOKEN)
+    temperature = load_float(readouts + tl.program_id(0) * READOUT_WORDS + SCORE_TEMPERATURE)
+    own, drawn = tl.load(row + tl.load(result + TOKEN)), tl.load(result + FINITE)
+
+    highest = tl.full((TILE,), -float("inf"), tl.float32)
+    finite, above = tl.full((TILE,), 0, tl.int32), tl.full((TILE,), 0, tl.int32)
+    for start in range(0, vocab, TILE):
+        tokens = start + tl.arange(0, TILE)
+        values = tl.load(row + tokens, tokens < vocab, -float("inf"))
+        highest = tl.maximum(highest, values)
+        finite += (tl.abs(values) <= LARGEST).to(tl.int32)
+        above += (values > own).to(tl.int32)
+    best = tl.max(highest)
+
+    sums, surprises = tl.full((TILE,), 0, tl.float32), tl.full((TILE,), 0, tl.float32)
+    for start in range(0, vocab, TILE):
+        tokens = start + tl.arange(0, TILE)
+        shifted = _shift(tl.load(row + tokens, tokens < vocab, -float("inf")), best, temperature)
+        weights = tl.exp(shifted)
+        sums, surprises = sums + weights, surprises - weights * shifted
+    total = tl.sum(sums)
+    log_total = tl.log(total)
+
+    tl.store(result + FINITE, tl.where(tl.sum(finite) == vocab, drawn, 0))
+    tl.store(result + RANK, 1 + tl.sum(above))
+    tl.store(result + ENTROPY, (log_total + tl.sum(surprises) / total).to(tl.int32, bitcast=True))
+    for start in range(0, ids, IDS_AT_ONCE):
+        index = start + tl.arange(0, IDS_AT_ONCE)
+        picked = tl.load(row + tl.load(result + TOKEN + index, index < ids, 0))
+        logprobs = _shift(picked, best, temperature) - log_total
+        tl.store(result + TOKEN + ids + index, logprobs.to(tl.int32, bitcast=True), index < ids)
+
+
+def score(logits: Tensor, readouts: Tensor, results: Tensor) -> None:
+    """Fill in the rest of results that have their ids."""
+    rows, vocab = logits.shape
+    ids = (results.shape[1] - TOKEN.value) // 2
+    _score[(rows,)](logits, readouts, results, vocab, ids, **vocabulary_tiling(vocab))
