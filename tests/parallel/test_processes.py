@@ -86,7 +86,7 @@ def test_workers_free_what_the_parent_drops(backend, biased_model):
     del model
     backend.free_device_memory()  # any command carries the news
     with pytest.raises(RuntimeError, match=f"KeyError: {number}"):
-        backend._workers.call("copy", [(Held(number), 0, 0, 0)] * 2)
+        backend._workers.call("use_cache", [(Held(number), "copy", 0, 0, 0)] * 2)
 
 
 def test_a_server_drafts_adapts_and_updates_until_a_worker_dies(tiny_model, tmp_path):
@@ -100,7 +100,7 @@ def test_a_server_drafts_adapts_and_updates_until_a_worker_dies(tiny_model, tmp_
     ):
         for weights in (None, updated):
             if weights:
-                assert served.engine.update_weights(str(weights)) == single.update_weights(weights)
+                assert served.engine.updates.update_weights(str(weights)) == single.update_weights(weights)
             choices = [
                 x for each in single.generate(prompts, adapter="tuned", **options) for x in each.choices
             ]
