@@ -24,7 +24,7 @@ SPECULATIVE_TOKENS = 8
 CPU_STEP_TOKENS, GPU_STEP_TOKENS = 512, 4096
 GRAPH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 
-Task = Literal["auto", "generate", "embed"]
+Task = Literal["auto", "generate", "embed", "rerank"]
 BackendName = Literal["auto", "native", "eager", "cuda"]
 FloatType = Literal["auto", "bfloat16", "float16", "float32"]
 AttentionBackend = Literal["auto", "triton", "sdpa"]
@@ -68,7 +68,7 @@ class EngineConfig(Settings):
 
     model: str
     revision: str | None = _model(None, "The branch, tag or commit of a hub model.")
-    task: Task = _model("auto", "generate (and score) or embed; auto goes by the checkpoint's files.")
+    task: Task = _model("auto", "generate (and score), embed or rerank; auto goes by the checkpoint's files.")
     quantization: Quantization = _model("none", "Quantise 16- and 32-bit weights as they load.")
     quantization_ignore: Sequence[str] = _model((), "Modules to leave unquantised, like '*.down_proj'.")
     max_model_len: Count | None = _model(None, "Tokens in a prompt plus its reply. Default: the model's.")

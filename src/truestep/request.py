@@ -85,6 +85,7 @@ class Request:
     sampling: SamplingParams
     scoring: Scoring | None = None  # takes the place of sampling.prompt_logprobs
     pooling: Pooling | None = None  # for an embedding model; sampling.max_tokens is then 0
+    reranks: bool = False  # its pooling or its scoring is of a query and a document
     grammar: Callable[[], Constraint] | None = None  # sampling.structured_outputs, compiled
     adapter: str | None = None  # None is the served model
     priority: int = 0  # lower runs first
@@ -94,6 +95,10 @@ class Request:
     resumed: Mapping[int, Sequence[int]] | None = None
     images: Sequence[PlacedImage] = ()
     rope_positions: Ints | None = None  # of the first tokens; later ones count on from the largest
+
+    @property
+    def task(self) -> Literal["generate", "embed", "rerank"]:
+        return "rerank" if self.reranks else "embed" if self.pooling else "generate"
 
     @property
     def choices(self) -> Sequence[int]:

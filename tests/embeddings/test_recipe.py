@@ -54,7 +54,8 @@ def test_the_old_format_joins_modes_in_a_fixed_order(folder):
 @pytest.mark.parametrize(
     ("module", "message"),
     [
-        (("sentence_transformers.models.Dense", "2_Dense"), "lists Transformer, Pooling, Dense; supported"),
+        (("sentence_transformers.models.LSTM", "2_LSTM"), "lists Transformer, Pooling, LSTM; supported"),
+        (("sentence_transformers.cross_encoder.LogitScore", "2_LogitScore"), "pass --task rerank"),
         (("custom_code.Normalize", "2_Normalize"), "custom_code.Normalize"),
         (("sentence_transformers.models.Normalize", "../other"), "not to a folder below it"),
     ],

@@ -39,6 +39,7 @@ def test_e5_matches():
         ("bert", "cls"),
         ("roberta", "max"),
         ("xlm-roberta", "mean"),
+        ("nomic_bert", "mean"),
         ("qwen3", "lasttoken"),
         ("mistral", "lasttoken"),
     ],
@@ -140,6 +141,21 @@ def test_an_option_that_changes_the_maths_is_refused(tiny_embedder, tmp_path, ch
         load(folder)
 
 
-def test_a_classifier_is_not_taken_for_an_embedder(tmp_path):
+@pytest.mark.parametrize("kind", ["Sequence", "Token"])
+def test_a_classifier_is_not_taken_for_an_embedder(tmp_path, kind):
     with pytest.raises(CheckpointError, match="classifier"):
-        load(save_tiny_model(tmp_path, "bert", "AutoModelForSequenceClassification"))
+        load(save_tiny_model(tmp_path, "bert", f"AutoModelFor{kind}Classification"))
+
+
+def test_dense_modules(tmp_path):
+    folder = save_tiny_embedder(tmp_path / "model", "bert", ["mean"], dense=True)
+    with load(folder) as engine:
+        np.testing.assert_allclose(engine.embed(TEXTS), reference(folder).encode(TEXTS), atol=1e-5)
+    for key, value, message in [
+        ("in_features", 91, "3_Dense/model.safetensors .* must hold"),
+        ("activation_function", "torch.nn.modules.activation.ReLU", "must be Tanh or Identity"),
+        ("use_residual", True, "use_residual"),
+    ]:
+        edit_json(folder / "3_Dense/config.json", **{key: value})
+        with pytest.raises(CheckpointError, match=message):
+            load(folder)

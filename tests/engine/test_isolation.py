@@ -28,7 +28,9 @@ class Gate:
 
 
 def gated(engine, gate, **sampling):
-    return engine._served.submit([replace(request(ids(9), ignore_eos=False, **sampling), grammar=lambda: gate)])
+    return engine._served.submit(
+        [replace(request(ids(9), ignore_eos=False, **sampling), grammar=lambda: gate)]
+    )
 
 
 def test_a_stuck_grammar_holds_up_only_its_own_sequence(engine):

@@ -197,6 +197,23 @@ def encoder(base, activation, token_types):
     return Model(config, under(base, shapes))
 
 
+def nomic_bert():
+    layer = modules("attn.Wqkv", 3 * WIDTH, WIDTH) | modules("attn.out_proj", WIDTH, WIDTH)
+    layer |= modules("mlp.fc11 mlp.fc12", INNER, WIDTH) | modules("mlp.fc2", WIDTH, INNER)
+    layer |= modules("norm1 norm2", WIDTH, bias=True)
+    tables = modules("word_embeddings", VOCAB, WIDTH) | modules("token_type_embeddings", 2, WIDTH)
+    shapes = under("embeddings", tables) | modules("emb_ln", WIDTH, bias=True)
+    config = BASICS | {"hidden_act": "silu", "layer_norm_eps": 1e-12, "type_vocab_size": 2} | rope()
+    return Model(config, shapes | numbered("encoder.layers", *[layer] * LAYERS))
+
+
+def cross_encoder():
+    model = encoder("bert", "gelu", token_types=2)
+    head = modules("bert.pooler.dense", WIDTH, WIDTH, bias=True) | modules("classifier", 1, WIDTH, bias=True)
+    config = {"model_type": "bert", "architectures": ["BertForSequenceClassification"], "num_labels": 1}
+    return Model(model.config | config, model.shapes | head)
+
+
 TOWER = {"hidden_size": TOWER_WIDTH, "intermediate_size": TOWER_INNER}
 PIXELS = {"image_mean": [0.48, 0.46, 0.41], "image_std": [0.27, 0.26, 0.28], "rescale_factor": 1 / 255}
 
@@ -320,6 +337,7 @@ _DECODERS = {
 }
 _ENCODERS = {
     "bert": encoder("bert", "gelu", token_types=2),
+    "nomic_bert": nomic_bert(),
     "roberta": encoder("roberta", "relu", token_types=1),
     "xlm-roberta": encoder("roberta", "gelu", token_types=1),
 }

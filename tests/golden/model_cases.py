@@ -8,7 +8,7 @@ from typing import get_args
 import numpy as np
 
 from tests.golden import files
-from tests.golden.families import DECODERS, IMAGE, VOCAB, llama, rope
+from tests.golden.families import DECODERS, IMAGE, VOCAB, cross_encoder, llama, rope
 from tests.golden.inputs import floats, integers, words
 from truestep import CheckpointError, Engine
 from truestep.request import PoolingMode
@@ -130,6 +130,11 @@ def pooling(folder):
         yield "every mode", engine.embed([text("short", 5), text("long", 300)])
         yield "after a prompt", engine.embed("The ferry leaves at nine.", prompt_name="query")
         yield "fewer dimensions", engine.embed(text("short", 5), dimensions=50)
+
+
+def reranking(folder):
+    with load(files.save_model(folder, cross_encoder()), kv_cache_tokens=None) as engine:
+        yield "cross-encoder", engine.rerank("When does the ferry leave?", ["At nine.", "Cats purr. " * 30])
 
 
 def pictures(folder):

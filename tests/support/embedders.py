@@ -30,15 +30,17 @@ FAMILIES = {
     "bert": ({"layer_norm_eps": 0.01}, "<s> $A </s>"),
     "roberta": ({"type_vocab_size": 1, "hidden_act": "relu"}, "<s> $A </s>"),
     "xlm-roberta": ({"type_vocab_size": 1}, "<s> $A </s>"),
+    "nomic_bert": ({}, "<s> $A </s>"),
     "qwen3": (DECODER, "$A </s>"),
     "mistral": (DECODER | {"sliding_window": 16}, "<s> $A </s>"),
 }
+PAIRS = {"bert": "<s> $A </s> $B:1 </s>:1", "xlm-roberta": "<s> $A </s> </s> $B </s>"}
 
 
 def save_tiny_model(folder: Path, family: str, auto_class: str = "AutoModel", **settings: Any) -> Path:
     """Without sentence-transformers' files."""
     usual, template = FAMILIES[family]
-    tokenizer = _tokenizer(template)
+    tokenizer = _tokenizer(template, PAIRS.get(family, "$A $B:1"))
     ids = {"bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2, "vocab_size": len(tokenizer)}
     options = SIZES | ids | {"max_position_embeddings": POSITIONS} | usual | settings
     with torch.device("meta"):
@@ -51,11 +53,16 @@ def save_tiny_model(folder: Path, family: str, auto_class: str = "AutoModel", **
 
 
 def save_tiny_embedder(
-    folder: Path, family: str, modes: Sequence[str], include_prompt: bool = True, **options: Any
+    folder: Path,
+    family: str,
+    modes: Sequence[str],
+    include_prompt: bool = True,
+    dense: bool = False,
+    **options: Any,
 ) -> Path:
     """It normalises, and takes 100 tokens. `options` are `SentenceTransformer`'s."""
     from sentence_transformers import SentenceTransformer
-    from sentence_transformers.sentence_transformer.modules import Normalize, Pooling, Transformer
+    from sentence_transformers.sentence_transformer.modules import Dense, Normalize, Pooling, Transformer
 
     plain = save_tiny_model(folder.with_name(f"{folder.name}-plain"), family)
     modules = [
@@ -63,6 +70,9 @@ def save_tiny_embedder(
         Pooling(SIZES["hidden_size"], tuple(modes), include_prompt),
         Normalize(),
     ]
+    if dense:
+        linear = Dense(SIZES["hidden_size"], 90, bias=False, activation_function=None)
+        modules[2:2] = [_randomise(linear, seed=1), _randomise(Dense(90, 40), seed=2)]
     model = SentenceTransformer(modules=modules, prompts=PROMPTS, device="cpu", **options)
     model.save(str(folder), create_model_card=False)
     return folder
@@ -72,6 +82,13 @@ def reference(model: Path | str) -> Any:
     from sentence_transformers import SentenceTransformer
 
     return SentenceTransformer(str(model), device="cpu")
+
+
+def reference_scores(model: Path | str, query: str, documents: Sequence[str]) -> Any:
+    from sentence_transformers import CrossEncoder
+
+    pairs = [(query, document) for document in documents]
+    return CrossEncoder(str(model), device="cpu").predict(pairs, activation_fn=torch.nn.Sigmoid())
 
 
 def assert_alike(ours: Any, theirs: Any, cosine: float = 0.9999) -> None:
@@ -87,7 +104,14 @@ def edit_json(file: Path, **changes: Any) -> None:
     file.write_text(json.dumps((json.loads(file.read_text()) if file.exists() else {}) | changes))
 
 
-def _tokenizer(template: str) -> Any:
+def _randomise(module: Any, seed: int) -> Any:
+    generator = torch.Generator().manual_seed(seed)
+    for parameter in module.parameters():
+        parameter.data.normal_(0, 0.15, generator=generator)
+    return module
+
+
+def _tokenizer(template: str, pair: str) -> Any:
     specials = {"bos_token": "<s>", "pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
@@ -98,5 +122,7 @@ def _tokenizer(template: str) -> Any:
         show_progress=False,
     )
     backend.train_from_iterator(TEXTS, trainer)
-    backend.post_processor = processors.TemplateProcessing(template, special_tokens=[("<s>", 0), ("</s>", 2)])
+    backend.post_processor = processors.TemplateProcessing(
+        template, pair, special_tokens=[("<s>", 0), ("</s>", 2)]
+    )
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **specials)

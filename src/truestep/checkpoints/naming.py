@@ -35,15 +35,16 @@ class Naming:
                     return now + name.removeprefix(former)
         return name if name.startswith(self.base) or is_head(name) else self.base + name
 
-    def spellings(self, module: str) -> tuple[str, str, str]:
-        """Its name now, in earlier versions of transformers, and in a model without a head."""
+    def spellings(self, module: str) -> tuple[str, ...]:
+        """Its name now and in earlier versions of transformers, in a model with a head and in one without."""
         formers = (
             old + module.removeprefix(now) for now, old in self.renamed.items() if module.startswith(now)
         )
         former = f"{next(formers, module)}."
         for old, now in self.replaced.items():
             former = former.replace(now, old)
-        return module, former.removesuffix("."), module.removeprefix(self.base)
+        names = (module, former.removesuffix("."))
+        return *names, *(name.removeprefix(self.base) for name in names)
 
     def in_tower(self, name: str) -> bool:
         return self.current(name).startswith(self.tower)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from itertools import accumulate, chain, groupby
 from typing import Any, TypeVar
 
@@ -154,10 +155,18 @@ class Weights:
         self.sites[table] = replace(self.sites[table], is_embedding=True)
         return matrices
 
+    def holds(self, pattern: str) -> bool:
+        """Whether any tensor's name matches this shell pattern."""
+        return any(fnmatchcase(name, pattern) for name in self._tensors)
+
+    def skip(self, pattern: str) -> None:
+        """Leave out tensors that, with this config, have no part in what we compute."""
+        for name in [name for name in self._unused if fnmatchcase(name, pattern)]:
+            self._skip(name)
+
     def finish(self) -> None:
         """Refuse a checkpoint that holds more than the model used: it is some other model."""
-        for name in [name for name in self._unused if name.endswith("rotary_emb.inv_freq")]:
-            self._skip(name)  # old checkpoints saved this buffer, which follows from the config
+        self.skip("*rotary_emb.inv_freq")  # old checkpoints saved this buffer, which follows from the config
         for name in [name for name in self._unused if self._is_empty_bias(name)]:
             self._skip(name)
         if self._unused:

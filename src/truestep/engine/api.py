@@ -27,6 +27,7 @@ Messages = Sequence[Mapping[str, Any]]
 _CALL_OPTIONS = ("adapter", "priority", "cache_salt")
 _SCORE_OPTIONS = ("top_k", "temperature", "candidates", *_CALL_OPTIONS)
 _EMBED_OPTIONS = ("prompt_name", "truncate", *_CALL_OPTIONS)
+_RERANK_OPTIONS = ("instruction", "truncate", *_CALL_OPTIONS)
 _CHAT_OPTIONS = (
     "add_generation_prompt",
     "continue_final_message",
@@ -218,6 +219,18 @@ class Engine:
         requests = await asyncio.to_thread(self._pooling, inputs, dimensions, options)
         return self._vectors(inputs, await _async_result(self._served.submit(requests)), dimensions)
 
+    def rerank(self, query: str, documents: Sequence[str], **options: Any) -> Floats:
+        """How relevant each document is to the query, from 0 to 1, in the documents' order.
+
+        The options are `instruction`, `truncate`, `adapter`, `priority` and `cache_salt`.
+        """
+        requests = self._pairs(query, documents, options)
+        return self._served.reranker.scores(_result(self._served.submit(requests)))
+
+    async def arerank(self, query: str, documents: Sequence[str], **options: Any) -> Floats:
+        requests = await asyncio.to_thread(self._pairs, query, documents, options)
+        return self._served.reranker.scores(await _async_result(self._served.submit(requests)))
+
     def load_adapter(self, name: str, path: str | PathLike[str], *, replace: bool = False) -> None:
         """Load a PEFT LoRA adapter, for calls with `adapter=name`."""
         self._served.updates.load_adapter(name, fspath(path), replace)
@@ -291,6 +304,10 @@ class Engine:
         _refuse_unknown(options, _EMBED_OPTIONS)
         items = [_plain(item) for item in (inputs if _is_many(inputs) else [inputs])]
         return self._served.embedder.requests(items, dimensions=dimensions, **options)
+
+    def _pairs(self, query: str, documents: Sequence[str], options: dict[str, Any]) -> list[Request]:
+        _refuse_unknown(options, _RERANK_OPTIONS)
+        return self._served.reranker.requests(query, documents, **options)
 
     def _vectors(self, inputs: Any, completions: list[Completion], dimensions: int | None) -> Floats:
         vectors = self._served.embedder.vectors(completions, dimensions)

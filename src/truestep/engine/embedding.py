@@ -1,13 +1,15 @@
 """Texts to pooling requests, and their results to vectors, by the checkpoint's recipe."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from functools import reduce
 
 import numpy as np
+from numpy.typing import NDArray
 
-from truestep.checkpoints.sentence import Recipe
+from truestep.checkpoints.sentence import Projection, Recipe
 from truestep.config import Limits
 from truestep.declarations import check_request
-from truestep.errors import InvalidRequestError
+from truestep.errors import CheckpointError, InvalidRequestError
 from truestep.images import ROPE_AXES
 from truestep.request import Completion, Pooling, Request, SamplingParams
 from truestep.scores import Floats, Ints
@@ -27,6 +29,10 @@ class Embedder:
     ) -> None:
         self.recipe = recipe
         self.width = width * len(recipe.modes)
+        for projection in recipe.projections:
+            if (inputs := len(projection.weight)) != self.width:
+                raise CheckpointError(f"{projection.name} takes {inputs} features, but is given {self.width}")
+            self.width = projection.weight.shape[1]
         self._tokenizer = tokenizer.lowercasing() if recipe.lower_case else tokenizer
         self._max_tokens = max_model_len
         self._max_inputs = limits.max_embedding_inputs
@@ -77,7 +83,7 @@ class Embedder:
         vectors = np.empty((len(completions), kept), np.float32)
         for vector, completion in zip(vectors, completions, strict=True):
             assert completion.pooled is not None
-            cut = completion.pooled[:kept]
+            cut = reduce(_project, self.recipe.projections, completion.pooled)[:kept]
             vector[:] = _unit(cut) if self.recipe.normalize else cut
         return vectors
 
@@ -132,12 +138,33 @@ class Embedder:
             "input",
         )
 
-    def _positions(self, ids: Iterable[int]) -> Ints | None:
-        if (padding := self.recipe.position_padding) is None:
+    def _positions(self, ids: Sequence[int]) -> Ints | None:
+        if self.recipe.position_padding is None:
             return None
-        counted = np.array([token != padding for token in ids], np.bool_)
-        positions: Ints = (padding + counted * counted.cumsum()).astype(np.int32)
-        return positions.repeat(ROPE_AXES).reshape(-1, ROPE_AXES)
+        return padded_positions(ids, self.recipe.position_padding).repeat(ROPE_AXES).reshape(-1, ROPE_AXES)
+
+
+def padded_positions(ids: Sequence[int], padding: int | None) -> Ints:
+    """Each token's position, counted as the recipe's `position_padding` says."""
+    if padding is None:
+        return np.arange(len(ids), dtype=np.int32)
+    counted = np.array([token != padding for token in ids], np.bool_)
+    return np.asarray(padding + counted * counted.cumsum(), np.int32)
+
+
+def _project(vector: Floats, projection: Projection) -> Floats:
+    """numpy sums a first axis row after row. That is one order on every CPU, which BLAS's is not."""
+    wide = (projection.weight * vector[:, None]).sum(axis=0, dtype=np.float64) + projection.bias
+    return np.asarray(_tanh(wide) if projection.tanh else wide, np.float32)
+
+
+def _tanh(x: NDArray[np.float64]) -> NDArray[np.float64]:
+    """From plain arithmetic, since numpy's varies by CPU: a series near zero, then the doubling formula."""
+    small = x.clip(-20, 20) / 4096
+    result: NDArray[np.float64] = small - small * small * small / 3
+    for _ in range(12):
+        result = 2 * result / (1 + result * result)
+    return result
 
 
 def _unit(vector: Floats) -> Floats:

@@ -13,9 +13,9 @@ from truestep.backends.selection import open_backend
 from truestep.checkpoints.checkpoint import Checkpoint, with_types
 from truestep.checkpoints.quantization import OnlineQuantization
 from truestep.checkpoints.safetensors import SMALL_FILES
-from truestep.checkpoints.sentence import Recipe, default_recipe, read_recipe
+from truestep.checkpoints.sentence import Recipe, cross_encoder_recipe, default_recipe, read_recipe
 from truestep.checkpoints.weights import Site, Weights
-from truestep.config import NGRAM, OFF, SELF, SPECULATE_VALUES, EngineConfig
+from truestep.config import NGRAM, OFF, SELF, SPECULATE_VALUES, EngineConfig, Task
 from truestep.core.cache import CacheManager
 from truestep.core.runner import Runner
 from truestep.declarations import flag
@@ -211,19 +211,24 @@ def four_bit_copy(checkpoint: Checkpoint, config: EngineConfig) -> Checkpoint:
     return checkpoint.quantized(OnlineQuantization(4, threads=thread_count(config)))
 
 
-def embedding_recipe(config: EngineConfig, checkpoint: Checkpoint) -> Recipe | None:
-    """How to embed, or None if the model is served to generate."""
-    can_generate = generates(checkpoint.config)
-    if config.task == "generate":
-        if not can_generate:
-            raise ConfigError(f"--task generate: {config.model} is a text encoder, which can only embed")
-        return None
-    recipe = read_recipe(checkpoint)
-    if recipe is None and can_generate and config.task == "auto":
-        return None
-    if config.must_speculate:
-        raise ConfigError(f"--speculate is for generating, and {config.model} is served to embed")
-    return recipe or default_recipe(checkpoint.config)
+def choose_task(config: EngineConfig, checkpoint: Checkpoint) -> tuple[Task, Recipe | None]:
+    """What the model is served to do, and how to pool its rows if that is part of it."""
+    causal, task = generates(checkpoint.config), config.task
+    recipe = None if causal else cross_encoder_recipe(checkpoint)
+    if not causal:
+        only: Task = "rerank" if recipe else "embed"
+        if task not in ("auto", only):
+            raise ConfigError(f"--task {task}: {config.model} is a text encoder, which can only {only}")
+        task = only
+    if task in ("auto", "embed"):
+        recipe = read_recipe(checkpoint)
+        if task == "auto":
+            task = "embed" if recipe else "generate"
+        elif recipe is None:
+            recipe = default_recipe(checkpoint.config, causal)
+    if config.must_speculate and task != "generate":
+        raise ConfigError(f"--speculate is for generating, and {config.model} is served to {task}")
+    return task, recipe
 
 
 def context_length(config: EngineConfig, loader: Loader, recipe: Recipe | None) -> tuple[int, str]:

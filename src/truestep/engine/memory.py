@@ -41,7 +41,7 @@ class MemoryBudget:
         self._device_free = backend.free_device_memory()
         on_host = (weight_bytes, draft_bytes) if self._device_free is None else (0, 0)
         self._host_room = hardware.room_after_weights(config, hardware.available_memory(), *on_host)
-        caches_scores = config.enable_prefix_caching and config.task == "generate"
+        caches_scores = config.enable_prefix_caching and config.task != "embed"
         self._score_bytes = (
             config.block_size * score_bytes(config.limits.max_logprobs) if caches_scores else 0
         )

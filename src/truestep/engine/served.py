@@ -27,13 +27,14 @@ from truestep.engine.images import ImageEmbeddings
 from truestep.engine.loading import (
     Loader,
     check_vocabulary,
+    choose_task,
     context_length,
-    embedding_recipe,
     load_image_prompts,
     load_tokenizer,
     open_draft,
 )
 from truestep.engine.prompting import Prompter
+from truestep.engine.reranking import CrossEncoder, Judge, Reranker
 from truestep.engine.speculation.draft_model import ModelDrafter, SelfDrafter
 from truestep.engine.speculation.ngram import NgramDrafter
 from truestep.engine.speculation.policy import Drafter, Speculator, StepCosts
@@ -49,7 +50,11 @@ from truestep.text.grammar import Grammars
 
 log = logging.getLogger("truestep")
 
-JOBS = {"generate": "generate or score text", "embed": "embed text (/v1/embeddings)"}
+JOBS = {
+    "generate": "generate or score text",
+    "embed": "embed text (/v1/embeddings)",
+    "rerank": "rerank documents (/v1/rerank)",
+}
 
 # The same ids at every position, or for each response one list for each of its tokens.
 Candidates = Sequence[int] | Sequence[Sequence[Sequence[int]]]
@@ -65,8 +70,8 @@ class ServedModel:
             config.model, config.revision, quantization=OnlineQuantization.of(config)
         )
         check_supported(checkpoint.config)
-        recipe = embedding_recipe(config, checkpoint)
-        self.config = config = changed(config, task="embed" if recipe else "generate")
+        task, recipe = choose_task(config, checkpoint)
+        self.config = config = changed(config, task=task)
         self.tokenizer = tokenizer = load_tokenizer(checkpoint)
         if tokenizer.eos_token_id is not None:  # Qwen3.5 names the end of a turn nowhere else
             checkpoint.eos_token_ids |= {tokenizer.eos_token_id}
@@ -81,9 +86,17 @@ class ServedModel:
             self.vocab_size = decoder.vocab_size
             check_vocabulary(checkpoint, tokenizer, self.vocab_size)
             self.max_model_len, source = context_length(config, loader, recipe)
-            self._embedder = recipe and Embedder(
-                recipe, tokenizer, self.max_model_len, decoder.hidden_size, config.limits
-            )
+            sizing = (tokenizer, self.max_model_len, config.limits)
+            self._embedder: Embedder | None = None
+            self._reranker: Reranker | None = None
+            if task == "rerank":
+                self._reranker = (
+                    CrossEncoder(recipe, checkpoint.config, *sizing) if recipe else Judge(*sizing)
+                )
+            elif recipe:
+                self._embedder = Embedder(
+                    recipe, tokenizer, self.max_model_len, decoder.hidden_size, config.limits
+                )
             self._validator = Validator(
                 limits=config.limits,
                 vocab_size=self.vocab_size,
@@ -144,6 +157,12 @@ class ServedModel:
         assert self._embedder
         return self._embedder
 
+    @property
+    def reranker(self) -> Reranker:
+        self.require_task("rerank")
+        assert self._reranker
+        return self._reranker
+
     def fingerprint(self, adapter: str | None = None, weights_version: str | None = None) -> str | None:
         """Engines with the same one answer a request with the same bits. None promises nothing.
 
@@ -183,7 +202,7 @@ class ServedModel:
 
         It blocks to compile the `structured_outputs` of a request that has no `grammar` yet.
         """
-        self.require_task("embed" if any(request.pooling for request in requests) else "generate")
+        self.require_task(requests[0].task if requests else "generate")
         call = Call([*map(self._with_grammar, self._validator.complete(requests))], self.core.abort)
         (adapter,) = {request.adapter for request in requests}
         self.core.adapters.find(adapter)

@@ -5,7 +5,7 @@ import json
 import threading
 import time
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -44,7 +44,7 @@ class Fingerprints:
         config, backend = loader.config, loader.backend.arithmetic
         prompts = [tokenizer.fingerprint, tokenizer.chat_template, config.mm_processor_kwargs]
         lengths = [max_model_len, config.max_model_len, sorted(loader.eos_token_ids)]
-        readout = asdict(recipe) if recipe else library("llguidance")  # which tokens a grammar allows
+        readout = recipe.summary() if recipe else library("llguidance")  # which tokens a grammar allows
         formulas = arithmetic(images.fingerprint if images else None)
         settings = json.dumps(
             [formulas, backend, config.kv_cache_dtype, prompts, lengths, readout], sort_keys=True

@@ -47,7 +47,7 @@ class Validator:
         """The requests with plain ids, a seed, `max_tokens`, and prompt scores asked for by `scoring`."""
         if not requests:
             raise InvalidRequestError("there is no prompt", "prompt")
-        sampled = (r.sampling for r in requests if not r.pooling)  # embeddings have a limit of their own
+        sampled = (r.sampling for r in requests if r.task == "generate")  # the others have their own limit
         self.check_choices(sum(_integer("n", each.n, 1, self.limits.max_n, "max_n") for each in sampled))
         rules: dict[tuple[int, int], _TokenRules] = {}
         completed = []

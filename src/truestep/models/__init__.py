@@ -15,6 +15,7 @@ from truestep.models import (
     idefics3,
     mistral3,
     mixtral,
+    nomic_bert,
     qwen2_5_vl,
     qwen2_vl,
     qwen3_5,
@@ -72,6 +73,7 @@ FAMILIES = {
     "qwen3_5": Family(qwen3_5.Qwen35Vl.load, qwen3_vl.load_tower, qwen3_5.NAMING),
     "qwen3_5_moe": Family(qwen3_5_moe.Qwen35MoeVl.load, qwen3_vl.load_tower, qwen3_5.NAMING),
     **bert.FAMILIES,
+    "nomic_bert": Family(nomic_bert.NomicBert.load, naming=nomic_bert.NAMING, generates=False),
 }
 
 

@@ -1,98 +1,165 @@
-"""BERT, RoBERTa and XLM-RoBERTa: encoders whose norms come after each residual sum."""
+"""BERT, RoBERTa and XLM-RoBERTa: encoders whose norms come after each residual sum, and their classifiers."""
 
+from dataclasses import dataclass
 from typing import Any
 
-from truestep.backends.cache import CacheGroup, Full
-from truestep.backends.protocol import Head, Ops, Rows
+import numpy as np
+
+from truestep.backends.protocol import Ops, Rows
 from truestep.checkpoints.naming import Naming
-from truestep.checkpoints.sentence import ROBERTAS, position_padding
+from truestep.checkpoints.sentence import ROBERTAS, names_a_classifier, position_padding
 from truestep.checkpoints.weights import Weights
 from truestep.errors import CheckpointError
-from truestep.models.blocks import LayerNorm, Linear, PlainMlp, SelfAttention, bidirectional, find_activation
+from truestep.models.blocks import (
+    Chain,
+    LayerNorm,
+    Linear,
+    PlainMlp,
+    RowWise,
+    SelfAttention,
+    bidirectional,
+    find_activation,
+    unchanged,
+)
 from truestep.models.checks import require_multiple, require_neutral, require_sizes
+from truestep.models.decoder import Decoder, Layer
 from truestep.models.family import Family
+from truestep.scores import Floats
 
 SIZES = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
-    *("max_position_embeddings", "type_vocab_size"),
+    "max_position_embeddings",
 )
 NEUTRAL = {"is_decoder": False, "add_cross_attention": False, "position_embedding_type": "absolute"}
 
 
-class EncoderLayer:
-    def __init__(self, config: Any, weights: Weights, prefix: str) -> None:
-        width, eps = config.hidden_size, config.layer_norm_eps
-        qkv = dict.fromkeys(("query", "key", "value"), width)
-        self.attention = SelfAttention(
-            spec=bidirectional(width, config.num_attention_heads),
-            qkv=Linear.load(weights, f"{prefix}.attention.self", qkv, width, True),
-            output=Linear.load(weights, f"{prefix}.attention.output", {"dense": width}, width, True),
-        )
-        self.attention_norm = LayerNorm.load(weights, f"{prefix}.attention.output.LayerNorm", width, eps)
-        widths, activation = (width, config.intermediate_size, width), find_activation(config.hidden_act)
-        self.mlp = PlainMlp(weights, prefix, ("intermediate.dense", "output.dense"), widths, activation)
-        self.mlp_norm = LayerNorm.load(weights, f"{prefix}.output.LayerNorm", width, eps)
+@dataclass(frozen=True, kw_only=True)
+class PostNormLayer(Layer):
+    """Its `attention_norm` leaves the rows unchanged, and `mlp_norm` changes the residual stream itself."""
 
-    def __call__(self, ops: Ops, x: Rows, last: bool) -> Rows:
-        attended = self.attention(ops, x, None)
-        if last:  # nothing later looks across rows
-            x, attended = ops.readout_rows(x), ops.readout_rows(attended)
-        x = self.attention_norm(ops, self.attention.output(ops, attended, add=x))
-        return self.mlp_norm(ops, self.mlp(ops, x, add=x))
+    output_norm: RowWise
+
+    def finish(self, ops: Ops, x: Rows, attended: Rows) -> Rows:
+        x = self.mlp_norm(ops, self.attention.output(ops, attended, add=x))
+        return self.output_norm(ops, self.mlp(ops, x, add=x))
 
 
-class Encoder:
-    head: Head | None = None
-    image_width = 0
-    cache_groups: tuple[CacheGroup, ...] = (Full(()),)
+class Bert:
+    """Loads an encoder. A family subclasses this and overrides what differs, as decoders do with `Dense`."""
 
     def __init__(self, config: Any, weights: Weights) -> None:
         require_sizes(config, *SIZES)
         require_multiple(config, "hidden_size", "num_attention_heads")
         require_neutral(config, NEUTRAL)
+        self.config, self.weights, self.base = config, weights, base_of(config.model_type)
+        self.width: int = config.hidden_size
+        self.reranks = names_a_classifier(config) and weights.holds(f"{self.base}classifier.*")
+
+    @classmethod
+    def load(cls, config: Any, weights: Weights) -> Decoder:
+        return cls(config, weights).encoder()
+
+    def encoder(self) -> Decoder:
+        config, tables = self.config, f"{self.base}embeddings"
         padding, slots = position_padding(config), config.max_position_embeddings
-        self.vocab_size: int = config.vocab_size
-        self.hidden_size: int = config.hidden_size
-        self.max_positions: int = slots if padding is None else slots - padding - 1
-        if self.max_positions < 1:
+        if padding is not None and slots <= padding + 1:
             raise CheckpointError(f"max_position_embeddings must be above pad_token_id + 1, not {slots}")
+        if not self.reranks:
+            self.weights.skip(f"{self.base}pooler.*")
+        return Decoder(
+            vocab_size=config.vocab_size,
+            hidden_size=self.width,
+            max_positions=slots if padding is None else slots - padding - 1,
+            table=self.weights.table(f"{tables}.word_embeddings", config.vocab_size, self.width),
+            position_table=self.weights.computed_table(
+                f"{tables}.position_embeddings", self.positions(tables)
+            ),
+            embedding_norm=self.norm(f"{tables}.LayerNorm"),
+            layers=[self.layer(index) for index in range(config.num_hidden_layers)],
+            norm=self.classifier() if self.reranks else unchanged,
+            head=None,
+        )
 
-        base, width = _base(config.model_type), self.hidden_size
-        tables = f"{base}embeddings"
-        self.words = weights.table(f"{tables}.word_embeddings", self.vocab_size, width)
-        positions = weights.host_table(f"{tables}.position_embeddings", slots, width)
-        types = weights.host_table(f"{tables}.token_type_embeddings", config.type_vocab_size, width)
-        # Only the second text of a pair has another type than the first.
-        self.positions = weights.computed_table(f"{tables}.position_embeddings", positions + types[:1])
-        self.norm = LayerNorm.load(weights, f"{tables}.LayerNorm", width, config.layer_norm_eps)
-        self.layers = [
-            EncoderLayer(config, weights, f"{base}encoder.layer.{index}")
-            for index in range(config.num_hidden_layers)
-        ]
+    def positions(self, tables: str) -> Floats:
+        """What each position adds to a token, for one token type after another."""
+        require_sizes(self.config, "type_vocab_size")
+        positions = self.learned_positions(tables)
+        types = self.weights.host_table(
+            f"{tables}.token_type_embeddings", self.config.type_vocab_size, self.width
+        )
+        used = types[: 2 if self.reranks else 1]  # only the second text of a pair has another type
+        return np.asarray(positions + used[:, None]).reshape(-1, self.width)
 
-    def forward(self, ops: Ops) -> Rows:
-        with ops.scope("the embedding"):
-            x = self.norm(ops, ops.add(ops.embed(self.words), ops.embed_positions(self.positions)))
-        for index, layer in enumerate(self.layers):
-            with ops.scope(f"layer {index}"):
-                x = layer(ops, x, last=layer is self.layers[-1])
-        return x
+    def learned_positions(self, tables: str) -> Floats:
+        slots = self.config.max_position_embeddings
+        return self.weights.host_table(f"{tables}.position_embeddings", slots, self.width)
+
+    def layer(self, index: int) -> Layer:
+        config, width, prefix = self.config, self.width, f"{self.base}encoder.layer.{index}"
+        widths, activation = (width, config.intermediate_size, width), find_activation(config.hidden_act)
+        attention, norm = self.attention(f"{prefix}.attention")
+        return PostNormLayer(
+            attention_norm=unchanged,
+            attention=attention,
+            rope=None,
+            mlp_norm=norm,
+            mlp=PlainMlp(self.weights, prefix, ("intermediate.dense", "output.dense"), widths, activation),
+            output_norm=self.norm(f"{prefix}.output.LayerNorm"),
+        )
+
+    def attention(self, prefix: str) -> tuple[SelfAttention, LayerNorm]:
+        """With the norm that follows it."""
+        attention = SelfAttention(
+            spec=bidirectional(self.width, self.config.num_attention_heads),
+            qkv=self.square(f"{prefix}.self", "query", "key", "value"),
+            output=self.square(f"{prefix}.output", "dense"),
+        )
+        return attention, self.norm(f"{prefix}.output.LayerNorm")
+
+    def classifier(self) -> RowWise:
+        """From the first token's row to one logit."""
+        config, base = self.config, self.base
+        if config.num_labels != 1:
+            raise CheckpointError(f"its classifier has {config.num_labels} labels, but a reranker has one")
+        if config.model_type in ROBERTAS:
+            hidden, output = f"{base}classifier", f"{base}classifier.out_proj"
+            self.weights.skip(f"{base}pooler.*")
+        else:
+            hidden, output = f"{base}pooler", f"{base}classifier"
+        logit = Linear(
+            self.weights.matrix({output: 1}, self.width), self.weights.vector({f"{output}.bias": 1})
+        )
+        return Chain([self.square(hidden, "dense"), _tanh, logit])
+
+    def square(self, prefix: str, *names: str) -> Linear:
+        return Linear.load(self.weights, prefix, dict.fromkeys(names, self.width), self.width, bias=True)
+
+    def norm(self, module: str) -> LayerNorm:
+        return LayerNorm.load(self.weights, module, self.width, self.config.layer_norm_eps)
 
 
-def _base(model_type: str) -> str:
-    return "roberta." if model_type in ROBERTAS else "bert."
+def _tanh(ops: Ops, x: Rows) -> Rows:
+    """tanh(x) is sigmoid(2x) - sigmoid(-2x)."""
+    rising, falling = (ops.activate(ops.scale(x, factor), "sigmoid") for factor in (2, -2))
+    return ops.add(rising, ops.scale(falling, -1))
 
 
-def _family(model_type: str) -> Family:
-    naming = Naming(
-        base=_base(model_type),
+def base_of(model_type: str) -> str:
+    return "roberta." if model_type in ROBERTAS else f"{model_type}."
+
+
+def naming_of(model_type: str) -> Naming:
+    return Naming(
+        base=base_of(model_type),
         table="word_embeddings",
         replaced={".gamma": ".weight", ".beta": ".bias"},
-        # The heads of pretraining, and buffers that old checkpoints saved. A classifier is refused.
-        ignored=("pooler.*", "cls.*", "lm_head.*", "embeddings.position_ids", "embeddings.token_type_ids"),
-        exact=("embeddings.position_embeddings", "embeddings.token_type_embeddings"),
+        # The heads of pretraining, and buffers that old checkpoints saved.
+        ignored=("cls.*", "lm_head.*", "embeddings.position_ids", "embeddings.token_type_ids"),
+        exact=(
+            *("embeddings.position_embeddings", "embeddings.token_type_embeddings"),
+            *("encoder.relative_attention_bias", "pooler.*", "classifier*"),
+        ),
     )
-    return Family(Encoder, naming=naming, generates=False)
 
 
-FAMILIES = {model_type: _family(model_type) for model_type in ("bert", *ROBERTAS)}
+FAMILIES = {kind: Family(Bert.load, naming=naming_of(kind), generates=False) for kind in ("bert", *ROBERTAS)}

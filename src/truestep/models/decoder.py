@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from truestep.backends.cache import CacheGroup, group_layers
 from truestep.backends.protocol import Head, Matrix, Ops, Rope, Rows
-from truestep.models.blocks import Mlp, RowWise, SelfAttention
+from truestep.models.blocks import Mlp, RowWise, SelfAttention, unchanged
 from truestep.models.delta_net import DeltaNet
 
 
@@ -44,12 +44,15 @@ class SandwichLayer(Layer):
 
 @dataclass(frozen=True, kw_only=True)
 class Decoder:
+    """A text encoder is one too: its attention is bidirectional, and it has no head."""
+
     vocab_size: int
     hidden_size: int
     max_positions: int
     table: Matrix
     table_scale: float = 1
     position_table: Matrix | None = None
+    embedding_norm: RowWise = unchanged
     layers: Sequence[Layer]
     norm: RowWise
     head: Head | None  # None for an embedding model
@@ -62,7 +65,8 @@ class Decoder:
 
     @property
     def cache_groups(self) -> list[CacheGroup]:
-        return group_layers((layer.attention.spec for layer in self.layers), self.max_positions)
+        specs = (layer.attention.spec for layer in self.layers)
+        return group_layers((spec for spec in specs if spec.layer is not None), self.max_positions)
 
     def forward(self, ops: Ops) -> Rows:
         """The readout rows, ready for the head."""
@@ -82,4 +86,6 @@ class Decoder:
         x = ops.embed(self.table)
         if self.table_scale != 1:
             x = ops.scale(x, self.table_scale)
-        return x if self.position_table is None else ops.add(x, ops.embed_positions(self.position_table))
+        if self.position_table is not None:
+            x = ops.add(x, ops.embed_positions(self.position_table))
+        return self.embedding_norm(ops, x)

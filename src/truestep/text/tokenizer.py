@@ -119,12 +119,20 @@ class Tokenizer:
         self._check(text, max_tokens, "prompt")
         return self._encode(self._excerpt(text, keep_last, from_end=True), add_special_tokens)
 
-    def encode_batch(self, texts: Sequence[str], max_tokens: int, param: str) -> list[list[int]]:
+    def encode_batch(
+        self, texts: Sequence[str], max_tokens: int, param: str, add_special_tokens: bool = True
+    ) -> list[list[int]]:
         """Each text's ids. A text far beyond `max_tokens` may lose a part that `truncate` would cut."""
         for text in texts:
             self._check(text, None, param)
         from_end = self._tokenizer.truncation_side == "left"
-        return self._encode_all([self._excerpt(text, max_tokens, from_end) for text in texts], True)
+        excerpts = [self._excerpt(text, max_tokens, from_end) for text in texts]
+        return self._encode_all(excerpts, add_special_tokens)
+
+    def encode_pair(self, first: str, second: str) -> list[tuple[int | None, int, int]]:
+        """For each token: which text it is from (None for a special token), its type and its id."""
+        encoding = self._backend.encode(first, second)
+        return list(zip(encoding.sequence_ids, encoding.type_ids, encoding.ids, strict=True))
 
     @cached_property
     def frame(self) -> tuple[list[int], list[int]]:
