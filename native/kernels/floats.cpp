@@ -2,6 +2,7 @@
 // objects define, so code here stays in its own namespace and uses no standard containers or algorithms.
 #include "kernels/attention.h"
 #include "kernels/delta_net.h"
+#include "kernels/fp8.h"
 #include "kernels/linear.h"
 #include "kernels/rowwise.h"
 
@@ -12,6 +13,7 @@ static_assert(kTileRows <= kMaxTileRows);
 constexpr WeightFormat kFloatFormats[] = {float_format<Float32>("float32"),
                                           float_format<Float16>("float16"),
                                           float_format<Bfloat16>("bfloat16"),
+                                          fp8_format(),
                                           {}};
 
 extern const Kernels kKernels{

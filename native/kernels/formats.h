@@ -2,6 +2,7 @@
 // file's block. backends/formats.py describes the same blocks, and interleaves them.
 #pragma once
 
+#include "kernels/e4m3.h"
 #include "kernels/vector.h"
 
 namespace truestep::TRUESTEP_ISA {
@@ -192,6 +193,16 @@ struct MXFP4 : Traits<5, 16, 32> {
   static TRUESTEP_INLINE Vec scale(Block b, int) {
     const Bits exponent = b.narrow<uint8_t>(0);
     return (Vec)(exponent < 2 ? (exponent + 1) << 21 : (exponent - 1) << 23);
+  }
+};
+
+// The matrix's factor, eight E4M3 scales, then eight bytes for each group, whose low nibbles come first.
+struct NVFP4 : Traits<5, 16, 16> {
+  static TRUESTEP_INLINE Bits codes(Block b, int group, int quad) {
+    return look_up(kFp4Levels, b.bits(12 + 8 * group + quad % 2 * 4, quad / 2 * 4, 4));
+  }
+  static TRUESTEP_INLINE Vec scale(Block b, int group) {
+    return scaled_e4m3(b.word(4 + group / 4 * 4), group % 4, b.real(0));
   }
 };
 

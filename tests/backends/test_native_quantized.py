@@ -1,6 +1,7 @@
 """The native kernels for quantised weights, against numpy and the gguf package's dequantiser."""
 
 import gguf
+import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -8,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from tests.backends.native_harness import apply, assert_same_bits, feed, matrix, normal, on_every_machine
 from tests.checkpoints.gguf_files import encode
 from tests.models.harness import VOCAB, Chunk, make_batch
-from truestep.backends.formats import BLOCK_FORMATS, Blocks
+from truestep.backends.formats import BLOCK_FORMATS, Blocks, nvfp4_blocks
 from truestep.backends.protocol import Head
 from truestep.backends.quantized import Quantized
 from truestep.errors import CheckpointError
@@ -110,6 +111,29 @@ def test_blocks_keep_their_size(backend, name):
     assert sum(array.nbytes for array in packed.memory) == data.nbytes
     with pytest.raises(CheckpointError, match="do not fit its 512 inputs"):
         backend.quantized_matrix("matrix", (48, 512), [Blocks(BLOCK_FORMATS[name], data)])
+
+
+@pytest.mark.parametrize(("inputs", "group"), [(75, 96), (2100, 128)])
+def test_fp8_is_float32_arithmetic_on_its_values(inputs, group):
+    rng, groups = np.random.default_rng(0), -(-inputs // group)
+    codes = rng.integers(0, 256, (83, groups * group), np.uint8)
+    codes[codes & 127 == 127] = 0  # NaN
+    scales, x = normal(83, groups) / 448, normal(70, inputs)
+    weight = Quantized(bits=8, group=group, codes=codes.view(np.int8), scales=scales, e4m3=True)
+    values = (codes.view(ml_dtypes.float8_e4m3fn).astype(np.float32) * scales.repeat(group, 1))[:, :inputs]
+    assert_array_equal(weight.dequantize(inputs), values)
+    assert_allclose(multiply_everywhere(weight, values, x, [1, 2, 13]), x @ values.T, atol=2e-4)
+
+
+def test_nvfp4_with_a_last_block_that_is_not_full():
+    rng, x = np.random.default_rng(0), awkward_inputs(50, 320)
+    data = rng.integers(0, 256, (45, 5, 36), np.uint8)
+    data[..., :4] %= 127
+    values = gguf.dequantize(data.reshape(45, -1), gguf.GGMLQuantizationType.NVFP4) * np.float32(2**-11)
+    weight = nvfp4_blocks(data[..., 4:].reshape(45, 20, 8), data[..., :4].reshape(45, 20), 2**-11)
+    assert_array_equal(weight.dequantize(320), values)
+    expected = rounded_to_bytes(x, 16, False) @ values.T
+    assert_allclose(multiply_everywhere(weight, values, x, [1, 2, 5]), expected, atol=1e-4)
 
 
 def test_stacked_formats_equal_their_parts(backend):

@@ -140,7 +140,7 @@ def test_sdpa_refuses_a_soft_cap():
         build(cuda_backend(attention_backend="sdpa")).run(batch((0, 0, 1)))
 
 
-def quantized(backend, name, outputs, inputs, bits, group, offsets=False, order=False, seed=0):
+def quantized(backend, name, outputs, inputs, bits, group, offsets=False, order=False, e4m3=False, seed=0):
     random, groups, limit = np.random.default_rng(seed), -(-inputs // group), 2 ** (bits - 1)
     scales = normal(outputs, groups, seed=seed, scale=inputs**-0.5 / limit)
     values = Quantized(
@@ -152,11 +152,17 @@ def quantized(backend, name, outputs, inputs, bits, group, offsets=False, order=
         order=random.permutation(inputs).astype(np.int32) if order else None,
         input_scales=random.uniform(0.5, 1.5, inputs).astype(np.float32) if bits == 4 else None,
     )
+    if e4m3:
+        values = replace(
+            values, codes=np.where(values.codes & 127 == 127, 0, values.codes), scales=scales, e4m3=True
+        )
     return backend.quantized_matrix(name, (outputs, inputs), [values[:3], values[3:]])
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("form", [(8, 32), (4, 32), (8, 16, True), (4, 96, True, True)])
+@pytest.mark.parametrize(
+    "form", [(8, 32), (4, 32), (8, 16, True), (4, 96, True, True), (8, 128, False, False, True)]
+)
 def test_a_quantised_table_and_a_stack_of_formats(form, dtype):
     def build(backend):
         table, bias = quantized(backend, "table", 70, 150, *form), backend.vector(normal(75))

@@ -50,6 +50,7 @@ GROUPS = {
         **_rounded("int4"),
         **{name: partial(packed, config=config) for name, config in PACKINGS.items()},
         **{f"gguf {name}": partial(gguf, type_name=name) for name in GGUF_FACTORS if name in GGUF_TYPES},
+        **{form: partial(model_cases.scaled, form=form) for form in ("fp8", "nvfp4")},
         "gguf mixed": partial(gguf, type_name="Q4_K", attn_v="Q6_K", attn_k="F16", ffn_up="Q8_0"),
     },
 }

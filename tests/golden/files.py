@@ -5,7 +5,7 @@ import math
 
 import gguf
 import numpy as np
-from ml_dtypes import bfloat16
+from ml_dtypes import bfloat16, float8_e4m3fn
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -27,6 +27,8 @@ TOKENS = [
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>"
 )
+
+MODELOPT = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
 
 # For each block format, its float16 factors by their place in a block. They make weights of about 0.07.
 GGUF_FACTORS = {
@@ -116,6 +118,27 @@ def save_packed(folder, model, **config):
         if config.get("desc_act"):
             parts["g_idx"] = permutation(f"{module} order", inputs) // np.int32(group)
         tensors |= {f"{module}.{part}": values for part, values in parts.items()}
+    _save(folder, model.config | {"quantization_config": config}, tensors)
+    return folder
+
+
+def save_scaled(folder, model, form):
+    """FP8 in blocks of 128, or NVFP4, as ModelOpt names it."""
+    tensors = {}
+    for name, shape in model.shapes.items():
+        if not name.endswith("_proj.weight"):
+            tensors[name] = weights(name, shape).astype(bfloat16)
+            continue
+        outputs, inputs = shape
+        if form == "fp8":
+            tensors[name] = (words(name, np.uint8, *shape) & np.uint8(0xF7)).view(float8_e4m3fn)  # no NaN
+            tensors[f"{name}_scale_inv"] = _factors(f"{name} scales", 1e-3, outputs // 128, inputs // 128)
+        else:
+            tensors[name] = words(name, np.uint8, outputs, inputs // 2)
+            scales = words(f"{name} scales", np.uint8, outputs, inputs // 16) & np.uint8(0x3F)
+            tensors[f"{name}_scale"] = scales.view(float8_e4m3fn)
+            tensors[f"{name}_scale_2"] = _factors(f"{name} factor", 0.04, 1)
+    config = {"quant_method": "fp8", "weight_block_size": [128, 128]} if form == "fp8" else MODELOPT
     _save(folder, model.config | {"quantization_config": config}, tensors)
     return folder
 

@@ -155,6 +155,10 @@ def packed(folder, config):
     yield from quantized_file(files.save_packed(folder, WIDE, **config))
 
 
+def scaled(folder, form):
+    yield from quantized_file(files.save_scaled(folder, WIDE, form))
+
+
 def gguf(folder, type_name, **type_by_module):
     yield from quantized_file(files.save_gguf(folder, WIDE, type_name, **type_by_module))
 

@@ -31,14 +31,14 @@ const std::map<std::string, Layout> kBlockLayouts = {
     {"Q4_1", {32, 20, 4, 20}},      {"Q5_0", {32, 22, 2, 22}},       {"Q5_1", {32, 24, 4, 24}},
     {"Q2_K", {256, 84, 0, 80}},     {"Q3_K", {256, 110, 0, 108}},    {"Q4_K", {256, 144, 4, 144}},
     {"Q5_K", {256, 176, 4, 176}},   {"Q6_K", {256, 210, 0, 208}},    {"IQ4_NL", {32, 18, 2, 18}},
-    {"IQ4_XS", {256, 136, 2, 136}}, {"MXFP4", {32, 17, 1, 17}}};
+    {"IQ4_XS", {256, 136, 2, 136}}, {"MXFP4", {32, 17, 1, 17}},      {"NVFP4", {128, 76, 4, 76}}};
 
 class Check {
  public:
   Check(const Tier& tier, std::vector<Domain> domains) : machine_(tier, std::move(domains)) {}
 
   uint64_t run() {
-    for (const char* name : {"float32", "float16", "bfloat16"}) {
+    for (const char* name : {"float32", "float16", "bfloat16", "fp8"}) {
       for (int rows = 1; rows <= 26; ++rows) check_linear(name, rows, 150);
       check_linear(name, 70, 700);
     }
@@ -96,6 +96,9 @@ class Check {
       std::iota(order.rbegin(), order.rend(), 0);
       if (below(2)) weight.order = order.data();
       if (below(2)) weight.input_scales = scales_.emplace_back(reals(1, inputs)).view.data;
+    } else if (name == "fp8") {
+      const int group = 32 * (1 + below(4));
+      layout = {group, 4 + group, 4, 4 + group};
     } else if (kBlockLayouts.contains(name)) {
       layout = kBlockLayouts.at(name);
     }

@@ -1,4 +1,4 @@
-"""ggml's block formats, as a table. Weights stay in these blocks in any back end that can read them.
+"""Block formats, mostly ggml's, as a table. Weights stay in them in any back end that can read them.
 
 A format's `unpack` is its reference: it turns `[blocks, bytes]` into codes, scales and any offsets. The
 native kernels read the same bytes through a struct of the same name, in native/kernels/formats.h.
@@ -11,8 +11,8 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from truestep.backends.quantized import Quantized
-from truestep.scores import Floats
+from truestep.backends.quantized import E4M3_VALUES, Quantized
+from truestep.scores import Floats, Ints
 
 Bytes = NDArray[np.uint8]
 Unpacked = tuple[NDArray[Any], Floats, Floats | None]
@@ -28,9 +28,7 @@ class BlockFormat:
     bytes: int
     unpack: Callable[[Bytes], Unpacked]
     code_bits: Literal[4, 8]  # once widened
-    narrow_fields: Mapping[int, int] = field(
-        default_factory=dict
-    )  # bytes, by offset; the rest is 4-byte words
+    narrow_fields: Mapping[int, int] = field(default_factory=dict)  # bytes, by offset; the rest is words
     fifth_bits_at: int | None = None  # a word with one bit of each weight, which the native packer reorders
 
 
@@ -40,6 +38,12 @@ class Blocks:
 
     format: BlockFormat
     data: Bytes  # [rows, blocks * bytes]
+    order: Ints | None = None  # as in `Quantized`
+    padding: int = 0  # whole groups of weights that fill up each row's last block
+
+    @property
+    def inputs(self) -> int:
+        return self.data.shape[1] // self.format.bytes * self.format.weights - self.padding
 
     def __len__(self) -> int:
         return len(self.data)
@@ -55,12 +59,18 @@ class Blocks:
         """The same values, in more bytes, for a back end that has no kernel for the format."""
         with np.errstate(invalid="ignore", over="ignore"):  # a NaN or Inf stays in its group's scale
             codes, scales, offsets = self.format.unpack(self.data.reshape(-1, self.format.bytes))
+        group = codes.size // scales.size
+
+        def by_row(values: NDArray[Any], count: int) -> NDArray[Any]:
+            return np.ascontiguousarray(values.reshape(len(self), -1)[:, :count])
+
         return Quantized(
             bits=self.format.code_bits,
-            group=codes.size // scales.size,
-            codes=np.ascontiguousarray(codes).view(np.int8).reshape(len(self), -1),
-            scales=np.ascontiguousarray(scales).reshape(len(self), -1),
-            offsets=None if offsets is None else offsets.reshape(len(self), -1),
+            group=group,
+            codes=by_row(codes, self.inputs).view(np.int8),
+            scales=by_row(scales, self.inputs // group),
+            offsets=None if offsets is None else by_row(offsets, self.inputs // group),
+            order=self.order,
         )
 
     def dequantize(self, inputs: int) -> Floats:
@@ -167,6 +177,25 @@ def _iq4_xs(blocks: Bytes) -> Unpacked:
 def _mxfp4(blocks: Bytes) -> Unpacked:
     scales = np.ldexp(np.float32(1), blocks[:, :1].astype(np.int32) - 128)
     return FP4_LEVELS[_fields(blocks[:, 1:], 4, 16)], scales, None
+
+
+def _nvfp4(blocks: Bytes) -> Unpacked:
+    scales = E4M3_VALUES[blocks[:, 4:12]] * blocks[:, :4].view(np.float32)
+    return FP4_LEVELS[_fields(blocks[:, 12:], 4, 8)], scales, None
+
+
+# Files keep a factor for the whole matrix apart. Here each block has a copy, so modules can be stacked.
+NVFP4 = BlockFormat("NVFP4", 128, 76, _nvfp4, 8)
+
+
+def nvfp4_blocks(codes: Bytes, scales: Bytes, factor: float, order: Ints | None = None) -> Blocks:
+    """From `[rows, groups, 8]` bytes, whose low nibbles come first, and an E4M3 scale for each group."""
+    rows, spare = len(codes), -codes.shape[1] % 8
+    codes = np.pad(codes, ((0, 0), (0, spare), (0, 0))).reshape(rows, -1, 64)
+    scales = np.pad(scales, ((0, 0), (0, spare))).reshape(rows, -1, 8)
+    factors = np.full((*codes.shape[:2], 1), factor / 2, np.float32)  # the levels are doubled
+    data = np.concatenate([factors.view(np.uint8), scales, codes], axis=2)
+    return Blocks(NVFP4, data.reshape(rows, -1), order, padding=16 * spare)
 
 
 BLOCK_FORMATS = {

@@ -1,15 +1,17 @@
-"""Integer codes in groups: the form of GPTQ, AWQ and widened blocks."""
+"""Codes in groups: the form of GPTQ, AWQ, FP8 and widened blocks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self, cast
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from truestep.scores import Floats, Ints
 
 GROUP = 32
+E4M3_VALUES = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -23,6 +25,7 @@ class Quantized:
     offsets: Floats | None = None  # [rows, groups]
     order: Ints | None = None  # [inputs]: the input that each column multiplies, if not its own
     input_scales: Floats | None = None  # [inputs]: a further factor of all the weights of each input
+    e4m3: bool = False  # a code is the bits of an 8-bit float, never NaN; the scales are float32
 
     def __len__(self) -> int:
         return len(self.codes)
@@ -42,7 +45,8 @@ class Quantized:
         )
 
     def dequantize(self, inputs: int) -> Floats:
-        groups = self.codes.reshape(len(self), -1, self.group) * self.scales.astype(np.float32)[..., None]
+        codes: NDArray[Any] = E4M3_VALUES[self.codes.view(np.uint8)] if self.e4m3 else self.codes
+        groups = codes.reshape(len(self), -1, self.group) * self.scales.astype(np.float32)[..., None]
         if self.offsets is not None:
             groups += self.offsets[..., None]
         columns: Floats = groups.reshape(len(self), -1)[:, :inputs]

@@ -6,7 +6,7 @@ import json
 import logging
 import threading
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import cached_property
@@ -43,7 +43,9 @@ class Reader(Protocol):
 
 
 class Checkpoint:
-    def __init__(self, reader: Reader, quantization: OnlineQuantization | None = None) -> None:
+    def __init__(
+        self, reader: Reader, quantization: OnlineQuantization | None, check: Callable[[Any], None]
+    ) -> None:
         self.source = reader.source
         self.name, self.folder = reader.source.name, reader.source.folder
         self.config_file = reader.config_file
@@ -52,13 +54,14 @@ class Checkpoint:
         self._reader = reader
         self._quantization = quantization
         self._hashes: list[Future[str]] = []
-        if quantization and (stored_as := self.quantized_as()):
+        self.config = _parse_config(reader.settings, self.config_file)
+        check(self.config)  # first: for a family that we lack, another form of its weights would not help
+        if (stored_as := self.quantized_as()) and quantization:
             if quantization.strict:
                 raise ConfigError(
                     f"--quantization needs 16- or 32-bit weights, but {self.name} is {stored_as}"
                 )
             self._quantization = None
-        self.config = _parse_config(reader.settings, self.config_file)
         self.eos_token_ids = self._read_eos_token_ids()
         if not self.source.on_hub:
             _ = self.tensors  # reading the headers is cheap, and finds a broken folder now
@@ -70,11 +73,15 @@ class Checkpoint:
         revision: str | None = None,
         root: Path | None = None,
         quantization: OnlineQuantization | None = None,
+        check: Callable[[Any], None] = lambda config: None,
     ) -> Self:
-        """A folder, a GGUF file or a hub name. With `root`, a path below it, links resolved."""
+        """A folder, a GGUF file or a hub name. With `root`, a path below it, links resolved.
+
+        `check` may refuse the config, before anything else is looked at.
+        """
         if found := Source.open_gguf(model, revision, root):
-            return cls(GgufReader(*found), quantization)
-        return cls(SafetensorsReader(Source.open(model, CONFIG, revision, root)), quantization)
+            return cls(GgufReader(*found), quantization, check)
+        return cls(SafetensorsReader(Source.open(model, CONFIG, revision, root)), quantization, check)
 
     @property
     def tensors(self) -> dict[str, StoredTensor]:

@@ -1,10 +1,10 @@
-"""GPTQ and AWQ: a matrix is `(code - zero) * scale`, with codes and zeros packed into 32-bit words.
+"""GPTQ, AWQ and AutoRound: a matrix is `(code - zero) * scale`, with codes and zeros in 32-bit words.
 
-Both store it transposed, as qweight, qzeros and scales. GPTQ packs codes along the inputs, and may add
+All store it transposed, as qweight, qzeros and scales. GPTQ packs codes along the inputs, and may add
 g_idx, the group of each input. AWQ packs them along the outputs, in an order of its own.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, Self
@@ -17,6 +17,14 @@ from truestep.checkpoints.tensors import QuantizedTensor, Scheme, StoredTensor
 from truestep.errors import CheckpointError
 from truestep.scores import Ints
 
+Layout = Literal["gptq", "gptq_v2", "awq"]
+
+AUTO_ROUND_LAYOUTS: dict[str, Layout] = {
+    "auto_round:auto_gptq": "gptq",
+    "auto_round:gptqmodel": "gptq_v2",
+    "auto_round": "gptq_v2",
+    "auto_round:auto_awq": "awq",
+}
 AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # where in a word each of its eight outputs is
 # The fields of a quantization_config that change the layout, and the values that are understood.
 SUPPORTED: dict[str, dict[str, tuple[object, ...]]] = {
@@ -28,45 +36,98 @@ SUPPORTED: dict[str, dict[str, tuple[object, ...]]] = {
         "pack_dtype": ("int32",),
     },
     "awq": {"bits": (4,), "version": ("gemm",), "format": ("gemm",), "zero_point": (True,)},
+    "auto-round": {"bits": (4, 8), "data_type": ("int",), "packing_format": tuple(AUTO_ROUND_LAYOUTS)},
 }
+
+
+def require_supported(fields: Mapping[str, Any], supported: Mapping[str, Sequence[object]], of: str) -> None:
+    """A field that is absent or null has its first supported value."""
+    for name, values in supported.items():
+        value = fields.get(name)
+        if value is not None and (value.lower() if isinstance(value, str) else value) not in values:
+            raise CheckpointError(
+                f"{of} with {name}={value!r:.80} is not supported; supported: {', '.join(map(str, values))}"
+            )
 
 
 @dataclass(frozen=True)
 class Packing:
-    layout: Literal["gptq", "gptq_v2", "awq"]
+    layout: Layout
     bits: Literal[4, 8]
     group: int  # -1 is a whole row
+    symmetric: bool
 
     @classmethod
-    def parse(cls, config: Any, model: str) -> Self:
-        """From a quantization_config. The tensors' names tell which modules were left unquantised."""
-
-        def refuse(what: str, supported: str) -> CheckpointError:
-            return CheckpointError(
-                f"{what} in the quantization_config of {model} is not supported; supported: {supported}"
-            )
-
-        given = config if isinstance(config, dict) else {"quant_method": config}
-        fields = {"bits": 4, "group_size": 128} | {
-            name: value.lower() if isinstance(value, str) else value
-            for name, value in given.items()
-            if value is not None
-        }
-        method = str(fields.get("quant_method"))
-        if method not in SUPPORTED:
-            raise refuse(f"quant_method={method!r}", ", ".join(SUPPORTED))
-        for name, values in SUPPORTED[method].items():
-            if fields.get(name, values[0]) not in values:
-                raise refuse(f"{method} with {name}={fields[name]!r}", ", ".join(map(str, values)))
-        group = fields["group_size"]
+    def parse(cls, method: str, fields: Mapping[str, Any]) -> Self:
+        fields = {name: x.lower() if isinstance(x, str) else x for name, x in fields.items() if x is not None}
+        layout: Layout = "awq" if method == "awq" else "gptq"
+        if method == "auto-round":
+            fields.setdefault("packing_format", fields.get("backend", "auto_round:auto_gptq"))
+        require_supported(fields, SUPPORTED[method], method)
+        if method == "auto-round":
+            layout = AUTO_ROUND_LAYOUTS[fields["packing_format"]]
+        elif "gptq_v2" in (fields.get("checkpoint_format"), fields.get("format")):
+            layout = "gptq_v2"
+        if layout == "awq":
+            require_supported(fields, {"bits": (4,)}, "awq")
+        group = fields.get("group_size", 128)
         if type(group) is not int or not (group in (-1, 16) or (group > 0 and group % GROUP == 0)):
-            raise refuse(f"group_size={group!r}", "-1, 16 and multiples of 32")
-        rules = fields.get("dynamic", {})
-        if not isinstance(rules, dict) or not all(rule.startswith("-:") for rule in rules):
-            raise refuse(f"dynamic={rules!r}", "rules that leave modules out ('-:')")
-        second = "gptq_v2" in (fields.get("checkpoint_format"), fields.get("format"))
-        layout: Any = "gptq_v2" if second else method
-        return cls(layout, 4 if fields["bits"] == 4 else 8, group)
+            raise CheckpointError(
+                f"group_size={group!r:.80} is not supported; supported: -1, 16 and multiples of 32"
+            )
+        return cls(layout, 8 if fields.get("bits") == 8 else 4, group, fields.get("sym") is True)
+
+    def shapes(self, codes: StoredTensor) -> tuple[tuple[int, int], int, tuple[int, int], tuple[int, int]]:
+        """The matrix's shape and its group, then the shapes that its scales and its zeros must have."""
+        per_word, (inputs, outputs) = 32 // self.bits, codes.shape
+        if self.layout == "awq":
+            outputs *= per_word
+        else:
+            inputs *= per_word
+        group = self.group if 0 < self.group < inputs else inputs + -inputs % GROUP
+        groups = -(-inputs // group)
+        return (outputs, inputs), group, (groups, outputs), (groups, -(-outputs // per_word))
+
+    def unpack(self, words: NDArray[Any]) -> NDArray[np.uint8]:
+        numbers = unpack_words(words, self.bits)
+        if self.layout == "awq":
+            return numbers.reshape(-1, 8)[:, AWQ_PLACES].reshape(len(words), -1)
+        return numbers
+
+
+def unpack_words(words: NDArray[Any], bits: int) -> NDArray[np.uint8]:
+    """The numbers in each row's words, from the lowest bits up."""
+    numbers = np.ascontiguousarray(words).view(np.uint8)
+    if bits == 4:
+        numbers = np.stack([numbers & 15, numbers >> 4], axis=-1)
+    return numbers.reshape(len(words), -1)
+
+
+def read_order(groups: StoredTensor | None, group: int) -> Ints | None:
+    """With activation order, a group's inputs are scattered. Sorting the columns brings them together."""
+    if groups is None:
+        return None
+    scattered, in_order = groups.read_array("I32"), np.arange(groups.shape[0]) // group
+    order = np.argsort(scattered, kind="stable").astype(np.int32)
+    if not np.array_equal(scattered[order], in_order):
+        raise CheckpointError(f"{groups} does not put {group} inputs in each group")
+    return None if np.array_equal(scattered, in_order) else order
+
+
+class PackedWeights:
+    """From a quantization_config. The tensors' names tell which modules were left unquantised."""
+
+    def __init__(self, method: str, config: Mapping[str, Any]) -> None:
+        rules = config.get("dynamic") or config.get("extra_config") or {}
+        if not isinstance(rules, dict):
+            raise CheckpointError(f"its rules for modules must be an object, not {rules!r:.80}")
+        # Rules give some modules other settings. Their tensors' shapes tell which, so patterns are not read.
+        packings = [Packing.parse(method, config)]
+        for pattern, rule in rules.items():
+            if isinstance(rule, dict) and not pattern.startswith("-:") and rule.get("bits") not in (16, 32):
+                packings.append(Packing.parse(method, {**config, **rule}))
+        self._packings = list(dict.fromkeys(packings))
+        self.name = packings[0].layout if method == "gptq" else method
 
     def gather(self, tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
         """With one weight in place of each module's packed tensors."""
@@ -88,27 +149,17 @@ class Packing:
     ) -> "PackedTensor":
         if len(codes.shape) != 2 or 0 in codes.shape:
             raise CheckpointError(f"{codes} has shape {list(codes.shape)}, but a matrix is expected")
-        per_word = 32 // self.bits
-        inputs, outputs = codes.shape
-        inputs, outputs = (
-            (inputs, outputs * per_word) if self.layout == "awq" else (inputs * per_word, outputs)
-        )
-        group = self.group if 0 < self.group < inputs else inputs + -inputs % GROUP
-        scales.require_shape(-(-inputs // group), outputs)
-        zeros.require_shape(scales.shape[0], -(-outputs // per_word))
+        fitting = [each for each in self._packings if each.shapes(codes)[2:] == (scales.shape, zeros.shape)]
+        if len({each.shapes(codes) for each in fitting}) > 1:
+            raise CheckpointError(f"{scales} fits more than one group_size")
+        packing = (fitting or self._packings)[0]
+        shape, group, scales_shape, zeros_shape = packing.shapes(codes)
+        scales.require_shape(*scales_shape)
+        zeros.require_shape(*zeros_shape)
         if groups:
-            groups.require_shape(inputs)
-        place = (codes.file, codes.name, self.layout, (outputs, inputs), codes.offset, codes.nbytes)
-        return PackedTensor(*place, self, group, codes, zeros, scales, groups)
-
-    def unpack(self, words: NDArray[Any]) -> NDArray[np.uint8]:
-        """The numbers in each row's words."""
-        numbers = np.ascontiguousarray(words).view(np.uint8)
-        if self.bits == 4:
-            numbers = np.stack([numbers & 15, numbers >> 4], axis=-1)
-        if self.layout == "awq":
-            numbers = numbers.reshape(-1, 8)[:, AWQ_PLACES]
-        return numbers.reshape(len(words), -1)
+            groups.require_shape(shape[1])
+        place = (codes.file, codes.name, packing.layout, shape, codes.offset, codes.nbytes)
+        return PackedTensor(*place, packing, group, codes, zeros, scales, groups)
 
 
 @dataclass(frozen=True)
@@ -122,7 +173,7 @@ class PackedTensor(QuantizedTensor):
 
     @cached_property
     def scheme(self) -> Scheme:
-        order = self._read_order()
+        order = read_order(self.groups, self.group)
         return Scheme(
             bits=self.packing.bits,
             group=self.group,
@@ -132,8 +183,8 @@ class PackedTensor(QuantizedTensor):
         )
 
     def quantized_groups(self) -> Iterator[Quantized]:
-        scheme, order = self.scheme, self._read_order()
-        words, scales = self.codes.read_words(), self.scales.read().T
+        scheme, order = self.scheme, read_order(self.groups, self.group)
+        words, scales = self.codes.read_array("I32"), self.scales.read().T
         offsets = (self._middle - self._read_zeros().astype(np.float32)) * scales
         narrow: NDArray[Any] = scales.astype(f"f{scheme.scale_bytes}")
         for rows in self.spans():
@@ -160,18 +211,12 @@ class PackedTensor(QuantizedTensor):
         return np.ascontiguousarray(outputs[:, skipped : skipped + rows.stop - rows.start].T)
 
     def _read_zeros(self) -> NDArray[np.uint8]:
-        words = self.zeros.read_words()
+        words = self.zeros.read_array("I32")
         if self.packing.layout == "gptq":
             # The first format stores each zero less one. Adding to whole words undoes any borrow too.
             words += 0x11111111 if self.packing.bits == 4 else 0x01010101
-        return self.packing.unpack(words).T[: self.shape[0]]
-
-    def _read_order(self) -> Ints | None:
-        """With desc_act, a group's inputs are scattered. Sorting the columns brings them together."""
-        if self.groups is None:
-            return None
-        groups, in_order = self.groups.read_words(), np.arange(self.shape[1]) // self.group
-        order = np.argsort(groups, kind="stable").astype(np.int32)
-        if not np.array_equal(groups[order], in_order):
-            raise CheckpointError(f"{self.groups} does not put {self.group} inputs in each group")
-        return None if np.array_equal(groups, in_order) else order
+        zeros = self.packing.unpack(words).T[: self.shape[0]]
+        if self.packing.symmetric and (zeros == zeros[0, 0]).all():
+            # Some quantisers, Qwen's among them, subtract nothing, and do not say so.
+            return np.full_like(zeros, self._middle)
+        return zeros

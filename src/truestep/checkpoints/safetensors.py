@@ -8,19 +8,18 @@ from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from truestep.checkpoints import packed, scaled
 from truestep.checkpoints.files import Source
-from truestep.checkpoints.packed import Packing
-from truestep.checkpoints.tensors import FLOAT_TYPES, StoredTensor, TensorFile
+from truestep.checkpoints.tensors import ARRAY_TYPES, StoredTensor, TensorFile
 from truestep.errors import CheckpointError
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
+MODELOPT_CONFIG = "hf_quant_config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 SMALL_FILES = (
-    *(CONFIG, GENERATION_CONFIG, INDEX, "modules.json"),
+    *(CONFIG, GENERATION_CONFIG, INDEX, MODELOPT_CONFIG, "modules.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("tokenizer.model", "vocab.json", "vocab.txt", "merges.txt"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
@@ -48,7 +47,7 @@ class SafetensorsFile(TensorFile):
         shape, (begin, end) = tuple(entry["shape"]), entry["data_offsets"]
         if not all(type(n) is int and n >= 0 for n in (*shape, begin, end, end - begin)):
             raise ValueError(f"{name} has a bad shape or offset")
-        dtype = np.dtype(np.int32) if entry["dtype"] == "I32" else FLOAT_TYPES.get(entry["dtype"])
+        dtype = ARRAY_TYPES.get(entry["dtype"])
         if dtype is not None and math.prod(shape) * dtype.itemsize != end - begin:
             raise ValueError(f"the size of {name} does not match its shape")
         return StoredTensor(self, name, entry["dtype"], shape, data_start + begin, end - begin)
@@ -64,11 +63,27 @@ class SafetensorsReader:
         self.source = source
         self.config_file = str(Path(source.name) / CONFIG)
         self.settings = source.read_json(CONFIG)
-        scheme = self.settings.get("quantization_config")
-        self._packing = Packing.parse(scheme, self.config_file) if scheme else None
 
     def quantized_as(self) -> str:
-        return self._packing.layout if self._packing else ""
+        return self._quantization.name if self._quantization else ""
+
+    @cached_property
+    def _quantization(self) -> packed.PackedWeights | scaled.ScaledWeights | None:
+        text = self.settings.get("text_config")
+        holder = (
+            text if isinstance(text, dict) and "quantization_config" not in self.settings else self.settings
+        )
+        config, file = holder.get("quantization_config"), self.config_file
+        if not config and isinstance(
+            older := self.source.read_json(MODELOPT_CONFIG).get("quantization"), dict
+        ):
+            config, file = older | {"quant_method": "modelopt"}, str(Path(self.source.name) / MODELOPT_CONFIG)
+        if not config:
+            return None
+        try:
+            return _parse_quantization(config if isinstance(config, dict) else {"quant_method": config})
+        except CheckpointError as error:
+            raise CheckpointError(f"in the quantization_config of {file}, {error}") from error
 
     @cached_property
     def tensors(self) -> dict[str, StoredTensor]:
@@ -78,7 +93,7 @@ class SafetensorsReader:
                 if tensors.setdefault(name, tensor) is not tensor:
                     raise CheckpointError(f"{name} is in both {tensors[name].file.name} and {shard.name}")
         try:
-            return self._packing.gather(tensors) if self._packing else tensors
+            return self._quantization.gather(tensors) if self._quantization else tensors
         except CheckpointError as error:
             raise CheckpointError(f"by the quantization_config in {self.config_file}, {error}") from error
 
@@ -107,3 +122,20 @@ class SafetensorsReader:
             if tensor not in shards[file].tensors:
                 raise CheckpointError(f"{tensor} is missing from {file}, where {INDEX} puts it")
         return [shards[file] for file in sorted(shards)]
+
+
+def _parse_quantization(config: dict[str, Any]) -> packed.PackedWeights | scaled.ScaledWeights:
+    method = str(config.get("quant_method")).lower().removeprefix("intel/")
+    if method in packed.SUPPORTED:
+        return packed.PackedWeights(method, config)
+    if method in scaled.SUPPORTED:
+        return scaled.ScaledWeights(method, config)
+    what = (
+        f"quant_method={method!r:.80}"
+        if "quant_method" in config
+        else "a form with no quant_method, such as MLX's,"
+    )
+    raise CheckpointError(
+        f"{what} is not supported; supported: {', '.join([*packed.SUPPORTED, *scaled.SUPPORTED])}. "
+        "Otherwise use a GGUF file of the model, or its 16-bit weights with --quantization"
+    )

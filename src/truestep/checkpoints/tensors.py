@@ -10,7 +10,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from io import BufferedReader
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -21,14 +21,26 @@ from numpy.typing import NDArray
 
 from truestep.backends.formats import BlockFormat, Blocks, QuantizedRows
 from truestep.errors import CheckpointError
-from truestep.scores import Floats, Ints
+from truestep.scores import Floats
 
 FLOAT_TYPES: dict[str, np.dtype[Any]] = {
     "BF16": np.dtype(ml_dtypes.bfloat16),
     "F16": np.dtype(np.float16),
     "F32": np.dtype(np.float32),
 }
+# The others are only parts of quantised weights.
+ARRAY_TYPES: dict[str, np.dtype[Any]] = FLOAT_TYPES | {
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
+    "U8": np.dtype(np.uint8),
+    "I8": np.dtype(np.int8),
+    "I32": np.dtype(np.int32),
+    "I64": np.dtype(np.int64),
+}
 GROUP_BYTES = 2 << 20  # still in the processor's cache when the back end repacks it
+
+
+Rows = range | NDArray[np.integer[Any]]
 
 
 class TensorFile(ABC):
@@ -77,6 +89,8 @@ class StoredTensor:
     shape: tuple[int, ...]
     offset: int
     nbytes: int
+    # Where each of its rows is, counted in rows from `offset`. None if they are simply in order.
+    stored_rows: Rows | None = field(default=None, kw_only=True, compare=False)
 
     def __str__(self) -> str:
         return f"{self.name} in {self.file.name}"
@@ -105,13 +119,20 @@ class StoredTensor:
         if self.shape != shape:
             raise CheckpointError(f"{self} has shape {list(self.shape)}, but {list(shape)} is expected")
 
+    def require_type(self, *types: str) -> None:
+        if self.type_name not in types:
+            raise CheckpointError(f"{self} has type {self.type_name}, but {' or '.join(types)} is expected")
+
     def read(self) -> Floats:
         return np.concatenate([rows.astype(np.float32) for rows in self.row_groups()])
 
-    def read_words(self) -> Ints:
-        if self.type_name != "I32":
-            raise CheckpointError(f"{self} has type {self.type_name}, but I32 is expected")
-        return self._read_bytes(slice(0, self.shape[0])).view(np.int32).reshape(self.shape)
+    def read_array(self, *types: str, rows: slice | None = None) -> NDArray[Any]:
+        """All of it, or some rows, as they are stored. Its type must be one of these."""
+        self.require_type(*types)
+        dtype = ARRAY_TYPES[self.type_name]
+        if not self.shape or not self.nbytes:
+            return self._read_at(self.offset, self.nbytes).view(dtype).reshape(self.shape)
+        return self._read_bytes(rows or slice(0, self.shape[0])).view(dtype).reshape(-1, *self.shape[1:])
 
     def spans(self) -> Iterator[slice]:
         """The rows that are read at a time. They depend on the shape alone."""
@@ -124,10 +145,16 @@ class StoredTensor:
             yield self._read_bytes(rows).view(self.dtype).reshape(rows.stop - rows.start, *self.shape[1:])
 
     def cut(self, name: str, first: int, count: int) -> Self:
-        """Some consecutive rows of a matrix, or of a stack of matrices."""
-        row_bytes = self.nbytes // math.prod(self.shape[:-1])
-        offset, nbytes = self.offset + first * row_bytes, count * row_bytes
-        return replace(self, name=name, shape=(count, self.shape[-1]), offset=offset, nbytes=nbytes)
+        return self.take(range(first, first + count), name)
+
+    def take(self, rows: Rows, name: str | None = None) -> Self:
+        """These elements of a vector, or these rows of a matrix or of a stack of matrices."""
+        row_shape = self.shape[1:][-1:]
+        nbytes = self.nbytes * math.prod(row_shape) // math.prod(self.shape) * len(rows)
+        if self.stored_rows is not None:
+            rows = np.asarray(self.stored_rows)[rows]
+        shape = (len(rows), *row_shape)
+        return replace(self, name=name or self.name, shape=shape, nbytes=nbytes, stored_rows=rows)
 
     def equals(self, other: "StoredTensor") -> bool:
         """Whether the values are the same, whatever types they are stored in."""
@@ -138,10 +165,23 @@ class StoredTensor:
 
     def _read_bytes(self, rows: slice) -> NDArray[np.uint8]:
         row_bytes = self.nbytes // self.shape[0]
-        data = np.empty((rows.stop - rows.start, row_bytes), np.uint8)
+
+        def read_run(first: int, count: int) -> NDArray[np.uint8]:
+            return self._read_at(self.offset + first * row_bytes, count * row_bytes).reshape(count, row_bytes)
+
+        wanted = (range(self.shape[0]) if self.stored_rows is None else self.stored_rows)[rows]
+        if isinstance(wanted, range):
+            return np.ascontiguousarray(read_run(wanted[0], wanted[-1] + 1 - wanted[0])[:: wanted.step])
+        ascending = np.unique(wanted)
+        runs = np.split(ascending, np.flatnonzero(np.diff(ascending) > 1) + 1)
+        data = np.concatenate([read_run(int(run[0]), len(run)) for run in runs])
+        return data[np.searchsorted(ascending, wanted)]
+
+    def _read_at(self, offset: int, count: int) -> NDArray[np.uint8]:
+        data = np.empty(count, np.uint8)
         with self.file.reading(self.name) as file:
-            file.seek(self.offset + rows.start * row_bytes)
-            if file.readinto(data.data) != data.nbytes:
+            file.seek(offset)
+            if file.readinto(data.data) != count:
                 raise CheckpointError(f"{self} is cut short: the file was truncated while being read")
         return data
 
@@ -151,6 +191,10 @@ class ComputedTensor(StoredTensor):
     """Values that are worked out, all at once, from what a file holds."""
 
     compute: Callable[[], NDArray[Any]]
+
+    def take(self, rows: Rows, name: str | None = None) -> Self:
+        taken = super().take(rows, name)
+        return replace(taken, compute=lambda: self.compute().reshape(-1, *taken.shape[1:])[rows])
 
     def row_groups(self) -> Iterator[NDArray[Any]]:
         whole = self.compute()
@@ -171,6 +215,7 @@ class Scheme:
     scale_bytes: Literal[2, 4] = 2
     has_offsets: bool = False
     order: bytes | None = None
+    e4m3: bool = False
 
     @property
     def group_bytes(self) -> int:
@@ -195,7 +240,9 @@ class QuantizedTensor(StoredTensor, ABC):
     @property
     def loaded_bytes(self) -> int:
         scheme = self.scheme
-        return self._bytes_as(scheme) if isinstance(scheme, Scheme) else self.nbytes
+        if isinstance(scheme, Scheme):
+            return self._bytes_as(scheme)
+        return math.prod(self.shape[:-1]) * -(-self.shape[-1] // scheme.weights) * scheme.bytes
 
     @property
     def widened_bytes(self) -> int:

@@ -1,5 +1,6 @@
 """From a checkpoint to a compiled model with its cache, and what else the engine reads from its files."""
 
+import logging
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
@@ -21,7 +22,7 @@ from truestep.core.runner import Runner
 from truestep.declarations import flag
 from truestep.engine.memory import MemoryBudget, cache_spec, warm_up
 from truestep.errors import CheckpointError, ConfigError
-from truestep.hardware import thread_count
+from truestep.hardware import mebibytes, thread_count
 from truestep.metrics import Metrics
 from truestep.models import (
     Model,
@@ -37,6 +38,8 @@ from truestep.models.family import TextModel
 from truestep.text.tokenizer import Tokenizer
 from truestep.vision.prompts import ImagePrompts
 from truestep.vision.tower import VisionEncoder
+
+log = logging.getLogger("truestep")
 
 
 @dataclass(frozen=True)
@@ -127,11 +130,14 @@ class Loader:
         weight_bytes = bytes_to_load(checkpoint, **self._parts)
         draft_bytes = bytes_to_load(draft, tower=False) if draft else 0
         held = (weight_bytes, draft_bytes)
-        if config.tensor_parallel_size > 1:  # ranks hold quantised weights in one wider form
+        if config.tensor_parallel_size > 1 or config.gpus:  # these have no kernels for block formats
             held = (
                 bytes_to_load(checkpoint, **self._parts, widened=True),
                 bytes_to_load(draft, tower=False, widened=True) if draft else 0,
             )
+            if held[0] > weight_bytes:
+                sizes = mebibytes(weight_bytes), mebibytes(held[0])
+                log.warning("on GPUs and across ranks, these weights are widened from %s to %s", *sizes)
         memory = MemoryBudget(config, backend, *held, promised)
         with progress_bar(weight_bytes + draft_bytes, show) as progress:  # compiling may still read weights
             weights = Weights(checkpoint, backend, progress)

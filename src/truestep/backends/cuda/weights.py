@@ -43,7 +43,7 @@ def dense(
 
 
 def quantized(rows: Quantized, inputs: int, device: torch.device) -> Stored:
-    codes: NDArray[Any] = rows.codes
+    codes: NDArray[Any] = rows.codes.view(np.uint8) if rows.e4m3 else rows.codes
     if rows.bits == 4:
         raised = (codes + 8).astype(np.uint8)
         codes = raised[:, 0::2] | raised[:, 1::2] << 4

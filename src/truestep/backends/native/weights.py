@@ -12,6 +12,7 @@ from truestep.backends.formats import Blocks, Bytes, QuantizedRows
 from truestep.backends.native import _core
 from truestep.backends.quantized import Quantized
 from truestep.errors import CheckpointError
+from truestep.scores import Ints
 
 LANES = 16
 
@@ -41,9 +42,7 @@ class Layout:
 
     kernel: str
     inputs: int
-    narrow_fields: Mapping[int, int] = field(
-        default_factory=dict
-    )  # bytes, by offset; the rest is 4-byte words
+    narrow_fields: Mapping[int, int] = field(default_factory=dict)  # bytes, by offset; the rest is words
 
 
 @dataclass(frozen=True)
@@ -70,31 +69,42 @@ class Packer:
         rest = iter(rows)
         first = next(rest)
         groups: Iterable[Any] = chain([first], rest)
+        order = None if first.order is None else np.ascontiguousarray(first.order, np.int32)
+        if order is not None and not np.array_equal(np.sort(order), np.arange(shape[1])):
+            raise CheckpointError(f"the order of the inputs of {name} is not a permutation")
         if isinstance(first, Quantized):
-            return self._grouped(name, shape, first, groups)
+            return self._grouped(name, shape, first, groups, order)
         entry = first.format
-        if first.data.shape[1] * entry.weights != shape[1] * entry.bytes:
+        if first.data.shape[1] % entry.bytes or first.inputs != shape[1]:
             raise CheckpointError(f"{name} has {entry.name} blocks that do not fit its {shape[1]} inputs")
         layout = Layout(entry.name, entry.weights, entry.narrow_fields)
-        return self._pack(name, shape, layout, map(_file_blocks, groups))
+        packed = self._pack(name, shape, layout, map(_file_blocks, groups))
+        if order is not None:
+            packed.parts[0].set_groups(False, order, None)
+            packed.memory.append(order)
+        return packed
 
     def _grouped(
-        self, name: str, shape: tuple[int, int], first: Quantized, rows: Iterable[Quantized]
+        self,
+        name: str,
+        shape: tuple[int, int],
+        first: Quantized,
+        rows: Iterable[Quantized],
+        order: Ints | None,
     ) -> PackedMatrix:
-        order = None if first.order is None else np.ascontiguousarray(first.order, np.int32)
         scales = None if first.input_scales is None else np.ascontiguousarray(first.input_scales, np.float32)
         if first.codes.shape[1] != round_up(shape[1], first.group) or (
             first.group % 32 and first.group != 16
         ):
             raise CheckpointError(f"{name} has groups of {first.group} that do not fit its {shape[1]} inputs")
-        if order is not None and not np.array_equal(np.sort(order), np.arange(shape[1])):
-            raise CheckpointError(f"the order of the inputs of {name} is not a permutation")
         if scales is not None and scales.shape != shape[1:]:
             raise CheckpointError(f"{name} needs a scale for each of its {shape[1]} inputs")
 
         kernel, scale_at = f"int{first.bits}" + (" by 16" if first.group == 16 else ""), 0
         if first.offsets is not None:
             kernel, scale_at = f"{kernel} with offsets", 4
+        if first.e4m3:
+            kernel = "fp8"
         half_scales = first.scales.dtype == np.float16
         layout = Layout(kernel, first.group, {scale_at: 2} if half_scales else {})
         packed = self._pack(name, shape, layout, map(_grouped_blocks, rows))

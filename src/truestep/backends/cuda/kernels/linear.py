@@ -16,7 +16,9 @@ LOOK_UP_ROWS, LOOK_UP_COLUMNS = 8, 256
 class Stored:
     """Rows of weights in one format. Quantised ones are as in `Quantized`."""
 
-    values: Tensor  # 4-bit codes are raised by 8, and come two to a byte, the first in the low half
+    # 4-bit codes are raised by 8, and come two to a byte, the first in the low half. 8-bit codes are int8,
+    # or uint8 if they are E4M3 floats.
+    values: Tensor
     inputs: int
     bits: int = 0  # 0 is dense
     group: int = 0
@@ -65,6 +67,11 @@ def _load_weights(
     tile = tl.load(values + rows[:, None] * stride + columns, live[:, None] & (columns < stride), 0)
     if BITS == 4:
         tile = tl.interleave(tile & 15, tile >> 4).to(tl.float32) - 8
+    elif values.dtype.element_ty == tl.uint8:
+        # These are the bits of a float16 that is 256 times smaller, so no GPU needs FP8 instructions.
+        wide = tile.to(tl.uint16)
+        halves = ((wide & 128) << 8 | (wide & 127) << 7).to(tl.uint16).to(tl.float16, bitcast=True)
+        tile = halves.to(tl.float32) * 256
     if BITS > 0:
         group = (step * COLUMNS + tl.arange(0, COLUMNS // RUN)[None, :] * RUN) // GROUP
         at, present = rows[:, None] * groups + group, live[:, None] & (group < groups)
