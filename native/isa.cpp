@@ -12,6 +12,7 @@
   namespace tier {                        \
   extern const Kernels kKernels;          \
   extern const WeightFormat kQuantized[]; \
+  extern const WeightFormat kRounded;     \
   }
 
 namespace truestep {
@@ -21,6 +22,7 @@ TRUESTEP_DECLARE(avx2)
 TRUESTEP_DECLARE(avxvnni)
 TRUESTEP_DECLARE(avx512bw)
 TRUESTEP_DECLARE(avx512)
+TRUESTEP_DECLARE(avx512bf16)
 TRUESTEP_DECLARE(neon)
 TRUESTEP_DECLARE(i8mm)
 
@@ -49,7 +51,8 @@ Cpu detect() {
                           __builtin_cpu_supports("avx512vl");
   Cpu cpu;
   if (kEmulated || (has_avx512 && __builtin_cpu_supports("avx512vnni"))) {
-    cpu.tiers.push_back({"avx512", avx512bw::kKernels, avx512::kQuantized});
+    const WeightFormat* rounded = kEmulated || subleaf_eax >> 5 & 1 ? &avx512bf16::kRounded : nullptr;
+    cpu.tiers.push_back({"avx512", avx512bw::kKernels, avx512::kQuantized, rounded});
   }
   if (kEmulated || has_avx512) cpu.tiers.push_back({"avx512bw", avx512bw::kKernels, avx512bw::kQuantized});
   if (kEmulated || (has_avx2 && subleaf_eax >> 4 & 1)) {
@@ -57,7 +60,6 @@ Cpu detect() {
   }
   if (has_avx2) cpu.tiers.push_back({"avx2", avx2::kKernels, avx2::kQuantized});
   if (!has_avx2 && __builtin_cpu_supports("avx")) cpu.unused.push_back("AVX");
-  if (subleaf_eax >> 5 & 1) cpu.unused.push_back("AVX512-BF16");
   if (leaf_edx >> 25 & 1) cpu.unused.push_back("AMX");
   return cpu;
 }
@@ -100,7 +102,7 @@ Cpu detect() { return {}; }
 
 std::vector<Tier> supported_tiers() {
   std::vector<Tier> tiers = detect().tiers;
-  tiers.push_back({"portable", portable::kKernels, portable::kQuantized});
+  tiers.push_back({"portable", portable::kKernels, portable::kQuantized, &portable::kRounded});
   return tiers;
 }
 

@@ -117,7 +117,8 @@ struct Kernels {
 struct Tier {
   const char* name;
   const Kernels& kernels;
-  const WeightFormat* quantized;  // the last has no name
+  const WeightFormat* quantized;          // the last has no name
+  const WeightFormat* rounded = nullptr;  // for bfloat16 inputs, if it has that
 };
 
 }  // namespace truestep

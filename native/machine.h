@@ -62,9 +62,10 @@ struct ProductCount {
 
 struct Machine {
   Machine(const Tier& tier, std::vector<Domain> domains)
-      : kernels(tier.kernels), quantized(tier.quantized), pool(std::move(domains)) {}
+      : kernels(tier.kernels), quantized(tier.quantized), rounded(tier.rounded), pool(std::move(domains)) {}
 
   const WeightFormat* format(std::string_view name) const {
+    if (rounded && rounded->name == name) return rounded;
     for (const WeightFormat* format : {kernels.formats, quantized}) {
       for (; format->name; ++format) {
         if (format->name == name) return format;
@@ -74,7 +75,7 @@ struct Machine {
   }
 
   const Kernels& kernels;
-  const WeightFormat* quantized;
+  const WeightFormat *quantized, *rounded;
   Pool pool;
   std::mutex running;                               // one plan at a time
   std::optional<std::vector<ProductCount>> census;  // kept only on request

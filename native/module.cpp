@@ -226,6 +226,7 @@ NB_MODULE(_core, m) {
            [](Machine* self, size_t isa, std::vector<Domain> domains) {
              new (self) Machine(supported_tiers().at(isa), domains);
            })
+      .def_prop_ro("rounds_inputs", [](Machine& self) { return self.rounded != nullptr; })
       .def_rw("census", &Machine::census)
       .def_prop_ro("joins", [](Machine& self) { return self.pool.rounds(); })
       .def("stop", [](Machine& self) { self.pool.stop(); });

@@ -1,5 +1,5 @@
-// Compiled once for each tier, under the same rules as floats.cpp. The names are those of backends/formats.py and
-// backends/native/weights.py.
+// Compiled once for each tier, under the same rules as floats.cpp. The names are those of backends/formats.py
+// and backends/native/weights.py.
 #include "kernels/formats.h"
 #include "kernels/quantized.h"
 

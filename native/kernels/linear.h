@@ -19,8 +19,8 @@ __attribute__((noinline)) void multiply_tile(const Product& product, int first_r
   const Element* panels[Panels];
   for (int p = 0; p < Panels; ++p) panels[p] = reinterpret_cast<const Element*>(weights + p * panel_bytes);
   const auto* packed = reinterpret_cast<const float*>(product.packed + first_row * product.packed_row_bytes);
-  const float* const inputs = packed + product.first_input * Height;
-  const int chunks = ceil_div(product.last_input - product.first_input, kLanes);
+  const float* const inputs = packed + product.first_input / F::kWordInputs * Height;
+  const int chunks = ceil_div(product.last_input - product.first_input, kLanes * F::kWordInputs);
 
   const auto fetch_weights = [&](int at) TRUESTEP_INLINED {
     TRUESTEP_UNROLL for (int p = 0; p < Panels; ++p) prefetch(ahead.weights + p * panel_bytes + at);
@@ -50,11 +50,12 @@ template <class F>
 void multiply_floats(const Product& product) {
   const Matrix& weight = *product.weight;
   const std::byte* const weights = weight.block(product.first_panel, product.first_input);
-  const int chunks = ceil_div(product.last_input - product.first_input, kLanes);
+  const int chunks = ceil_div(product.last_input - product.first_input, kLanes * F::kWordInputs);
   const int tiles = product.last_tile - product.first_tile;
   const int weight_step = ceil_div(kLanes * kLanes * sizeof(typename F::Element), tiles);
   // Each call for a tile fetches its panels' part of the next inputs.
-  const int panel_inputs = ceil_div(product.last_next_input - product.first_next_input, product.panels);
+  const int next_words = (product.last_next_input - product.first_next_input) / F::kWordInputs;
+  const int panel_inputs = ceil_div(next_words, product.panels);
   const int input_step = ceil_div(panel_inputs * sizeof(float), chunks);
   const std::byte* next = product.next;
   float* sums = product.sums;
@@ -63,7 +64,7 @@ void multiply_floats(const Product& product) {
     const std::byte* const packed = product.packed + row * product.packed_row_bytes;
     const auto call = [&]<int Height, int Panels>(int panel) TRUESTEP_INLINED {
       const size_t offset = panel * weight.panel_bytes;
-      const size_t next_input = product.first_next_input + panel * panel_inputs;
+      const size_t next_input = product.first_next_input / F::kWordInputs + panel * panel_inputs;
       const Lookahead ahead{next + offset, packed + next_input * Height * sizeof(float), weight_step,
                             input_step * Height * Panels};
       multiply_tile<F, Height, Panels>(product, row, weights + offset, ahead, sums + panel * kLanes);

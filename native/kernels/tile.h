@@ -5,8 +5,23 @@
 
 namespace truestep::TRUESTEP_ISA {
 
+#ifndef TRUESTEP_ADDS_PRODUCTS
+TRUESTEP_INLINE Vec add_product(Vec sum, float input, Vec weights, int) {
+  return fma(splat(input), weights, sum);
+}
+#endif
+
+// How a tile multiplies, where each word of packed inputs is one float.
+struct ExactProducts {
+  static constexpr int kWordInputs = 1;
+  static TRUESTEP_INLINE Vec add(Vec sum, Vec input, Vec weights) { return fma(input, weights, sum); }
+  static TRUESTEP_INLINE Vec add(Vec sum, const float& input, Vec weights, int row) {
+    return add_product(sum, input, weights, row);
+  }
+};
+
 // Each format reads the weights of input k, from `lane` on, out of a panel.
-struct Float32 {
+struct Float32 : ExactProducts {
   using Element = float;
   static TRUESTEP_INLINE Vec read(const float* panel, int k, int lane) {
     return load(panel + k * kLanes + lane);
@@ -14,7 +29,7 @@ struct Float32 {
   static TRUESTEP_INLINE void write(float* to, Vec x) { store(to, x); }
 };
 
-struct Float16 {
+struct Float16 : ExactProducts {
   using Element = uint16_t;
   static TRUESTEP_INLINE Vec read(const uint16_t* panel, int k, int lane) {
     return load_halves(panel + k * kLanes + lane);
@@ -23,19 +38,13 @@ struct Float16 {
 };
 
 // A word holds two consecutive inputs' weights: a shift widens the first, and a mask the second.
-struct Bfloat16 {
+struct Bfloat16 : ExactProducts {
   using Element = uint16_t;
   static TRUESTEP_INLINE Vec read(const uint16_t* panel, int k, int lane) {
     const Bits pairs = load<Bits>(panel + (k & ~1) * kLanes + 2 * lane);
     return (Vec)(k & 1 ? pairs & 0xffff0000u : pairs << 16);
   }
 };
-
-#ifndef TRUESTEP_ADDS_PRODUCTS
-TRUESTEP_INLINE Vec add_product(Vec sum, float input, Vec weights, int) {
-  return fma(splat(input), weights, sum);
-}
-#endif
 
 // One output in each lane, summed over the inputs in order: the same arithmetic for any tile shape.
 template <int Height, int Panels>
@@ -66,14 +75,15 @@ struct Tile {
       TRUESTEP_UNROLL for (int row = 0; row < Height; ++row) held[row] = input(row);
       TRUESTEP_UNROLL for (int c = 0; c < kColumns; ++c) {
         const Vec w = weight(c);
-        TRUESTEP_UNROLL for (int row = 0; row < Height; ++row) sums[row][c] = fma(held[row], w, sums[row][c]);
+        TRUESTEP_UNROLL for (int row = 0; row < Height; ++row) sums[row][c] =
+            F::add(sums[row][c], held[row], w);
       }
     } else {
       Vec held[kColumns];
       TRUESTEP_UNROLL for (int c = 0; c < kColumns; ++c) held[c] = weight(c);
       TRUESTEP_UNROLL for (int row = 0; row < Height; ++row) {
         TRUESTEP_UNROLL for (int c = 0; c < kColumns; ++c) sums[row][c] =
-            add_product(sums[row][c], inputs[row * kLanes + k], held[c], row);
+            F::add(sums[row][c], inputs[row * kLanes + k], held[c], row);
       }
     }
   }

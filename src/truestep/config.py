@@ -94,7 +94,7 @@ class EngineConfig(Settings):
     )
     debug_anomalies: bool = _compute(False, "Name the first op and layer that produce a NaN or Inf (slow).")
 
-    dtype: FloatType = _gpu("auto", "The type that a GPU computes in; auto is the checkpoint's.")
+    dtype: FloatType = _gpu("auto", "The type to compute in; auto is float32, or on a GPU the checkpoint's.")
     attention_backend: AttentionBackend = _gpu("auto", "A GPU's attention: triton (auto), or sdpa.")
     enforce_eager: bool = _gpu(False, "Do not use CUDA graphs.")
     cudagraph_capture_sizes: Sequence[int] = _gpu(
@@ -180,8 +180,9 @@ class EngineConfig(Settings):
     def _require_backend_support(self) -> None:
         if self.isa != "auto" and self.backend != "native":
             raise ConfigError(f"--isa applies to the native back end, not to {self.backend}")
+        cpu_types = ("auto", "float32", "bfloat16") if self.backend == "native" else ("auto", "float32")
         needs_gpu = {
-            f"--dtype {self.dtype}": self.dtype not in ("auto", "float32"),
+            f"--dtype {self.dtype}": self.dtype not in cpu_types,
             "--kv-cache-dtype bfloat16": self.kv_cache_dtype == "bfloat16",
             "--attention-backend": self.attention_backend != "auto",
             "--cudagraph-capture-sizes": bool(self.cudagraph_capture_sizes),

@@ -401,7 +401,7 @@ def test_an_isa_that_the_cpu_lacks_is_refused():
 def test_start_up_warns_of_unused_instructions(caplog, monkeypatch):
     monkeypatch.setattr(_core, "unused_features", list)
     NativeBackend(1).close()
-    assert not caplog.text
+    assert not caplog.text or "only --dtype bfloat16 uses" in caplog.text
     NativeBackend(1, "portable").close()
     assert f"--isa portable leaves this CPU's faster {ISAS[0]} kernels unused" in caplog.text
     monkeypatch.setattr(_core, "unused_features", lambda: ["AMX"])

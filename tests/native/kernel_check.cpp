@@ -54,6 +54,13 @@ class Check {
     return hash_;
   }
 
+  // Only some tiers have these products, so they stay out of the hash that all share.
+  uint64_t run_rounded() {
+    for (int rows = 1; rows <= 26; ++rows) check_linear(machine_.rounded->name, rows, 150);
+    check_linear(machine_.rounded->name, 70, 700);
+    return hash_;
+  }
+
  private:
   int below(int limit) { return random_() % limit; }
   float real() { return (below(1 << 20) - (1 << 19)) * 0x1p-18f; }
@@ -86,6 +93,7 @@ class Check {
   Matrix matrix(std::string name, int outputs, int inputs, bool saturating) {
     Matrix weight{nullptr, machine_.format(name), outputs, inputs, 0, kLanes, 0};
     Layout layout{kLanes, name == "float32" ? 64 : 32, 0, 0};
+    if (name == "bfloat16 by bfloat16") layout = {2 * kLanes, 64, 0, 0};
     if (name.starts_with("int")) {
       const int group = weight.format->group_inputs == 16 ? 16 : 32 * (1 + below(3));
       weight.half_scales = below(2);
@@ -115,6 +123,9 @@ class Check {
     if (name == "MXFP4") {
       for (size_t i = 0; i < panels.size(); i += weight.block_bytes)
         std::fill_n(&panels[i], kLanes, std::byte(120 + below(9)));
+    }
+    if (name == "bfloat16 by bfloat16") {
+      for (size_t i = 1; i < panels.size(); i += 2) panels[i] |= std::byte{0x10};  // none below 2^-50
     }
     weight.data = panels.data();
     return weight;
@@ -262,8 +273,13 @@ class Check {
 
 int main() {
   std::vector<Domain> domains;  // one more for each tier, on two nodes
+  const uint64_t rounded = Check(supported_tiers().back(), {{1, 0}}).run_rounded();
   for (const Tier& tier : supported_tiers()) {
     domains.push_back({1 + int(domains.size()) % 2, int(domains.size()) / 2 % 2});
     std::printf("%s %016llx\n", tier.name, static_cast<unsigned long long>(Check(tier, domains).run()));
+    if (tier.rounded && Check(tier, domains).run_rounded() != rounded) {
+      std::fprintf(stderr, "%s has other bfloat16 products than the portable kernels\n", tier.name);
+      return 1;
+    }
   }
 }

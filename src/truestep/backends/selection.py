@@ -35,7 +35,8 @@ def open_rank(config: EngineConfig, rank: int) -> Backend:
     if config.backend == "native":
         from truestep.backends.native.backend import NativeBackend
 
-        return NativeBackend(threads, config.isa, config.debug_anomalies, hardware.domains(threads))
+        domains, bfloat16 = hardware.domains(threads), config.dtype == "bfloat16"
+        return NativeBackend(threads, config.isa, config.debug_anomalies, domains, bfloat16)
     if config.backend == "cuda":
         for module in ("torch", "triton"):
             if not find_spec(module):

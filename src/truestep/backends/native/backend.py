@@ -25,17 +25,23 @@ Domains = Sequence[tuple[int, int, Sequence[int]]]
 
 class NativeBackend:
     overlaps = False
-    arithmetic = "native"
 
     def __init__(
-        self, threads: int, isa: str = "auto", debug_anomalies: bool = False, domains: Domains = ()
+        self,
+        threads: int,
+        isa: str = "auto",
+        debug_anomalies: bool = False,
+        domains: Domains = (),
+        bfloat16: bool = False,
     ) -> None:
+        """With `bfloat16`, products round their inputs and unquantised weights to that type."""
         supported = _core.supported_isas()
         if isa == "auto":
             isa = supported[0]
         if isa not in supported:
             raise ConfigError(f"--isa {isa}: this CPU runs only {', '.join(supported)}")
-        self.description = f"native ({isa}, {threads} thread{'s' * (threads > 1)})"
+        products = "bfloat16 products, " if bfloat16 else ""
+        self.description = f"native ({isa}, {products}{threads} thread{'s' if threads > 1 else ''})"
         if isa != supported[0]:
             log.warning("--isa %s leaves this CPU's faster %s kernels unused", isa, supported[0])
         elif unused := _core.unused_features():
@@ -43,8 +49,18 @@ class NativeBackend:
         self.machine = _core.Machine(
             supported.index(isa), [_core.Domain(*domain) for domain in domains or [(threads, 0, ())]]
         )
+        if bfloat16 and not self.machine.rounds_inputs:
+            self.machine.stop()
+            raise ConfigError(
+                f"--dtype bfloat16 needs a GPU or a CPU with AVX512-BF16, and this one runs {isa}"
+            )
+        if not bfloat16 and isa == "avx512" and self.machine.rounds_inputs:
+            log.warning(
+                "This CPU has AVX512-BF16, which only --dtype bfloat16 uses, for faster 16-bit prompts"
+            )
+        self.arithmetic = "native with bfloat16 products" if bfloat16 else "native"
         self._debug_anomalies = debug_anomalies
-        self._packer = Packer(self.machine, Slabs().take)
+        self._packer = Packer(self.machine, Slabs().take, bfloat16)
         # By matrix name, so that adapters outlast an update of the weights.
         self._adapters: defaultdict[str, _core.Adapters] = defaultdict(_core.Adapters)
         self._adapter_weights: dict[int, dict[str, list[PackedMatrix]]] = {}

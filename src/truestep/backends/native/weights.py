@@ -6,6 +6,7 @@ from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
+from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 
 from truestep.backends.formats import Blocks, Bytes, QuantizedRows
@@ -49,10 +50,13 @@ class Layout:
 class Packer:
     machine: _core.Machine
     allocate: Allocate
+    rounds_inputs: bool = False
 
     def floats(
         self, name: str, shape: tuple[int, int], dtype: np.dtype[Any], rows: Iterable[NDArray[Any]]
     ) -> PackedMatrix:
+        if self.rounds_inputs:
+            return self._pack(name, shape, Layout("bfloat16 by bfloat16", 2), map(_bfloat16_pairs, rows))
         # Two bfloat16 weights travel as one word.
         layout = (
             Layout(dtype.name, 1, {0: 2}) if dtype == np.float16 else Layout(dtype.name, 4 // dtype.itemsize)
@@ -131,6 +135,14 @@ class Packer:
             _interleave(np.pad(waiting, ((0, LANES - len(waiting)), (0, 0), (0, 0))), layout, vacant)
         native = _core.Matrix(self.machine, layout.kernel, panels, *shape, layout.inputs)
         return PackedMatrix(name, *shape, [native], [panels])
+
+
+def _bfloat16_pairs(rows: NDArray[Any]) -> Bytes:
+    bits = np.pad(
+        rows.astype(bfloat16, copy=False).view(np.uint16), ((0, 0), (0, -rows.shape[1] % (2 * LANES)))
+    )
+    bits[bits & 0x7FFF < (127 - 50) << 7] = 0  # below 2**-50; kernels/rounded.cpp says why
+    return np.ascontiguousarray(bits).view(np.uint8).reshape(len(bits), -1, 4)
 
 
 def _file_blocks(rows: Blocks) -> Bytes:
