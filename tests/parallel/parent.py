@@ -24,7 +24,7 @@ def strand_the_first_in_a_collective(workers):
     row = np.zeros(1, np.int32)
     fields = dict.fromkeys(("token_ids", "rope_positions", "adapter_slots", "blocks", "readout_rows"), row)
     batch = Batch(**fields, segments=np.zeros(1, SEGMENT), embeddings=np.ones((1, 1), np.float32))
-    workers.start("run", program, batch)[1].result()
+    workers.start("launch", program, batch)[1].result()
 
 
 if __name__ == "__main__":

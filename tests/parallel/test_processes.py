@@ -100,7 +100,8 @@ def test_a_server_drafts_adapts_and_updates_until_a_worker_dies(tiny_model, tmp_
     ):
         for weights in (None, updated):
             if weights:
-                assert served.engine.updates.update_weights(str(weights)) == single.update_weights(weights)
+                served.engine.updates.update_weights(str(weights))
+                assert served.engine.weights_version == single.update_weights(weights)
             choices = [
                 x for each in single.generate(prompts, adapter="tuned", **options) for x in each.choices
             ]

@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 
 from truestep.backends.parallel import backend, rank
-from truestep.backends.parallel.messages import Command, Held, Incoming, Outgoing
+from truestep.backends.parallel.messages import Held, Incoming, Outgoing, WorkerCommand
 from truestep.backends.parallel.rank import Collectives
 from truestep.config import EngineConfig
 
@@ -75,7 +75,7 @@ class Threads:
                 raise
 
         return [
-            thread.submit(execute, state, through_the_wire(Command(method, own, keep_as, [])))
+            thread.submit(execute, state, through_the_wire(WorkerCommand(method, own, keep_as, [])))
             for thread, state, own in zip(self._threads, self.ranks, arguments, strict=True)
         ]
 

@@ -14,7 +14,10 @@ SAMPLE = -1  # a readout's target when the token is to be drawn
 
 
 def pending_token(readout: int) -> int:
-    """Stands for the token that this readout of the last launched batch draws. It is its own inverse."""
+    """A negative id for the token that this readout of the last launched batch will sample.
+
+    Given such an id, it returns the readout.
+    """
     return -1 - readout
 
 

@@ -1,4 +1,4 @@
-"""What a model may ask of a back end. Models see opaque handles, never a back end's tensors."""
+"""What a model may ask of a back end: the ops with their shape rules, and handles to weights."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
@@ -273,7 +273,7 @@ class Backend(Protocol):
         """With one `ARITHMETIC_VERSION`, the same text means the same bits. None promises nothing."""
 
     def free_device_memory(self) -> int | None:
-        """Bytes, on the device with least; None where weights and cache are in the host's memory."""
+        """Bytes, on the device with the least; None where weights and cache are in the host's memory."""
 
     def matrix(
         self, name: str, shape: tuple[int, int], dtype: np.dtype[Any], rows: Iterable[NDArray[Any]]

@@ -14,7 +14,7 @@ from truestep.backends.cuda.weights import multiply
 from truestep.backends.protocol import LowRank
 from truestep.errors import CheckpointError
 
-NOBODY = NO_ADAPTER - 1  # owns padding
+NOBODY = NO_ADAPTER - 1  # the owner of ranks that are padding: no row has this slot
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class _ExpertChanges:
 
 class CudaAdapters:
     def __init__(self, dtype: torch.dtype, device: torch.device, batch_invariant: bool) -> None:
-        self.version = 0  # graphs that read other versions' tensors are void
+        self.version = 0  # a CUDA graph captured under another version reads freed tensors
         self._dtype, self._device, self._batch_invariant = dtype, device, batch_invariant
         self.clear()
 

@@ -29,7 +29,7 @@ class Gpu:
         self._pool = torch.cuda.graph_pool_handle()
         with self.working():
             torch.cuda.empty_cache()
-            # A pool cannot be used again once it has no graph, and programs come and go.
+            # A memory pool cannot be reused once its last graph is gone, so one graph is kept for good.
             self._keeps_pool: object = self.capture(lambda: torch.ones(1, device=self.device))
 
     @contextmanager

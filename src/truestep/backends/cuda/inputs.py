@@ -60,7 +60,7 @@ class Inputs:
     readout_adapter_slots: Tensor
     segments: Tensor
     state_slots: Tensor
-    short_tiles: Tensor  # [groups, tiles, fields], as is the next
+    short_tiles: Tensor  # [groups, tiles, fields], like long_tiles
     long_tiles: Tensor
     embedded_rows: Tensor
     embeddings: Tensor  # the bits of float32
@@ -68,14 +68,14 @@ class Inputs:
 
 
 def tile_rows(batch_invariant: bool) -> tuple[int, int]:
-    """In the attention tiles of short segments, and of long ones."""
+    """The rows in an attention tile of short segments, and of long ones."""
     return (16, 16) if batch_invariant else (4, 64)
 
 
 def describe(
     batch: Batch, cache: CudaCache | None, batch_invariant: bool, size: int = 0
 ) -> dict[str, NDArray[Any]]:
-    """The fields of `Inputs`. For batches padded to one size, only the last one's length differs."""
+    """The fields of `Inputs`. Batches padded to one size differ only in the length of `blocks`."""
     short = batch.segments["rows"] <= SHORT_SEGMENT
     short_rows, long_rows = tile_rows(batch_invariant)
     readout_rows = _pad(batch.readout_rows, max(size, 1))  # no kernel is launched for no rows

@@ -48,12 +48,12 @@ class CudaProgram:
         self._cache = cache
         self._tables: dict[Any, Any] = {}
         self._sizes = context.graph_sizes if cache else ()
-        # What every graph reads. A step's upload is copied in once the step before it is done.
+        # The inputs of every CUDA graph. A step's upload is copied in once the step before it is done.
         self._static = torch.empty(
             STATIC_WORDS if self._sizes else 0, dtype=torch.int32, device=context.gpu.device
         )
         self._captured: dict[tuple[int, int | None], Captured] = {}  # by size, and the adapters' version
-        self._drawn = self._static.new_empty(0)  # the tokens of the last launch
+        self._sampled = self._static.new_empty(0)  # the tokens of the last launch
 
     def run(self, batch: Batch) -> StepResult:
         return self.launch(batch)()
@@ -76,19 +76,20 @@ class CudaProgram:
             return self._read_out(batch, partial(ops.logits, hidden, head=self._head), result)
 
     def _graph_size(self, batch: Batch) -> int:
-        """0 for a batch that no graph takes."""
+        """The rows of the smallest CUDA graph that takes this batch, or 0 if none does."""
         if len(batch.embedded_rows) or batch.segments["rows"].max() > SHORT_SEGMENT:
             return 0
         rows = max(len(batch.token_ids), len(batch.readout_rows))
         return next((size for size in self._sizes if size >= rows), 0)
 
     def _fill_pending(self, batch: Batch, tokens: Tensor) -> None:
+        """Replaces each `pending_token` with the token that the last launch sampled."""
         last = pending_token(int(batch.token_ids.min()))
-        if last >= len(self._drawn):  # on the device, this would end the process
-            raise ValueError(f"a token awaits readout {last}, but the last launch had {len(self._drawn)}")
+        if last >= len(self._sampled):  # on the device, this would end the process
+            raise ValueError(f"a token awaits readout {last}, but the last launch had {len(self._sampled)}")
         if last >= 0:
-            drawn = self._drawn.index_select(0, (-1 - tokens).clamp_(min=0))
-            tokens.copy_(torch.where(tokens < 0, drawn, tokens))
+            sampled = self._sampled.index_select(0, (-1 - tokens).clamp_(min=0))
+            tokens.copy_(torch.where(tokens < 0, sampled, tokens))
 
     def _replay_or_capture(
         self, size: int, batch: Batch, ops: CudaOps, upload: Upload
@@ -130,7 +131,7 @@ class CudaProgram:
     ) -> Callable[[], StepResult]:
         gpu, readouts = self._context.gpu, Readouts(batch)
         results = readouts.compute(gpu, logits_of)
-        self._drawn = results[:, TOKEN]
+        self._sampled = results[:, TOKEN]
         wait = gpu.download(results)
 
         def finish() -> StepResult:

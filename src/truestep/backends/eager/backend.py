@@ -1,4 +1,4 @@
-"""The PyTorch back end: slower than the native one, and plain enough to check it against."""
+"""The eager back end, and its programs. The CUDA back end extends it."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ from truestep.backends.graph import Graph
 from truestep.backends.protocol import Forward, Head, LowRank, Matrix, Program, Vector, trace
 from truestep.scores import Floats, Scores
 
-TILE_READOUTS = 64  # rows of logits held at a time; the same in every process, whatever its share of them
+TILE_READOUTS = 64  # rows of logits held at a time; a constant, as all ranks must gather the same tiles
 
 
 class EagerBackend:
@@ -46,7 +46,7 @@ class EagerBackend:
 
     @property
     def description(self) -> str:
-        return f"eager (PyTorch, {self._threads} thread{'s' * (self._threads != 1)})"
+        return f"eager (PyTorch, {self._threads} {'thread' if self._threads == 1 else 'threads'})"
 
     def matrix(
         self, name: str, shape: tuple[int, int], dtype: np.dtype[Any], rows: Iterable[NDArray[Any]]
@@ -62,7 +62,7 @@ class EagerBackend:
         return Matrix(StackedMatrix(name, shape, matrices))
 
     def shard(self, part: Matrix, join: Join, first_row: int = 0) -> Matrix:
-        """A matrix that processes share. Its product, or rows, are joined before a bias or sum is added.
+        """One rank's part of a matrix. Its product, or rows, are joined before a bias or sum is added.
 
         Experts are joined once, after their weighted sum, as the first one's `down` says.
         """

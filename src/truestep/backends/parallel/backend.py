@@ -1,7 +1,7 @@
 """The back end that the rest of the engine sees. It needs no PyTorch in this process."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from concurrent.futures import FIRST_EXCEPTION, wait
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from truestep.backends.batch import Batch, StepResult
 from truestep.backends.cache import Cache, CacheSpec
 from truestep.backends.formats import QuantizedRows, widen
-from truestep.backends.parallel.messages import Held, HostVector
+from truestep.backends.parallel.messages import Held, HostVector, Piece
 from truestep.backends.parallel.processes import Workers
 from truestep.backends.parallel.sharding import shard, shard_head
 from truestep.backends.parallel.shares import cache_specs
-from truestep.backends.parallel.weights import LazyMatrix, Loader, Unread
+from truestep.backends.parallel.weights import LazyMatrix, ShardLoader
 from truestep.backends.protocol import SHARDED, Forward, Head, LowRank, Matrix, Program, Vector, trace
 from truestep.config import EngineConfig
 from truestep.errors import ConfigError
@@ -31,9 +31,9 @@ class ParallelBackend:
         self._ranks = ranks = config.tensor_parallel_size
         self._share_memory = not config.gpus
         self._workers = workers = Workers(ranks)
-        self._loader = Loader(workers)
+        self._loader = ShardLoader(workers)
         try:
-            settings = replace(config, mm_processor_kwargs=None)  # which may hold anything
+            settings = replace(config, mm_processor_kwargs=None)  # it may hold what no message can carry
             description, self.overlaps, arithmetic = workers.call("open", [[settings]] * ranks)[0]
             self._test_collectives()
         except BaseException:
@@ -47,10 +47,10 @@ class ParallelBackend:
     def matrix(
         self, name: str, shape: tuple[int, int], dtype: np.dtype[Any], rows: Iterable[NDArray[Any]]
     ) -> Matrix:
-        return Matrix(LazyMatrix(name, [Unread(name, shape, np.dtype(dtype), rows)]))
+        return Matrix(LazyMatrix(name, [Piece(name, shape, np.dtype(dtype), rows)]))
 
     def quantized_matrix(self, name: str, shape: tuple[int, int], rows: Iterable[QuantizedRows]) -> Matrix:
-        return Matrix(LazyMatrix(name, [Unread(name, shape, None, map(widen, rows))]))
+        return Matrix(LazyMatrix(name, [Piece(name, shape, None, map(widen, rows))]))
 
     def stack(self, name: str, parts: Sequence[Matrix]) -> Matrix:
         return Matrix(LazyMatrix(name, [piece for part in parts for piece in cast(LazyMatrix, part).pieces]))
@@ -59,7 +59,6 @@ class ParallelBackend:
         return Vector(HostVector(np.array(values, np.float32).ravel()))
 
     def free_device_memory(self) -> int | None:
-        """That of the rank with least."""
         free = self._workers.call("free_device_memory", [[]] * self._ranks)
         return None if None in free else int(min(free))
 
@@ -129,14 +128,13 @@ class ParallelProgram:
     held: Held
 
     def run(self, batch: Batch) -> StepResult:
-        return _result(self.workers.start("run", self.held, batch))
+        return self.launch(batch)()
 
     def launch(self, batch: Batch) -> Callable[[], StepResult]:
         replies = self.workers.start("launch", self.held, batch)
-        return lambda: _result(replies)
 
+        def finish() -> StepResult:
+            first, *_ = [reply.result() for reply in replies]  # any rank may send an error
+            return cast(StepResult, first)
 
-def _result(replies: Sequence[Future[Any]]) -> StepResult:
-    """The ranks agree, so only the first sends it."""
-    first, *_ = [reply.result() for reply in replies]
-    return cast(StepResult, first)
+        return finish

@@ -6,7 +6,7 @@ Nothing is pickled. A worker turns each reference, such as `Held`, into the thin
 import json
 import os
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from io import BufferedIOBase
 from typing import Any, Self
@@ -23,15 +23,15 @@ from truestep.scores import Floats
 
 
 @dataclass(frozen=True)
-class Command:
-    method: str  # of `Rank`
+class WorkerCommand:
+    method: str  # of `Rank`, or of its back end
     arguments: Sequence[Any]
     keep_as: int | None  # the result stays with the worker, under this number
     dropped: Sequence[int]  # numbers that will not be used again
 
 
 @dataclass(frozen=True)
-class WorkerError:
+class FailureReply:
     kind: str
     message: str
 
@@ -50,7 +50,7 @@ class Piece:
     name: str
     shape: tuple[int, int]
     dtype: np.dtype[Any] | None  # None if they are quantised
-    groups: Sequence[NDArray[Any] | Quantized]
+    groups: Iterable[NDArray[Any] | Quantized]  # lazy in the parent, and a list in a message
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,7 +136,8 @@ class Outgoing:
                 return [self._plain(x) for x in value]
             case Mapping():
                 return {"dict": [[key, self._plain(x)] for key, x in value.items()]}
-        if _CLASSES.get(name := type(value).__name__) is not type(value):
+        name = type(value).__name__
+        if _CLASSES.get(name) is not type(value):
             raise TypeError(f"a {name} cannot be sent to another process")
         return {name: [[x.name, self._plain(getattr(value, x.name))] for x in fields(value)]}
 

@@ -16,7 +16,7 @@ from itertools import count
 from typing import Any
 
 from truestep import errors
-from truestep.backends.parallel.messages import Command, Held, Incoming, Outgoing, WorkerError
+from truestep.backends.parallel.messages import FailureReply, Held, Incoming, Outgoing, WorkerCommand
 from truestep.errors import EngineStoppedError
 
 Arguments = Sequence[Sequence[Any]]  # for each rank
@@ -64,8 +64,8 @@ class Workers:
         self._numbers = count()
         self._dropped: deque[int] = deque()
         self._sending = threading.Lock()
-        self._ending = threading.Lock()  # guards the next, and additions to what is awaited
-        self._ended: str | None = None
+        self._ending = threading.Lock()  # guards `_ended`, and appending to a worker's `awaited`
+        self._ended: str | None = None  # why the workers were ended
         try:
             # The ranks find each other through a file with no name, which no crash can leave behind.
             with tempfile.TemporaryFile() as meeting_place:
@@ -84,7 +84,7 @@ class Workers:
         return [reply.result() for reply in self._send(method, arguments, survivable=True)]
 
     def make(self, method: str, arguments: Arguments) -> Held:
-        """The same, but the results stay with the workers for as long as the handle lives."""
+        """Like `call`, but the results stay with the workers for as long as the handle lives."""
         held = Held(next(self._numbers))
         weakref.finalize(held, self._dropped.append, held.number).atexit = False
         for reply in self._send(method, arguments, survivable=True, keep_as=held.number):
@@ -103,7 +103,7 @@ class Workers:
             for worker in self._workers:
                 worker.process.wait()
                 worker.replies.close()
-                with suppress(OSError):  # it flushes
+                with suppress(OSError):  # closing flushes, into a dead socket
                     worker.commands.close()
 
     def _send(
@@ -113,7 +113,9 @@ class Workers:
         with self._sending:
             dropped = [self._dropped.popleft() for _ in range(len(self._dropped))]
             distinct = {id(own): own for own in arguments}  # a batch is encoded once
-            messages = {key: Outgoing(Command(method, x, keep_as, dropped)) for key, x in distinct.items()}
+            messages = {
+                key: Outgoing(WorkerCommand(method, x, keep_as, dropped)) for key, x in distinct.items()
+            }
             with self._ending:
                 if self._ended:
                     raise EngineStoppedError(self._ended)
@@ -141,7 +143,7 @@ class Workers:
 
     def _settle(self, worker: _Worker, result: object) -> None:
         reply, survivable = worker.awaited.popleft()
-        if not isinstance(result, WorkerError):
+        if not isinstance(result, FailureReply):
             reply.set_result(result)
             return
         problem = f"tensor-parallel worker {worker.rank} failed: {result.kind}: {result.message}"
@@ -160,9 +162,10 @@ class Workers:
             self.on_death(EngineStoppedError(reason))
 
     def _end(self, reason: str) -> bool:
-        """Whether this was the first reason. Workers hold nothing that needs saving, and may be stuck."""
+        """Kills the workers, which may be stuck and have nothing to save. True for the first call."""
         with self._ending:
-            first, self._ended = self._ended is None, self._ended or reason
+            first = self._ended is None
+            self._ended = self._ended or reason
         for worker in self._workers:
             worker.process.kill()
         return first

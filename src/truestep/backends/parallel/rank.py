@@ -13,13 +13,13 @@ from truestep.backends.cache import Cache
 from truestep.backends.eager.backend import EagerBackend
 from truestep.backends.parallel.messages import (
     AllReduce,
-    Command,
     Held,
     HostVector,
     Incoming,
     Joined,
     Piece,
     Select,
+    WorkerCommand,
 )
 from truestep.backends.protocol import Matrix, Program
 from truestep.backends.selection import open_rank
@@ -27,7 +27,7 @@ from truestep.config import EngineConfig
 
 # Ranks may be minutes apart while kernels compile. A dead one is noticed without this.
 TIMEOUT = timedelta(minutes=10)
-# The second is its name in earlier versions of PyTorch.
+# Earlier versions of PyTorch have only all_gather_into_tensor.
 _all_gather = getattr(distributed, "all_gather_single", None) or distributed.all_gather_into_tensor
 
 
@@ -52,7 +52,7 @@ class Collectives:
         )
 
     def sum(self, x: Tensor) -> Tensor:
-        """It may reuse x."""
+        """An all-reduce, which may overwrite x."""
         if not self._in_order:
             x = x.contiguous()
             distributed.all_reduce(x)
@@ -106,7 +106,7 @@ class Rank:
 
     def execute(self, message: Incoming) -> Callable[[], object]:
         """Returns what waits for the command's result."""
-        command: Command = message.decode(self._resolvers)
+        command: WorkerCommand = message.decode(self._resolvers)
         for number in command.dropped:
             self._held.pop(number, None)  # making it may have failed
         owner = self if hasattr(self, command.method) else self._backend
@@ -134,18 +134,17 @@ class Rank:
     def use_cache(self, cache: Cache, method: str, *arguments: object) -> object:
         return getattr(cache, method)(*arguments)
 
-    def run(self, program: Program, batch: Batch) -> StepResult | None:
-        return self._if_first(program.run(batch))
-
     def launch(self, program: Program, batch: Batch) -> Callable[[], StepResult | None]:
-        result = program.launch(batch)
-        return lambda: self._if_first(result())
+        wait = program.launch(batch)
 
-    def _if_first(self, result: StepResult) -> StepResult | None:
-        return None if self._rank else result
+        def finish() -> StepResult | None:
+            result = wait()
+            return None if self._rank else result  # the ranks agree, so only the first sends it
+
+        return finish
 
     def _piece(self, piece: Piece) -> Matrix:
-        groups: Sequence[Any] = piece.groups
+        groups: Any = piece.groups
         if piece.dtype is None:
             return self._backend.quantized_matrix(piece.name, piece.shape, groups)
         return self._backend.matrix(piece.name, piece.shape, piece.dtype, groups)

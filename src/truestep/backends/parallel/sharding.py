@@ -14,7 +14,7 @@ from truestep.backends.graph import Graph, Node, Rows
 from truestep.backends.parallel import shares
 from truestep.backends.parallel.messages import AllReduce, Held, HostVector, Joined, Select
 from truestep.backends.parallel.shares import Shares, whole, widen
-from truestep.backends.parallel.weights import LazyMatrix, Loaded, Loader
+from truestep.backends.parallel.weights import LazyMatrix, LoadedMatrix, ShardLoader
 from truestep.backends.protocol import DeltaWeights, Experts, Head, Matrix, Vector
 from truestep.errors import ConfigError
 
@@ -26,7 +26,7 @@ class Placement:
     constants: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # those that change, for each rank
 
 
-def shard(graph: Graph, loader: Loader) -> list[Graph]:
+def shard(graph: Graph, loader: ShardLoader) -> list[Graph]:
     """Each rank's graph. The output is whole on every rank."""
     placements, writer = _place(graph, loader), _Writer(graph, loader.ranks)
     for node in graph.nodes:
@@ -35,7 +35,7 @@ def shard(graph: Graph, loader: Loader) -> list[Graph]:
     return [Graph(nodes, output) for nodes, output in zip(writer.nodes, outputs, strict=True)]
 
 
-def shard_head(head: Head, loader: Loader) -> list[Head]:
+def shard_head(head: Head, loader: ShardLoader) -> list[Head]:
     """Every rank gathers all the logits, and so draws the same tokens."""
     loaded = load_vocabulary(loader, cast(LazyMatrix, head.weight))
     if loaded.cut.outputs.all():
@@ -44,7 +44,7 @@ def shard_head(head: Head, loader: Loader) -> list[Head]:
     return [replace(head, weight=Matrix(Joined(loaded.held, gather))) for gather in gathers]
 
 
-def _place(graph: Graph, loader: Loader) -> dict[Node, Placement]:
+def _place(graph: Graph, loader: ShardLoader) -> dict[Node, Placement]:
     """Backwards, so that each op knows which columns the later ones want of it on each rank."""
     placer, placements = Placer(graph, loader), {}
     wanted = {graph.output: whole(graph.output.width, loader.ranks)}
@@ -103,7 +103,7 @@ def _selections(had: Shares, needed: Shares) -> list[Select]:
 class Placer:
     """Each rule is named after its op. Placing an op loads its matrices."""
 
-    def __init__(self, graph: Graph, loader: Loader) -> None:
+    def __init__(self, graph: Graph, loader: ShardLoader) -> None:
         self._makers = graph.makers
         self._loader = loader
         self._ranks = loader.ranks
@@ -215,12 +215,12 @@ class Placer:
         return whole(rows.width, self._ranks)
 
 
-def load_vocabulary(loader: Loader, matrix: LazyMatrix) -> Loaded:
+def load_vocabulary(loader: ShardLoader, matrix: LazyMatrix) -> LoadedMatrix:
     """A table or a head, which may be one matrix: each rank has a run of the tokens."""
     return loader.load(matrix, outputs=shares.evenly(matrix.shape[0], loader.ranks))
 
 
-def _summed(matrix: Loaded) -> Held | Joined:
+def _summed(matrix: LoadedMatrix) -> Held | Joined:
     """The back end adds a bias or a residual after the sum, and so once."""
     return matrix.held if matrix.cut.inputs.all() else Joined(matrix.held, AllReduce())
 

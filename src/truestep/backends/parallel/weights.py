@@ -19,23 +19,15 @@ Group = NDArray[Any] | Quantized
 
 
 @dataclass(frozen=True, eq=False)
-class Unread:
-    name: str
-    shape: tuple[int, int]
-    dtype: np.dtype[Any] | None  # None if it is quantised
-    groups: Iterable[Group]
-
-
-@dataclass(frozen=True, eq=False)
 class Cut:
-    """At least one of the two is whole."""
+    """Each rank's rows and columns of a matrix. It is cut along one of the two at most."""
 
     outputs: Shares
     inputs: Shares
 
 
 @dataclass(frozen=True, eq=False)
-class Loaded:
+class LoadedMatrix:
     held: Held
     cut: Cut
 
@@ -43,34 +35,36 @@ class Loaded:
 @dataclass(eq=False)
 class LazyMatrix:
     name: str
-    pieces: Sequence[Unread]  # several if it is a stack
-    loaded: Loaded | None = None
+    pieces: Sequence[Piece]  # several if it is a stack
+    loaded: LoadedMatrix | None = None
 
     @property
     def shape(self) -> tuple[int, int]:
         return sum(piece.shape[0] for piece in self.pieces), self.pieces[0].shape[1]
 
 
-class Loader:
+class ShardLoader:
     def __init__(self, workers: Workers) -> None:
         self.ranks = workers.count
         self._workers = workers
         # Adapters are cut to fit, and outlive the weights, so updated weights are cut as the first were.
         self._cuts: dict[tuple[str, tuple[int, int]], Cut] = {}
 
-    def load(self, matrix: LazyMatrix, outputs: Shares | None = None, inputs: Shares | None = None) -> Loaded:
-        """The cut that is asked for is a wish: an earlier one stands, and a format may force another."""
+    def load(
+        self, matrix: LazyMatrix, outputs: Shares | None = None, inputs: Shares | None = None
+    ) -> LoadedMatrix:
+        """An earlier cut of this matrix, or its quantised groups, may overrule the requested cut."""
         if matrix.loaded is None:
             rows, columns = matrix.shape
-            wish = Cut(
+            requested = Cut(
                 whole(rows, self.ranks) if outputs is None else outputs,
                 whole(columns, self.ranks) if inputs is None or len(matrix.pieces) > 1 else inputs,
             )
-            matrix.loaded = self._send(matrix, wish)
+            matrix.loaded = self._send(matrix, requested)
         return matrix.loaded
 
     def cut_adapter(self, changes: Mapping[str, LowRank]) -> list[dict[str, LowRank]]:
-        """Cut like its matrix, a change adds up over the ranks just as the matrix's product does."""
+        """Cuts each change like its matrix, so that it is joined over the ranks with the product."""
         shares: list[dict[str, LowRank]] = [{} for _ in range(self.ranks)]
         for name, change in changes.items():
             if cut := self._cuts.get((name, (len(change.up), change.down.shape[1]))):  # else not loaded here
@@ -78,9 +72,9 @@ class Loader:
                     share[name] = LowRank(change.down[:, inputs], change.up[outputs])
         return shares
 
-    def _send(self, matrix: LazyMatrix, wish: Cut) -> Loaded:
+    def _send(self, matrix: LazyMatrix, requested: Cut) -> LoadedMatrix:
         key = (matrix.name, matrix.shape)
-        cut = self._cuts.get(key, wish)
+        cut = self._cuts.get(key, requested)
         shares: list[list[Piece]] = [[] for _ in range(self.ranks)]
         start = 0
         for piece in matrix.pieces:
@@ -95,11 +89,12 @@ class Loader:
                 cut = replace(cut, inputs=_between_groups(first, piece.shape[1], self.ranks))
             own = replace(cut, outputs=cut.outputs[:, start : start + piece.shape[0]])
             for share, part in zip(shares, _cut_piece(piece, chain([first], groups), own), strict=True):
-                share += [part] if part.groups else []
+                if part.groups:
+                    share.append(part)
             start += piece.shape[0]
         held = self._workers.make("matrix", [(matrix.name, pieces) for pieces in shares])
         self._cuts[key] = cut
-        return Loaded(held, cut)
+        return LoadedMatrix(held, cut)
 
 
 def _stored(rows: Quantized, inputs: Shares) -> Shares:
@@ -113,7 +108,7 @@ def _between_groups(rows: Quantized, width: int, ranks: int) -> Shares:
     return stored if rows.order is None else stored[:, np.argsort(rows.order)]
 
 
-def _cut_piece(piece: Unread, groups: Iterable[Group], cut: Cut) -> list[Piece]:
+def _cut_piece(piece: Piece, groups: Iterable[Group], cut: Cut) -> list[Piece]:
     shares: list[list[Group]] = [[] for _ in cut.outputs]
     start = 0
     for group in groups:

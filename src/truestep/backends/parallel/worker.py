@@ -15,7 +15,7 @@ from typing import NoReturn
 
 from setproctitle import setproctitle
 
-from truestep.backends.parallel.messages import Incoming, Outgoing, WorkerError
+from truestep.backends.parallel.messages import FailureReply, Incoming, Outgoing
 from truestep.errors import TruestepError
 
 PARENT_POLL_SECONDS = 0.25
@@ -23,10 +23,10 @@ PARENT_POLL_SECONDS = 0.25
 
 def main(rank: int, parent: int, channel: int, meeting_place: int) -> None:
     setproctitle(f"truestep rank {rank}")
-    # A service manager sends it to every process at once, but the parent needs us while it drains.
+    # A service manager sends SIGTERM to every process at once, but the parent needs us while it drains.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     _in_thread(partial(_wait_for_parent_exit, parent))
-    from truestep.backends.parallel.rank import Rank  # brings in PyTorch, which takes seconds
+    from truestep.backends.parallel.rank import Rank  # late, as importing PyTorch takes seconds
 
     state = Rank(rank, f"/dev/fd/{meeting_place}")
     connection = socket.socket(fileno=channel)
@@ -55,17 +55,17 @@ def _reply(results: SimpleQueue[Callable[[], object]], stream: BufferedIOBase) -
         message.write(stream)
 
 
-def _failure(error: Exception) -> WorkerError:
+def _failure(error: Exception) -> FailureReply:
     kind = type(error).__name__
     if isinstance(error, MemoryError) or kind == "OutOfMemoryError":  # PyTorch's
-        return WorkerError("MemoryError", str(error))
+        return FailureReply("MemoryError", str(error))
     if not isinstance(error, TruestepError):
         traceback.print_exception(error)
-    return WorkerError(kind, str(error))
+    return FailureReply(kind, str(error))
 
 
 def _wait_for_parent_exit(parent: int) -> None:
-    """The socket's end is not enough: we may be inside a collective, or a fork of the parent may hold it."""
+    """Polls, as we may miss the socket closing inside a collective, or a fork may keep it open."""
     while os.getppid() == parent:
         time.sleep(PARENT_POLL_SECONDS)
 
@@ -75,7 +75,7 @@ def _in_thread(job: Callable[[], None]) -> None:
 
 
 def _exit_after(job: Callable[[], None]) -> NoReturn:
-    """At once, because PyTorch's clean-up may wait for ranks that have gone."""
+    """Exits without clean-up, because PyTorch's may wait for ranks that have gone."""
     try:
         job()
     except (EOFError, ConnectionError):  # the parent has gone

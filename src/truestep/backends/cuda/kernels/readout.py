@@ -24,6 +24,18 @@ def word_of(record: np.dtype[np.void], field: str) -> Any:
     return tl.constexpr(record.fields[field][1] // 4)
 
 
+KEY, TARGET, TEMPERATURE = (word_of(READOUT, name) for name in ("key", "target", "temperature"))
+TOP_K, TOP_P, MIN_P = (word_of(READOUT, name) for name in ("top_k", "top_p", "min_p"))
+BEGIN, END = (word_of(READOUT, name) for name in ("adjustments_begin", "adjustments_end"))
+SCORE_TEMPERATURE = word_of(READOUT, "score_temperature")
+ADJUSTED, PENALTY, OFFSET = (word_of(ADJUSTMENT, name) for name in ("token", "penalty", "offset"))
+ADJUSTMENT_WORDS = tl.constexpr(ADJUSTMENT.itemsize // 4)
+SAMPLE = tl.constexpr(batch.SAMPLE)
+LOWEST_KEY = tl.constexpr(-(2**31))
+KEY_TILE = 1024
+IDS_AT_ONCE = tl.constexpr(256)
+
+
 @triton.jit
 def load_float(word):
     return tl.load(word).to(tl.float32, bitcast=True)
@@ -42,19 +54,6 @@ def vocabulary_tiling(vocab: int) -> dict[str, int]:
     return {"TILE": tile, "num_warps": max(tile // 512, 1)}
 
 
-KEY, TARGET, TEMPERATURE, TOP_K, TOP_P, MIN_P, BEGIN, END = (
-    word_of(READOUT, name)
-    for name in (
-        *("key", "target", "temperature", "top_k", "top_p", "min_p"),
-        *("adjustments_begin", "adjustments_end"),
-    )
-)
-ADJUSTED, PENALTY, OFFSET = (word_of(ADJUSTMENT, name) for name in ("token", "penalty", "offset"))
-ADJUSTMENT_WORDS = tl.constexpr(ADJUSTMENT.itemsize // 4)
-SAMPLE = tl.constexpr(batch.SAMPLE)
-LOWEST_KEY = tl.constexpr(-(2**31))
-
-
 @triton.jit
 def _clip(values):
     return tl.minimum(tl.maximum(values, -LARGEST), LARGEST)
@@ -62,7 +61,7 @@ def _clip(values):
 
 @triton.jit
 def _mask(source, target, mask, mask_words, vocab, TILE: tl.constexpr):
-    """Returns the largest logit that is left."""
+    """Bans the tokens that the mask lacks, and returns the largest logit that is left."""
     highest = tl.full((TILE,), -float("inf"), tl.float32)
     for start in range(0, vocab, TILE):
         tokens = start + tl.arange(0, TILE)
@@ -95,7 +94,7 @@ def _adjust(logits, adjusted, readouts, adjustments, masks, mask_rows, vocab, ma
         mask = masks + mask_row * mask_words
         if _mask(row, row, mask, mask_words, vocab, TILE) == -float("inf"):
             tl.debug_barrier()
-            _mask(own, row, mask, mask_words, vocab, TILE)  # it wins over bans that would leave nothing
+            _mask(own, row, mask, mask_words, vocab, TILE)  # the mask overrides bans that leave nothing
 
 
 def adjust(logits: Tensor, readouts: Tensor, adjustments: Tensor, masks: Tensor, mask_rows: Tensor) -> Tensor:
@@ -143,7 +142,7 @@ def _tally(row, vocab, best, temperature, min_p, lowest, floor, BY_WEIGHT: tl.co
 
 @triton.jit
 def _floor(row, vocab, best, temperature, min_p, lowest, top, BY_WEIGHT: tl.constexpr, TILE: tl.constexpr):
-    """What keeps the `top` share of the weight, or number of tokens. Found a bit at a time, with no sort."""
+    """The threshold of top-p (`BY_WEIGHT`) or top-k, by a binary search over its bits, with no sort."""
     floor = tl.full((), 0 if BY_WEIGHT else LOWEST_KEY, tl.int32)
     bit = tl.full((), 29 if BY_WEIGHT else 31, tl.int32)  # no weight is above 1
     kept, whole = _tally(row, vocab, best, temperature, min_p, lowest, floor, BY_WEIGHT, TILE)
@@ -180,6 +179,7 @@ def _winner(values, tokens):
 
 @triton.jit
 def _race(row, readout, vocab, best, temperature, TILE: tl.constexpr):
+    """Samples by exponential race: the winner has the largest weight over its own exponential draw."""
     top_k, top_p, min_p = tl.load(readout + TOP_K), load_float(readout + TOP_P), load_float(readout + MIN_P)
     lowest, lightest = tl.full((), LOWEST_KEY, tl.int32), tl.full((), 0, tl.int32)
     if (top_k > 0) & (top_k < vocab):
@@ -222,11 +222,6 @@ def sample(logits: Tensor, readouts: Tensor, results: Tensor) -> None:
     """Set each result's token, and whether there was one to draw."""
     rows, vocab = logits.shape
     _sample[(rows,)](logits, readouts, results, vocab, results.shape[1], **vocabulary_tiling(vocab))
-
-
-SCORE_TEMPERATURE = word_of(READOUT, "score_temperature")
-KEY_TILE = 1024
-IDS_AT_ONCE = tl.constexpr(256)
 
 
 @triton.jit
