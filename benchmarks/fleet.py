@@ -12,15 +12,15 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AsyncExitStack, contextmanager
+from itertools import cycle
 from pathlib import Path
 
 import httpx
 import uvloop
 from serving import serving
 
-from truestep.tools.bench.client import Client
+from truestep.tools.bench.load import BenchClient
 
 SMALL, MEDIUM = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
 
@@ -53,18 +53,35 @@ def cpu_seconds(pid: int) -> float:
     return int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) / 1e9
 
 
+async def complete(
+    urls: Sequence[str], model: str, prompts: list[list[int]], tokens: int, at_once: int, stream: bool = False
+) -> None:
+    """Send the prompts to the servers in turn."""
+    clients, slots = [BenchClient("", url, model=model) for url in urls], asyncio.Semaphore(at_once)
+
+    async def send(client: BenchClient, prompt: list[int]) -> None:
+        async with slots:
+            await client.complete(prompt, tokens, stream=stream)
+
+    async with AsyncExitStack() as stack:
+        for client in clients:
+            await stack.enter_async_context(client.connected())
+        await asyncio.gather(*map(send, cycle(clients), prompts))
+
+
 def throughput(args: argparse.Namespace) -> None:
     """16 streams of 32 + 48 tokens, direct and through the gateway in turn."""
     model, streams, tokens = args.model or MEDIUM, 16, 48
     with (
         serving(model, "--speculate", "off") as (server, _),
         gateway([url_of(server)]) as (url, pid),
-        ThreadPoolExecutor(streams) as pool,
     ):
 
         def rate(url: str) -> float:
-            client, started = Client("", url, model=model), time.perf_counter()
-            list(pool.map(lambda _: client.complete(ids(32), tokens, stream=True), range(streams)))
+            started = time.perf_counter()
+            asyncio.run(
+                complete([url], model, [ids(32) for _ in range(streams)], tokens, streams, stream=True)
+            )
             return streams * tokens / (time.perf_counter() - started)
 
         rate(url)
@@ -100,12 +117,10 @@ def prefixes(args: argparse.Namespace) -> None:
             random.seed(0)
             heads = [ids(512) for _ in range(8)]
             prompts = random.sample([head + ids(16) for head in heads for _ in range(8)], 64)
-            clients = [Client("", url, model=model) for url in urls] * (64 // len(urls))
             for url in urls:
                 httpx.post(f"{url}/reset_prefix_cache", trust_env=False).raise_for_status()
             before = computed()
-            with ThreadPoolExecutor(at_once) as pool:
-                list(pool.map(lambda client, prompt: client.complete(prompt, 4), clients, prompts))
+            asyncio.run(complete(urls, model, prompts, 4, at_once))
             return computed() - before
 
         in_turn = cost(replicas, 8)

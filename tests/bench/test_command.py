@@ -74,7 +74,7 @@ def test_requests_in_flight(stand_in, bench, flags, together):
         ("refuse", "HTTP 503: out of slots"),
         ("error", "the engine died"),
         ("garbage", "not in OpenAI's format"),
-        ("hang up", "the connection failed"),
+        ("hang up", "the connection broke"),
     ],
 )
 def test_a_bad_reply_voids_only_that_server(stand_in, bench, capsys, fault, reason, streaming):

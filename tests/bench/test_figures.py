@@ -1,15 +1,23 @@
 """The arithmetic, on made-up clocks."""
 
+import asyncio
 import random
 from statistics import mean, stdev
 
 import pytest
 
 from truestep.errors import ConfigError
-from truestep.tools.bench.client import Client, Timing, parse_server
 from truestep.tools.bench.compare import Figures, median_ratio, summarise
-from truestep.tools.bench.load import Round
-from truestep.tools.bench.workloads import PRESETS, Workload, draw_traffic
+from truestep.tools.bench.load import (
+    PRESETS,
+    BenchClient,
+    Round,
+    Timing,
+    Workload,
+    draw_traffic,
+    parse_server,
+    run_round,
+)
 
 
 def test_the_tokens_that_each_preset_counts():
@@ -49,7 +57,10 @@ def test_arrivals_are_poisson():
 
 
 def test_an_empty_closing_chunk_is_no_token(stand_in):
-    assert len(Client("a", stand_in().url).complete([1], 5, stream=True).chunks) == 5
+    workload = Workload(name="", input_tokens=1, output_tokens=5, stream=True)
+    traffic = draw_traffic(workload, random.Random(0), 10)
+    [timing] = asyncio.run(run_round(BenchClient("a", stand_in().url), workload, traffic)).timings
+    assert len(timing.chunks) == 5
 
 
 def test_server_specs():

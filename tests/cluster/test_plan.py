@@ -6,13 +6,12 @@ import pytest
 
 from truestep.errors import ConfigError
 from truestep.fleet.cluster.actors import Node
-from truestep.fleet.cluster.members import Entrance, Name, members
-from truestep.fleet.cluster.plan import read_plan
-from truestep.fleet.cluster.rollout import choose_entrance, shortage
+from truestep.fleet.cluster.rollout import choose_address, shortage
+from truestep.fleet.cluster.spec import ActorName, GatewayAddress, members, read_spec
 from truestep.tools.cli.main import main
 
 REPLICAS = '[[replicas]]\nmodel = "org/name"\n'
-ENTRANCE = Entrance("127.0.0.1", 8080, "http://127.0.0.1:8080", worker_host="127.0.0.1")
+ADDRESS = GatewayAddress("127.0.0.1", 8080, "http://127.0.0.1:8080", worker_host="127.0.0.1")
 HEAD, OTHER = Node("10.0.0.1", True, 4, 0), Node("10.0.0.2", False, 4, 2)
 
 
@@ -28,7 +27,7 @@ def file(tmp_path, monkeypatch):
 def read(file):
     def read_text(text, encoding="utf-8"):
         file.write_text(text, encoding)
-        return read_plan(file)
+        return read_spec(file)
 
     return read_text
 
@@ -39,7 +38,7 @@ def test_keys_become_flags_and_needs_imply_more(read):
         quantization_ignore = ["a", "b"]
         lora-modules = {{ sql = "adapters/sql" }}
         mm-processor-kwargs = {{ size = 2 }}"""
-    gateway, replica, encoder = members(read(text.replace("\n", "\r\n"), "utf-16"), ENTRANCE, "secret")
+    gateway, replica, encoder = members(read(text.replace("\n", "\r\n"), "utf-16"), ADDRESS, "secret")
     joins = ["--port=0", "--register=http://127.0.0.1:8080"]
     assert (gateway.arguments, gateway.cpus) == (["gateway", "--host=127.0.0.1", "--port=8080"], 0)
     assert (encoder.arguments, encoder.cpus) == (
@@ -63,12 +62,12 @@ def test_keys_become_flags_and_needs_imply_more(read):
         ),
         *(joins[1], "--tensor-parallel-size=2", "--threads=2"),
     ]
-    assert "secret" not in repr(replica) and Name.parse(str(replica.name)) == replica.name
+    assert "secret" not in repr(replica) and ActorName.parse(str(replica.name)) == replica.name
 
 
 def test_names_survive_a_change_of_count_but_not_of_settings(read):
     def names(text, key=None):
-        return {member.name for member in members(read(text), ENTRANCE, key) if member.name.model}
+        return {member.name for member in members(read(text), ADDRESS, key) if member.name.model}
 
     one = names(REPLICAS)
     assert one < names(REPLICAS + "count = 2") == names(REPLICAS * 2)
@@ -108,19 +107,19 @@ def test_a_bad_file_is_refused_by_key_and_nothing_starts(file, capsys, text, mes
 
 
 def test_other_nodes_need_a_reachable_gateway_with_a_key(read):
-    plan = read(REPLICAS)
-    assert choose_entrance(plan, [HEAD], {}, None) == ENTRANCE
-    entrance = choose_entrance(plan, [HEAD, OTHER], {}, "key")
-    assert entrance == Entrance("10.0.0.1", 8080, "http://10.0.0.1:8080", worker_host=None)
-    assert [member.on_node_address for member in members(plan, entrance, "key")] == [False, True]
+    spec = read(REPLICAS)
+    assert choose_address(spec, [HEAD], {}, None) == ADDRESS
+    address = choose_address(spec, [HEAD, OTHER], {}, "key")
+    assert address == GatewayAddress("10.0.0.1", 8080, "http://10.0.0.1:8080", worker_host=None)
+    assert [member.on_node_address for member in members(spec, address, "key")] == [False, True]
     everywhere = read(REPLICAS + '[gateway]\nhost = "0.0.0.0"')
-    assert choose_entrance(everywhere, [HEAD, OTHER], {}, "key").url == entrance.url
+    assert choose_address(everywhere, [HEAD, OTHER], {}, "key").url == address.url
     named = read(REPLICAS + '[gateway]\nhost = "10.0.0.1"')
-    assert choose_entrance(named, [Node("127.0.0.1", True, 4, 0)], {}, "key").worker_host == "10.0.0.1"
+    assert choose_address(named, [Node("127.0.0.1", True, 4, 0)], {}, "key").worker_host == "10.0.0.1"
     with pytest.raises(ConfigError, match="set TRUESTEP_API_KEY"):
-        choose_entrance(plan, [HEAD, OTHER], {}, None)
+        choose_address(spec, [HEAD, OTHER], {}, None)
     with pytest.raises(ConfigError, match="other nodes cannot reach"):
-        choose_entrance(read(REPLICAS + '[gateway]\nhost = "localhost"'), [HEAD, OTHER], {}, "key")
+        choose_address(read(REPLICAS + '[gateway]\nhost = "localhost"'), [HEAD, OTHER], {}, "key")
 
 
 def test_needs_that_the_nodes_cannot_meet_are_named(read):

@@ -5,7 +5,7 @@ import pytest
 from truestep.errors import ConfigError
 from truestep.fleet.cluster import rollout
 from truestep.fleet.cluster.actors import Node
-from truestep.fleet.cluster.plan import read_plan
+from truestep.fleet.cluster.spec import read_spec
 from truestep.fleet.cluster.supervisor import Report
 
 
@@ -50,7 +50,7 @@ def up(tmp_path, monkeypatch):
     def run(model, more="", seconds=60):
         file.write_text(f'[[replicas]]\nmodel = "{model}"\n{more}')
         ray.events.clear()
-        rollout.roll_out(ray, read_plan(file), None, seconds, say=print)
+        rollout.roll_out(ray, read_spec(file), None, seconds, say=print)
         return " ".join(ray.events)
 
     return run

@@ -4,18 +4,18 @@ import os
 import signal
 
 from tests.support.server import eventually
-from truestep.fleet.cluster.supervisor import Patience, Supervisor
+from truestep.fleet.cluster.supervisor import Supervisor, Timeouts
 
 
 def test_a_frozen_server_is_killed_and_restarted(tmp_path):
-    patience = Patience(first_pause=0.01, probe_interval=0.5, unhealthy=3)
+    timeouts = Timeouts(first_pause=0.01, probe_interval=0.5, unhealthy=3)
     supervisor = Supervisor(
         "the gateway",
         ["gateway", "--port=0"],
         folder=str(tmp_path),
         api_key=None,
         may_be_unwell=True,
-        patience=patience,
+        timeouts=timeouts,
     )
     try:
         eventually(lambda: supervisor.report().state == "serving")

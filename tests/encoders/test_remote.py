@@ -2,7 +2,7 @@
 
 import subprocess
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,26 +14,28 @@ from tests.encoders.helpers import PATIENCE, Jobs, Worker, working
 from tests.support.server import eventually, serving
 from tests.support.vision import save_tiny_vlm, save_vlm_lora
 from truestep.errors import ConfigError, EncoderUnavailableError, EngineStoppedError, InvalidRequestError
+from truestep.net import peers
 from truestep.server.listener import reserve, url_of
-from truestep.vision import link, wire
+from truestep.vision import wire
 
 
 @pytest.fixture(autouse=True)
 def frequent_probes(monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setattr(link, "PROBE_INTERVAL", 0.02)
-    monkeypatch.setattr(link, "LONGEST_PROBE_INTERVAL", 0.05)
+    monkeypatch.setitem(peers.LONGEST_PAUSE, "down", 0.05)
+    for name in ("TICK_SECONDS", "SILENCE_SECONDS", "PROBE_INTERVAL"):
+        monkeypatch.setattr(peers, name, 0.02)
 
 
 @pytest.fixture
 def probes(monkeypatch: pytest.MonkeyPatch) -> list[str]:
     """The URL of each probe that has ended."""
-    probe, urls = link.Link.probe, []
+    probe, urls = peers.Peer.probe, []
 
-    async def recorded(self: link.Link) -> None:
+    async def recorded(self: peers.Peer) -> None:
         await probe(self)
         urls.append(self.url)
 
-    monkeypatch.setattr(link.Link, "probe", recorded)
+    monkeypatch.setattr(peers.Peer, "probe", recorded)
     return urls
 
 
@@ -46,6 +48,27 @@ def test_remote_and_cached_embeddings_have_the_local_bits(jobs: Jobs, worker: Wo
         jobs.run(remote, *encodings)
     assert worker.metric("images_total") == worker.metric("cache_hits_total") == len(encodings)
     assert worker.metric("adapter_uploads_total") == 1
+
+
+def test_a_cache_salt_reaches_the_worker_s_cache(jobs: Jobs, worker: Worker) -> None:
+    salts = [None, "", "tenant", "é\n" * 50_000]
+    with jobs.connect(worker.url) as remote:
+        for hits in (0, len(salts)):
+            jobs.run(remote, *(replace(jobs.make(0), salt=salt) for salt in salts))
+            assert (worker.metric("images_total"), worker.metric("cache_hits_total")) == (len(salts), hits)
+
+
+def test_jobs_cross_between_releases_with_and_without_a_salt(jobs: Jobs) -> None:
+    @dataclass
+    class FirstRelease:
+        key: str
+        options: dict[str, Any]
+        adapter: str | None = None
+
+    job = wire.ImageJob.of(replace(jobs.make(0), salt="tenant"))
+    assert "tenant" not in wire.to_json(job)
+    old = wire.from_json(FirstRelease, wire.to_json(job))
+    assert wire.from_json(wire.ImageJob, wire.to_json(old)) == replace(job, salt=None)
 
 
 def test_a_tower_with_deepstack_levels_has_the_local_bits(tmp_path: Path) -> None:
@@ -185,7 +208,7 @@ def test_a_draining_worker_finishes_its_images(jobs: Jobs, vlm: Path) -> None:
 def test_a_worker_may_start_late_and_come_back(jobs: Jobs, vlm: Path) -> None:
     with reserve("127.0.0.1", 0) as placeholder, jobs.connect(url_of(placeholder)) as remote:
         port = placeholder.getsockname()[1]
-        with pytest.raises(EncoderUnavailableError, match=f"{port}: it cannot be reached"):
+        with pytest.raises(EncoderUnavailableError, match=f"{port}: cannot connect"):
             remote.check_available()
         placeholder.close()
         for _ in range(2):

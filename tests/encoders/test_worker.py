@@ -24,7 +24,7 @@ def identity(worker: Worker) -> dict[str, str]:
 
 
 def post(worker: Worker, encoding: Encoding, **changes: Any) -> httpx.Response:
-    job = replace(wire.Job(encoding.image.key, dict(encoding.image.options)), **changes)
+    job = replace(wire.ImageJob(encoding.image.key, dict(encoding.image.options)), **changes)
     headers = identity(worker) | {wire.JOB_HEADER: wire.to_json(job)}
     return worker.http.post("/encode", content=encoding.image.data, headers=headers)
 

@@ -3,17 +3,18 @@ from contextlib import ExitStack
 import pytest
 
 from tests.fleet.stand_ins import StandIn, gateway_for
-from truestep.fleet import admission, backend, probing, registry, search
+from truestep.fleet import failover
+from truestep.net import peers
 
 
 @pytest.fixture
 def hurried(monkeypatch):
     """Short pauses. Timeouts stay long, so that a busy machine fails nothing."""
-    monkeypatch.setattr(search, "FIRST_PAUSE", 0.01)
-    monkeypatch.setattr(backend, "FIRST_PAUSE", 0.05)
-    monkeypatch.setattr(registry, "TICK_SECONDS", 0.02)
-    monkeypatch.setattr(probing, "INTERVAL", 0.3)
-    monkeypatch.setattr(admission, "HEARTBEATS_TO_GATHER", 0)
+    monkeypatch.setattr(failover, "FIRST_PAUSE", 0.01)
+    monkeypatch.setattr(peers, "FIRST_PAUSE", 0.05)
+    monkeypatch.setattr(peers, "TICK_SECONDS", 0.02)
+    monkeypatch.setattr(peers, "PROBE_INTERVAL", 0.3)
+    monkeypatch.setattr("truestep.fleet.gateway.HEARTBEATS_TO_GATHER", 0)
     monkeypatch.delenv("TRUESTEP_API_KEY", raising=False)
 
 

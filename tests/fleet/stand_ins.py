@@ -122,8 +122,9 @@ class StandIn:
             return web.json_response({"error": error}, status=fault)
         if isinstance(fault, web.Response):
             return fault
-        if fault == "crash":
-            await self._site.stop()
+        if fault in ("crash", "hang up"):
+            if fault == "crash":
+                await self._site.stop()
             request.transport.close()
             return web.Response()
         if "lora_name" in body or "model_path" in body:
@@ -219,7 +220,7 @@ def gateway_for(*backends, **options):
     settings = GatewaySettings(
         **{"backend": [b.url for b in backends], "port": 0, "drain_seconds": 0} | options
     )
-    server = GatewayServer(settings.plan(), settings, reserve("127.0.0.1", settings.port))
+    server = GatewayServer(settings.fleet_config(), settings, reserve("127.0.0.1", settings.port))
     thread = threading.Thread(target=server.serve_until_stopped, daemon=True)
     thread.start()
     gateway = Gateway(server)

@@ -102,7 +102,7 @@ def test_a_slow_reader_gets_what_has_arrived_though_the_server_then_hangs(stand_
     a.paused = False
     eventually(lambda: not a.running)
     a.frozen = True
-    [backend] = ours._background()._shared.result().registry.backends.values()
+    [backend] = ours._background()._shared.result().registry.peers.values()
     eventually(lambda: backend.state == "down")
     assert text_of(chunks) == "".join(words(0))
 
@@ -205,7 +205,7 @@ def test_other_errors_leave_the_status_file_alone(stand_in, client, tmp_path):
 
 
 def test_an_adapter_that_has_just_gone_is_unknown_and_no_failure(stand_in, client, tmp_path, monkeypatch):
-    monkeypatch.setattr("truestep.fleet.probing.INTERVAL", 600)
+    monkeypatch.setattr("truestep.net.peers.PROBE_INTERVAL", 600)
     a = stand_in()
     a.versions["tuned"] = "t1", None
     ours = client(a, status_file=tmp_path / "status", retries=0)

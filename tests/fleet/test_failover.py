@@ -122,7 +122,7 @@ def test_retries_are_bounded_and_the_error_has_each_cause(stand_in, gateway, cap
 
 
 def test_a_request_that_kills_its_servers_does_not_get_the_whole_fleet(stand_in, gateway, monkeypatch):
-    monkeypatch.setattr("truestep.fleet.failover.KEEP_ALIVE_SECONDS", 0)  # the dead keep no connections
+    monkeypatch.setattr("truestep.net.http.KEEP_ALIVE_SECONDS", 0)  # the dead keep no connections
     backends = [stand_in() for _ in range(4)]
     api = gateway(*backends, retries=1)
     sharing_faults(*backends).extend(["crash"] * 4)

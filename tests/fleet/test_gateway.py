@@ -141,6 +141,15 @@ def test_a_gateway_is_never_its_own_backend(stand_in, gateway):
     eventually(lambda: "itself" in api.replicas()[api.url]["problem"])
 
 
+def test_a_body_has_a_server_s_limits(stand_in, gateway):
+    a = stand_in()
+    api, as_json = gateway(a, max_json_depth=3), {"Content-Type": "application/json"}
+    assert "--max-json-depth" in api.refusal("/v1/completions", prompt=[[[1]]])["message"]
+    many = api.http.post("/v1/completions", content=b'{"prompt":[%s[]]}' % (b"[]," * 2**20), headers=as_json)
+    assert many.status_code == 413 and not a.requests
+    assert api.served_by("long " * 100_000) == a.url
+
+
 def test_a_server_s_variables_do_not_reach_the_list_of_backends(monkeypatch, capsys):
     monkeypatch.setattr("truestep.tools.cli.gateway.reserve", lambda *_: pytest.fail("it would have started"))
     monkeypatch.setenv("TRUESTEP_BACKEND", "native")
@@ -159,7 +168,9 @@ def test_a_file_lists_backends_keys_and_aliases(tmp_path, monkeypatch, encoding)
         "élève" = ["a", "b"]
         """
     (tmp_path / "f.toml").write_text(text, encoding, newline="\r\n")
-    plan = GatewaySettings(config=str(tmp_path / "f.toml"), backend=["http://a:1"], api_key="ours").plan()
+    plan = GatewaySettings(
+        config=str(tmp_path / "f.toml"), backend=["http://a:1"], api_key="ours"
+    ).fleet_config()
     assert plan.keys == {"http://a:1": "ours", "https://b/api": "theirs"}
     assert plan.aliases == {"élève": ["a", "b"]} and "theirs" not in repr(plan)
 

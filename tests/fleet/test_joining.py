@@ -27,7 +27,7 @@ ELSEWHERE = "http://worker.invalid:8100"
 @pytest.fixture
 def join(stack, monkeypatch):
     monkeypatch.setattr(joining, "LONGEST_INTERVAL", 0.1)
-    monkeypatch.setattr("truestep.fleet.admission.LONGEST_INTERVAL", 0.1)
+    monkeypatch.setattr("truestep.fleet.gateway.LONGEST_INTERVAL", 0.1)
 
     def join(gateway_url, url, role="replica", key=None, **options):
         keeping = start(Membership([gateway_url], key, url=url, role=role, model="m", **options).keep())
@@ -55,7 +55,7 @@ def test_a_replica_joins_rejoins_a_restarted_gateway_and_leaves(stand_in, gatewa
 
 
 def test_a_restarted_gateway_hears_from_all_its_members_before_it_routes(stand_in, gateway, monkeypatch):
-    monkeypatch.setattr("truestep.fleet.admission.HEARTBEATS_TO_GATHER", 1.25)
+    monkeypatch.setattr("truestep.fleet.gateway.HEARTBEATS_TO_GATHER", 1.25)
     stale, updated, other = stand_in(), stand_in(), stand_in("other")
     updated.versions[None] = "v1", time.time()
     api = gateway(member_timeout=600)
@@ -99,7 +99,7 @@ def test_a_quiet_member_expires_and_a_restarted_one_starts_afresh(stand_in, gate
     api.refusal("/v1/completions", 503, model="a")  # it may come back, so this is no 404
 
     api = gateway(member_timeout=600)
-    backends = api.server.fleet.registry.backends
+    backends = api.server.fleet.registry.peers
     api.post(JOIN_PATH, **heartbeat(a.url))
     before = backends[a.url]
     api.post(JOIN_PATH, **heartbeat(a.url, instance="2"))

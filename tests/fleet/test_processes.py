@@ -14,7 +14,6 @@ import pytest
 
 from tests.support.server import NAME, Api, eventually, serving_command
 from truestep import Client
-from truestep.fleet import transcript
 
 KEY = "sesame"
 LONG = {"max_tokens": 60, "ignore_eos": True, "stream_options": {"include_usage": True}}
@@ -99,7 +98,7 @@ def fleet(tiny_model, tmp_path_factory):
 def disturb(fleet, monkeypatch, number):
     """Signal the busier replica under 16 gateway streams, and two unseeded ones from a `Client`."""
     api, replicas, (*undisturbed, unseeded), hold = fleet
-    monkeypatch.setattr(transcript, "new_seed", lambda: SEED)
+    monkeypatch.setattr("truestep.fleet.streams.new_seed", lambda: SEED)
     eventually(lambda: api.http.get("/health").json()["live_replicas"] == 2)
     resumed = api.metric("truestep:gateway_resumed_streams_total")
     begun = threading.Semaphore(0)

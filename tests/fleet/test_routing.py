@@ -7,32 +7,32 @@ from collections import Counter
 import pytest
 
 from tests.support.server import eventually
-from truestep.fleet.backend import Backend
-from truestep.fleet.catalog import Offer
-from truestep.fleet.job import Job
-from truestep.fleet.load import Load, steps_in
-from truestep.fleet.pace import Pace
+from truestep.fleet.registry import Candidate
+from truestep.fleet.replica import Latency, Load, Replica, steps_in
+from truestep.fleet.requests import RoutedRequest
 from truestep.fleet.routing import Router
 
 
 class Routed:
     def __init__(self, count):
-        self.backends = [Backend(f"http://b{index}", None) for index in range(count)]
+        self.backends = [Replica(None, f"http://b{index}", None, 1) for index in range(count)]
         self.router = Router()
         for backend in self.backends:
-            backend.answered()
+            backend.passed_probe()
 
     def send(self, path="/v1/completions", hold=False, **body):
-        backend = self.router.choose(Job(path, body), [Offer(b, None) for b in self.backends])[0].backend
+        backend = self.router.choose(RoutedRequest(path, body), [Candidate(b, None) for b in self.backends])[
+            0
+        ].replica
         backend.load.choices += hold
         return self.backends.index(backend)
 
 
-def measured(pace, *seconds):
+def measured(latency, *seconds):
     for each in seconds:
-        slowdown = pace.measure(each, work=1)
+        slowdown = latency.measure(each, work=1)
         if not slowdown:
-            pace.accept()
+            latency.accept()
     return slowdown
 
 
@@ -83,26 +83,34 @@ def test_conversations_and_images_return_to_their_backend():
 
 def test_load_is_shared_by_speed_and_an_unmeasured_backend_is_tried():
     fleet = Routed(3)
-    measured(fleet.backends[0].pace, 1, 1)
-    measured(fleet.backends[1].pace, 3, 3)
+    measured(fleet.backends[0].latency, 1, 1)
+    measured(fleet.backends[1].latency, 3, 3)
     assert fleet.send(prompt="Hi") == 2
     fleet.backends[2].set_aside("failing", "why not")
     assert fleet.send(prompt="Hi") == 0
     assert Counter(fleet.send(prompt="Hi", hold=True) for _ in range(40)) == {0: 30, 1: 10}
 
 
+def test_each_text_to_embed_is_load():
+    assert [RoutedRequest("/v1/embeddings", {"input": texts}).load for texts in ("a", [1, 2], ["a"] * 9)] == [
+        1,
+        1,
+        9,
+    ]
+
+
 def test_slowness_is_judged_against_a_backend_s_own_baseline():
-    assert not measured(Pace(), *[50] * 10)
-    assert not measured(Pace(), 1, 1, 1, 1, 30)  # one stall
-    assert measured(Pace(), 1, 1, 1, 1, 30, 30) == 30
-    assert not measured(Pace(), 0.001, 0.001, 0.001, 0.001, 0.03, 0.03)  # jitter
+    assert not measured(Latency(), *[50] * 10)
+    assert not measured(Latency(), 1, 1, 1, 1, 30)  # one stall
+    assert measured(Latency(), 1, 1, 1, 1, 30, 30) == 30
+    assert not measured(Latency(), 0.001, 0.001, 0.001, 0.001, 0.03, 0.03)  # jitter
 
 
 def test_others_requests_count_as_work():
     load = Load()
     load.prompt_tokens_sent, load.prompt_tokens_done = 1000, 920
     load.add(16)
-    start = load.read()
+    start = load.snapshot()
     load.prompt_tokens_sent += 80
     time.sleep(0.01)
     assert load.since(start, steps=10)[1] == pytest.approx(10 * 4 + 160 / 8)
@@ -127,8 +135,8 @@ def test_a_backend_that_turns_slow_is_set_aside_and_taken_back(stand_in, gateway
     a, b = stand_in(), stand_in()
     b.healthy = False
     api = gateway(a, b)
-    ours, other = api.server.fleet.registry.backends.values()
-    measured(ours.pace, *[1e-4] * 20)
+    ours, other = api.server.fleet.registry.peers.values()
+    measured(ours.latency, *[1e-4] * 20)
     a.delay = 0.15
     assert [api.served_by() for _ in range(2)] == [a.url] * 2
     assert api.state(a) == "live"  # nobody is better
@@ -146,14 +154,14 @@ def test_a_backend_that_turns_slow_is_set_aside_and_taken_back(stand_in, gateway
 
 def test_pauses_grow_while_a_backend_keeps_failing(monkeypatch):
     now = [1000.0]
-    monkeypatch.setattr("truestep.fleet.backend.time", type("Clock", (), {"monotonic": lambda: now[0]}))
-    backend, pauses = Backend("http://b", None), []
+    monkeypatch.setattr("truestep.net.peers.time", type("Clock", (), {"monotonic": lambda: now[0]}))
+    backend, pauses = Replica(None, "http://b", None, 1), []
     for rest in [0] * 8 + [100, 0]:
-        backend.answered()
+        backend.passed_probe()
         now[0] += rest
         for _ in range(3):
             backend.set_aside("failing", "it answered 500")
-        backend.answered()
+        backend.passed_probe()
         assert backend.state == "failing"
         pauses.append(backend.retry_at - now[0])
         now[0] = backend.retry_at

@@ -10,8 +10,8 @@ LOAD, UNLOAD, WEIGHTS = "/v1/load_lora_adapter", "/v1/unload_lora_adapter", "/up
 
 def users(api, model):
     """Who gets requests for it: an idle backend that has had few is tried first, so these reach all."""
-    for backend in api.server.fleet.registry.backends.values():
-        backend.pace.__init__()
+    for backend in api.server.fleet.registry.peers.values():
+        backend.latency.__init__()
     return {api.served_by(model=model) for _ in range(8)}
 
 
@@ -126,3 +126,14 @@ def test_an_update_that_nobody_took_changes_nothing(stand_in, gateway):
     assert a.url in api.refusal(WEIGHTS, 503, model_path="v1")["message"]
     assert "taken" in api.refusal(LOAD, lora_name="m", lora_path="t1")["message"]
     assert users(api, "m") == {a.url, b.url}
+
+
+def test_an_update_is_not_sent_twice_when_its_connection_breaks(stand_in, gateway):
+    a = stand_in()
+    api = gateway(a)
+    a.faults.append("hang up")
+    assert (
+        "connection broke"
+        in api.refusal("/v1/load_lora_adapter", 503, lora_name="x", lora_path="p")["message"]
+    )
+    assert len(a.requests) == 1

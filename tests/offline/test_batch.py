@@ -13,8 +13,9 @@ import pytest
 from aiohttp import web
 
 from tests.offline.stand_in import echo, refusal
-from truestep.tools.offline import batch, grouping
-from truestep.tools.offline.ledger import Ledger
+from truestep.tools.offline import batch
+from truestep.tools.offline import lines as batch_lines
+from truestep.tools.offline.lines import Ledger
 
 
 def line(name, prompt="Hi", **body):
@@ -212,20 +213,20 @@ def test_a_line_that_cannot_be_served_now_holds_up_no_other(job, server):
 
 
 def test_shared_prefixes_are_grouped_within_the_window(job, server, monkeypatch):
-    monkeypatch.setattr(grouping, "WINDOW_LINES", 6)
+    monkeypatch.setattr(batch_lines, "WINDOW_LINES", 6)
     job.write(line(str(index), f"{'xyz'[index % 3]} asks {index}") for index in range(12))
     job.run("--url", server.url, "--concurrency", 1)
     assert "".join(body["prompt"][0] for body in server.bodies) == "xxyyzz" * 2
 
 
 def test_reading_holds_a_window_of_lines_and_no_more(job, monkeypatch):
-    monkeypatch.setattr(grouping, "WINDOW_LINES", 50)
+    monkeypatch.setattr(batch_lines, "WINDOW_LINES", 50)
 
     def peak(count):
         job.write(map(line, names(count)))
         tracemalloc.start()
         try:
-            assert sum(1 for _ in grouping.grouped(Ledger(job.input, None).open_lines())) == count
+            assert sum(1 for _ in batch_lines.grouped(Ledger(job.input, None).open_lines())) == count
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
@@ -234,7 +235,7 @@ def test_reading_holds_a_window_of_lines_and_no_more(job, monkeypatch):
 
 
 def test_an_input_that_changes_meanwhile_stops_the_run(job, server, monkeypatch, capsys):
-    monkeypatch.setattr(grouping, "WINDOW_LINES", 1)
+    monkeypatch.setattr(batch_lines, "WINDOW_LINES", 1)
     lines = [line(name, "word " * 4000) for name in "abc"]
 
     async def answer(request, body):

@@ -187,6 +187,12 @@ def test_listed_hosts(server):
     assert asyncio.run(inside_a_loop()) == DATA
 
 
+def test_a_signed_url_keeps_its_escapes(server):
+    media = sources(domains=[server.domain])
+    assert media.read(f"{server.url}/image?a%2Fb%7e=%3D é#part") == DATA
+    assert server.paths == ["/image?a%2Fb%7e=%3D%20%C3%A9"]
+
+
 def test_other_hosts_and_ports_are_never_called(server):
     refusal(sources(), f"{server.url}/image", "--allowed-media-domains")
     refusal(sources(domains=["localhost", "0.0.1"]), f"http://localhost@{server.domain}/image", "not in --")

@@ -358,7 +358,7 @@ import numpy as np
 from truestep.config import Limits
 from truestep.text import tokenizer
 from truestep.vision import prompts as vision, sources as media
-assert not {"PIL", "httpx", "transformers"} & set(sys.modules)
+assert not {"PIL", "aiohttp", "transformers"} & set(sys.modules)
 from transformers import AutoConfig
 for folder in map(Path, sys.argv[1:]):
     config = AutoConfig.from_pretrained(folder)

@@ -1,27 +1,38 @@
 """`truestep.Client`: the gateway's routing and failover, with no gateway."""
 
+from __future__ import annotations
+
 import asyncio
+import json
 import os
+import shutil
 import threading
+import uuid
 import weakref
+from collections import deque
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, Self, overload
 
 from pydantic_core import PydanticSerializationError, from_json, to_json
 
-from truestep.addresses import base_url
-from truestep.background import Background
+from truestep.declarations import check_setting
 from truestep.errors import (
     ConfigError,
     EngineStoppedError,
+    FleetUnavailableError,
     InvalidRequestError,
+    NumericalError,
+    TruestepError,
 )
-from truestep.fleet.cards import Json
-from truestep.fleet.exchange import Chunks, Exchange
-from truestep.fleet.failover import Fleet, open_fleet
-from truestep.fleet.job import Job
-from truestep.fleet.plan import Aliases, Plan, check_key, check_retries, check_seconds, checked_aliases
+from truestep.fleet.failover import Answer, BrokenStreamError, Fleet, open_fleet
+from truestep.fleet.requests import RoutedRequest
+from truestep.fleet.settings import Aliases, FleetConfig, checked_aliases
+from truestep.net.addresses import base_url, check_key
+from truestep.net.background import Background
+from truestep.net.replies import HttpReply, Json
 
 Prompt = str | Sequence[int]
 Prompts = Prompt | Sequence[Prompt]
@@ -29,6 +40,8 @@ Messages = Sequence[Mapping[str, Any]]
 
 # A client may sit idle for hours beside servers that are not its own.
 SLEEP_AFTER_SECONDS = 30.0
+
+Part = HttpReply | list[Json] | None
 
 
 class Client:
@@ -49,17 +62,14 @@ class Client:
         probe_timeout: float = 3.0,
         status_file: str | os.PathLike[str] | None = None,
     ) -> None:
-        check_retries("retries", retries)
-        check_seconds("timeout", timeout)
-        check_seconds("probe_timeout", probe_timeout)
-        self._plan = Plan(
+        self._config = FleetConfig(
             keys=_keys([urls] if isinstance(urls, str) else urls, api_key),
             aliases=checked_aliases(aliases or {}),
-            retries=retries,
-            probe_timeout=probe_timeout,
-            reply_timeout=timeout,
+            retries=check_setting.integer("retries", retries, 0),
+            probe_timeout=check_setting.number("probe_timeout", probe_timeout, gt=0),
+            reply_timeout=check_setting.number("timeout", timeout, gt=0),
             sleep_after=SLEEP_AFTER_SECONDS,
-            try_every_backend=True,
+            try_every_replica=True,
         )
         self._status_file = None if status_file is None else Path(status_file).absolute()
         if self._status_file and self._status_file.is_dir():
@@ -93,14 +103,14 @@ class Client:
     def chat(self, messages: Messages, *, stream: Literal[True], **fields: Any) -> Chunks: ...
     def chat(self, messages: Messages, **fields: Any) -> Json | Chunks:
         """`/v1/chat/completions`."""
-        return self._exchange("/v1/chat/completions", messages=messages, **fields).result()
+        return self._call("/v1/chat/completions", messages=messages, **fields).result()
 
     @overload
     async def achat(self, messages: Messages, *, stream: Literal[False] = ..., **fields: Any) -> Json: ...
     @overload
     async def achat(self, messages: Messages, *, stream: Literal[True], **fields: Any) -> Chunks: ...
     async def achat(self, messages: Messages, **fields: Any) -> Json | Chunks:
-        return await self._exchange("/v1/chat/completions", messages=messages, **fields).aresult()
+        return await self._call("/v1/chat/completions", messages=messages, **fields).aresult()
 
     @overload
     def complete(self, prompt: Prompts, *, stream: Literal[False] = ..., **fields: Any) -> Json: ...
@@ -108,39 +118,39 @@ class Client:
     def complete(self, prompt: Prompts, *, stream: Literal[True], **fields: Any) -> Chunks: ...
     def complete(self, prompt: Prompts, **fields: Any) -> Json | Chunks:
         """`/v1/completions`."""
-        return self._exchange("/v1/completions", prompt=prompt, **fields).result()
+        return self._call("/v1/completions", prompt=prompt, **fields).result()
 
     @overload
     async def acomplete(self, prompt: Prompts, *, stream: Literal[False] = ..., **fields: Any) -> Json: ...
     @overload
     async def acomplete(self, prompt: Prompts, *, stream: Literal[True], **fields: Any) -> Chunks: ...
     async def acomplete(self, prompt: Prompts, **fields: Any) -> Json | Chunks:
-        return await self._exchange("/v1/completions", prompt=prompt, **fields).aresult()
+        return await self._call("/v1/completions", prompt=prompt, **fields).aresult()
 
     def embed(self, input: Prompts, **fields: Any) -> Json:
         """`/v1/embeddings`."""
-        return _whole(self._exchange("/v1/embeddings", input=input, **fields).result())
+        return _whole(self._call("/v1/embeddings", input=input, **fields).result())
 
     async def aembed(self, input: Prompts, **fields: Any) -> Json:
-        return _whole(await self._exchange("/v1/embeddings", input=input, **fields).aresult())
+        return _whole(await self._call("/v1/embeddings", input=input, **fields).aresult())
 
     def score(self, prompt: Prompt | None = None, responses: Sequence[Prompt] = (), **fields: Any) -> Json:
         """`/v1/logprobs`: the scores of each response, after the prompt or after `messages`."""
-        return _whole(self._exchange("/v1/logprobs", prompt=prompt, responses=responses, **fields).result())
+        return _whole(self._call("/v1/logprobs", prompt=prompt, responses=responses, **fields).result())
 
     async def ascore(
         self, prompt: Prompt | None = None, responses: Sequence[Prompt] = (), **fields: Any
     ) -> Json:
-        exchange = self._exchange("/v1/logprobs", prompt=prompt, responses=responses, **fields)
-        return _whole(await exchange.aresult())
+        call = self._call("/v1/logprobs", prompt=prompt, responses=responses, **fields)
+        return _whole(await call.aresult())
 
-    def _exchange(self, path: str, /, **fields: Any) -> Exchange:
+    def _call(self, path: str, /, **fields: Any) -> ClientCall:
         try:
             # A copy in plain types: a retry must not see the caller's later changes.
             body = from_json(to_json({k: v for k, v in fields.items() if v is not None}, fallback=_plain))
         except (PydanticSerializationError, ValueError) as error:
             raise InvalidRequestError(f"the request cannot be written as JSON: {error}") from None
-        return Exchange(self._background(), Job(path, body), self._status_file, owner=self)
+        return ClientCall(self._background(), RoutedRequest(path, body), self._status_file, owner=self)
 
     def _background(self) -> Background[Fleet]:
         """Started by the first call, and again in a forked process, such as a data loader's worker."""
@@ -148,7 +158,7 @@ class Client:
             if self._closed:
                 raise EngineStoppedError("the client is closed")
             if self._running is None or self._running.pid != os.getpid():
-                self._running = Background("client", open_fleet(self._plan))
+                self._running = Background("client", open_fleet(self._config))
                 weakref.finalize(self, self._running.close, False).atexit = False
             return self._running
 
@@ -180,3 +190,163 @@ def _whole(result: Json | Chunks) -> Json:
         result.close()
         raise InvalidRequestError("this call does not stream", "stream")
     return result
+
+
+class ClientCall:
+    """One call, for its caller's thread or loop. It reads on demand, so a slow reader piles up nothing."""
+
+    def __init__(
+        self, background: Background[Fleet], request: RoutedRequest, status_file: Path | None, owner: object
+    ) -> None:
+        self._background = background
+        self._request = request
+        self._status_file = status_file
+        self._owner = owner  # keeps the client alive, since one that is collected closes
+        self._answer: Answer | None = None
+        self._reading: Future[Part] | None = None
+        self._turn = asyncio.Lock()
+
+    def result(self) -> Json | Chunks:
+        return self._opened(self.read())
+
+    async def aresult(self) -> Json | Chunks:
+        return self._opened(await self.aread())
+
+    def read(self) -> Part:
+        self._reading = self._background.submit(self._next)
+        try:
+            return self._reading.result()
+        except BaseException:  # KeyboardInterrupt too
+            self.close()
+            raise
+
+    async def aread(self) -> Part:
+        self._reading = self._background.submit(self._next)
+        try:
+            return await asyncio.wrap_future(self._reading)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        """Stop the server's work."""
+        if self._reading:
+            self._reading.cancel()
+        with suppress(EngineStoppedError):
+            self._background.submit(self._end)
+
+    async def _next(self, fleet: Fleet) -> Part:
+        async with self._turn:
+            self._answer = self._answer or fleet.answer(self._request)
+            try:
+                part = await anext(self._answer, None)
+                if isinstance(part, HttpReply):
+                    await anext(self._answer, None)
+                return part
+            except FleetUnavailableError as error:
+                if self._status_file and not isinstance(error, BrokenStreamError):
+                    try:
+                        mark_stopped(self._status_file)
+                    except (OSError, ValueError) as problem:
+                        error.add_note(f"{self._status_file} could not be updated: {problem}")
+                raise
+
+    async def _end(self, _: Fleet) -> None:
+        async with self._turn:
+            if self._answer:
+                await self._answer.aclose()
+
+    def _opened(self, first: Part) -> Json | Chunks:
+        if not isinstance(first, HttpReply):
+            return Chunks(self, first or [])
+        if first.status != 200:
+            raise _refusal(first.error)
+        if not isinstance(reply := first.json(), dict):
+            raise TruestepError("the server's reply is not a JSON object")
+        return reply
+
+
+class Chunks:
+    """A stream's chunks, for `for` or `async for`. Closing or dropping it stops the server's work."""
+
+    def __init__(self, call: ClientCall, first: list[Json]) -> None:
+        self._call = call
+        self._ready = deque(first)
+        self._ended = False
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __aiter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Json:
+        if not self._ready and not self._ended:
+            self._take(self._call.read())
+        return self._pop(StopIteration)
+
+    async def __anext__(self) -> Json:
+        if not self._ready and not self._ended:
+            self._take(await self._call.aread())
+        return self._pop(StopAsyncIteration)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._ready.clear()
+        if not self._ended:
+            self._ended = True
+            self._call.close()
+
+    def _take(self, part: Part) -> None:
+        assert not isinstance(part, HttpReply)
+        self._ready += part or ()
+        self._ended = part is None
+
+    def _pop(self, end: type[Exception]) -> Json:
+        if not self._ready:
+            raise end
+        if error := (chunk := self._ready.popleft()).get("error"):
+            self.close()
+            raise _refusal(error)
+        return chunk
+
+
+def _refusal(error: dict[str, Any]) -> TruestepError:
+    if error.get("code") == "numerical_error":
+        return NumericalError(error["message"])
+    return InvalidRequestError(error["message"], error.get("param"))
+
+
+def mark_stopped(path: Path) -> None:
+    """Tell a supervisor that no server is left: set `is_running` to false, and keep the other keys.
+
+    A reader sees the old file or the new one. After an OSError or a ValueError, the file is as it was.
+    """
+    path = path.resolve()  # a link stays a link
+    try:
+        data = path.read_bytes()
+    except FileNotFoundError:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        data = b""
+    status = json.loads(data) if data.strip() else {}
+    if not isinstance(status, dict):
+        raise ValueError("it does not hold a JSON object")
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with draft.open("x", encoding="utf-8") as file:
+            with suppress(FileNotFoundError):
+                shutil.copymode(path, draft)
+            file.write(json.dumps(status | {"is_running": False}, indent=2) + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

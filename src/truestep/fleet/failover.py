@@ -1,68 +1,59 @@
-"""Serving a request from whichever backends it takes. The gateway and the client both sit on this."""
+"""Serving a request from whichever replicas it takes. The gateway and the client both sit on this."""
 
 import asyncio
 import time
 import uuid
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager
+from typing import Self
 
-import aiohttp
+from aiohttp import ClientSession
 
-from truestep.errors import EngineStoppedError
-from truestep.fleet.attempt import (
-    Attempt,
-    BackendError,
-    DeclinedError,
-    Reply,
-    UnreachableError,
+from truestep.errors import (
+    EngineStoppedError,
+    FleetUnavailableError,
+    OverloadedError,
+    TruestepError,
+    UnknownModelError,
 )
-from truestep.fleet.backend import Backend
-from truestep.fleet.cards import Json
-from truestep.fleet.catalog import Offer
-from truestep.fleet.job import Job
-from truestep.fleet.load import Reading, steps_in
-from truestep.fleet.plan import Plan
-from truestep.fleet.registry import Registry
+from truestep.fleet.registry import Candidate, Catalog, Registry
+from truestep.fleet.replica import LoadSnapshot, Replica, steps_in
+from truestep.fleet.requests import OPENAI_PATHS, RoutedRequest
 from truestep.fleet.routing import Router
-from truestep.fleet.search import BrokenStreamError, Search
-from truestep.fleet.transcript import Transcript
-from truestep.fleet.verdicts import judge_reply
+from truestep.fleet.settings import FleetConfig
+from truestep.fleet.streams import BusyError, DeclinedError, MissingModelError, Transcript, check_reply
+from truestep.net.http import open_session
+from truestep.net.peers import Attempt
+from truestep.net.replies import DiedError, HttpReply, Json, PeerError, UnreachableError
 
-# Names the fleet that sent a request, so that a gateway can tell when it is its own backend.
+# Names the fleet that sent a request, so that a gateway can tell when it is its own replica.
 SENDER_HEADER = "truestep-sender"
-# Shorter than other servers keep an idle connection, which is 5 s for many.
-KEEP_ALIVE_SECONDS = 4.0
 # A stream is measured this often, so that one that crawls need not end before it is noticed.
 LAP_SECONDS = 2.0
 
 # One whole reply, or a stream's chunks as they come.
-Answer = AsyncGenerator[Reply | list[Json], None]
+Answer = AsyncGenerator[HttpReply | list[Json], None]
+
+# Between the rounds of a search. The first three outlast a heartbeat, so a restarted gateway refuses nobody.
+FIRST_PAUSE = 0.5
+LONGEST_PAUSE = 8.0
 
 
 @asynccontextmanager
-async def open_fleet(plan: Plan) -> AsyncIterator["Fleet"]:
-    """A fleet whose listed backends have each been probed once."""
-    async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS),
-        timeout=aiohttp.ClientTimeout(),
-        cookie_jar=aiohttp.DummyCookieJar(),  # or one caller's cookies would go out with another's request
-        headers={SENDER_HEADER: uuid.uuid4().hex, "Accept-Encoding": "identity"},
-    ) as http:
-        fleet = Fleet(http, plan)
-        await fleet.registry.probe(fleet.registry.backends.values())
-        watching = asyncio.create_task(fleet.registry.watch())
-        try:
+async def open_fleet(config: FleetConfig) -> AsyncIterator["Fleet"]:
+    """A fleet whose listed replicas have each been probed once."""
+    async with open_session({SENDER_HEADER: uuid.uuid4().hex}) as http:
+        fleet = Fleet(http, config)
+        await fleet.registry.probe(fleet.registry.peers.values())
+        async with fleet.registry.watching():
             yield fleet
-        finally:
-            watching.cancel()
-            await asyncio.wait([watching])
 
 
 class Fleet:
-    def __init__(self, http: aiohttp.ClientSession, plan: Plan) -> None:
+    def __init__(self, http: ClientSession, config: FleetConfig) -> None:
         self.http = http
-        self.plan = plan
-        self.registry = Registry(http, plan)
+        self.config = config
+        self.registry = Registry(http, config)
         self.router = Router()
         self.resumed_streams = 0
         self._stopped: str | None = None
@@ -70,90 +61,237 @@ class Fleet:
     def stop(self, reason: str) -> None:
         """Fail every request that is running."""
         self._stopped = reason
-        self.registry.interrupt(reason)
+        for replica in self.registry.watched:
+            replica.interrupt(reason)
 
-    async def answer(self, job: Job) -> Answer:
-        """A backend's refusal of a bad request is an answer too. It raises when no backend gives one."""
-        search, transcript = Search(self.registry, self.plan, job), Transcript(job)
+    async def answer(self, request: RoutedRequest) -> Answer:
+        """A replica's refusal of a bad request is an answer too. It raises when no replica gives one."""
+        search, transcript = ReplicaSearch(self.registry, self.config, request), Transcript(request)
         await self.registry.wake()
         while not self._stopped:
-            offer, uncached = self.router.choose(job, await search.options(transcript.fingerprint))
-            backend, delivered = offer.backend, transcript.tokens
+            candidate, uncached = self.router.choose(request, await search.options(transcript.fingerprint))
+            replica, delivered = candidate.replica, transcript.tokens
             try:
-                async with aclosing(self._attempt(job, offer, uncached, transcript)) as parts:
+                async with aclosing(self._attempt(request, candidate, uncached, transcript)) as parts:
                     async for part in parts:
                         yield part
-            except BackendError as error:
+            except PeerError as error:
                 if self._stopped:
                     break
-                _blame(backend, error)
+                _blame(replica, error)
                 if transcript.complete:
                     return
                 if transcript.chunks and not transcript.resumable:
-                    raise BrokenStreamError("the stream broke off", {backend.url: str(error)}) from None
+                    raise BrokenStreamError("the stream broke off", {replica.url: str(error)}) from None
                 if transcript.tokens > delivered:
                     search.advanced()
-                search.failed(backend, error)
+                search.failed(replica, error)
             else:
-                backend.outcomes["answered"] += 1
+                replica.outcomes["answered"] += 1
                 return
         raise EngineStoppedError(self._stopped)
 
-    async def _attempt(self, job: Job, offer: Offer, uncached: int, transcript: Transcript) -> Answer:
-        payload = job.payload(offer.card, transcript.resume(offer.card))
-        with Attempt(self.http, offer.backend, self.plan.reply_timeout, job.load, uncached) as attempt:
-            if await attempt.send(job.path, payload, job.headers):
+    async def _attempt(
+        self, request: RoutedRequest, candidate: Candidate, uncached: int, transcript: Transcript
+    ) -> Answer:
+        payload = request.payload(candidate.info, transcript.resume(candidate.info))
+        with (
+            Attempt(candidate.replica, self.config.reply_timeout) as attempt,
+            LoadMeter(self.registry.catalog, candidate, request, uncached) as meter,
+        ):
+            if await attempt.send(request.path, payload, request.headers):
                 self.resumed_streams += transcript.chunks > 0
-                async with aclosing(self._timed(job, offer, attempt, transcript)) as batches:
+                async with aclosing(transcript.relay(attempt)) as batches:
                     async for batch in batches:
+                        arrived = meter.tokens_came(transcript.tokens)
                         yield batch
+                        meter.reader_seconds += time.monotonic() - arrived
+                meter.stream_ended(transcript.tokens, transcript.complete)
                 return
-            reply = await attempt.whole()
-            judge_reply(reply, resuming=transcript.fingerprint is not None)
-            if reply.status == 200 and job.runs_model:
-                self._measure(offer, attempt.started, steps_in(reply.body, job.choices, uncached))
+            reply = await attempt.whole_reply()
+            check_reply(reply, resuming=transcript.fingerprint is not None)
+            if reply.status == 200 and request.runs_model:
+                meter.reply_came(reply.body)
         yield reply
 
-    async def _timed(self, job: Job, offer: Offer, attempt: Attempt, transcript: Transcript) -> Answer:
-        """Measures from the first token on, so that the queue is left out, and as the stream goes."""
-        load, lap, tokens, held_up = offer.backend.load, attempt.started, 0, 0.0
 
-        def end_lap(start: Reading) -> None:
-            if held_up < (time.monotonic() - start.time) / 2:  # else it was the reader that we timed
-                self._measure(offer, start, (transcript.tokens - tokens) / job.choices)
+class LoadMeter:
+    """Counts a request as a replica's load while it is open, and measures the replica's latency by it.
 
-        laps = 0
-        async with aclosing(transcript.relay(attempt)) as batches:
-            async for batch in batches:
-                now = time.monotonic()
-                if not laps or now - lap.time > LAP_SECONDS:
-                    if laps:
-                        end_lap(lap)
-                    attempt.prompt_is_done()
-                    lap, tokens, held_up, laps = load.read(), transcript.tokens, 0.0, laps + 1
-                yield batch
-                held_up += time.monotonic() - now
-        if transcript.tokens - tokens > job.choices:
-            end_lap(lap)
-        elif laps == 1 and transcript.complete:  # it came all at once
-            end_lap(attempt.started)
+    A stream is measured in laps, from its first token on, so that the queue is left out.
+    """
 
-    def _measure(self, offer: Offer, start: Reading, steps: float) -> None:
-        backend = offer.backend
-        if slowdown := backend.pace.measure(*backend.load.since(start, steps)):
+    def __init__(self, catalog: Catalog, candidate: Candidate, request: RoutedRequest, uncached: int) -> None:
+        self.reader_seconds = 0.0  # of this lap, spent waiting for the caller to read
+        self._catalog = catalog
+        self._candidate = candidate
+        self._load = candidate.replica.load
+        self._request = request
+        self._prompt = uncached  # tokens that the replica has still to compute
+        self._started = self._lap = self._load.snapshot()
+        self._laps = self._tokens_before_lap = 0
+
+    def __enter__(self) -> Self:
+        self._load.add(self._request.load)
+        self._load.prompt_tokens_sent += self._prompt
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._load.prompt_tokens_done += self._prompt
+        self._load.add(-self._request.load)
+
+    def reply_came(self, body: bytes) -> None:
+        self._measure(self._started, steps_in(body, self._request.choices, self._prompt))
+
+    def tokens_came(self, total: int) -> float:
+        """Returns the time."""
+        now = time.monotonic()
+        if not self._laps or now - self._lap.time > LAP_SECONDS:
+            if self._laps:
+                self._end_lap(self._lap, total)
+            self._load.prompt_tokens_done += self._prompt
+            self._prompt, self._tokens_before_lap, self.reader_seconds = 0, total, 0.0
+            self._lap = self._load.snapshot()
+            self._laps += 1
+        return now
+
+    def stream_ended(self, total: int, complete: bool) -> None:
+        if total - self._tokens_before_lap > self._request.choices:
+            self._end_lap(self._lap, total)
+        elif self._laps == 1 and complete:  # it came all at once
+            self._end_lap(self._started, total)
+
+    def _end_lap(self, start: LoadSnapshot, total: int) -> None:
+        if self.reader_seconds < (time.monotonic() - start.time) / 2:  # else it was the reader that we timed
+            self._measure(start, (total - self._tokens_before_lap) / self._request.choices)
+
+    def _measure(self, start: LoadSnapshot, steps: float) -> None:
+        replica, info = self._candidate
+        if slowdown := replica.latency.measure(*self._load.since(start, steps)):
             # If all its peers have slowed too, it is the requests that have changed.
-            half = (backend.pace.recent or 0) / 2
-            peers = (peer for peer, _ in self.registry.catalog.current([offer.card.name]))
-            if any(peer.state == "live" and (peer.pace.recent or 0) < half for peer in peers):
-                backend.set_aside("slow", f"it takes {slowdown:.0f} times its usual time for a token")
+            half = (replica.latency.recent or 0) / 2
+            peers = (peer for peer, _ in self._catalog.current([info.name]))
+            if any(peer.state == "live" and (peer.latency.recent or 0) < half for peer in peers):
+                replica.set_aside("slow", f"it takes {slowdown:.0f} times its usual time for a token")
                 return
-        backend.pace.accept()
+        replica.latency.accept()
 
 
-def _blame(backend: Backend, error: BackendError) -> None:
-    backend.outcomes["declined" if isinstance(error, DeclinedError) else "failed"] += 1
+def _blame(replica: Replica, error: PeerError) -> None:
+    replica.outcomes["declined" if isinstance(error, DeclinedError) else "failed"] += 1
     if isinstance(error, UnreachableError):
-        backend.set_aside("down", str(error))
+        replica.set_aside("down", str(error))
     elif not isinstance(error, DeclinedError):
         # Its own words may quote the prompt, so they go to the caller only, not to the log.
-        backend.set_aside("failing", str(error).partition(": ")[0])
+        replica.set_aside("failing", str(error).partition(": ")[0])
+
+
+class BrokenStreamError(FleetUnavailableError):
+    """A stream's replica has failed, and no other can finish it. They may be fine for new requests."""
+
+
+class ReplicaSearch:
+    """One request's search for a replica. It goes in rounds, each of which tries a replica at most once."""
+
+    def __init__(self, registry: Registry, config: FleetConfig, request: RoutedRequest) -> None:
+        self._registry = registry
+        self._catalog = registry.catalog
+        self._config = config
+        self._request = request
+        self._names: Sequence[str] = ()
+        self._errors: dict[Replica, PeerError] = {}
+        self._tried: set[Replica] = set()
+        self._failures = self._rounds = 0
+        self._outdated = False  # what the replicas serve has changed since they were probed
+
+    async def options(self, fingerprint: str | None) -> list[Candidate]:
+        """The replicas that may be tried next: for a stream that has begun, those with its fingerprint."""
+        refreshed = self._outdated
+        if refreshed:
+            await self._refresh()
+        while True:
+            if self._registry.members:  # the first to rejoin may be one that has missed an update
+                await self._registry.gathered()
+            self._names = self._names or self._catalog.resolve(self._request.model)
+            able = self._able(fingerprint)
+            untried = [c for c in able if c.replica.usable and c.replica not in self._tried]
+            spent = self._failures > self._config.retries
+            if untried and (not spent or self._config.try_every_replica):
+                return untried
+            if not able and not fingerprint and not self._catalog.expects(self._names):
+                if refreshed:
+                    raise self._unknown_model()
+                refreshed = True  # an adapter may have been loaded since the last probe
+                await self._refresh()
+            elif spent or self._rounds >= self._config.retries:
+                raise self._all_failed(fingerprint)
+            else:
+                await self._next_round()
+
+    def failed(self, replica: Replica, error: PeerError) -> None:
+        self._errors[replica] = error
+        self._tried.add(replica)
+        self._outdated = isinstance(error, MissingModelError)
+        # The count limits the harm of a request that brings servers down, so only those that saw it count.
+        if isinstance(error, DiedError) or not isinstance(error, UnreachableError):
+            self._failures += 1
+
+    def advanced(self) -> None:
+        """A stream has delivered tokens, so it may outlive any number of replicas."""
+        self._failures = self._rounds = 0
+        self._tried.clear()
+
+    def _able(self, fingerprint: str | None) -> list[Candidate]:
+        if fingerprint:
+            return [c for c in self._catalog.candidates(self._names) if c.info.fingerprint == fingerprint]
+        candidates = self._catalog.current(self._names)
+        if self._request.path in OPENAI_PATHS:
+            return candidates
+        # Other servers lack the remaining routes, or mean something else by them.
+        return [candidate for candidate in candidates if candidate.info.native] or candidates
+
+    async def _refresh(self) -> None:
+        await self._registry.gathered()
+        await self._registry.probe(self._registry.usable)
+
+    async def _next_round(self) -> None:
+        await asyncio.sleep(min(FIRST_PAUSE * 2 ** min(self._rounds, 8), LONGEST_PAUSE))
+        self._rounds += 1
+        self._tried.clear()
+        await self._registry.probe(self._concerned())
+
+    def _concerned(self) -> list[Replica]:
+        """Those that serve the model, or might. Failing that, all of them."""
+        replicas = list(self._registry.peers.values())
+        return [r for r in replicas if not r.models or r.models.keys() & self._names] or replicas
+
+    def _unknown_model(self) -> UnknownModelError:
+        served = [name for name in self._catalog.names() if self._catalog.current([name])]
+        message = f"the model {self._request.model!r:.200} is not served here; these are: {served!r:.500}"
+        return UnknownModelError(message, "model")
+
+    def _all_failed(self, fingerprint: str | None) -> TruestepError:
+        able = {candidate.replica for candidate in self._able(fingerprint)}
+        current = {candidate.replica for candidate in self._catalog.current(self._names)}
+
+        def cause(replica: Replica) -> str:
+            if not replica.usable:
+                return str(replica.problem)
+            if replica in self._errors:
+                return str(self._errors[replica])
+            if not replica.models.keys() & self._names:
+                return "it does not serve this model"
+            if replica in able:
+                return "it was not tried, since the retries had run out"
+            if fingerprint:
+                return "it would not give the same bits, so it cannot finish the stream"
+            return "it has no such route" if replica in current else "it has missed an update"
+
+        causes = {replica.url: cause(replica) for replica in (*self._errors, *self._concerned())}
+        wanted = "this request" if self._request.model is None else f"{self._request.model!r:.200}"
+        others_serve = fingerprint and any(replica.usable for replica in current - able)
+        kind = BrokenStreamError if others_serve else FleetUnavailableError
+        error = kind(f"no server could serve {wanted}", causes)
+        if any(isinstance(self._errors.get(replica), BusyError) for replica in able if replica.usable):
+            return OverloadedError(str(error))
+        return error

@@ -1,16 +1,42 @@
-"""Running a gateway."""
+"""The gateway: its server, its routes, and its side of joining."""
 
 import socket
+import time
 from collections.abc import Sequence
+from contextlib import aclosing
 
+from prometheus_client import CONTENT_TYPE_LATEST
+from pydantic import ValidationError
+from pydantic_core import to_json
 from starlette.applications import Starlette
-from starlette.routing import BaseRoute
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import BaseRoute, Route
+from starlette.types import Receive, Scope, Send
 
-from truestep.fleet.app import create_gateway_app
-from truestep.fleet.failover import Fleet, open_fleet
-from truestep.fleet.plan import Plan
-from truestep.fleet.settings import GatewaySettings
+from truestep.errors import ConfigError, InvalidRequestError, UnknownModelError
+from truestep.fleet import reports
+from truestep.fleet.failover import SENDER_HEADER, Answer, Fleet, open_fleet
+from truestep.fleet.joining import JOIN_PATH, LEAVE_PATH, LONGEST_INTERVAL, Heartbeat, Welcome
+from truestep.fleet.registry import Member, Registry
+from truestep.fleet.requests import MODEL_PATHS, TOKENIZER_PATHS, RoutedRequest
+from truestep.fleet.settings import FleetConfig, GatewaySettings
+from truestep.fleet.updates import UPDATE_PATHS, Updates
+from truestep.net.addresses import base_url, host_of, is_local, is_wildcard
+from truestep.net.replies import HttpReply, Json
+from truestep.server.bodies import read_json
 from truestep.server.draining import DrainingServer
+from truestep.server.errors import error_reply, explain
+from truestep.server.middleware import POLLED_PATHS, has_key, standard_middleware
+from truestep.server.page import page_routes
+
+_STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-store")]
+
+# A member is dropped once it has missed about this many heartbeats.
+HEARTBEATS_PER_TIMEOUT = 5
+# Within this many heartbeats, every member has found a gateway that has restarted.
+HEARTBEATS_TO_GATHER = 1.25
 
 
 class GatewayServer(DrainingServer):
@@ -18,19 +44,19 @@ class GatewayServer(DrainingServer):
 
     def __init__(
         self,
-        plan: Plan,
+        config: FleetConfig,
         settings: GatewaySettings,
         listener: socket.socket,
         more_routes: Sequence[BaseRoute] = (),
     ) -> None:
         super().__init__(Starlette(), self._end_requests, settings, listener)
-        self._plan = plan
+        self._fleet_config = config
         self._gateway_settings = settings
         self._more_routes = more_routes
 
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
         # The fleet belongs to the event loop, so the real application can be made only once that runs.
-        async with open_fleet(self._plan) as self.fleet:
+        async with open_fleet(self._fleet_config) as self.fleet:
             self.config.app = create_gateway_app(self.fleet, self._gateway_settings, self._more_routes)
             await super().serve(sockets)
 
@@ -40,3 +66,171 @@ class GatewayServer(DrainingServer):
 
     def _end_requests(self) -> None:
         self._loop.call_soon_threadsafe(self.fleet.stop, "the gateway has stopped")
+
+
+def create_gateway_app(
+    fleet: Fleet, settings: GatewaySettings, more_routes: Sequence[BaseRoute] = ()
+) -> Starlette:
+    joining, updates = JoinRoutes(fleet.registry, settings), Updates(fleet)
+
+    async def health(request: Request) -> Response:
+        if request.headers.get(SENDER_HEADER) == fleet.http.headers[SENDER_HEADER]:
+            raise HTTPException(508, "it is this gateway itself")
+        trusted = settings.api_key is None or has_key(request.scope, settings.api_key)
+        report = reports.health(fleet.registry, detailed=trusted)
+        return JSONResponse(report, 200 if report["ok"] else 503)
+
+    async def metrics(request: Request) -> Response:
+        return Response(
+            await reports.metrics(fleet, settings.key_for_replicas), media_type=CONTENT_TYPE_LATEST
+        )
+
+    async def list_models(request: Request) -> Response:
+        return JSONResponse({"object": "list", "data": reports.listed_models(fleet.registry.catalog)})
+
+    async def get_model(request: Request) -> Response:
+        name = request.path_params["model"]
+        for info in reports.listed_models(fleet.registry.catalog):
+            if info["id"] == name:
+                return JSONResponse(info)
+        raise UnknownModelError(f"the model {name[:200]!r} is not served here: see /v1/models", "model")
+
+    async def update(request: Request) -> Response:
+        model = request.query_params.get("model")
+        return _response(
+            await updates.apply(request.scope["path"], await json_body(request, settings), model)
+        )
+
+    relay = Relay(fleet, settings)
+    return Starlette(
+        routes=[
+            *(
+                Route(path, relay, methods=["GET" if path == "/tokenizer_info" else "POST"])
+                for path in (*MODEL_PATHS, *TOKENIZER_PATHS)
+            ),
+            *(Route(path, update, methods=["POST"]) for path in UPDATE_PATHS),
+            Route("/health", health),
+            Route("/metrics", metrics),
+            Route("/v1/models", list_models),
+            Route("/v1/models/{model:path}", get_model),
+            Route(JOIN_PATH, joining.join, methods=["POST"]),
+            Route(LEAVE_PATH, joining.leave, methods=["POST"]),
+            *page_routes(),
+            *more_routes,
+        ],
+        middleware=standard_middleware(settings, POLLED_PATHS | {JOIN_PATH}),
+        exception_handlers={HTTPException: _refuse},
+    )
+
+
+class Relay:
+    """Passes a request on. Nothing is sent before a replica has answered, so a failure has its own status."""
+
+    def __init__(self, fleet: Fleet, settings: GatewaySettings) -> None:
+        self._fleet = fleet
+        self._settings = settings
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        headers = {"x-request-id": scope["request_id"]}
+        routed = RoutedRequest(
+            scope["path"],
+            await json_body(request, self._settings),
+            request.query_params.get("model"),
+            headers,
+        )
+        async with aclosing(self._fleet.answer(routed)) as answer:
+            first = await anext(answer)
+            if isinstance(first, HttpReply):
+                await anext(answer, None)
+                await _response(first)(scope, receive, send)
+                return
+            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+            await send({"type": "http.response.body", "body": _events(first), "more_body": True})
+            ending = await _send_rest(answer, send)
+        await send({"type": "http.response.body", "body": ending + b"data: [DONE]\n\n"})
+
+
+async def _send_rest(answer: Answer, send: Send) -> bytes:
+    """Returns an error event if the stream fails: clients take one that just ends for a finished one."""
+    try:
+        async for chunks in answer:
+            assert isinstance(chunks, list)
+            await send({"type": "http.response.body", "body": _events(chunks), "more_body": True})
+    except Exception as error:
+        return _events([dict(explain(error).body())])
+    return b""
+
+
+async def json_body(request: Request, settings: GatewaySettings) -> Json:
+    """Within the limits that a server has. An empty body is an empty object."""
+    if not await request.body():
+        return {}
+    body = await read_json(request, settings)
+    # Any web page may post the other types to a gateway on its reader's machine.
+    kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    if not isinstance(body, dict) or not (kind == "application/json" or kind.endswith("+json")):
+        raise InvalidRequestError("the body must be a JSON object, sent with Content-Type: application/json")
+    return body
+
+
+def _events(chunks: list[Json]) -> bytes:
+    return b"".join([b"data: %s\n\n" % to_json(chunk) for chunk in chunks])
+
+
+def _response(reply: HttpReply) -> Response:
+    # A replica's page must not run as one of ours.
+    kind = "application/json" if reply.content_type == "application/json" else "text/plain"
+    return Response(reply.body, reply.status, {"Cache-Control": "no-store"}, kind)
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    return error_reply(error, request.scope["path"])
+
+
+class JoinRoutes:
+    def __init__(self, registry: Registry, settings: GatewaySettings) -> None:
+        self._registry = registry
+        self._settings = settings
+        self._opened = time.monotonic()
+        self._interval = min(settings.member_timeout / HEARTBEATS_PER_TIMEOUT, LONGEST_INTERVAL)
+        if settings.accepts_joins:
+            registry.expect_members(HEARTBEATS_TO_GATHER * self._interval)
+
+    async def join(self, request: Request) -> Response:
+        heartbeat, url = await self._read(request)
+        remote = not is_local(request.client.host) if request.client else True
+        if is_wildcard(host_of(url)) or (remote and is_local(host_of(url))):
+            raise InvalidRequestError(f"the gateway cannot reach you at {url}: set --advertise-url", "url")
+        now, timeout = time.monotonic(), self._settings.member_timeout
+        member = Member(heartbeat.role, heartbeat.instance, heartbeat.model, now + timeout)
+        self._registry.join(url, member, self._settings.key_for_replicas)
+        replica = self._registry.peers.get(url)
+        welcome = Welcome(
+            interval=self._interval,
+            encoders=[x for x in self._registry.encoders if not (remote and is_local(host_of(x)))],
+            complete=now - self._opened > timeout,
+            problem=replica.problem if replica and replica.state == "down" else None,
+        )
+        return JSONResponse(welcome.model_dump())
+
+    async def leave(self, request: Request) -> Response:
+        heartbeat, url = await self._read(request)
+        member = self._registry.members.get(url)
+        if member and member.instance == heartbeat.instance:  # not its successor's
+            self._registry.leave(url, "it is stopping")
+        return JSONResponse({})
+
+    async def _read(self, request: Request) -> tuple[Heartbeat, str]:
+        if not self._settings.accepts_joins:
+            raise HTTPException(403, "a gateway beyond loopback accepts joins only if it has an --api-key")
+        try:
+            heartbeat = Heartbeat.model_validate(await json_body(request, self._settings))
+            return heartbeat, base_url(heartbeat.url, "url")
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise InvalidRequestError(
+                f"{problem['loc'][0]}: {problem['msg']}", str(problem["loc"][0])
+            ) from None
+        except ConfigError as error:
+            raise InvalidRequestError(str(error), "url") from None

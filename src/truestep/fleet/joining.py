@@ -6,13 +6,14 @@ import uuid
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-import aiohttp
+from aiohttp import ClientSession
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from truestep.errors import TruestepError
-from truestep.fleet.attempt import BackendError, Reply, describe
-from truestep.fleet.plan import authorization
 from truestep.fleet.registry import Role
+from truestep.net.addresses import authorization
+from truestep.net.http import fetch, open_session
+from truestep.net.replies import PeerError
 from truestep.terminal import excerpt
 
 log = logging.getLogger(__name__)
@@ -24,7 +25,7 @@ TIMEOUT = 3.0
 
 
 class Heartbeat(BaseModel):
-    """The first one joins, so a gateway that has restarted needs nothing else."""
+    """The first heartbeat joins, so a gateway that has restarted needs nothing else."""
 
     model_config = ConfigDict(strict=True)
 
@@ -53,7 +54,7 @@ class Membership:
         set_encoders: Callable[[Sequence[str]], None] | None = None,
     ) -> None:
         self._heartbeat = Heartbeat(url=url, role=role, instance=uuid.uuid4().hex, model=model)
-        self._headers = {"Content-Type": "application/json", **authorization(key)}
+        self._key = key
         self._set_encoders = set_encoders
         self._encoders: dict[str, set[str]] = {gateway: set() for gateway in gateways}  # each one's last list
         self._news = asyncio.Event()
@@ -61,8 +62,7 @@ class Membership:
     async def keep(self) -> None:
         """Stay in every gateway until cancelled, then leave."""
         # A new connection each time, so that none outlives a gateway's machine.
-        connector, timeout = aiohttp.TCPConnector(force_close=True), aiohttp.ClientTimeout(TIMEOUT)
-        async with aiohttp.ClientSession(connector=connector, timeout=timeout, headers=self._headers) as http:
+        async with open_session(authorization(self._key), reuse=False) as http:
             try:
                 async with asyncio.TaskGroup() as tasks:
                     tasks.create_task(self._apply_encoders())
@@ -71,41 +71,40 @@ class Membership:
             finally:
                 await asyncio.gather(*(self._leave(http, gateway) for gateway in self._encoders))
 
-    async def _stay_in(self, http: aiohttp.ClientSession, gateway: str) -> None:
+    async def _stay_in(self, http: ClientSession, gateway: str) -> None:
         interval, said = LONGEST_INTERVAL / 2, ""
         while True:
+            level = logging.WARNING
             try:
                 welcome = Welcome.model_validate_json(await self._post(http, gateway + JOIN_PATH))
-            except (BackendError, ValidationError) as error:
-                cause = error if isinstance(error, BackendError) else "it is not a truestep gateway"
-                level, news = (
-                    logging.WARNING,
-                    f"Cannot join the gateway at {gateway}, but will keep trying: {cause}",
-                )
+            except (PeerError, ValidationError) as error:
+                cause = error if isinstance(error, PeerError) else "it is not a truestep gateway"
+                news = f"Cannot join the gateway at {gateway}, but will keep trying: {cause}"
             else:
                 interval = welcome.interval
                 self._learn(gateway, welcome)
-                level, news = logging.INFO, f"Joined the gateway at {gateway} as {self._heartbeat.url}"
+                news = f"Joined the gateway at {gateway} as {self._heartbeat.url}"
                 if welcome.problem:
-                    level, news = logging.WARNING, f"{news}, but it cannot use us: {excerpt(welcome.problem)}"
+                    news += f", but it cannot use us: {excerpt(welcome.problem)}"
+                else:
+                    level = logging.INFO
             if news != said:
-                log.log(level, "%s", said := news)
+                log.log(level, "%s", news)
+                said = news
             await asyncio.sleep(interval)
 
-    async def _leave(self, http: aiohttp.ClientSession, gateway: str) -> None:
-        with suppress(BackendError):  # then we expire
+    async def _leave(self, http: ClientSession, gateway: str) -> None:
+        with suppress(PeerError):  # the gateway will drop us when our heartbeats stop
             await self._post(http, gateway + LEAVE_PATH)
 
-    async def _post(self, http: aiohttp.ClientSession, url: str) -> bytes:
+    async def _post(self, http: ClientSession, url: str) -> bytes:
         try:
-            async with http.post(url, data=self._heartbeat.model_dump_json(), allow_redirects=False) as got:
-                reply = Reply(got.status, got.content_type, await got.read())
+            async with asyncio.timeout(TIMEOUT):
+                reply = await fetch(http, url, self._heartbeat.model_dump_json().encode())
         except TimeoutError:
-            raise BackendError(f"it sent nothing for {TIMEOUT:g} s") from None
-        except aiohttp.ClientError as error:
-            raise BackendError(describe(error)) from None
+            raise PeerError(f"it sent nothing for {TIMEOUT:g} s") from None
         if reply.status != 200:
-            raise BackendError("it wants its key (--register-api-key)" if reply.status == 401 else str(reply))
+            raise PeerError("it wants its key (--register-api-key)" if reply.status == 401 else str(reply))
         return reply.body
 
     def _learn(self, gateway: str, welcome: Welcome) -> None:
@@ -115,7 +114,7 @@ class Membership:
             self._news.set()
 
     async def _apply_encoders(self) -> None:
-        """Apart from the heartbeats, since probing new workers can take seconds."""
+        """A task apart from the heartbeats, since probing new workers can take seconds."""
         while self._set_encoders:
             await self._news.wait()
             self._news.clear()

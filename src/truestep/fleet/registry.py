@@ -1,25 +1,117 @@
-"""The fleet's backends: those that were listed, and those that joined."""
+"""The fleet's replicas, listed or joined, and which of them have the latest update of each model."""
 
 import asyncio
 import logging
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
-import aiohttp
+from aiohttp import ClientSession
 
-from truestep.fleet.backend import Backend
-from truestep.fleet.catalog import Catalog
-from truestep.fleet.plan import Plan
-from truestep.fleet.probing import Prober
+from truestep.errors import InvalidRequestError
+from truestep.fleet.replica import ModelInfo, Replica
+from truestep.fleet.settings import FleetConfig
+from truestep.net.peers import PeerPool
 
 log = logging.getLogger(__name__)
 
-TICK_SECONDS = 0.2
+# The alias for requests that name no model.
+DEFAULT = "default"
 
 Role = Literal["replica", "encoder"]
+
+
+class Candidate(NamedTuple):
+    """A replica that lists a model or an adapter, and what it says of it."""
+
+    replica: Replica
+    info: ModelInfo
+
+
+@dataclass(frozen=True)
+class Update:
+    """The latest update of a model or an adapter."""
+
+    time: float
+    version: str | None
+    incarnations: Collection[int] = ()  # of the replicas that took it but report no versions
+
+    def reached(self, candidate: Candidate) -> bool:
+        has_version = self.version is not None and candidate.info.version == self.version
+        return has_version or candidate.replica.incarnation in self.incarnations
+
+
+class Catalog:
+    """Replicas report when they were updated, so every gateway and client can tell who has missed out."""
+
+    def __init__(self, replicas: Collection[Replica], aliases: Mapping[str, Sequence[str]]) -> None:
+        self.aliases = aliases
+        self.seen: set[str] = set()  # models that have been served, and so may come back
+        self._replicas = replicas  # a live view
+        self._updates: dict[str, Update] = {}  # those that we sent, which outlast the replicas that took them
+
+    def models(self) -> list[str]:
+        """The names of the served models, without adapters."""
+        return list(dict.fromkeys(m.name for r in self._replicas for m in r.models.values() if m.is_model))
+
+    def names(self) -> list[str]:
+        return list(dict.fromkeys([*self.models(), *(name for r in self._replicas for name in r.models)]))
+
+    def resolve(self, model: str | None) -> Sequence[str]:
+        """The replicas' own names for what a request asks for."""
+        if model is not None:
+            return self.aliases.get(model, [model])
+        if DEFAULT in self.aliases:
+            return self.aliases[DEFAULT]
+        if len(models := self.models()) > 1:
+            raise InvalidRequestError(f"give a model: there are several, {models!r:.500}", "model")
+        return models
+
+    def candidates(self, names: Iterable[str]) -> list[Candidate]:
+        return [Candidate(r, r.models[name]) for name in names for r in self._replicas if name in r.models]
+
+    def current(self, names: Iterable[str]) -> list[Candidate]:
+        """The candidates that have missed no update: an adapter's own, or its model's."""
+        candidates = [candidate for name in names for candidate in self._up_to_date(name)]
+        behind = {
+            parent: {c.replica for c in self.candidates([parent])}
+            - {c.replica for c in self._up_to_date(parent)}
+            for parent in {info.parent for _, info in candidates if info.parent}
+        }
+        return [c for c in candidates if not c.info.parent or c.replica not in behind[c.info.parent]]
+
+    def expects(self, names: Sequence[str]) -> bool:
+        """Whether these may be served some day, rather than being a mistake."""
+        if not self._replicas or any(not replica.models and not replica.usable for replica in self._replicas):
+            return True
+        return any(map(self._exists, names))
+
+    def record_update(self, name: str, version: str | None, incarnations: Collection[int]) -> None:
+        """With no version and no incarnations, it is an adapter's unloading."""
+        latest = self._latest(name, self.candidates([name]))
+        self._updates[name] = Update(latest.time if latest else 0, version, incarnations)
+        if not (version or incarnations or self.candidates([name])):
+            del self._updates[name]  # nobody has missed it
+
+    def _exists(self, name: str) -> bool:
+        candidates = self.candidates([name])
+        if latest := self._latest(name, candidates):
+            return bool(latest.version or latest.incarnations)
+        return bool(candidates) or name in self.seen
+
+    def _up_to_date(self, name: str) -> list[Candidate]:
+        candidates = self.candidates([name])
+        latest = self._latest(name, candidates)
+        return list(filter(latest.reached, candidates)) if latest else candidates
+
+    def _latest(self, name: str, candidates: Sequence[Candidate]) -> Update | None:
+        ours = self._updates.get(name)
+        newest = max((info for _, info in candidates), key=lambda info: info.updated, default=None)
+        if newest and newest.updated > (ours.time if ours else 0):
+            return Update(newest.updated, newest.version)
+        return ours
 
 
 @dataclass(frozen=True)
@@ -32,53 +124,40 @@ class Member:
     expires: float
 
 
-class Registry:
-    def __init__(self, http: aiohttp.ClientSession, plan: Plan) -> None:
-        self.backends: dict[str, Backend] = {}
+class Registry(PeerPool[Replica]):
+    def __init__(self, http: ClientSession, config: FleetConfig) -> None:
+        super().__init__()
         self.members: dict[str, Member] = {}
-        self.catalog = Catalog(self.backends.values(), plan.aliases)
+        self.catalog = Catalog(self.peers.values(), config.aliases)
         self._http = http
-        self._plan = plan
-        self._probers: dict[Backend, Prober] = {}  # also of departed backends that still hold requests
-        self._probes: dict[Backend, asyncio.Task[None]] = {}
+        self._config = config
         self._used_at = self._gathered_at = time.monotonic()
-        for url, key in plan.keys.items():
-            self._add(url, key)
+        for url, key in config.keys.items():
+            self.add(Replica(http, url, key, config.probe_timeout))
+
+    @property
+    def usable(self) -> list[Replica]:
+        return [replica for replica in self.peers.values() if replica.usable]
 
     @property
     def encoders(self) -> dict[str, Member]:
         return {url: member for url, member in self.members.items() if member.role == "encoder"}
 
-    async def probe(self, backends: Iterable[Backend]) -> None:
-        await asyncio.gather(*(self._probe(self._probers[b]) for b in set(backends) if b in self._probers))
-
     async def wake(self) -> None:
-        """Call before each request."""
+        """Call before each request: an idle client has stopped probing, so what it knows is old."""
         if self._asleep:
-            await self.probe(backend for backend in self.backends.values() if backend.usable)
+            await self.probe(self.usable)
         self._used_at = time.monotonic()
 
     def expect_members(self, seconds: float) -> None:
-        """If we have restarted, our members will be back within this time."""
+        """If this gateway has restarted, its members will have joined again within this time."""
         self._gathered_at = time.monotonic() + seconds
 
     async def gathered(self) -> None:
-        """Wait until they are: part of a fleet would give wrong answers about what is served."""
+        """Wait for the expected members: part of a fleet would give wrong answers about what is served."""
         if (left := self._gathered_at - time.monotonic()) > 0:
             await asyncio.sleep(left)
-            await self.probe(backend for backend in self.backends.values() if backend.state == "starting")
-
-    async def watch(self) -> None:
-        """Probe each backend when it is due, and drop members that have gone quiet, until cancelled."""
-        try:
-            while True:
-                await asyncio.sleep(TICK_SECONDS)
-                if not self._asleep:
-                    self._tick()
-        finally:
-            for probe in self._probes.values():
-                probe.cancel()
-            await asyncio.gather(*self._probes.values(), return_exceptions=True)
+            await self.probe(replica for replica in self.peers.values() if replica.state == "starting")
 
     def join(self, url: str, member: Member, key: str | None) -> None:
         known = self.members.get(url)
@@ -87,42 +166,30 @@ class Registry:
         if url not in self.members:
             log.info("The %s at %s has joined", member.role, url)
         self.members[url] = member
-        if member.role == "replica" and url not in self.backends:
-            self._add(url, key)
+        if member.role == "replica" and url not in self.peers:
+            self.add(Replica(self._http, url, key, self._config.probe_timeout))
 
     def leave(self, url: str, reason: str) -> None:
         log.info("The %s at %s has left: %s", self.members.pop(url).role, url, reason)
-        if url in self.backends and url not in self._plan.keys:
-            del self.backends[url]
+        if url not in self._config.keys:
+            self.peers.pop(url, None)
 
     def keep_members(self) -> None:
-        """We can hear no more heartbeats, but our last streams may still need another replica."""
+        """A draining gateway hears no heartbeats, but its last streams may still need another replica."""
         self.members = {url: replace(member, expires=math.inf) for url, member in self.members.items()}
 
-    def interrupt(self, cause: str) -> None:
-        for backend in self._probers:
-            backend.interrupt(cause)
+    async def probe_one(self, peer: Replica) -> None:
+        await peer.probe()
+        self.catalog.seen.update(info.name for info in peer.models.values() if info.is_model)
 
-    @property
-    def _asleep(self) -> bool:
-        unused = time.monotonic() - self._used_at > self._plan.sleep_after
-        return unused and not any(backend.interrupts for backend in self._probers)
-
-    async def _probe(self, prober: Prober) -> None:
-        await prober.probe()
-        self.catalog.remember(prober.backend)
-
-    def _add(self, url: str, key: str | None) -> None:
-        self.backends[url] = backend = Backend(url, key)
-        self._probers[backend] = Prober(self._http, backend, self._plan)
-
-    def _tick(self) -> None:
+    def tick(self) -> None:
         now = time.monotonic()
         for url in [url for url, member in self.members.items() if member.expires < now]:
             self.leave(url, "its heartbeats have stopped")
-        self._probes = {backend: probe for backend, probe in self._probes.items() if not probe.done()}
-        for backend, prober in list(self._probers.items()):
-            if self.backends.get(backend.url) is not backend and not backend.interrupts:
-                del self._probers[backend]
-            elif prober.due and backend not in self._probes:
-                self._probes[backend] = asyncio.create_task(self._probe(prober))
+        if not self._asleep:
+            super().tick()
+
+    @property
+    def _asleep(self) -> bool:
+        unused = time.monotonic() - self._used_at > self._config.sleep_after
+        return unused and not any(replica.attempts for replica in self.watched)

@@ -17,7 +17,7 @@ from truestep.server.encoder_settings import EncoderSettings
 from truestep.server.errors import Failure, explain
 from truestep.server.middleware import FollowClient, outer_middleware
 from truestep.vision import wire
-from truestep.vision.uploads import UnknownAdapterError
+from truestep.vision.worker import UnknownAdapterError
 from truestep.vision.worker import EncoderWorker, OtherIdentityError
 
 
@@ -36,7 +36,7 @@ def create_encoder_app(worker: EncoderWorker, settings: EncoderSettings) -> Star
         return Response(generate_latest(worker.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def encode(request: Request) -> Response:
-        job = wire.from_json(wire.Job, request.headers.get(wire.JOB_HEADER, ""))
+        job = wire.from_json(wire.ImageJob, request.headers.get(wire.JOB_HEADER, ""))
         return Response(await worker.encode(await request.body(), job), media_type="application/octet-stream")
 
     async def add_adapter(request: Request) -> Response:

@@ -1,26 +1,24 @@
 """Fetches images from the hosts that the operator lists, within a size and a deadline."""
 
-from __future__ import annotations
-
 import asyncio
-import math
 import re
+import string
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing
-from functools import cached_property
 from typing import TYPE_CHECKING
+from urllib.parse import quote, urljoin, urlsplit
 
+from yarl import URL
+
+from truestep.declarations import check_setting
 from truestep.errors import ConfigError, InvalidRequestError
 
 if TYPE_CHECKING:
-    from ssl import SSLContext
-
-    import httpx
+    from aiohttp import ClientResponse
 
 MAX_REDIRECTS = 5
 
-_PORTS = {"http": 80, "https": 443}
+_REDIRECTS = (301, 302, 303, 307, 308)
 # Compression would let a few counted bytes stand for any number.
 _HEADERS = {"Accept": "image/*, */*;q=0.5", "Accept-Encoding": "identity", "User-Agent": "truestep"}
 
@@ -34,81 +32,75 @@ class Downloader:
     """An allowed domain is `host`, for any of its ports, or `host:port`. Subdomains are other hosts."""
 
     def __init__(self, allowed_domains: Sequence[str], max_bytes: int, timeout: float) -> None:
-        if not 0 < timeout < math.inf:
-            raise ConfigError(f"--media-timeout must be a number of seconds above 0, not {timeout}")
         self._allowed = {_parse_domain(domain) for domain in allowed_domains}
         self._max_bytes = max_bytes
-        self._timeout = timeout
+        self._timeout = check_setting.number("--media-timeout", timeout, gt=0)
 
     def get(self, url: str) -> bytes:
-        import httpx
+        from truestep.net.http import NETWORK_ERRORS, explain  # the engine loads no HTTP client until here
 
         # A socket's timeout starts again with every byte, but a task can be cancelled wherever it waits.
         # Its loop gets a thread: the caller may be running a loop, and a name lookup cannot be cancelled.
         thread = ThreadPoolExecutor(1, thread_name_prefix="truestep-download")
         try:
-            self._check(httpx.URL(url), "the image URL")
-            return thread.submit(asyncio.run, self._follow(url)).result(self._timeout)
+            target = self._allowed_url(url, "the image URL")
+            return thread.submit(asyncio.run, self._follow(target)).result(self._timeout)
         except InvalidRequestError:
             raise
         except TimeoutError:
             raise InvalidRequestError(
                 f"the image did not arrive within --media-timeout, which is {self._timeout:g} s"
             ) from None
-        except (httpx.InvalidURL, ValueError) as error:
+        except NETWORK_ERRORS as error:
+            raise InvalidRequestError(f"the image could not be fetched: {explain(error)}") from None
+        except ValueError as error:
             raise InvalidRequestError(f"the image URL is not valid: {error!s:.200}") from None
-        except (httpx.HTTPError, OSError) as error:
-            cause = str(error) or type(error).__name__
-            raise InvalidRequestError(f"the image could not be fetched: {cause:.200}") from None
         finally:
             thread.shutdown(wait=False)
 
-    async def _follow(self, url: str) -> bytes:
-        import httpx
+    async def _follow(self, url: URL) -> bytes:
+        from truestep.net.http import open_session
 
-        # The environment's proxies and credentials are the operator's, not the client's.
-        client = httpx.AsyncClient(headers=_HEADERS, timeout=None, trust_env=False, verify=self._tls)
-        async with asyncio.timeout(self._timeout), client:
-            request = client.build_request("GET", url)
+        # The session takes no proxy or credentials from the environment: those are the operator's.
+        async with asyncio.timeout(self._timeout), open_session(_HEADERS, reuse=False) as http:
             for _ in range(MAX_REDIRECTS + 1):
-                async with aclosing(await client.send(request, stream=True, follow_redirects=False)) as reply:
-                    if reply.next_request is None:
+                async with http.get(url, allow_redirects=False, auto_decompress=False) as reply:
+                    if reply.status not in _REDIRECTS or "Location" not in reply.headers:
                         return await self._read(reply)
-                    request = reply.next_request
-                self._check(request.url, "the image URL's redirect")
+                url = self._allowed_url(
+                    urljoin(str(url), reply.headers["Location"]), "the image URL's redirect"
+                )
         raise InvalidRequestError(f"the image URL redirects more than {MAX_REDIRECTS} times")
 
-    async def _read(self, reply: httpx.Response) -> bytes:
-        if reply.status_code != 200:
-            raise InvalidRequestError(f"the image URL answered with HTTP status {reply.status_code}")
+    async def _read(self, reply: "ClientResponse") -> bytes:
+        if reply.status != 200:
+            raise InvalidRequestError(f"the image URL answered with HTTP status {reply.status}")
         if (encoding := reply.headers.get("Content-Encoding", "identity")).lower() not in ("", "identity"):
             raise InvalidRequestError(f"the image came with Content-Encoding {encoding!r:.50}, unasked")
-        if (length := reply.headers.get("Content-Length", "")).isdecimal():
-            check_size(int(length), self._max_bytes)
+        check_size(reply.content_length or 0, self._max_bytes)
         data = bytearray()
-        async for chunk in reply.aiter_raw():
+        async for chunk in reply.content.iter_any():
             data += chunk
             check_size(len(data), self._max_bytes)
         return bytes(data)
 
-    def _check(self, url: httpx.URL, what: str) -> None:
-        """Takes the URL as httpx parsed it, so the host that is checked is the host that is called."""
-        if url.scheme not in _PORTS:
-            raise InvalidRequestError(f"{what} must be http or https, not {url.scheme!r:.50}")
-        host, port = url.raw_host.decode().lower(), _PORTS[url.scheme] if url.port is None else url.port
-        if not 0 < port < 65536:
+    def _allowed_url(self, text: str, what: str) -> URL:
+        """The client is given this very object, so the host that is checked is the host that is called."""
+        parts = urlsplit(text)
+        if parts.scheme not in ("http", "https"):
+            raise InvalidRequestError(f"{what} must be http or https, not {parts.scheme!r:.50}")
+        # yarl would rewrite the escapes in a path or a query, which breaks a signed URL.
+        path, query = (quote(part, safe=string.punctuation) for part in (parts.path, parts.query))
+        authority = URL(text).raw_authority
+        url = URL.build(scheme=parts.scheme, authority=authority, path=path, query_string=query, encoded=True)
+        host, port = (url.raw_host or "").lower(), url.port
+        if not port:
             raise InvalidRequestError(f"{what} has an invalid port")
         if self._allowed.isdisjoint([(host, None), (host, port)]):
             raise InvalidRequestError(
                 f"{what} points to {host!r:.100} (port {port}), which is not in --allowed-media-domains"
             )
-
-    @cached_property
-    def _tls(self) -> SSLContext:
-        """Loading the certificates takes longer than most downloads."""
-        import httpx
-
-        return httpx.create_ssl_context()
+        return url
 
 
 def _parse_domain(domain: str) -> tuple[str, int | None]:

@@ -1,3 +1,5 @@
+"""What the engine asks of an image encoder, in this process or across a network."""
+
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass

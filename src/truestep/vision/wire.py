@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from functools import cache
+from hashlib import sha256
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -17,8 +18,10 @@ from truestep.errors import InvalidRequestError
 from truestep.scores import Floats
 from truestep.version import arithmetic
 from truestep.vision.prompts import ImagePrompts
+from truestep.vision.protocol import Encoding
 
 T = TypeVar("T")
+CacheKey = tuple[str | None, ...]
 
 IDENTITY_HEADER = "truestep-identity"
 JOB_HEADER = "truestep-job"
@@ -70,15 +73,30 @@ class Greeting:
 
 
 @dataclass(frozen=True)
-class Job:
-    """How to encode the image file in a request's body."""
+class ImageJob:
+    """How to encode the image file in a request's body. A reader ignores the fields that it does not know."""
 
     key: str
     options: dict[str, Any]
     adapter: str | None = None  # a digest
+    salt: str | None = None  # a digest of the request's `cache_salt`, which may be long and is a secret
+
+    @classmethod
+    def of(cls, encoding: Encoding) -> Self:
+        adapter = encoding.adapter.digest if encoding.adapter else None
+        salt = (
+            None
+            if encoding.salt is None
+            else sha256(encoding.salt.encode(errors="surrogatepass")).hexdigest()
+        )
+        return cls(encoding.image.key, dict(encoding.image.options), adapter, salt)
+
+    @property
+    def cache_key(self) -> CacheKey:
+        return self.key, self.adapter, self.salt
 
 
-def to_json(message: Identity | Greeting | Job) -> str:
+def to_json(message: Identity | Greeting | ImageJob) -> str:
     return json.dumps(asdict(message))
 
 

@@ -10,11 +10,11 @@ from importlib.util import find_spec
 from typing import Any
 from urllib.parse import urlsplit
 
-from truestep.addresses import is_loopback
 from truestep.errors import ConfigError
 from truestep.fleet.cluster.local import NO_STATISTICS, STAY_ON_LOOPBACK
-from truestep.fleet.cluster.members import Member, Name
+from truestep.fleet.cluster.spec import ActorName, ServerSpec
 from truestep.fleet.cluster.supervisor import Report, Supervisor
+from truestep.net.addresses import is_loopback
 
 NAMESPACE = "truestep"
 HEAD = "node:__internal_head__"  # a resource that only the head node has
@@ -28,13 +28,13 @@ def require_ray() -> None:
 
 
 class Actor(Supervisor):
-    def __init__(self, member: Member) -> None:
+    def __init__(self, member: ServerSpec) -> None:
         import ray
 
         node = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
         super().__init__(
             member.name.label,
-            [*member.arguments, *[f"--host={node}"] * member.on_node_address],
+            [*member.arguments, f"--host={node}"] if member.on_node_address else member.arguments,
             folder=member.folder,
             api_key=member.api_key,
             node=node,
@@ -53,15 +53,15 @@ class Node:
 class Actors:
     def __init__(self, ray: Any) -> None:
         self._ray = ray
-        self._handles: dict[Name, Any] = {}
-        self._questions: dict[Name, Any] = {}  # at most one is open for each actor
-        self._reports: dict[Name, Report] = {}
+        self._handles: dict[ActorName, Any] = {}
+        self._questions: dict[ActorName, Any] = {}  # at most one is open for each actor
+        self._reports: dict[ActorName, Report] = {}
         for text in ray.util.list_named_actors():
             with suppress(ValueError):  # it has just ended, or is not ours
-                self._handles[Name.parse(text)] = ray.get_actor(text)
+                self._handles[ActorName.parse(text)] = ray.get_actor(text)
 
     @property
-    def names(self) -> list[Name]:
+    def names(self) -> list[ActorName]:
         return sorted(self._handles)
 
     def nodes(self) -> list[Node]:
@@ -71,7 +71,7 @@ class Actors:
             if node["Alive"] and (has := node["Resources"])
         ]
 
-    def start(self, member: Member) -> None:
+    def start(self, member: ServerSpec) -> None:
         # Workers know the gateway by its address. Only the head's is sure to last as long as the cluster.
         is_gateway = member.name.role == "gateway"
         self._handles[member.name] = (
@@ -90,7 +90,7 @@ class Actors:
             .remote(member)
         )
 
-    def reports(self, seconds: float) -> dict[Name, Report]:
+    def reports(self, seconds: float) -> dict[ActorName, Report]:
         """What each actor last said. One that has not answered is waiting for a node."""
         for name in self._handles.keys() - self._questions.keys():
             self._questions[name] = self._handles[name].report.remote()
@@ -104,7 +104,7 @@ class Actors:
                 self._reports[name] = Report(state="failing", problem=_last_line(error))
         return {name: self._reports.get(name, Report(state="waiting")) for name in self.names}
 
-    def stop(self, names: Iterable[Name]) -> None:
+    def stop(self, names: Iterable[ActorName]) -> None:
         """Drain these together."""
         handles = {name: self._handles.pop(name) for name in names}
         placed = [name for name in handles if name in self._reports and self._reports[name].node]

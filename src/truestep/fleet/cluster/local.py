@@ -32,7 +32,7 @@ START_SECONDS, STOP_SECONDS = 180, 30
 
 
 @dataclass(frozen=True)
-class State:
+class HeadState:
     ray_folder: str
     pid: int | None = None
     address: str | None = None
@@ -60,8 +60,8 @@ class LocalCluster:
     def logs(self) -> Path:
         return Path(self.state().ray_folder, "session_latest", "logs")
 
-    def state(self) -> State:
-        return State(**json.loads(self._state_file.read_bytes()))
+    def state(self) -> HeadState:
+        return HeadState(**json.loads(self._state_file.read_bytes()))
 
     def announce(self, pid: int, address: str) -> None:
         self._write(replace(self.state(), pid=pid, address=address))
@@ -109,7 +109,7 @@ class LocalCluster:
         self._token_file.touch(mode=0o600)
         self._token_file.write_text(secrets.token_hex(32))
         # Not beside the state: the path of a Unix socket has about 100 bytes, and Ray takes 70 of them.
-        self._write(State(tempfile.mkdtemp(prefix="truestep-", dir="/tmp")))
+        self._write(HeadState(tempfile.mkdtemp(prefix="truestep-", dir="/tmp")))
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("TRUESTEP_")}
         with (self.folder / "head.log").open("wb") as log:
             subprocess.Popen(
@@ -130,7 +130,7 @@ class LocalCluster:
         except (FileNotFoundError, NotADirectoryError):
             return False
 
-    def _write(self, state: State) -> None:
+    def _write(self, state: HeadState) -> None:
         draft = self._state_file.with_suffix(".new")
         draft.write_text(json.dumps(asdict(state)))
         draft.replace(self._state_file)

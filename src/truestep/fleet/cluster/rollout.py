@@ -1,4 +1,4 @@
-"""Brings the running fleet to what a plan asks for, and keeps serving while it does."""
+"""Brings the running fleet to what a spec asks for, and keeps serving while it does."""
 
 import socket
 import time
@@ -6,15 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from urllib.parse import urlsplit
 
-import httpx
-
-from truestep.addresses import is_loopback, is_wildcard
 from truestep.errors import ConfigError
 from truestep.fleet.cluster.actors import Actors, Node
 from truestep.fleet.cluster.local import LOOPBACK
-from truestep.fleet.cluster.members import Entrance, Member, Name, members
-from truestep.fleet.cluster.plan import Plan
+from truestep.fleet.cluster.spec import ActorName, ClusterSpec, GatewayAddress, ServerSpec, members
 from truestep.fleet.cluster.supervisor import Report
+from truestep.net.addresses import authorization, is_loopback, is_wildcard
+from truestep.net.http import fetch_blocking
+from truestep.net.replies import PeerError
 
 DEFAULT_PORT = 8080
 POLL_SECONDS = 0.25
@@ -23,19 +22,19 @@ ROOM_SECONDS = 15  # a new actor that has not started by now needs an old one's 
 
 
 def roll_out(
-    actors: Actors, plan: Plan, api_key: str | None, seconds: float, say: Callable[[str], None]
+    actors: Actors, spec: ClusterSpec, api_key: str | None, seconds: float, say: Callable[[str], None]
 ) -> str:
     """Returns the gateway's URL once every server has joined it. Those that have not changed run on."""
     deadline, reports = time.monotonic() + seconds, actors.reports(ANSWER_SECONDS)
-    entrance = choose_entrance(plan, actors.nodes(), reports, api_key)
-    wanted = {member.name: member for member in members(plan, entrance, api_key)}
+    address = choose_address(spec, actors.nodes(), reports, api_key)
+    wanted = {member.name: member for member in members(spec, address, api_key)}
     gateway, *workers = wanted
-    rollout = _Rollout(actors, plan, wanted, entrance.url, api_key, deadline, say)
-    rollout.retire([name for name in rollout.surplus if _is_in_the_way(name, reports[name], entrance)])
+    rollout = _Rollout(actors, spec, wanted, address.url, api_key, deadline, say)
+    rollout.retire([name for name in rollout.surplus if _is_in_the_way(name, reports[name], address)])
     rollout.start([gateway])
     rollout.start(workers)
     rollout.retire(rollout.surplus)
-    return entrance.url
+    return address.url
 
 
 def take_down(actors: Actors) -> None:
@@ -43,9 +42,9 @@ def take_down(actors: Actors) -> None:
     _drain(actors, actors.names)
 
 
-def shortage(plan: Plan, nodes: Sequence[Node]) -> str | None:
-    """Why these nodes cannot hold the plan, if that is plain without placing it."""
-    groups = [group for group in (plan.gateway, *plan.workers) if group.count]
+def shortage(spec: ClusterSpec, nodes: Sequence[Node]) -> str | None:
+    """Why these nodes cannot hold the spec, if that is plain without placing it."""
+    groups = [group for group in (spec.gateway, *spec.workers) if group.count]
     for resource in ("cpus", "gpus"):
         needed = sum(group.count * getattr(group, resource) for group in groups)
         if needed > (total := sum(getattr(node, resource) for node in nodes)) + 1e-6:
@@ -56,35 +55,37 @@ def shortage(plan: Plan, nodes: Sequence[Node]) -> str | None:
     return None
 
 
-def choose_entrance(
-    plan: Plan, nodes: Sequence[Node], reports: Mapping[Name, Report], api_key: str | None
-) -> Entrance:
+def choose_address(
+    spec: ClusterSpec, nodes: Sequence[Node], reports: Mapping[ActorName, Report], api_key: str | None
+) -> GatewayAddress:
     head = next(node.address for node in nodes if node.is_head)
     one_machine = all(node.address == head for node in nodes)
-    host = plan.gateway.flags.get("host", LOOPBACK if one_machine and api_key is None else head)
+    host = spec.gateway.flags.get("host", LOOPBACK if one_machine and api_key is None else head)
     if is_loopback(host) and not one_machine:
-        raise ConfigError(f"host in {plan.gateway.where} is {host}, which the other nodes cannot reach")
+        raise ConfigError(f"host in {spec.gateway.where} is {host}, which the other nodes cannot reach")
     if not is_loopback(host) and api_key is None:
         raise ConfigError(f"a gateway on {host} lets servers join only with a key: set TRUESTEP_API_KEY")
-    port = plan.gateway.flags.get("port", DEFAULT_PORT) or _running_port(reports) or _free_port()
+    port = spec.gateway.flags.get("port", DEFAULT_PORT) or _running_port(reports) or _free_port()
     reached_at = head if is_wildcard(host) else host
     url = f"http://[{reached_at}]:{port}" if ":" in reached_at else f"http://{reached_at}:{port}"
     # On a local cluster, the node's own address is one that a gateway beyond loopback would refuse.
-    return Entrance(host, port, url, reached_at if is_loopback(reached_at) or is_loopback(head) else None)
+    return GatewayAddress(
+        host, port, url, reached_at if is_loopback(reached_at) or is_loopback(head) else None
+    )
 
 
-def _drain(actors: Actors, names: Sequence[Name]) -> None:
+def _drain(actors: Actors, names: Sequence[ActorName]) -> None:
     """In this order, so that running requests can finish."""
     for role in ("replica", "encoder", "gateway"):
         actors.stop([name for name in names if name.role == role])
 
 
-def _is_in_the_way(name: Name, report: Report, entrance: Entrance) -> bool:
+def _is_in_the_way(name: ActorName, report: Report, address: GatewayAddress) -> bool:
     """An old server that serves nobody, or an old gateway on the port that the new one needs."""
-    return not report.url or (name.role == "gateway" and urlsplit(report.url).port == entrance.port)
+    return not report.url or (name.role == "gateway" and urlsplit(report.url).port == address.port)
 
 
-def _running_port(reports: Mapping[Name, Report]) -> int | None:
+def _running_port(reports: Mapping[ActorName, Report]) -> int | None:
     return next((urlsplit(x.url).port for name, x in reports.items() if name.role == "gateway"), None)
 
 
@@ -98,23 +99,23 @@ class _Rollout:
     def __init__(
         self,
         actors: Actors,
-        plan: Plan,
-        wanted: Mapping[Name, Member],
+        spec: ClusterSpec,
+        wanted: Mapping[ActorName, ServerSpec],
         gateway_url: str,
         api_key: str | None,
         deadline: float,
         say: Callable[[str], None],
     ) -> None:
         self._actors, self._wanted, self._deadline, self._say = actors, wanted, deadline, say
-        self._plan = plan
+        self._spec = spec
         self._health_url = f"{gateway_url}/health"
-        self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        self._headers = authorization(api_key)
 
     @property
-    def surplus(self) -> list[Name]:
+    def surplus(self) -> list[ActorName]:
         return [name for name in self._actors.names if name not in self._wanted]
 
-    def start(self, names: Sequence[Name]) -> None:
+    def start(self, names: Sequence[ActorName]) -> None:
         for name in names:
             if name not in self._actors.names:
                 self._say(f"Starting {name.label}")
@@ -132,17 +133,17 @@ class _Rollout:
                 progressed = time.monotonic()
             time.sleep(POLL_SECONDS)
 
-    def retire(self, names: Sequence[Name]) -> None:
+    def retire(self, names: Sequence[ActorName]) -> None:
         for name in names:
             self._say(f"Stopping {name.label}")
         _drain(self._actors, names)
 
     def _make_room(self) -> None:
-        """Not for a plan that would not fit even then: the old servers are all that the fleet has."""
-        if not shortage(self._plan, self._actors.nodes()):
+        """Not for a spec that would not fit even then: the old servers are all that the fleet has."""
+        if not shortage(self._spec, self._actors.nodes()):
             self.retire(sorted(self.surplus, key=lambda name: (name.role == "gateway", -name.number))[:1])
 
-    def _unready(self, names: Sequence[Name]) -> dict[Name, Report]:
+    def _unready(self, names: Sequence[ActorName]) -> dict[ActorName, Report]:
         reports = self._actors.reports(POLL_SECONDS)
         serving = {name for name in names if reports[name].state == "serving"}
         joined = self._joined() if any(name.role != "gateway" for name in serving) else set()
@@ -150,13 +151,13 @@ class _Rollout:
         return {name: reports[name] for name in names if name not in ready}
 
     def _joined(self) -> set[str]:
-        with suppress(httpx.HTTPError, ValueError):
-            health = httpx.get(self._health_url, headers=self._headers, trust_env=False, verify=False).json()
+        with suppress(PeerError, AttributeError):
+            health = fetch_blocking(self._health_url, ANSWER_SECONDS, self._headers).json()
             replicas = [replica for replica in health.get("replicas", ()) if replica["state"] == "live"]
             return {server["url"] for server in (*replicas, *health.get("encoders", ()))}
         return set()
 
-    def _give_up_on_failures(self, unready: Mapping[Name, Report]) -> None:
+    def _give_up_on_failures(self, unready: Mapping[ActorName, Report]) -> None:
         """A server that has never served has bad settings, which its twins share. Older servers stay."""
         for name, report in unready.items():
             if report.problem and not report.has_served:

@@ -9,10 +9,11 @@ import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 from typing import IO, Literal
-from urllib.parse import urlsplit
+
+from truestep.net.http import fetch_blocking
+from truestep.net.replies import PeerError
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +35,7 @@ class Report:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Patience:
+class Timeouts:
     """In seconds."""
 
     first_pause: float = 0.5  # before a restart; it doubles while the child keeps dying young
@@ -54,7 +55,7 @@ class Supervisor:
         api_key: str | None,
         node: str = "",
         may_be_unwell: bool = False,
-        patience: Patience | None = None,
+        timeouts: Timeouts | None = None,
     ) -> None:
         self._name = name
         tether = [sys.executable, "-I", "-S", str(TETHER), str(os.getpid())]
@@ -65,7 +66,7 @@ class Supervisor:
         if api_key is not None:
             self._environment[f"{PREFIX}API_KEY"] = api_key
         self._may_be_unwell = may_be_unwell
-        self._patience = patience or Patience()
+        self._timeouts = timeouts or Timeouts()
         self._report = Report(state="starting", node=node)
         self._last_line = ""
         self._stopping = threading.Event()
@@ -86,7 +87,7 @@ class Supervisor:
         self._thread.join()
 
     def _keep_running(self) -> None:
-        pause = self._patience.first_pause
+        pause = self._timeouts.first_pause
         while True:
             started = time.monotonic()
             try:
@@ -96,7 +97,7 @@ class Supervisor:
             if self._stopping.is_set():
                 break
             if self._report.state == "serving" and time.monotonic() - started > LONGEST_PAUSE_SECONDS:
-                pause = self._patience.first_pause
+                pause = self._timeouts.first_pause
             log.warning("%s ended, and restarts in %g s: %s", self._name, pause, problem)
             self._report = replace(self._report, state="failing", url="", pid=None, problem=problem)
             if self._stopping.wait(pause):
@@ -124,9 +125,9 @@ class Supervisor:
         reader = threading.Thread(target=self._read_log, args=(child.stdout,), daemon=True)
         reader.start()
         hung = self._watch(child)
-        reader.join(self._patience.probe_interval)  # the child's own children may hold the pipe open
+        reader.join(self._timeouts.probe_interval)  # the child's own children may hold the pipe open
         if hung:
-            return f"it failed its health checks for {self._patience.unhealthy:g} s"
+            return f"it failed its health checks for {self._timeouts.unhealthy:g} s"
         if child.returncode < 0:
             return f"it was killed by signal {-child.returncode}"
         if child.returncode == 0 or not self._last_line:
@@ -138,26 +139,23 @@ class Supervisor:
         last_well = time.monotonic()
         while True:
             try:
-                child.wait(self._patience.probe_interval)
+                child.wait(self._timeouts.probe_interval)
                 return False
             except subprocess.TimeoutExpired:
                 # Loading may take any time, and a server that drains takes no connections.
                 if not self._report.url or self._stopping.is_set() or self._is_well(self._report.url):
                     last_well = time.monotonic()
-            if time.monotonic() - last_well > self._patience.unhealthy:
+            if time.monotonic() - last_well > self._timeouts.unhealthy:
                 child.kill()
                 child.wait()
                 return True
 
     def _is_well(self, url: str) -> bool:
-        connection = HTTPConnection(urlsplit(url).netloc, timeout=self._patience.probe_interval)
         try:
-            connection.request("GET", "/health")
-            return connection.getresponse().status == 200 or self._may_be_unwell
-        except (OSError, HTTPException):
+            reply = fetch_blocking(f"{url}/health", self._timeouts.probe_interval)
+        except PeerError:
             return False
-        finally:
-            connection.close()
+        return reply.status == 200 or self._may_be_unwell
 
     def _read_log(self, lines: IO[str]) -> None:
         with lines:

@@ -10,13 +10,11 @@ import uvloop
 from typer import Argument, Context, Option
 
 from truestep.errors import ConfigError, TruestepError
+from truestep.net.replies import PeerError
 from truestep.terminal import excerpt
 from truestep.tools.cli.target import ApiKey, Target, Url, add_loading_flags
-from truestep.tools.offline.batch import BatchRun
-from truestep.tools.offline.endpoint import UnavailableError
-from truestep.tools.offline.grouping import grouped
-from truestep.tools.offline.ledger import Ledger
-from truestep.tools.offline.progress import Progress
+from truestep.tools.offline.batch import BatchRun, ProgressLine
+from truestep.tools.offline.lines import Ledger, grouped
 from truestep.tools.offline.results import Results
 
 # Enough to keep a few servers full; a line that waits there costs only its connection.
@@ -71,11 +69,11 @@ add_loading_flags(batch)
 
 def _run(target: Target, ledger: Ledger, results: Results, concurrency: int, patience: int) -> None:
     with target.open() as endpoint:
-        progress = Progress(results, ledger.total)
+        progress = ProgressLine(results, ledger.total)
         run = BatchRun(endpoint, results, progress, target.model_name, patience)
         try:
             uvloop.run(run.run(grouped(ledger.open_lines()), concurrency))
-        except UnavailableError as error:
+        except PeerError as error:
             raise TruestepError(
                 f"{endpoint.name} is not answering ({error}). "
                 f"{ledger.total - results.rows:,} lines are left: run again to go on"

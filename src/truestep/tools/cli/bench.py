@@ -6,14 +6,13 @@ from math import inf
 from pathlib import Path
 from typing import Annotated, Any
 
+import uvloop
 from typer import Argument, Option
 
 from truestep.declarations import flag
 from truestep.errors import ConfigError
-from truestep.tools.bench.client import Client, parse_server
-from truestep.tools.bench.compare import Comparison, compare, warm_up
-from truestep.tools.bench.report import Table, as_json
-from truestep.tools.bench.workloads import PRESETS, Workload
+from truestep.tools.bench.compare import Comparison, Table, as_json, compare, warm_up
+from truestep.tools.bench.load import PRESETS, BenchClient, Workload, parse_server
 
 
 def bench(
@@ -45,7 +44,9 @@ def bench(
             raise ConfigError(f"{flag(name)} must be above 0, not {value}")
     shape = {"input_tokens": input_tokens, "output_tokens": output_tokens, "requests": requests}
     workloads = choose_workloads(workload, stream, **shape, concurrency=concurrency, rate=rate)
-    clients = [warm_up(client, max_token_id) for client in _clients(servers, api_key, timeout, model)]
+    clients = _clients(servers, api_key, timeout, model)
+    for client in clients:
+        uvloop.run(warm_up(client, max_token_id))
     # A fixed default would let a second run find its prompts in a server's cache.
     seed = random.getrandbits(32) if seed is None else seed
     rng = random.Random(seed)
@@ -82,10 +83,10 @@ def choose_workloads(presets: str | None, stream: bool | None, **shape: Any) -> 
     return [Workload(name="custom", stream=stream is not False, **defaults | given)]
 
 
-def _clients(servers: list[str], api_key: str | None, timeout: float, model: str | None) -> list[Client]:
+def _clients(servers: list[str], api_key: str | None, timeout: float, model: str | None) -> list[BenchClient]:
     if api_key and not (api_key.isascii() and api_key.isprintable()):
         raise ConfigError("--api-key must be printable ASCII")
-    clients = [Client(*parse_server(spec), api_key, timeout, model or "") for spec in servers]
+    clients = [BenchClient(*parse_server(spec), api_key, timeout, model or "") for spec in servers]
     if len({client.name for client in clients}) < len(clients):
         raise ConfigError("two servers have the same name: tell them apart with NAME=URL")
     return clients

@@ -6,8 +6,9 @@ from typing import Annotated, Any
 from typer import Argument, Context, Option
 
 from truestep.errors import ConfigError
+from truestep.net.replies import PeerError
 from truestep.tools.cli.target import ApiKey, Target, Url, add_loading_flags
-from truestep.tools.offline.endpoint import Endpoint, UnavailableError, served_models
+from truestep.tools.offline.endpoint import Endpoint
 
 
 def chat(
@@ -23,8 +24,8 @@ def chat(
     **flags: Any,
 ) -> None:
     """Chat with a model in the terminal."""
-    from truestep.tools.offline.chat import TerminalChat  # Pillow is slow to import for every other command
-    from truestep.tools.offline.conversation import Conversation
+    # Pillow is slow to import for every other command.
+    from truestep.tools.offline.chat import Conversation, TerminalChat
 
     target = Target(ctx, model, url, api_key, flags)
     with target.open() as endpoint, asyncio.Runner() as runner:
@@ -38,8 +39,8 @@ add_loading_flags(chat)
 
 async def _choose_model(endpoint: Endpoint, wanted: str | None) -> str:
     try:
-        names = await served_models(endpoint, wanted)
-    except UnavailableError as error:
+        names = list(await endpoint.models(wanted))
+    except PeerError as error:
         raise ConfigError(f"{endpoint.name} is not answering ({error})") from None
     finally:
         await endpoint.disconnect()

@@ -17,8 +17,7 @@ from truestep.tools.cli.flags import values_for
 
 if TYPE_CHECKING:
     from truestep.fleet.cluster.actors import Actors
-    from truestep.fleet.cluster.members import Name
-    from truestep.fleet.cluster.plan import Group
+    from truestep.fleet.cluster.spec import ActorName, ServerGroup
     from truestep.fleet.cluster.supervisor import Report
 
 cluster = typer.Typer(help="Run a gateway, replicas and encoders on Ray.", rich_markup_mode=None)
@@ -42,25 +41,25 @@ def up(
     timeout: Annotated[float, typer.Option(min=0, help="Seconds to wait for every server.")] = 1800,
 ) -> None:
     """Start the servers in a file, or change the running fleet to match it."""
-    from truestep.fleet.cluster.plan import read_plan
     from truestep.fleet.cluster.rollout import roll_out, shortage
+    from truestep.fleet.cluster.spec import read_spec
 
-    plan, api_key = read_plan(file), os.environ.get("TRUESTEP_API_KEY")
+    spec, api_key = read_spec(file), os.environ.get("TRUESTEP_API_KEY")
     if api_key == "":
         raise ConfigError("TRUESTEP_API_KEY is empty")
-    for group in (plan.gateway, *plan.workers):
+    for group in (spec.gateway, *spec.workers):
         _check_flags(context.find_root(), group)
     is_new = address is None and not LocalCluster.of_user().find()
     has_workers = False
     try:
         with _connected(address, start=True) as actors:
             assert actors
-            if lack := shortage(plan, actors.nodes()):
+            if lack := shortage(spec, actors.nodes()):
                 if address is None:
                     raise ConfigError(lack)
                 typer.echo(f"warning: {lack}; waiting for nodes to join", err=True)
             try:
-                typer.echo(f"Serving on {roll_out(actors, plan, api_key, timeout, typer.echo)}")
+                typer.echo(f"Serving on {roll_out(actors, spec, api_key, timeout, typer.echo)}")
             finally:
                 has_workers = any(name.role != "gateway" for name in actors.names)
     except BaseException:
@@ -111,9 +110,9 @@ def _connected(address: str | None, start: bool = False) -> AbstractContextManag
     return connect(address, local.environment) if address else nullcontext()
 
 
-def _check_flags(root: Any, group: "Group") -> None:
+def _check_flags(root: Any, group: "ServerGroup") -> None:
     """With the command's own parser, before anything starts."""
-    from truestep.fleet.cluster.plan import COMMANDS, arguments
+    from truestep.fleet.cluster.spec import COMMANDS, arguments
 
     name = COMMANDS[group.role]
     command = root.command.commands[name]
@@ -136,7 +135,7 @@ def _check_flags(root: Any, group: "Group") -> None:
             raise ConfigError(f"{key} in {group.where} cannot be {value!r}: {cause}") from None
 
 
-def _table(reports: Mapping["Name", "Report"]) -> str:
+def _table(reports: Mapping["ActorName", "Report"]) -> str:
     rows: list[tuple[str, ...]] = [
         ("ROLE", "MODEL", "STATE", "URL", "NODE", "PID", "RESTARTS", "LAST PROBLEM")
     ]

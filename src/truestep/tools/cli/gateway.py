@@ -14,7 +14,7 @@ from truestep.tools.cli.summary import log_summary
 def gateway(**flags: Any) -> None:
     """One address for a fleet of servers, with routing and failover."""
     settings = GatewaySettings(**values_for(GatewaySettings, flags))
-    plan = settings.plan()
+    config = settings.fleet_config()
     with reserve(settings.host, settings.port) as listener:
         start_logging()
         # These bring in the HTTP libraries.
@@ -23,11 +23,10 @@ def gateway(**flags: Any) -> None:
         from truestep.tools.cli.gateway_reference import gateway_operations
 
         joins = "servers may join" if settings.accepts_joins else "no server may join without --api-key"
-        log_summary(f"a gateway; backends listed: {len(plan.keys)}; {joins}", settings)
-        server = GatewayServer(plan, settings, listener, [reference_route(gateway_operations, settings)])
+        log_summary(f"a gateway; backends listed: {len(config.keys)}; {joins}", settings)
+        server = GatewayServer(config, settings, listener, [reference_route(gateway_operations, settings)])
         gc.freeze()  # so that no collection stalls the streams to scan what start-up made
         server.serve_until_stopped()
 
 
-# The backends check how deep a body is.
-gateway.__signature__ = Signature([*parameters(GatewaySettings, without=["max_json_depth"])])  # type: ignore[attr-defined]
+gateway.__signature__ = Signature([*parameters(GatewaySettings)])  # type: ignore[attr-defined]

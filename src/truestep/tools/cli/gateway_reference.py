@@ -5,8 +5,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
-from truestep.fleet.job import MODEL_PATHS, TOKENIZER_PATHS
 from truestep.fleet.joining import JOIN_PATH, LEAVE_PATH, Heartbeat, Welcome
+from truestep.fleet.requests import MODEL_PATHS, TOKENIZER_PATHS
 from truestep.fleet.updates import UPDATE_PATHS
 from truestep.server.reference import Operation
 

@@ -5,8 +5,8 @@ import resource
 from contextlib import suppress
 from pathlib import Path
 
-from truestep.addresses import is_loopback
 from truestep.hardware import available_memory
+from truestep.net.addresses import is_loopback
 from truestep.server.settings import HttpSettings
 from truestep.version import version
 

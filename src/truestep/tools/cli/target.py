@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from inspect import Parameter, Signature, signature
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
@@ -17,9 +17,7 @@ from truestep.tools.cli.command import set_by_flags
 from truestep.tools.cli.flags import parameters
 from truestep.tools.cli.serve import prepare_process, read_flags
 from truestep.tools.cli.summary import log_summary
-
-if TYPE_CHECKING:
-    from truestep.tools.offline.endpoint import Endpoint
+from truestep.tools.offline.endpoint import Endpoint, LocalEndpoint, RemoteEndpoint
 
 Url = Annotated[
     str | None, typer.Option(metavar="URL", help="Use this server or gateway, and load no model.")
@@ -59,8 +57,6 @@ class Target:
         if url is not None:
             if idle := [flag(name) for name in typed if name in flags]:
                 raise ConfigError(f"{idle[0]} is for a model that is loaded here, not for one at --url")
-            from truestep.tools.offline.remote import RemoteEndpoint
-
             self._remote = RemoteEndpoint(url, api_key)
             return
         if model is None:
@@ -70,7 +66,7 @@ class Target:
         self.model_name = self._settings.served_model_name or model
 
     @contextmanager
-    def open(self) -> Iterator["Endpoint"]:
+    def open(self) -> Iterator[Endpoint]:
         if self.config is None:
             yield self._remote
             return
@@ -78,7 +74,6 @@ class Target:
         # These bring in numpy and transformers, which read the environment as they load.
         from truestep.engine.served import ServedModel
         from truestep.server.app import Application
-        from truestep.tools.offline.local import LocalEndpoint
 
         engine = ServedModel(self.config, show_progress=True)
         try:

@@ -3,26 +3,26 @@
 import asyncio
 import math
 import random
+import shutil
+import sys
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
+from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar
 
 from pydantic_core import to_json
 
+from truestep.errors import ConfigError
+from truestep.net.replies import HttpReply, Json, PeerError
 from truestep.terminal import excerpt
-from truestep.tools.offline.endpoint import (
-    Endpoint,
-    Reply,
-    UnavailableError,
-    check_key,
-    error_of,
-    served_models,
-)
+from truestep.tools.offline.endpoint import Endpoint
 from truestep.tools.offline.lines import Line, Problem
-from truestep.tools.offline.progress import Progress
 from truestep.tools.offline.results import Results
+
+_LOG_SECONDS = 10
+_ERASE_LINE = "\r\x1b[K"
 
 T = TypeVar("T")
 
@@ -32,22 +32,67 @@ LONGEST_PAUSE = 5.0
 SILENT_SECONDS = 120.0
 
 
+class ProgressLine:
+    """One line that changes on a terminal, or a line now and then in a log."""
+
+    def __init__(self, results: Results, total: int) -> None:
+        self.tokens = 0
+        self._results = results
+        self._total = total
+        self._rows_before = results.rows
+        self._started = self._logged = time.monotonic()
+        self._live = sys.stderr.isatty()
+
+    def tick(self) -> None:
+        if self._live:
+            width = shutil.get_terminal_size().columns - 1  # a line that wraps cannot be erased
+            print(_ERASE_LINE + self._status()[:width], end="", file=sys.stderr, flush=True)
+        elif time.monotonic() - self._logged >= _LOG_SECONDS:
+            self._logged = time.monotonic()
+            self.say(self._status())
+
+    def say(self, message: str) -> None:
+        print(_ERASE_LINE + message if self._live else message, file=sys.stderr, flush=True)
+
+    def finish(self) -> None:
+        self.say(self._status(finished=True))
+
+    def _status(self, finished: bool = False) -> str:
+        rows, seconds = self._results.rows, max(time.monotonic() - self._started, 1e-6)
+        rate = (rows - self._rows_before) / seconds
+        parts = [
+            f"{rows:,}/{self._total:,} lines ({100 * rows // self._total}%)",
+            f"{self._results.errors:,} failed",
+            f"{rate:,.{1 if rate >= 1 else 3}f} lines/s",
+            f"{self.tokens / seconds:,.0f} tokens/s",
+        ]
+        if finished:
+            parts.append(f"took {_duration(seconds)}")
+        elif rate:
+            parts.append(f"{_duration((self._total - rows) / rate)} left")
+        return ", ".join(parts)
+
+
+def _duration(seconds: float) -> timedelta:
+    return timedelta(seconds=round(seconds))
+
+
 class BatchRun:
     """A line gets a row only from an answer. One that got none stays open, for the next run."""
 
     def __init__(
-        self, endpoint: Endpoint, results: Results, progress: Progress, model: str | None, patience: float
+        self, endpoint: Endpoint, results: Results, progress: ProgressLine, model: str | None, patience: float
     ) -> None:
         self._endpoint = endpoint
         self._results = results
         self._progress = progress
         self._default_model = model
         self._patience = patience
-        self._models: list[str] = []
+        self._models: dict[str, Json] = {}
         self._answers = 0
         self._last_notice = -math.inf
         self._gone = False
-        self._left_open: UnavailableError | None = None
+        self._left_open: PeerError | None = None
 
     async def run(self, lines: Iterator[Line], concurrency: int) -> None:
         tasks = [
@@ -61,7 +106,7 @@ class BatchRun:
             await self._endpoint.disconnect()
 
     async def _send_all(self, lines: Iterator[Line], concurrency: int) -> None:
-        self._models = await self._persist(partial(served_models, self._endpoint, self._default_model))
+        self._models = await self._keep_trying(partial(self._endpoint.models, self._default_model))
         senders = [asyncio.create_task(self._send_each(lines)) for _ in range(concurrency)]
         try:
             await asyncio.gather(*senders)
@@ -78,18 +123,18 @@ class BatchRun:
                 continue
             answers = self._answers
             try:
-                await self._persist(partial(self._send, line))
-            except UnavailableError as error:
+                await self._keep_trying(partial(self._send, line))
+            except PeerError as error:
                 self._left_open = error
                 # If others were answered meanwhile, only this kind of line cannot be served now.
                 self._gone |= self._answers == answers
 
-    async def _persist(self, attempt: Callable[[], Awaitable[T]]) -> T:
+    async def _keep_trying(self, attempt: Callable[[], Awaitable[T]]) -> T:
         pause, deadline = FIRST_PAUSE, math.inf
         while True:
             try:
                 return await attempt()
-            except UnavailableError as error:
+            except PeerError as error:
                 now = time.monotonic()
                 deadline = min(deadline, now + self._patience)
                 if self._gone or now >= deadline:
@@ -105,18 +150,16 @@ class BatchRun:
     async def _send(self, line: Line) -> None:
         model = self._default_model if line.body.get("model") is None else line.body["model"]
         request = to_json(line.body if model is None else line.body | {"model": model})
-        while True:
-            async with self._endpoint.request(line.url, request) as reply:
-                body = await reply.json()
-            if reply.status != 429:
-                break
+        while (reply := await self._endpoint.fetch(line.url, request)).status == 429:
             await asyncio.sleep(_jittered(_retry_after(reply)))  # busy is not gone: wait without end
-        check_key(self._endpoint, reply.status)
-        problem = None if reply.status == 200 else Problem(*error_of(reply.status, body))
+        body, problem = reply.json(), None
+        if reply.status != 200:
+            code, message = reply.error.get("code"), reply.error["message"]
+            problem = Problem(str(code or f"http_{reply.status}"), message or f"HTTP {reply.status}")
         # A gateway forgets a model when its last replica leaves.
         vanished = problem and problem.code == "model_not_found" and (model is None or model in self._models)
-        if vanished or not _judges_the_line(reply.status, body):
-            raise UnavailableError(f"HTTP {reply.status}: {excerpt(error_of(reply.status, body)[1])}")
+        if vanished or not _is_about_the_line(reply.status, body):
+            raise PeerError(f"HTTP {reply.status}: {excerpt(reply.error['message'])}")
         response = {
             "status_code": reply.status,
             "request_id": reply.headers.get("x-request-id"),
@@ -140,21 +183,21 @@ class BatchRun:
         while True:
             await asyncio.sleep(SILENT_SECONDS)
             try:
-                with suppress(UnavailableError):  # the senders see that themselves
-                    async with asyncio.timeout(limit), self._endpoint.request("/v1/models") as reply:
-                        await reply.json()
+                with suppress(PeerError, ConfigError):  # the senders see these themselves
+                    async with asyncio.timeout(limit):
+                        await self._endpoint.fetch("/v1/models")
             except TimeoutError:
-                raise UnavailableError(f"it said nothing for {limit:g} s") from None
+                raise PeerError(f"it said nothing for {limit:g} s") from None
 
 
-def _judges_the_line(status: int, body: Any) -> bool:
+def _is_about_the_line(status: int, body: Any) -> bool:
     """Whether a reply is about the request, and not about the state of the server or of a proxy before it."""
     if isinstance(body, dict):
         return status == 200 or (400 <= status <= 500 and status not in (403, 408, 409))
     return status in (400, 413)
 
 
-def _retry_after(reply: Reply) -> float:
+def _retry_after(reply: HttpReply) -> float:
     seconds = reply.headers.get("retry-after", "")
     return min(max(float(seconds), FIRST_PAUSE), 60) if seconds.isdecimal() else 1
 

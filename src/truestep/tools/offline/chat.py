@@ -1,15 +1,21 @@
 """The terminal chat. Only replies go to standard output, so that a pipe gets nothing else."""
 
 import asyncio
+import base64
 import io
 import shlex
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from PIL import Image
+from pydantic_core import to_json
+
 from truestep.errors import InvalidRequestError, TruestepError
+from truestep.net.replies import EventReader, Json, PeerError, error_in
 from truestep.terminal import harmless
-from truestep.tools.offline.conversation import Conversation
+from truestep.tools.offline.endpoint import Endpoint
 
 FENCE = '"""'
 HELP = f"""\
@@ -18,6 +24,64 @@ HELP = f"""\
 /exit               leave; so does Ctrl-D
 {FENCE}                 start and end a message of several lines
 Ctrl-C              stop a reply"""
+
+
+class Conversation:
+    """A chat's history, and the request that continues it."""
+
+    def __init__(self, endpoint: Endpoint, system: str | None, options: Json) -> None:
+        self.endpoint = endpoint
+        self.options = options
+        self._opening: list[Json] = [] if system is None else [{"role": "system", "content": system}]
+        self._turns: list[Json] = []
+        self._images: list[Json] = []
+
+    def clear(self) -> None:
+        self._turns, self._images = [], []
+
+    def attach(self, path: Path) -> None:
+        """Add an image to the next message. It travels in the request: a server cannot see our files."""
+        try:
+            data = path.read_bytes()
+            with Image.open(io.BytesIO(data)) as image:
+                kind = image.get_format_mimetype() or "image/unknown"
+        except (OSError, ValueError, Image.DecompressionBombError) as error:
+            reason = getattr(error, "strerror", None) or "it is not an image that can be read"
+            raise InvalidRequestError(f"cannot attach {path}: {reason}") from None
+        url = f"data:{kind};base64,{base64.b64encode(data).decode()}"
+        self._images.append({"type": "image_url", "image_url": {"url": url}})
+
+    async def ask(self, text: str, show: Callable[[str, bool], None]) -> str | None:
+        """Pass `show` each piece of the reply, and whether it is thinking. Returns the finish reason.
+
+        A reply that is cut short stays in the history; a message that got none does not.
+        """
+        images, self._images = self._images, []
+        message = {"role": "user", "content": [*images, {"type": "text", "text": text}] if images else text}
+        body = {**self.options, "messages": [*self._opening, *self._turns, message], "stream": True}
+        answer, finish_reason = "", None
+        try:
+            async with self.endpoint.request("/v1/chat/completions", to_json(body)) as reply:
+                if reply.status != 200:
+                    raise InvalidRequestError((await self.endpoint.read_whole(reply)).error["message"])
+                reader = EventReader()
+                async for event in reader.read(reply.pieces):
+                    if event.get("error"):
+                        raise PeerError(error_in(event)["message"])
+                    for choice in event.get("choices") or ():
+                        delta, finish_reason = choice.get("delta") or {}, choice.get("finish_reason")
+                        if thought := delta.get("reasoning_content") or delta.get("reasoning"):
+                            show(thought, True)
+                        if piece := delta.get("content"):
+                            answer += piece
+                            show(piece, False)
+            if not reader.done:
+                raise PeerError("the reply broke off")
+        finally:
+            if answer or finish_reason:
+                self._turns += [message, {"role": "assistant", "content": answer}]
+            await self.endpoint.disconnect()  # the loop stops while the user types
+        return finish_reason
 
 
 class TerminalChat:
@@ -37,10 +101,10 @@ class TerminalChat:
             _note(f"Chatting with {self._conversation.options['model']}. /help lists the commands.")
         while True:
             try:
-                if not self._take(input("\n> " * self._interactive).lstrip("\ufeff").strip()):
+                if not self._take(input("\n> " if self._interactive else "").lstrip("\ufeff").strip()):
                     return
             except EOFError:
-                _note("", end="\n" * self._interactive)
+                _note("", end="\n" if self._interactive else "")
                 return
             except (KeyboardInterrupt, TruestepError) as error:
                 if not self._interactive:
@@ -50,7 +114,7 @@ class TerminalChat:
     def _read_to_fence(self, text: str) -> str:
         try:
             while not text.rstrip().endswith(FENCE):
-                text += "\n" + input(". " * self._interactive)
+                text += "\n" + input(". " if self._interactive else "")
         except EOFError:
             raise InvalidRequestError(f"the message has no closing {FENCE}, so it was not sent") from None
         return text.rstrip().removesuffix(FENCE).strip("\n")

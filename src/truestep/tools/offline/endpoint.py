@@ -1,87 +1,139 @@
-"""What answers requests, whether it is a server across a network or an engine in this process."""
+"""What answers requests: a server across a network, or an engine in this process."""
 
+import asyncio
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Mapping
-from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
-from typing import Any, Protocol
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import TYPE_CHECKING, NamedTuple
 
-from pydantic_core import from_json
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message
 
-from truestep.errors import ConfigError, TruestepError
+from truestep.errors import ConfigError
+from truestep.net.addresses import authorization, base_url, check_key
+from truestep.net.replies import HttpReply, Json, PeerError, UntrustedError
 from truestep.terminal import excerpt
 
+if TYPE_CHECKING:
+    from aiohttp import ClientSession
 
-class UnavailableError(TruestepError):
-    """No answer came, through no fault of the request: it may get one later."""
+# A reply may take hours to compute, so only connecting has a limit.
+CONNECT_SECONDS = 30
 
 
-@dataclass(frozen=True)
-class Reply:
+class OpenReply(NamedTuple):
+    """A reply whose body is still to be read."""
+
     status: int
     headers: Mapping[str, str]
-    chunks: AsyncIterator[bytes]
-
-    async def json(self) -> Any:
-        """The whole body: its text, if it is not JSON."""
-        return _parsed(b"".join([chunk async for chunk in self.chunks]))
-
-    async def events(self) -> AsyncIterator[dict[str, Any]]:
-        """The server-sent events of a stream, which is whole only if it ends in `[DONE]`."""
-        pending = b""
-        async for chunk in self.chunks:
-            *lines, pending = (pending + chunk).split(b"\n")
-            for data in (line[5:].strip() for line in lines if line.startswith(b"data:")):
-                if data == b"[DONE]":
-                    return
-                if not isinstance(event := _parsed(data), dict):
-                    raise UnavailableError(f"the reply is not in OpenAI's format: {excerpt(str(event))}")
-                yield event
-        raise UnavailableError("the reply broke off")
+    pieces: AsyncIterator[bytes]
 
 
-def _parsed(data: bytes) -> Any:
-    try:
-        return from_json(data, allow_inf_nan=False)
-    except ValueError:
-        return data.decode(errors="replace")
-
-
-class Endpoint(Protocol):
+class Endpoint(ABC):
     name: str
 
-    def request(self, path: str, body: bytes | None = None) -> AbstractAsyncContextManager[Reply]:
+    @abstractmethod
+    def request(self, path: str, body: bytes | None = None) -> AbstractAsyncContextManager[OpenReply]:
         """POST the body, or GET without one. Leaving the context early stops the work."""
 
+    @abstractmethod
     async def disconnect(self) -> None:
         """Let go of what belongs to this event loop. The next request connects again."""
 
+    async def fetch(self, path: str, body: bytes | None = None) -> HttpReply:
+        async with self.request(path, body) as reply:
+            return await self.read_whole(reply)
 
-def error_of(status: int, body: Any) -> tuple[str, str]:
-    """The code and message of a refusal, in OpenAI's format or any other."""
-    error = body.get("error", body) if isinstance(body, dict) else body
-    if not isinstance(error, dict):
-        error = {"message": excerpt(str(error))}
-    return str(error.get("code") or f"http_{status}"), str(error.get("message") or f"HTTP {status}")
+    async def read_whole(self, reply: OpenReply) -> HttpReply:
+        if reply.status == 401:
+            raise ConfigError(f"{self.name} wants its key: give it in TRUESTEP_API_KEY or --api-key")
+        body = b"".join([piece async for piece in reply.pieces])
+        return HttpReply(reply.status, reply.headers.get("content-type", ""), body, reply.headers)
+
+    async def models(self, wanted: str | None) -> dict[str, Json]:
+        """What `/v1/models` lists, by name. Asking first finds a wrong URL, key or name at once."""
+        reply = await self.fetch("/v1/models")
+        if reply.status == 429 or reply.status >= 500:
+            raise PeerError(reply.error["message"])
+        try:
+            models = {str(entry["id"]): entry for entry in reply.json()["data"]}
+        except (LookupError, TypeError):
+            raise ConfigError(f"{self.name} lists no models at /v1/models (HTTP {reply.status})") from None
+        if not models:
+            raise PeerError("it serves no model yet")
+        if wanted is not None and wanted not in models:
+            raise ConfigError(f"{self.name} serves {excerpt(', '.join(models))}, not {wanted}")
+        return models
 
 
-def check_key(endpoint: Endpoint, status: int) -> None:
-    if status == 401:
-        raise ConfigError(f"{endpoint.name} wants its key: give it in TRUESTEP_API_KEY or --api-key")
+class RemoteEndpoint(Endpoint):
+    """A server or a gateway, over HTTP."""
+
+    def __init__(self, url: str, api_key: str | None) -> None:
+        self.name = base_url(url, "--url")
+        check_key("--api-key", api_key or None)
+        self._headers = authorization(api_key)
+        self._http: ClientSession | None = None
+
+    @asynccontextmanager
+    async def request(self, path: str, body: bytes | None = None) -> AsyncIterator[OpenReply]:
+        from truestep.net.http import open_session, request  # too slow to import for every command
+
+        if self._http is None:
+            self._http = open_session(self._headers, sock_connect=CONNECT_SECONDS)
+        try:
+            async with request(self._http, self.name + path, body) as reply:
+                yield OpenReply(reply.status, reply.headers, reply.content.iter_any())
+        except UntrustedError as error:  # waiting would not help
+            raise ConfigError(f"{self.name}: {error}") from None
+
+    async def disconnect(self) -> None:
+        if self._http is not None:
+            http, self._http = self._http, None
+            await http.close()
 
 
-async def served_models(endpoint: Endpoint, wanted: str | None) -> list[str]:
-    """The names that an endpoint answers to. Asking first finds a wrong URL, key or name at once."""
-    async with endpoint.request("/v1/models") as reply:
-        body = await reply.json()
-    check_key(endpoint, reply.status)
-    if reply.status == 429 or reply.status >= 500:
-        raise UnavailableError(error_of(reply.status, body)[1])
-    try:
-        names = [str(card["id"]) for card in body["data"]]
-    except (LookupError, TypeError):
-        raise ConfigError(f"{endpoint.name} lists no models at /v1/models (HTTP {reply.status})") from None
-    if not names:
-        raise UnavailableError("it serves no model yet")
-    if wanted is not None and wanted not in names:
-        raise ConfigError(f"{endpoint.name} serves {excerpt(', '.join(names))}, not {wanted}")
-    return names
+class LocalEndpoint(Endpoint):
+    """An engine in this process, reached through the server's own routes but no socket."""
+
+    name = "the engine"
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    @asynccontextmanager
+    async def request(self, path: str, body: bytes | None = None) -> AsyncIterator[OpenReply]:
+        scope = {
+            "type": "http",
+            "method": "GET" if body is None else "POST",
+            "path": path,
+            "query_string": b"",
+            "headers": [(b"content-type", b"application/json")],
+        }
+        inbox: asyncio.Queue[Message] = asyncio.Queue()
+        outbox: asyncio.Queue[Message | None] = asyncio.Queue()
+        inbox.put_nowait({"type": "http.request", "body": body or b""})
+        route = asyncio.ensure_future(self._app(scope, inbox.get, outbox.put))
+        route.add_done_callback(lambda _: outbox.put_nowait(None))
+
+        async def next_message() -> Message:
+            if (message := await outbox.get()) is None:
+                raise PeerError(f"the reply broke off: {route.exception()!r}")
+            return message
+
+        async def pieces() -> AsyncIterator[bytes]:
+            more = True
+            while more:
+                message = await next_message()
+                more = message.get("more_body", False)
+                yield message.get("body", b"")
+
+        try:
+            head = await next_message()
+            yield OpenReply(head["status"], Headers(raw=head["headers"]), pieces())
+        finally:
+            inbox.put_nowait({"type": "http.disconnect"})
+            await asyncio.wait((route,))
+
+    async def disconnect(self) -> None:
+        """It holds nothing."""

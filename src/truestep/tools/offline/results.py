@@ -12,8 +12,7 @@ from typing import Any
 from pydantic_core import from_json, to_json
 
 from truestep.errors import ConfigError
-from truestep.tools.offline.ledger import Ledger
-from truestep.tools.offline.lines import ID_PREFIX, Line, Problem
+from truestep.tools.offline.lines import ID_PREFIX, Ledger, Line, Problem
 
 _ROW_START = b'{"id":"' + ID_PREFIX.encode()
 

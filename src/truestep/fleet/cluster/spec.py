@@ -1,14 +1,17 @@
-"""The cluster file: which servers to run, how many, and what each needs."""
+"""The cluster file: which servers to run, what each needs, and the name and command line of each."""
 
+import hashlib
 import json
+from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self, cast
 
-from truestep.declarations import flag
+from truestep.declarations import check_setting, flag
 from truestep.errors import ConfigError
-from truestep.fleet.tomlfiles import read_toml
+from truestep.fleet.settings import read_toml
+from truestep.version import ARITHMETIC_VERSION, version
 
 Role = Literal["gateway", "replica", "encoder"]
 
@@ -18,10 +21,11 @@ LISTS: dict[str, Role] = {"replicas": "replica", "encoders": "encoder"}
 PAIRS = ("lora_modules", "alias")
 CHOSEN_BY_US = ("host", "port", "register", "advertise_url")
 MOST_COPIES = 1000
+MOST_RESOURCES = 999_999
 
 
 @dataclass(frozen=True, kw_only=True)
-class Group:
+class ServerGroup:
     """Servers that are alike."""
 
     role: Role
@@ -34,13 +38,13 @@ class Group:
 
 
 @dataclass(frozen=True)
-class Plan:
-    gateway: Group
-    workers: list[Group]
+class ClusterSpec:
+    gateway: ServerGroup
+    workers: list[ServerGroup]
     folder: Path  # relative paths start here
 
 
-def read_plan(path: Path) -> Plan:
+def read_spec(path: Path) -> ClusterSpec:
     document = _with_underscores(read_toml(path), str(path))
     for key in document.keys() - {"gateway", *LISTS}:
         raise ConfigError(f"{path} has the key {key}: it takes [gateway], [[replicas]] and [[encoders]]")
@@ -53,7 +57,7 @@ def read_plan(path: Path) -> Plan:
     ]
     if not any(group.role == "replica" for group in workers):
         raise ConfigError(f"{path} has no [[replicas]] table")
-    return Plan(_read_gateway(gateway, f"[gateway] of {path}"), workers, path.absolute().parent)
+    return ClusterSpec(_read_gateway(gateway, f"[gateway] of {path}"), workers, path.absolute().parent)
 
 
 def arguments(flags: Mapping[str, Any]) -> Iterator[str]:
@@ -77,26 +81,24 @@ def _tables(value: object, key: str, path: Path) -> Iterator[tuple[dict[str, Any
         yield table, f"[[{key}]] {number} of {path}"
 
 
-def _read_gateway(table: dict[str, Any], where: str) -> Group:
+def _read_gateway(table: dict[str, Any], where: str) -> ServerGroup:
     flags = _flags(table, where)
     cpus = _amount(flags, "cpus", 0, where)
     if not isinstance(flags.get("host", ""), str):
         raise ConfigError(f"host in {where} must be text, not {flags['host']!r}")
-    if type(port := flags.get("port", 0)) is not int or not 0 <= port <= 65535:
-        raise ConfigError(f"port in {where} must be a whole number from 0 to 65535, not {port!r}")
-    return Group(role="gateway", where=where, cpus=cpus, flags=flags)
+    check_setting.integer(f"port in {where}", flags.get("port", 0), 0, 65535)
+    return ServerGroup(role="gateway", where=where, cpus=cpus, flags=flags)
 
 
-def _read_worker(role: Role, table: dict[str, Any], where: str) -> Group:
+def _read_worker(role: Role, table: dict[str, Any], where: str) -> ServerGroup:
     flags = _flags(table, where)
     model, count = flags.pop("model", None), flags.pop("count", 1)
     if not isinstance(model, str) or not model.strip():
         raise ConfigError(f"{where} needs a model: a hub name or a path, in quotes")
-    if type(count) is not int or not 0 <= count <= MOST_COPIES:
-        raise ConfigError(f"count in {where} must be a whole number from 0 to {MOST_COPIES}, not {count!r}")
+    check_setting.integer(f"count in {where}", count, 0, MOST_COPIES)
     for name in flags.keys() & CHOSEN_BY_US:
         raise ConfigError(f"{name} in {where} cannot be set: each server takes a free port on its node")
-    # Each of these implies the other, so that a server uses just what Ray has set aside for it.
+    # `threads` and `cpus` imply each other, so that a server uses just what Ray has set aside for it.
     threads = flags.get("threads")
     cpus = _amount(flags, "cpus", threads if type(threads) is int and threads > 0 else 1, where)
     gpus = _amount(flags, "gpus", 0, where)
@@ -107,7 +109,7 @@ def _read_worker(role: Role, table: dict[str, Any], where: str) -> Group:
     implied: dict[str, Any] = {"device": "cuda" if gpus else "cpu", "threads": max(1, int(cpus))}
     if gpus > 1:
         implied["tensor_parallel_size"] = int(gpus)
-    return Group(
+    return ServerGroup(
         role=role, where=where, model=model, count=count, cpus=cpus, gpus=gpus, flags=implied | flags
     )
 
@@ -133,7 +135,82 @@ def _with_underscores(table: dict[str, Any], where: str) -> dict[str, Any]:
 
 
 def _amount(flags: dict[str, Any], name: str, default: int, where: str) -> float:
-    value = flags.pop(name, default)
-    if type(value) not in (int, float) or not (value == 0 or 0.001 <= value < 1e6):
-        raise ConfigError(f"{name} in {where} must be 0, or a number from 0.001 up, not {value!r}")
-    return float(value)
+    amount = check_setting.number(f"{name} in {where}", flags.pop(name, default), ge=0, le=MOST_RESOURCES)
+    if 0 < amount < 0.001:  # finer than Ray counts
+        raise check_setting.error(f"{name} in {where}", "0, or a number from 0.001 up", amount)
+    return amount
+
+
+@dataclass(frozen=True, order=True)
+class ActorName:
+    """It changes with the server's settings, and says what the actor is even while that has no node."""
+
+    role: Role
+    model: str
+    digest: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.role}/{self.model}/{self.digest}/{self.number}"
+
+    @property
+    def label(self) -> str:
+        return f"{self.role} {self.number} of {self.model}" if self.model else f"the {self.role}"
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        role, _, rest = text.partition("/")
+        model, digest, number = rest.rsplit("/", 2)
+        return cls(cast(Role, role), model, digest, int(number))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSpec:
+    """One server to run."""
+
+    name: ActorName
+    arguments: list[str]
+    cpus: float
+    gpus: float
+    folder: str
+    on_node_address: bool  # it listens on the address of whichever node it gets
+    api_key: str | None = field(repr=False)
+
+
+@dataclass(frozen=True)
+class GatewayAddress:
+    """Where the gateway listens, and the URL by which the cluster's nodes reach it."""
+
+    host: str
+    port: int
+    url: str
+    worker_host: str | None  # None is the address of each worker's node
+
+
+def members(spec: ClusterSpec, address: GatewayAddress, api_key: str | None) -> Iterator[ServerSpec]:
+    """The gateway, then the workers with the largest needs first, since they are the hardest to place."""
+    numbers: Counter[str] = Counter()
+    for group in (spec.gateway, *sorted(spec.workers, key=lambda x: (x.gpus, x.cpus), reverse=True)):
+        command = _command(group, address)
+        versions = [version(), ARITHMETIC_VERSION]  # replicas refuse encoders of other arithmetic
+        identity = json.dumps([command, group.cpus, group.gpus, str(spec.folder), api_key, *versions])
+        digest = hashlib.sha256(identity.encode()).hexdigest()[:8]
+        for _ in range(group.count):
+            numbers[digest] += 1
+            yield ServerSpec(
+                name=ActorName(group.role, group.model, digest, numbers[digest]),
+                arguments=command,
+                cpus=group.cpus,
+                gpus=group.gpus,
+                folder=str(spec.folder),
+                on_node_address=group.role != "gateway" and address.worker_host is None,
+                api_key=api_key,
+            )
+
+
+def _command(group: ServerGroup, address: GatewayAddress) -> list[str]:
+    ours: dict[str, object] = {"host": address.host, "port": address.port}
+    if group.role != "gateway":
+        ours = {"host": address.worker_host, "port": 0, "register": address.url}
+    flags = {name: value for name, value in sorted({**group.flags, **ours}.items()) if value is not None}
+    return [COMMANDS[group.role], *filter(None, [group.model]), *arguments(flags)]

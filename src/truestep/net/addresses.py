@@ -1,4 +1,4 @@
-"""The addresses of servers."""
+"""The addresses and keys of servers."""
 
 import ipaddress
 import re
@@ -22,6 +22,15 @@ def base_url(text: object, source: str) -> str:
     raise ConfigError(f"{source} takes a URL such as http://127.0.0.1:8000, not {shown}")
 
 
+def check_key(name: str, key: object) -> None:
+    if key is not None and not (isinstance(key, str) and re.fullmatch(r"[^\x00-\x1f\x7f]+", key)):
+        raise ConfigError(f"{name} must be one line of text, and not empty")
+
+
+def authorization(key: str | None) -> dict[str, str]:
+    return {"Authorization": f"Bearer {key}"} if key else {}
+
+
 def host_of(url: str) -> str:
     return urlsplit(url).hostname or ""
 
@@ -37,7 +46,7 @@ def is_wildcard(host: str) -> bool:
 
 
 def is_local(host: str) -> bool:
-    """Whether it would mean another machine to another machine."""
+    """Whether the address names whichever machine uses it, so that others cannot reach us by it."""
     return is_loopback(host) or is_wildcard(host)
 
 

@@ -1,0 +1,101 @@
+"""The HTTP client. It uses no proxy, keeps no cookie and follows no redirect."""
+
+import asyncio
+import errno
+import os
+import ssl
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from functools import cache
+from typing import Any
+
+import aiohttp
+from aiohttp import ClientResponse, ClientSession
+from aiohttp.http import HttpProcessingError
+
+from truestep.net.replies import HttpReply, PeerError, RefusedError, UnreachableError, UntrustedError
+from truestep.terminal import excerpt
+
+# Shorter than other servers keep an idle connection, which is 5 s for many.
+KEEP_ALIVE_SECONDS = 4.0
+
+NETWORK_ERRORS = (aiohttp.ClientError, HttpProcessingError, OSError)
+
+
+def open_session(
+    headers: Mapping[str, str] | None = None, reuse: bool = True, **timeouts: float
+) -> ClientSession:
+    """Call it on the event loop that will use it. `timeouts` are aiohttp's; by default there are none."""
+    reusing: dict[str, Any] = {"keepalive_timeout": KEEP_ALIVE_SECONDS} if reuse else {"force_close": True}
+    return ClientSession(
+        # With a limit on connections, a probe could wait behind the requests.
+        connector=aiohttp.TCPConnector(limit=0, ssl=_tls(os.environ.get("SSL_CERT_FILE")), **reusing),
+        timeout=aiohttp.ClientTimeout(**timeouts),
+        cookie_jar=aiohttp.DummyCookieJar(),  # or one caller's cookies would go out with another's request
+        headers={"Accept-Encoding": "identity", **(headers or {})},
+    )
+
+
+async def send(
+    http: ClientSession, url: str, body: bytes | None, headers: Mapping[str, str], method: str = "POST"
+) -> ClientResponse:
+    """Returns once the reply's headers have come. A request with no body is a GET."""
+    if body is None:
+        return await http.get(url, headers=headers, allow_redirects=False)
+    headers = {"Content-Type": "application/json", **headers}
+    return await http.request(method, url, data=body, headers=headers, allow_redirects=False)
+
+
+@asynccontextmanager
+async def request(
+    http: ClientSession, url: str, body: bytes | None = None, headers: Mapping[str, str] | None = None
+) -> AsyncIterator[ClientResponse]:
+    """A reply to read piece by piece. Leaving early closes the connection, which stops the server's work."""
+    try:
+        async with await send(http, url, body, headers or {}) as response:
+            yield response
+    except (aiohttp.ClientError, HttpProcessingError) as error:
+        if isinstance(error, aiohttp.SocketTimeoutError):
+            raise PeerError(f"it sent nothing for {http.timeout.sock_read:g} s") from None
+        raise explain(error) from None
+
+
+async def fetch(
+    http: ClientSession, url: str, body: bytes | None = None, headers: Mapping[str, str] | None = None
+) -> HttpReply:
+    async with request(http, url, body, headers) as response:
+        return HttpReply(response.status, response.content_type, await response.read(), response.headers)
+
+
+def fetch_blocking(url: str, seconds: float, headers: Mapping[str, str] | None = None) -> HttpReply:
+    """One GET, for a thread that has no event loop."""
+
+    async def get() -> HttpReply:
+        async with open_session() as http, asyncio.timeout(seconds):
+            return await fetch(http, url, headers=headers)
+
+    try:
+        return asyncio.run(get())
+    except TimeoutError:
+        raise PeerError(f"it sent nothing for {seconds:g} s") from None
+
+
+def explain(error: Exception) -> PeerError:
+    """One of `NETWORK_ERRORS`, in words for a user."""
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        advice = "for a private authority, set SSL_CERT_FILE"
+        return UntrustedError(f"its certificate is not trusted ({error.certificate_error}): {advice}")
+    if type(error) is aiohttp.ClientConnectorError and error.errno in errno.errorcode:
+        kind = RefusedError if error.errno == errno.ECONNREFUSED else UnreachableError
+        return kind(f"cannot connect: {os.strerror(error.errno or 0)}")
+    if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
+        return UnreachableError(f"cannot connect: {excerpt(str(error))}")
+    if isinstance(error, aiohttp.ClientResponseError):
+        return PeerError("its reply is not HTTP")
+    return PeerError("the connection broke")
+
+
+@cache
+def _tls(_certificates: str | None) -> ssl.SSLContext:
+    """Made once for each value of SSL_CERT_FILE, since loading certificates is slower than most requests."""
+    return ssl.create_default_context()
