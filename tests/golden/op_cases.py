@@ -82,8 +82,24 @@ def add(backend):
     yield "all", run(backend, lambda ops, x, y: ops.add(x, y), *(of_every_size(n, 40, 37) for n in "xy"))
 
 
+def mul(backend):
+    x, y = (of_every_size(name, 40, 37, smallest=-70) for name in "xy")
+    for name, factors in {"all": y, "one column": y[:, :1]}.items():
+        yield name, run(backend, lambda ops, x, y: ops.mul(x, y), x, factors)
+
+
 def scale(backend):
     yield "all", run(backend, lambda ops, x: ops.scale(x, 0.1), of_every_size("x", 40, 37))
+
+
+def route(backend):
+    logits = floats("logits", 40, 19)
+    logits[:8] = logits[:8].round()  # ties
+    for name, whole in {"over the chosen": False, "over all": True}.items():
+        yield (
+            name,
+            [run(backend, lambda ops, x, w=whole, i=i: ops.route(x, 4, not w)[i], logits) for i in (0, 1)],
+        )
 
 
 def experts(backend):
@@ -220,6 +236,7 @@ def readout(backend):
 
 
 OPS = [
-    *(embed, embed_positions, add_embeddings, linear, add, scale, experts, rms_norm, layer_norm, activate),
+    *(embed, embed_positions, add_embeddings, linear, add, mul, scale, route, experts),
+    *(rms_norm, layer_norm, activate),
     *(rope_angles, rope, attention, delta_net, readout),
 ]

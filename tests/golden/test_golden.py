@@ -28,7 +28,6 @@ def test_the_version_names_the_recorded_hashes():
 def test_every_op_family_rope_and_gguf_type_has_a_case():
     cases = {name for group in GROUPS.values() for name in group}
     without_arithmetic = {"scope", "inputs", "readout_rows", "split"}
-    cases |= {"op route", "op mul"}  # pinned by "op experts" and "family qwen3_5_moe"
     assert {f"op {op}" for op in dir(Ops) if op[0] != "_" and op not in without_arithmetic} <= cases
     assert {f"family {family}" for family in FAMILIES} <= cases
     assert "Q4_K" in GGUF_TYPES and {f"gguf {name}" for name in GGUF_TYPES} <= cases
