@@ -80,6 +80,11 @@ int main() {
   const Vec x = Vec{} + float(sink);
   std::printf("float32 FMA   %6.1f GOP/s\n",
               arithmetic_rate<Vec>(2 * kWidth, [=](Vec sum) { return fma(x, x, sum); }));
+#ifdef __AVX512BF16__
+  std::printf("bfloat16      %6.1f GOP/s\n", arithmetic_rate<Vec>(4 * kWidth, [=](Vec sum) {
+                return _mm512_dpbf16_ps(sum, (__m512bh)x, (__m512bh)x);
+              }));
+#endif
   const int8_t inputs[16] = {int8_t(sink), 0, 0, 0, int8_t(sink)};
   std::printf("int8 products %6.1f GOP/s\n", arithmetic_rate<Ints>(16 * kWidth, [=](Ints sum) {
                 const auto both = [&](Ints start) {
