@@ -1,6 +1,10 @@
-"""The errors that truestep raises on purpose."""
+"""The errors that truestep raises on purpose, and how other people's text is shown in messages."""
 
 from collections.abc import Mapping
+
+_C0 = {code: 0x2400 + code for code in range(0x20)}  # Unicode has a picture of each
+_C1 = dict.fromkeys(range(0x7F, 0xA0), 0xFFFD)
+_PRINTABLE = _C0 | _C1 | {ord("\n"): "\n", ord("\t"): "\t", ord("\r"): ""}
 
 
 class TruestepError(Exception):
@@ -58,3 +62,13 @@ class FleetUnavailableError(TruestepError):
         if len(shown) > self._SHOWN:
             shown[self._SHOWN :] = [f"and {len(shown) - self._SHOWN} more"]
         return f"{self.args[0]} ({'; '.join(shown) or 'there are no servers'})"
+
+
+def printable(text: str) -> str:
+    """A model's or a server's text without the control characters that a terminal would obey."""
+    return text.translate(_PRINTABLE)
+
+
+def excerpt(text: str) -> str:
+    """One short, printable line."""
+    return printable(" ".join(text.split())[:300])

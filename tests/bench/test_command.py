@@ -108,7 +108,7 @@ def test_the_key_is_sent_but_not_saved(stand_in, bench, tmp_path, capsys):
         ("{url} --workload decode,nope", "no workload 'nope'"),
         ("{url} --workload decode --requests 2", "drop --requests"),
         ("{url} --rate 2 --concurrency 2", "not both"),
-        ("{url} --rate nan", "--rate must be above 0"),
+        ("{url} --rate nan", "--rate must be a number above 0"),
         ("{url} --rounds 0", "--rounds"),
         ("{url} --api-key é", "ASCII"),
         ("{url} --json {folder}/absent/out.json", "cannot write"),

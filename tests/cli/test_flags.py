@@ -11,7 +11,7 @@ from truestep.declarations import flag
 from truestep.errors import ConfigError
 from truestep.server.listener import listen, reserve
 from truestep.server.settings import ServerSettings
-from truestep.tools.cli import serve
+from truestep.tools.cli import servers
 from truestep.tools.cli.main import main
 
 SETTINGS = [entry for kind in (ServerSettings, EngineConfig, Limits) for entry in fields(kind)]
@@ -24,7 +24,7 @@ FLAGS = [
 def parse(monkeypatch):
     parsed = []
     monkeypatch.delenv("TRUESTEP_API_KEY", raising=False)
-    monkeypatch.setattr(serve, "run", lambda *settings: parsed.append(settings[:2]))
+    monkeypatch.setattr(servers, "run_server", lambda *settings: parsed.append(settings[:2]))
 
     def run(line):
         assert main(["serve", *line.split()]) == 0

@@ -29,8 +29,8 @@ from truestep.models import load_parts, tower_version
 from truestep.scores import Floats
 from truestep.server.draining import DrainingServer
 from truestep.server.encoder_app import create_encoder_app
-from truestep.server.encoder_settings import EncoderSettings
 from truestep.server.listener import reserve, url_of
+from truestep.server.settings import EncoderSettings
 from truestep.text.tokenizer import Tokenizer
 from truestep.vision.prompts import ImagePrompts
 from truestep.vision.protocol import Encoding, TowerAdapter

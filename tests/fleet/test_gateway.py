@@ -151,7 +151,7 @@ def test_a_body_has_a_server_s_limits(stand_in, gateway):
 
 
 def test_a_server_s_variables_do_not_reach_the_list_of_backends(monkeypatch, capsys):
-    monkeypatch.setattr("truestep.tools.cli.gateway.reserve", lambda *_: pytest.fail("it would have started"))
+    monkeypatch.setattr("truestep.tools.cli.servers.reserve", lambda *_: pytest.fail("it would have started"))
     monkeypatch.setenv("TRUESTEP_BACKEND", "native")
     monkeypatch.setenv("TRUESTEP_BACKENDS", "http://a:1 b:2")
     assert main(["gateway"]) == 1
@@ -195,7 +195,7 @@ def test_a_file_lists_backends_keys_and_aliases(tmp_path, monkeypatch, encoding)
     ],
 )
 def test_a_mistake_is_one_line(tmp_path, capsys, monkeypatch, flags, file, complaint):
-    monkeypatch.setattr("truestep.tools.cli.gateway.reserve", lambda *_: pytest.fail("it would have started"))
+    monkeypatch.setattr("truestep.tools.cli.servers.reserve", lambda *_: pytest.fail("it would have started"))
     monkeypatch.delenv("TRUESTEP_API_KEY", raising=False)
     (tmp_path / "f.toml").write_text(file)
     assert main(["gateway", "--config", str(tmp_path / "f.toml"), *flags.split()]) != 0

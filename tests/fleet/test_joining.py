@@ -166,7 +166,7 @@ def test_a_wildcard_is_loopback_to_a_local_gateway():
     "flags", ["--register http://gateway.invalid", f"--advertise-url {ELSEWHERE}", "--register x"]
 )
 def test_a_bad_address_fails_before_the_model_loads(capsys, monkeypatch, command, flags):
-    monkeypatch.setattr(f"truestep.tools.cli.{command}.prepare_process", lambda _: pytest.fail("it went on"))
+    monkeypatch.setattr("truestep.tools.cli.servers.prepare_process", lambda _: pytest.fail("it went on"))
     assert main([command, "m", "--port", "0", *flags.split()]) == 1
     [line] = capsys.readouterr().err.splitlines()
     assert "--advertise-url" in line or "--register" in line

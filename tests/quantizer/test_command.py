@@ -24,12 +24,11 @@ from truestep.errors import CheckpointError
 from truestep.models.rope import divided_rope, make_rope
 from truestep.text.gguf_tokenizer import SPLITTINGS, byte_level
 from truestep.text.tokenizer import Tokenizer
-from truestep.tools.cli import quantize as command
+from truestep.tools.cli import jobs as command
 from truestep.tools.cli.main import main
-from truestep.tools.quantizer import blocks
+from truestep.tools.quantizer import rounding
 from truestep.tools.quantizer.convert import STACKS, choose_types
-from truestep.tools.quantizer.output import size_in_file
-from truestep.tools.quantizer.vocabulary import describe_tokenizer
+from truestep.tools.quantizer.output import describe_tokenizer, size_in_file
 
 SHAPE = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
 SHAPE |= {"head_dim": 16, "vocab_size": 300}
@@ -140,11 +139,11 @@ def test_rope_scaling_is_kept(tmp_path, kind):
     assert ours.magnitude == expected.magnitude
 
 
-@pytest.mark.parametrize("type_name", [*blocks.CODE_BITS, "Q6_K"])
+@pytest.mark.parametrize("type_name", [*rounding.CODE_BITS, "Q6_K"])
 def test_the_gguf_package_reads_the_blocks(type_name):
     rows = np.random.default_rng(0).standard_normal((9, 512), np.float32)
     rows[2] = 0
-    values = gguf.dequantize(blocks.encode(rows, type_name), gguf.GGMLQuantizationType[type_name])
+    values = gguf.dequantize(rounding.encode(rows, type_name), gguf.GGMLQuantizationType[type_name])
     assert np.linalg.norm(values - rows) < 1.6 * 2.0 ** -int(type_name[1]) * np.linalg.norm(rows)
     assert_array_equal(values[2], 0)
 

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from truestep.backends.native.backend import NativeBackend
 from truestep.backends.rounding import quantize
-from truestep.tools.quantizer.feedback import COMMON_DAMPING, OWN_DAMPING, Hessian, round_with_feedback
+from truestep.tools.quantizer.rounding import COMMON_DAMPING, OWN_DAMPING, Hessian, round_with_feedback
 
 INPUTS = 96
 

@@ -9,12 +9,11 @@ from contextlib import suppress
 from aiohttp import ClientSession
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from truestep.errors import TruestepError
+from truestep.errors import TruestepError, excerpt
 from truestep.fleet.registry import Role
 from truestep.net.addresses import authorization
 from truestep.net.http import fetch, open_session
 from truestep.net.replies import PeerError
-from truestep.terminal import excerpt
 
 log = logging.getLogger(__name__)
 

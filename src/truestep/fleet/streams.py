@@ -6,12 +6,11 @@ from collections.abc import AsyncGenerator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from truestep.errors import InvalidRequestError
+from truestep.errors import InvalidRequestError, excerpt
 from truestep.fleet.replica import ModelInfo
 from truestep.fleet.requests import GENERATION_PATHS, RoutedRequest
 from truestep.net.peers import Attempt
 from truestep.net.replies import EventReader, HttpReply, Json, PeerError, error_in
-from truestep.terminal import excerpt
 
 # Errors of a replica that is fit for other requests.
 _DECLINED = ("model_not_found", "encoder_unavailable", "fleet_unavailable")

@@ -13,8 +13,8 @@ import aiohttp
 from aiohttp import ClientResponse, ClientSession
 from aiohttp.http import HttpProcessingError
 
+from truestep.errors import excerpt
 from truestep.net.replies import HttpReply, PeerError, RefusedError, UnreachableError, UntrustedError
-from truestep.terminal import excerpt
 
 # Shorter than other servers keep an idle connection, which is 5 s for many.
 KEEP_ALIVE_SECONDS = 4.0

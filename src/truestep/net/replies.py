@@ -6,8 +6,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from truestep.errors import TruestepError
-from truestep.terminal import excerpt
+from truestep.errors import TruestepError, excerpt
 
 Json = dict[str, Any]
 

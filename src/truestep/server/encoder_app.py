@@ -13,12 +13,11 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from truestep.declarations import parse_size
-from truestep.server.encoder_settings import EncoderSettings
 from truestep.server.errors import Failure, explain
 from truestep.server.middleware import FollowClient, outer_middleware
+from truestep.server.settings import EncoderSettings
 from truestep.vision import wire
-from truestep.vision.worker import UnknownAdapterError
-from truestep.vision.worker import EncoderWorker, OtherIdentityError
+from truestep.vision.worker import EncoderWorker, OtherIdentityError, UnknownAdapterError
 
 
 def create_encoder_app(worker: EncoderWorker, settings: EncoderSettings) -> Starlette:

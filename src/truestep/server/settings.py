@@ -1,4 +1,4 @@
-"""The server's own settings. This module imports nothing heavy: the command line reads it first."""
+"""The settings of a server and of an encoder worker. The command line reads them before any heavy import."""
 
 import ssl
 from dataclasses import dataclass
@@ -109,3 +109,10 @@ class ServerSettings(HttpSettings):
             raise ConfigError(f"--view-order takes distinct names, as a,b,c, not {self.view_order!r}")
         if names and (self.num_views or 0) > len(names):
             raise ConfigError(f"--num-views is {self.num_views}, but --view-order names only {len(names)}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderSettings(HttpSettings):
+    port: Port = _server(8100, "The port to listen on; 0 takes a free one.")
+    max_adapter_size: PositiveSize = _limit("1GiB", "An adapter's tower part, in float32.")
+    spare_adapters: Count = _limit(4, "Adapters that are kept while no request uses them.")

@@ -13,10 +13,9 @@ from urllib.parse import urlsplit
 
 from pydantic_core import from_json, to_json
 
-from truestep.errors import ConfigError
+from truestep.errors import ConfigError, excerpt
 from truestep.net.addresses import authorization, base_url
 from truestep.net.replies import EventReader, Json, PeerError
-from truestep.terminal import excerpt
 
 if TYPE_CHECKING:
     from aiohttp import ClientResponse, ClientSession

@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from truestep.errors import ConfigError
+from truestep.errors import ConfigError, printable
 from truestep.fleet.cluster.local import LocalCluster
 from truestep.fleet.settings import GatewaySettings
-from truestep.terminal import harmless
-from truestep.tools.cli.flags import values_for
+from truestep.tools.cli.flags import from_flags
 
 if TYPE_CHECKING:
     from truestep.fleet.cluster.actors import Actors
@@ -95,7 +94,7 @@ def down(address: Address = None) -> None:
     finally:
         if address is None:
             LocalCluster.of_user().stop()
-    typer.echo(f"Stopped {count} server{'s' * (count > 1)}" if count else NOTHING)
+    typer.echo(f"Stopped {count} {'server' if count == 1 else 'servers'}" if count else NOTHING)
 
 
 def _connected(address: str | None, start: bool = False) -> AbstractContextManager["Actors | None"]:
@@ -129,7 +128,7 @@ def _check_flags(root: Any, group: "ServerGroup") -> None:
                 name, [*filter(None, [group.model]), *arguments({key: value})], root
             )
             if group.role == "gateway":  # unlike a worker, it may have to stop before its successor starts
-                GatewaySettings(**values_for(GatewaySettings, parsed.params))
+                from_flags(GatewaySettings, parsed.params)
         except (typer.TyperException, ConfigError) as error:
             cause = error.format_message() if isinstance(error, typer.TyperException) else error
             raise ConfigError(f"{key} in {group.where} cannot be {value!r}: {cause}") from None
@@ -141,6 +140,6 @@ def _table(reports: Mapping["ActorName", "Report"]) -> str:
     ]
     for name, x in reports.items():
         cells = (name.role, name.model, x.state, x.url, x.node, x.pid or "", x.restarts)
-        rows.append((*(str(cell) or "-" for cell in cells), harmless(x.problem)))
+        rows.append((*(str(cell) or "-" for cell in cells), printable(x.problem)))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

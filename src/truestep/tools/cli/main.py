@@ -6,17 +6,11 @@ from typing import Annotated
 
 import typer
 
-from truestep.errors import TruestepError
-from truestep.terminal import harmless
-from truestep.tools.cli.batch import batch
-from truestep.tools.cli.bench import bench
-from truestep.tools.cli.chat import chat
+from truestep.errors import TruestepError, printable
 from truestep.tools.cli.cluster import cluster
-from truestep.tools.cli.command import Command
-from truestep.tools.cli.encoder import encoder
-from truestep.tools.cli.gateway import gateway
-from truestep.tools.cli.quantize import quantize
-from truestep.tools.cli.serve import serve
+from truestep.tools.cli.flags import Command
+from truestep.tools.cli.jobs import batch, bench, chat, quantize
+from truestep.tools.cli.servers import encoder, gateway, serve
 from truestep.version import version
 
 # Plain help, because the boxed kind cuts long flags short on an 80-column terminal.
@@ -56,5 +50,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _fail(message: str, status: int) -> int:
-    print("error:", harmless(" ".join(message.split())), file=sys.stderr)
+    print("error:", printable(" ".join(message.split())), file=sys.stderr)
     return status

@@ -14,9 +14,8 @@ from typing import Any, TypeVar
 
 from pydantic_core import to_json
 
-from truestep.errors import ConfigError
+from truestep.errors import ConfigError, excerpt
 from truestep.net.replies import HttpReply, Json, PeerError
-from truestep.terminal import excerpt
 from truestep.tools.offline.endpoint import Endpoint
 from truestep.tools.offline.lines import Line, Problem
 from truestep.tools.offline.results import Results

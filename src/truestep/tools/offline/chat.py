@@ -12,9 +12,8 @@ from pathlib import Path
 from PIL import Image
 from pydantic_core import to_json
 
-from truestep.errors import InvalidRequestError, TruestepError
+from truestep.errors import InvalidRequestError, TruestepError, printable
 from truestep.net.replies import EventReader, Json, PeerError, error_in
-from truestep.terminal import harmless
 from truestep.tools.offline.endpoint import Endpoint
 
 FENCE = '"""'
@@ -166,12 +165,12 @@ class TerminalChat:
         if thinking:
             _note(piece, end="")
         else:
-            print(harmless(piece), end="", flush=True)
+            print(printable(piece), end="", flush=True)
 
 
 def _note(text: str, end: str = "\n") -> None:
     dim = "\x1b[2m{}\x1b[0m" if sys.stderr.isatty() else "{}"
-    print(dim.format(harmless(text)), end=end, file=sys.stderr, flush=True)
+    print(dim.format(printable(text)), end=end, file=sys.stderr, flush=True)
 
 
 def _split_path(text: str) -> tuple[Path, str]:

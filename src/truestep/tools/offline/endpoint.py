@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, NamedTuple
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message
 
-from truestep.errors import ConfigError
+from truestep.errors import ConfigError, excerpt
 from truestep.net.addresses import authorization, base_url, check_key
 from truestep.net.replies import HttpReply, Json, PeerError, UntrustedError
-from truestep.terminal import excerpt
 
 if TYPE_CHECKING:
     from aiohttp import ClientSession

@@ -26,11 +26,16 @@ from truestep.errors import CheckpointError, ConfigError, NumericalError
 from truestep.hardware import mebibytes
 from truestep.models import FAMILIES, load_model
 from truestep.models.decoder import Decoder
-from truestep.tools.quantizer import blocks
 from truestep.tools.quantizer.calibration import Activations, Texts, write_texts
-from truestep.tools.quantizer.feedback import Hessian, round_with_feedback
-from truestep.tools.quantizer.output import Llama, gguf_name, replacing, size_in_file, write_gguf
-from truestep.tools.quantizer.vocabulary import describe_tokenizer
+from truestep.tools.quantizer.output import (
+    Llama,
+    describe_tokenizer,
+    gguf_name,
+    replacing,
+    size_in_file,
+    write_gguf,
+)
+from truestep.tools.quantizer.rounding import CODE_BITS, K_BLOCK, Hessian, encode, pack, round_with_feedback
 
 TABLE = "model.embed_tokens"
 # A layer's modules, by the input that they share, in the order in which `Activations` gives those.
@@ -103,7 +108,7 @@ def choose_types(shapes: Mapping[str, tuple[int, ...]], layers: int) -> dict[str
         name: "F32" if len(shapes[name]) == 1 else "Q4_0" for name in sorted(shapes) if name not in types
     }
     head = f"{HEAD}.weight" if f"{HEAD}.weight" in shapes else f"{TABLE}.weight"
-    types[head] = "Q8_0" if shapes[head][1] % blocks.K_BLOCK else "Q6_K"  # as llama.cpp does
+    types[head] = "Q8_0" if shapes[head][1] % K_BLOCK else "Q6_K"  # as llama.cpp does
     spare = SPARE_BYTES * sum(size_in_file(shapes[name], type_name) for name, type_name in types.items())
     # From the highest cost of an error for each weight, as measured on SmolLM2.
     backward = range(layers)[::-1]
@@ -136,7 +141,7 @@ def _calibrate(
                 hessian.add(rows)
         finished = []
         for names, hessian in zip(stacks, hessians, strict=True):
-            modules = [(stored[name].read(), blocks.CODE_BITS[types[name]]) for name in names]
+            modules = [(stored[name].read(), CODE_BITS[types[name]]) for name in names]
             try:
                 with np.errstate(over="raise", invalid="raise", divide="raise"):
                     rounded = round_with_feedback(backend, hessian, modules)
@@ -144,7 +149,7 @@ def _calibrate(
                 raise NumericalError(
                     f"the inputs or weights of {names[0]} are too large to quantise"
                 ) from error
-            finished += [blocks.pack(*each, bits) for each, (_, bits) in zip(rounded, modules, strict=True)]
+            finished += [pack(*each, bits) for each, (_, bits) in zip(rounded, modules, strict=True)]
         advance(1)
         yield from finished
 
@@ -162,7 +167,7 @@ def _contents(
             yield llama.arrange(name, next(calibrated))
         else:
             groups = stored[name].row_groups()
-            yield np.concatenate([blocks.encode(rows.astype(np.float32), type_name) for rows in groups])
+            yield np.concatenate([encode(rows.astype(np.float32), type_name) for rows in groups])
 
 
 def _require_whole_groups(tensors: Mapping[str, StoredTensor]) -> None:
