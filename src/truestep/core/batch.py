@@ -15,8 +15,6 @@ from truestep.images import ROPE_AXES
 from truestep.request import Mask
 from truestep.scores import Floats, Ints
 
-GREEDY_BELOW = 1e-5
-_HOTTEST = 1e30  # within float32, and still uniform
 _NO_SAMPLING = (0, 0, 1, 0, 0, 0)  # a READOUT's fields from `temperature` on, when it only scores
 _KEY_FIELDS = struct.Struct("<3Q")
 
@@ -75,7 +73,7 @@ class Step:
             blocks=self.blocks,
             state_slots=self.state_slots,
             readout_rows=np.array(readouts.rows, np.int32),
-            readouts=np.array(readouts.records, READOUT),
+            readouts=readouts.table(),
             adjustments=np.concatenate(readouts.adjustments or [np.zeros(0, ADJUSTMENT)]),
             candidates=readouts.candidate_table(),
             masked_readouts=np.array(list(readouts.masks), np.int32),
@@ -144,16 +142,19 @@ class _Readouts:
 
     def add_samples(self, seq: Sequence, rows: range, row_offset: int) -> slice:
         """One from the last token's row, and one from each draft token's."""
-        first, sampling, last = len(self.rows), seq.sampling, seq.length - 1
-        temperature = 0 if sampling.temperature < GREEDY_BELOW else min(sampling.temperature, _HOTTEST)
-        filters = (temperature, min(max(sampling.top_k, 0), self._vocab_size), sampling.top_p, sampling.min_p)
+        first, seed, last = len(self.rows), seq.sampling.seed or 0, seq.length - 1
         for position in range(max(rows.start, last), rows.stop):
-            key, begin = random_key(sampling.seed or 0, seq.choice, position + 1), self._adjusted
+            key, begin = random_key(seed, seq.choice, position + 1), self._adjusted
             if seq.adjuster or seq.grammar:
                 self._constrain(seq, seq.draft_ids[: position - last])
-            self.records.append((key, SAMPLE, 1, sampling.logprobs or 0, *filters, begin, self._adjusted))
+            self.records.append((key, SAMPLE, 1, *seq.sample_settings, begin, self._adjusted))
             self.rows.append(position + row_offset)
         return slice(first, len(self.rows))
+
+    def table(self) -> Records:
+        table = np.array(self.records, READOUT)
+        np.minimum(table["top_k"], self._vocab_size, out=table["top_k"])
+        return table
 
     def candidate_table(self) -> Ints:
         widest = max((ids.shape[1] for _, ids in self._candidates), default=0)

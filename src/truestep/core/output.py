@@ -197,27 +197,24 @@ class Output:
         return len(token_ids)
 
     def _send(self, text: str, token_ids: list[int], scores: Scores, row: int) -> None:
-        seq, own, prompt_scores, pooled = self._seq, None, None, None
+        seq, own = self._seq, None
         if seq.sampling.logprobs is not None:
             own = Scores.zeros(len(token_ids), seq.sampling.logprobs)
             if token_ids:
                 own[:] = scores[row : row + 1]  # a view would keep the whole step's scores alive
-        if self._first:
-            text, self._first = self._replayed + text, False
-            prompt_scores = seq.readout.scores if isinstance(seq.readout, PromptScores) else None
-            pooled = seq.readout.vector if isinstance(seq.readout, Pooler) else None
+        first, self._first = self._first, False
         delta = Delta(
             prompt_index=self._prompt_index,
             index=seq.choice,
-            text=text,
+            text=self._replayed + text if first else text,
             token_ids=token_ids,
             scores=own,
-            prompt_scores=prompt_scores,
+            prompt_scores=seq.readout.scores if first and isinstance(seq.readout, PromptScores) else None,
             finish_reason=self.finish_reason,
             stop_reason=self._stop_reason,
             cached_tokens=seq.cached_tokens or 0,
             weights_version=self._weights_version,
-            pooled=pooled,
+            pooled=seq.readout.vector if first and isinstance(seq.readout, Pooler) else None,
         )
         self.call.put(delta)
 

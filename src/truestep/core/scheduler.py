@@ -62,7 +62,8 @@ class Scheduler:
         for seq in sorted(
             shares, key=lambda seq: seq.adapter_slot
         ):  # an adapter's rows are multiplied together
-            rows[seq] = range(seq.scheduled, seq.scheduled + shares[seq])
+            start = seq.scheduled
+            rows[seq] = range(start, start + shares[seq])
             seq.in_flight += shares[seq]
         self.in_flight.append(Step(rows, self.cache))
         return self.in_flight[-1]
@@ -108,7 +109,7 @@ class Scheduler:
         seq.computed, seq.in_flight, gained = rows.stop, seq.in_flight - len(rows), []
         if own := step.samples.get(seq):
             gained = seq.accept(step.token_ids[own])
-            if seq.length - 1 < rows.stop:  # a draft token was wrong, and so are the rows from it on
+            if len(gained) < own.stop - own.start:  # a draft token was wrong, and so are the rows from it on
                 seq.computed = self.cache.rewind(seq, seq.length - 1)
             finite = seq.computed
         self.cache.commit(seq, finite)
@@ -202,31 +203,29 @@ class Scheduler:
         """How many rows each sequence gets. Decoding goes first."""
         shares: dict[Sequence, int] = {}
         budget, prompts = self._max_tokens, []
-
-        def give(seq: Sequence, most: int) -> int:
-            stop = self.cache.next_stop(seq)
-            if seq.grammar and not seq.grammar.ready(seq.output_ids, seq.draft_ids):
-                stop = min(stop, seq.length - 1)  # it can compute all but the row that samples
-            given = shares.get(seq, 0)
-            rows = min(stop - seq.scheduled - given, most)
-            if rows <= 0:
-                return 0
-            shares[seq] = given + rows
-            return rows
-
         for seq in self.running:
-            if seq.decoding:
-                budget -= give(seq, budget)
-            else:
+            if not seq.decoding:
                 prompts.append(seq)
-        if prompts:
-            if any(seq.output_ids for seq in shares):
-                budget = min(budget, int(self.paced_tokens))
-            # Half goes to the oldest prompt and the rest to the shortest, so that neither kind starves.
-            budget -= give(prompts[0], (budget + 1) // 2)
-            for seq in sorted(prompts, key=lambda seq: (seq.priority, seq.goal - seq.scheduled)):
-                budget -= give(seq, budget)
+            elif budget and (rows := self._rows_ready(seq)) > 0:
+                shares[seq] = min(rows, budget)
+                budget -= shares[seq]
+        if not prompts:
+            return shares
+        if any(seq.output_ids for seq in shares):
+            budget = min(budget, int(self.paced_tokens))
+        # Half goes to the oldest prompt and the rest to the shortest, so that neither kind starves.
+        shortest = sorted(prompts, key=lambda seq: (seq.priority, seq.goal - seq.scheduled))
+        for seq, most in [(prompts[0], (budget + 1) // 2), *((seq, budget) for seq in shortest)]:
+            if (rows := min(self._rows_ready(seq) - shares.get(seq, 0), most, budget)) > 0:
+                shares[seq] = shares.get(seq, 0) + rows
+                budget -= rows
         return shares
+
+    def _rows_ready(self, seq: Sequence) -> int:
+        stop = self.cache.next_stop(seq)
+        if seq.grammar and not seq.grammar.ready(seq.output_ids, seq.draft_ids):
+            stop = min(stop, seq.length - 1)  # it can compute all but the row that samples
+        return stop - seq.scheduled
 
     def _share_whole_prompts(self) -> dict[Sequence, int]:
         """For a model whose tokens attend to later ones. A prompt above the budget runs alone."""

@@ -7,10 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from truestep.backends.batch import NO_ADAPTER
+from truestep.core.block_pool import shared_length
 from truestep.core.sampling import Adjuster, GrammarMasks
 from truestep.images import PromptImages
 from truestep.request import Pooling, PoolingMode, SamplingParams, Scoring
 from truestep.scores import Floats, Scores
+
+GREEDY_BELOW = 1e-5
+HOTTEST = 1e30  # a temperature within float32, and still uniform
 
 
 class PromptScores:
@@ -116,7 +120,7 @@ class Sequence:
     @property
     def decoding(self) -> bool:
         """Whether its next row samples a token."""
-        return self.generates and self.scheduled >= self.length - 1
+        return self.generates and self.computed + self.in_flight >= self.length - 1
 
     @cached_property
     def prompt_keys(self) -> list[int]:
@@ -127,11 +131,19 @@ class Sequence:
     def adjuster(self) -> Adjuster | None:
         return Adjuster.if_needed(self.sampling, self.prompt_ids, self.stop_ids)
 
+    @cached_property
+    def sample_settings(self) -> tuple[float, ...]:
+        """The fields of a `READOUT` from `top_logprobs` to `min_p`."""
+        sampling = self.sampling
+        temperature = 0 if sampling.temperature < GREEDY_BELOW else min(sampling.temperature, HOTTEST)
+        top_k = min(max(sampling.top_k, 0), 2**31 - 1)
+        return sampling.logprobs or 0, temperature, top_k, sampling.top_p, sampling.min_p
+
     def tokens(self, start: int, stop: int) -> list[int]:
-        return self.prompt_ids[start:stop] + self._after_prompt(start, stop)
+        return self._join(self.prompt_ids, start, stop)
 
     def keys(self, start: int, stop: int) -> list[int]:
-        return self.prompt_keys[start:stop] + self._after_prompt(start, stop)
+        return self._join(self.prompt_keys, start, stop)
 
     def first_needed_row(self, known_scores: int = 0) -> int:
         """The latest position that computing may start from, if this many more scores come from the cache."""
@@ -140,16 +152,17 @@ class Sequence:
 
     def accept(self, sampled: list[int]) -> list[int]:
         """Take the tokens sampled by a step, up to the first that differs from its draft token."""
-        kept = 1
-        while kept < len(sampled) and sampled[kept - 1] == self.draft_ids[kept - 1]:
-            kept += 1
-        self.output_ids += sampled[:kept]
-        self.draft_ids = []
-        return sampled[:kept]
+        if self.draft_ids:
+            sampled = sampled[: shared_length(sampled, self.draft_ids) + 1]
+            self.draft_ids = []
+        self.output_ids += sampled
+        return sampled
 
-    def _after_prompt(self, start: int, stop: int) -> list[int]:
-        start, stop = max(start - len(self.prompt_ids), 0), max(stop - len(self.prompt_ids), 0)
-        outputs = len(self.output_ids)
-        if stop <= outputs:
-            return self.output_ids[start:stop]
-        return self.output_ids[start:] + self.draft_ids[max(start - outputs, 0) : stop - outputs]
+    def _join(self, prompt: list[int], start: int, stop: int) -> list[int]:
+        """A slice of the prompt, the output and the draft tokens, end to end."""
+        split = len(prompt)
+        end = split + len(self.output_ids)
+        if split <= start and stop <= end:  # as in most steps
+            return self.output_ids[start - split : stop - split]
+        output = self.output_ids[max(start - split, 0) : max(stop - split, 0)]
+        return prompt[start:stop] + output + self.draft_ids[max(start - end, 0) : max(stop - end, 0)]

@@ -69,23 +69,24 @@ class Detokenizer:
             if len(tail) >= _MAX_PENDING:
                 break
         self._started = bool(tail)
-        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._utf8.decode(tail)
+        self._pending = tail[codecs.utf_8_decode(tail, "replace", False)[1] :]  # an unfinished character
         # If the reply leaves the prompt's last character broken, the U+FFFD is the prompt's.
-        self._broken_prompt_end = self._utf8.getstate()[0].decode(errors="replace")
+        self._broken_prompt_end = self._pending.decode(errors="replace")
 
     def push(self, token_id: int) -> str:
         piece = self._spelling.spell(token_id, skip_special=self._skip_special)
         if piece and not self._started:
             piece = self._spelling.spell(token_id, first=True)
             self._started = True
-        return self._without_prompt(self._utf8.decode(piece))
+        return self._decode(self._pending + piece, False)
 
     def flush(self) -> str:
         """Ends the reply: a character that is still unfinished becomes U+FFFD."""
-        return self._without_prompt(self._utf8.decode(b"", final=True))
+        return self._decode(self._pending, True)
 
-    def _without_prompt(self, text: str) -> str:
+    def _decode(self, data: bytes, final: bool) -> str:
+        text, used = codecs.utf_8_decode(data, "replace", final)
+        self._pending = data[used:]
         if text and self._broken_prompt_end:
             text, self._broken_prompt_end = text.removeprefix(self._broken_prompt_end), ""
         return text

@@ -152,20 +152,27 @@ class _Source:
         self.match = NO_MATCH
 
 
+def _reply_key(seq: Sequence) -> bytes:
+    return hashlib.sha256(repr(seq.namespace).encode()).digest()  # a salt may be of any length
+
+
 class Matcher:
     """Follows one sequence through its own text, and through the replies that it may see."""
 
     def __init__(self, seq: Sequence, replies: SharedReplies) -> None:
         self._seq, self._replies = seq, replies
-        self._key = hashlib.sha256(repr(seq.namespace).encode()).digest()  # a salt may be of any length
+        self._key = _reply_key(seq)
         self._text = NgramIndex()
         self._text.extend(seq.tokens(0, seq.length - 1))
-        self._first = seq.length - 1
         self._own, self._shared = _Source(OWN_PRIOR), _Source(SHARED_PRIOR)
 
     def follow(self) -> None:
         """Each new token shows whether a draft token would have been right, so learning costs no rows."""
-        for token in self._seq.tokens(len(self._text.tokens), self._seq.length):
+        new = self._seq.tokens(len(self._text.tokens), self._seq.length)
+        if len(new) > FEW_TOKENS:  # after steps without drafts, it is quicker not to learn from them
+            self._text.extend(new[:-1])
+            new, self._own.match, self._shared.match = new[-1:], NO_MATCH, NO_MATCH
+        for token in new:
             self._text.extend([token])
             tail = self._tail()
             for source, index in self._sources():
@@ -188,10 +195,6 @@ class Matcher:
                 token_ids = index.continuation(match, len(chances))
                 best = Proposal(token_ids, chances[: len(token_ids)])
         return best
-
-    def share_reply(self) -> None:
-        """With a few tokens before it, by which a later request finds its start."""
-        self._replies.add(self._key, self._seq.tokens(max(self._first - LONGEST_MATCH, 0), self._seq.length))
 
     def _sources(self) -> list[tuple[_Source, NgramIndex]]:
         replies = self._replies.get(self._key)
@@ -221,8 +224,12 @@ class NgramDrafter:
         return self._matchers[seq]
 
     def release(self, seq: Sequence) -> None:
-        if (matcher := self._matchers.pop(seq, None)) and self._sharing:
-            matcher.share_reply()
+        self._matchers.pop(seq, None)
+        if self._sharing and len(seq.output_ids) > 1:
+            # With a few tokens before the reply, by which a later request finds its start.
+            self.replies.add(
+                _reply_key(seq), seq.tokens(max(len(seq.prompt_ids) - LONGEST_MATCH, 0), seq.length)
+            )
 
     def forget_all(self) -> None:
         self.replies.clear()

@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 # Where each band of rows starts, and a first estimate of what one more row costs in it. The first rows are
 # nearly free, since the step waits for the weights; later ones wait for arithmetic.
 BANDS = {1: 0.03, 4: 0.05, 6: 0.1, 8: 0.14, 12: 0.15, 16: 0.15, 32: 0.15, 64: 0.15}
+MANY_ROWS = 32
 CHEAPEST_ROW = 0.015
 LEARNING_RATE = 0.1
 OUTLIER = 0.25  # a step that is further off than this was probably interrupted
@@ -65,6 +66,12 @@ class StepCosts:
         for _, index in ranked[:taken]:
             lengths[index] += 1
         return DraftPlan(lengths, best)
+
+    def saturated(self, rows: int) -> bool:
+        """Whether a step of so many rows waits for arithmetic, so that even looking for drafts is wasted."""
+        if rows < MANY_ROWS or self._steps % (4 * PROBE_EVERY) == PROBE_EVERY - 1:
+            return False
+        return LEAST_SPEEDUP * (self(rows + 1) - self(rows)) > self(rows) / rows
 
     def observe(self, sequences: int, rows: int, seconds: float) -> None:
         """Learn from a step in which every sequence decoded."""
@@ -146,6 +153,8 @@ class Speculator:
         self._barred: WeakSet[Sequence] = WeakSet()
 
     def propose(self) -> None:
+        if self._costs.saturated(len(self._scheduler.running)):
+            return
         # Not before the first token, which must not wait for a draft.
         decoding = [seq for seq in self._scheduler.running if seq.output_ids and seq.decoding]
         if not decoding:
