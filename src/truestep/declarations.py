@@ -170,7 +170,8 @@ class Settings:
     """The base of a frozen dataclass that checks its declarations as it is made. Errors name the flags."""
 
     def __post_init__(self) -> None:
-        for name, declaration in declarations(type(self)).items():
+        settings: type = type(self)
+        for name, declaration in declarations(settings).items():
             self._set(name, check_setting.declared(declaration, getattr(self, name), flag(name)))
 
     def _set(self, name: str, value: object) -> None:

@@ -42,10 +42,16 @@ class SamplingParams:
     seed: Seed | None = setting(None, "With a seed, the same request gets the same reply.")
     stop: str | Sequence[str] = setting((), "Strings that end a choice, and are left out of it.")
     stop_token_ids: Sequence[int] = setting((), "Tokens that end a choice.")
+    include_stop_str_in_output: bool = setting(False, "Keep the stop string, or stop token, in the text.")
+    allowed_token_ids: Sequence[int] | None = setting(None, "Sample only from these tokens.")
+    bad_words: Sequence[str | Sequence[int]] = setting(
+        (), "Texts, or lists of token ids, whose last token is never sampled after their others."
+    )
     min_tokens: NonNegative = setting(0, "Tokens before a choice may stop.")
     ignore_eos: bool = setting(False, "Go on past the end-of-sequence token.")
     logprobs: NonNegative | None = setting(None, "Score each new token, with this many top alternatives.")
     prompt_logprobs: NonNegative | None = setting(None, "Score each prompt token after the first, likewise.")
+    logprob_token_ids: Sequence[int] | None = setting(None, "Score these tokens too, at each new position.")
     skip_special_tokens: bool = setting(True, "Leave special tokens out of the text.")
     structured_outputs: Mapping[str, Any] | None = setting(
         None, "Constrain the reply by one of `json`, `json_object`, `regex`, `choice` and `grammar`."

@@ -98,6 +98,11 @@ def test_lower_casing_truncating_on_the_left_and_cutting_dimensions(tiny_embedde
         )
 
 
+def test_a_setting_truncates_for_callers_that_cannot_ask(tiny_embedder):
+    with load(tiny_embedder, truncate_inputs=True) as engine:
+        assert_alike(engine.embed([LONG]), reference(tiny_embedder).encode([LONG]))
+
+
 def test_norms_under_their_names_in_tensorflow_load(tmp_path):
     folder = save_tiny_model(tmp_path, "bert")
     expected, weights = reference(folder).encode(TEXTS), folder / "model.safetensors"

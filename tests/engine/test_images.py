@@ -164,9 +164,10 @@ def test_the_real_model_is_within_tolerance():
     assert errors.mean() < 0.002
 
 
-def test_an_image_with_too_many_patches_is_refused(start, tmp_path):
+def test_an_image_with_too_many_patches_is_scaled_down_unless_its_size_is_set(start, tmp_path):
     engine, image = start(save_tiny_vlm(tmp_path, "qwen3_vl"), max_image_patches=64), random_image(100, 100)
     with pytest.raises(InvalidRequestError, match=r"--max-image-patches.*lower max_pixels"):
-        score(engine, image)
+        score(engine, image, mm_processor_kwargs={"max_pixels": 6400})
     assert not encoded(engine)
-    score(engine, image, mm_processor_kwargs={"max_pixels": 1024})
+    assert score(engine, image) == score(engine, image, mm_processor_kwargs={"max_pixels": 1024})
+    assert encoded(engine) == 1

@@ -147,6 +147,8 @@ class _Readouts:
             key, begin = random_key(seed, seq.choice, position + 1), self._adjusted
             if seq.adjuster or seq.grammar:
                 self._constrain(seq, seq.draft_ids[: position - last])
+            if scored := seq.sampling.logprob_token_ids:
+                self._candidates.append((len(self.rows), np.array([scored], np.int32)))
             self.records.append((key, SAMPLE, 1, *seq.sample_settings, begin, self._adjusted))
             self.rows.append(position + row_offset)
         return slice(first, len(self.rows))
@@ -174,6 +176,8 @@ class _Readouts:
         if seq.adjuster:
             self.adjustments.append(seq.adjuster.after(seq.output_ids, draft_ids))
             self._adjusted += len(self.adjustments[-1])
+            if seq.adjuster.mask is not None:
+                self.masks[len(self.rows)] = seq.adjuster.mask
         # A draft token that has left the grammar gives no mask, but then the sample before it rejects it.
         if seq.grammar and (mask := seq.grammar.after(seq.output_ids, draft_ids)) is not None:
             self.masks[len(self.rows)] = mask

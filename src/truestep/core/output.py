@@ -176,7 +176,8 @@ class Output:
         self.last_token_time: float | None = None
         self._prompt_index, self._seq, self._weights_version = index, seq, weights_version
         self._detokenizer = Detokenizer(spelling, seq.prompt_ids, seq.sampling.skip_special_tokens)
-        self._stops = StopMatcher(seq.sampling.stop) if seq.sampling.stop else None
+        stops, kept = seq.sampling.stop, seq.sampling.include_stop_str_in_output
+        self._stops = StopMatcher(stops, keeps_match=kept) if stops else None
         self._stop_reason: str | int | None = None
         self._count = 0
         self._first = True
@@ -199,7 +200,9 @@ class Output:
     def _send(self, text: str, token_ids: list[int], scores: Scores, row: int) -> None:
         seq, own = self._seq, None
         if seq.sampling.logprobs is not None:
-            own = Scores.zeros(len(token_ids), seq.sampling.logprobs)
+            own = Scores.zeros(
+                len(token_ids), seq.sampling.logprobs, len(seq.sampling.logprob_token_ids or ())
+            )
             if token_ids:
                 own[:] = scores[row : row + 1]  # a view would keep the whole step's scores alive
         first, self._first = self._first, False
@@ -224,6 +227,8 @@ class Output:
         if token in self._seq.stop_ids:
             self.finish_reason = "stop"
             self._stop_reason = token if token in sampling.stop_token_ids else None
+            if sampling.include_stop_str_in_output:
+                text = self._detokenizer.push(token)
         else:
             text = self._detokenizer.push(token)
             if self._count == sampling.max_tokens:

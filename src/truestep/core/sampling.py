@@ -2,9 +2,10 @@
 
 import time
 from array import array
-from collections.abc import Callable, Collection
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Executor, Future
-from typing import Self
+from typing import Self, cast
 
 import numpy as np
 
@@ -19,7 +20,13 @@ class Adjuster:
     """Penalties, biases and bans. Tokens are counted as they come, so that no step reads them all again."""
 
     def __init__(self, sampling: SamplingParams, prompt_ids: list[int], stop_ids: Collection[int]) -> None:
-        self.penalizes = _penalizes(sampling)
+        self._penalizes = _penalizes(sampling)
+        self._bans: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)  # by the tokens before them
+        for *before, last in cast(list[list[int]], sampling.bad_words):  # validation has tokenised them
+            self._bans[tuple(before)].append(last)
+        self._ban_lengths = sorted({len(before) for before in self._bans})
+        self.needs_last_token = self._penalizes or any(self._ban_lengths)
+        self.mask = _mask_of(sampling.allowed_token_ids) if sampling.allowed_token_ids else None
         self._sampling = sampling
         self._places: dict[int, int] = {}  # of each token in the next two
         self._tokens, self._counts = array("i"), array("i")
@@ -33,11 +40,13 @@ class Adjuster:
         cls, sampling: SamplingParams, prompt_ids: list[int], stop_ids: Collection[int]
     ) -> Self | None:
         needed = _penalizes(sampling) or sampling.min_tokens or sampling.logit_bias
-        return cls(sampling, prompt_ids, stop_ids) if needed else None
+        restricted = sampling.bad_words or sampling.allowed_token_ids
+        return cls(sampling, prompt_ids, stop_ids) if needed or restricted else None
 
     def after(self, output_ids: list[int], draft_ids: list[int]) -> Records:
         """The adjustments for the token that follows these. `output_ids` may only grow from call to call."""
         sampling = self._sampling
+        banned = self._place_all(self._banned(output_ids, draft_ids))
         self._count(output_ids[self._counted :] + draft_ids, 1)
         self._counted = len(output_ids)
         counts = np.array(self._counts)
@@ -47,6 +56,7 @@ class Adjuster:
         offsets[self._biased] += list(sampling.logit_bias.values())
         if len(output_ids) + len(draft_ids) < sampling.min_tokens:
             offsets[self._stopping] = -np.inf
+        offsets[banned] = -np.inf
         seen = counts > 0
         seen[: self._prompted] = True
         penalty = min(max(sampling.repetition_penalty, 1e-30), 1e30)  # within float32
@@ -55,8 +65,18 @@ class Adjuster:
         records["penalty"] = np.where(seen, penalty, 1)
         return records
 
+    def _banned(self, output_ids: list[int], draft_ids: list[int]) -> list[int]:
+        """The tokens that would complete a bad word. The prompt starts none."""
+        if not self._bans:
+            return []
+        recent = output_ids[-self._ban_lengths[-1] - 1 :] + draft_ids
+        ends = (
+            tuple(recent[len(recent) - length :]) for length in self._ban_lengths if length <= len(recent)
+        )
+        return [token for end in ends for token in self._bans.get(end, ())]
+
     def _count(self, tokens: list[int], change: int) -> None:
-        for place in self._place_all(tokens if self.penalizes else ()):
+        for place in self._place_all(tokens if self._penalizes else ()):
             self._counts[place] += change
 
     def _place_all(self, tokens: Collection[int]) -> list[int]:
@@ -70,6 +90,12 @@ class Adjuster:
 
 def _penalizes(sampling: SamplingParams) -> bool:
     return bool(sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty)
+
+
+def _mask_of(token_ids: Sequence[int]) -> Mask:
+    allowed = np.zeros(32 * (max(token_ids) // 32 + 1), np.bool_)
+    allowed[token_ids] = True
+    return np.packbits(allowed, bitorder="little").view(np.uint32)
 
 
 class GrammarMasks:

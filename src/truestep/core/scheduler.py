@@ -120,7 +120,7 @@ class Scheduler:
         if self.waiting and self._outranks(self.waiting[0]):  # a sequence in flight cannot be preempted
             return False
         sampling = [seq for seq in previous.samples if seq in previous.rows]
-        if any(seq.grammar or (seq.adjuster and seq.adjuster.penalizes) for seq in sampling):
+        if any(seq.grammar or (seq.adjuster and seq.adjuster.needs_last_token) for seq in sampling):
             return False
         for seq in sampling:
             if len(seq.output_ids) + 1 != seq.sampling.max_tokens:  # nothing follows the last token

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from truestep.checkpoints.sentence import Projection, Recipe
-from truestep.config import Limits
+from truestep.config import EngineConfig
 from truestep.declarations import check_request
 from truestep.errors import CheckpointError, InvalidRequestError
 from truestep.images import ROPE_AXES
@@ -25,7 +25,7 @@ class Embedder:
     """`requests` blocks while it tokenises. `width` is that of the model's hidden states."""
 
     def __init__(
-        self, recipe: Recipe, tokenizer: Tokenizer, max_model_len: int, width: int, limits: Limits
+        self, recipe: Recipe, tokenizer: Tokenizer, max_model_len: int, width: int, config: EngineConfig
     ) -> None:
         self.recipe = recipe
         self.width = width * len(recipe.modes)
@@ -35,7 +35,8 @@ class Embedder:
             self.width = projection.weight.shape[1]
         self._tokenizer = tokenizer.lowercasing() if recipe.lower_case else tokenizer
         self._max_tokens = max_model_len
-        self._max_inputs = limits.max_embedding_inputs
+        self._max_inputs = config.limits.max_embedding_inputs
+        self._always_truncates = config.truncate_inputs
 
     def requests(
         self,
@@ -61,7 +62,7 @@ class Embedder:
         for index, item in enumerate(inputs):
             ids, skip = (next(encoded), prompt_tokens) if isinstance(item, str) else (list(item), 0)
             if len(ids) > limit:
-                if truncate is False:
+                if truncate is False and not self._always_truncates:
                     raise self._too_long(index, len(ids))
                 ids = self._tokenizer.truncate(ids, limit)
             requests.append(
@@ -134,7 +135,7 @@ class Embedder:
         count = tokens if tokens <= counted else f"more than {counted}"
         return InvalidRequestError(
             f"input {index} has {count} tokens, but the limit is {self._max_tokens}: shorten it, "
-            "or ask for truncation (truncate_prompt_tokens: -1, or in Python truncate=True)",
+            "or have it cut (truncate_prompt_tokens: -1, in Python truncate=True, or --truncate-inputs)",
             "input",
         )
 

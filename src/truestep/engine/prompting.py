@@ -221,9 +221,9 @@ class Prompter:
             raise InvalidRequestError(
                 f"the prompt has {len(references)} images, but the limit is {self._max_images} (--max-images)"
             )
-        merged = self._vision.options(options)
+        self._vision.options(options)  # refuses bad ones before any image is fetched
         sources = (
             self._sources.read(str(item), bare_base64) if isinstance(item, str | Path) else item
             for item in references
         )
-        return [self._vision.open(source, merged) for source in sources]
+        return [self._vision.open(source, options) for source in sources]

@@ -94,11 +94,10 @@ class ServedModel:
                     CrossEncoder(recipe, checkpoint.config, *sizing) if recipe else Judge(*sizing)
                 )
             elif recipe:
-                self._embedder = Embedder(
-                    recipe, tokenizer, self.max_model_len, decoder.hidden_size, config.limits
-                )
+                self._embedder = Embedder(recipe, tokenizer, self.max_model_len, decoder.hidden_size, config)
             self._validator = Validator(
                 limits=config.limits,
+                tokenizer=tokenizer,
                 vocab_size=self.vocab_size,
                 max_model_len=self.max_model_len,
                 context_source=source,

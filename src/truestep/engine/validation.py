@@ -1,9 +1,10 @@
 """Checks requests before they are queued, and fills in what they left open."""
 
 import secrets
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -11,21 +12,18 @@ from truestep.config import Limits
 from truestep.declarations import LARGEST_INT, check_request, declarations, flag
 from truestep.errors import InvalidRequestError
 from truestep.request import Request, SamplingParams, Scoring
+from truestep.text.tokenizer import Tokenizer
 
 _integer, _number = check_request.integer, check_request.number
 
-
-class _TokenRules(NamedTuple):
-    """The options that may be as long as the vocabulary. A call's requests mostly share theirs."""
-
-    logit_bias: dict[int, float]
-    stop_token_ids: list[int]
-    all_stop: bool
+# These may be as long as the vocabulary. A call's requests mostly share them, so each is checked once.
+_LONG_OPTIONS = ("logit_bias", "stop_token_ids", "allowed_token_ids", "logprob_token_ids", "bad_words")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Validator:
     limits: Limits
+    tokenizer: Tokenizer
     vocab_size: int
     max_model_len: int
     context_source: str  # what set max_model_len, for errors
@@ -34,11 +32,7 @@ class Validator:
     encoder_cache_bytes: int = 0
 
     def check_choices(self, count: int) -> None:
-        if count > self.limits.max_choices:
-            raise InvalidRequestError(
-                f"the call asks for {count} choices, "
-                f"but the limit is {self.limits.max_choices} (--max-choices)"
-            )
+        self._check_limit(None, count, "choices", "max_choices")
 
     def check_scores(self, positions: int, top_k: int) -> None:
         self._check_entries(positions * self._top_k("top_k", top_k))
@@ -49,12 +43,13 @@ class Validator:
             raise InvalidRequestError("there is no prompt", "prompt")
         sampled = (r.sampling for r in requests if r.task == "generate")  # the others have their own limit
         self.check_choices(sum(_integer("n", each.n, 1, self.limits.max_n, "max_n") for each in sampled))
-        rules: dict[tuple[int, int], _TokenRules] = {}
+        checked: dict[tuple[int, ...], dict[str, Any]] = {}
         completed = []
         for request in requests:
-            if (key := (id(request.sampling.logit_bias), id(request.sampling.stop_token_ids))) not in rules:
-                rules[key] = self._token_rules(request.sampling)
-            completed.append(self._request(request, rules[key]))
+            key = tuple(id(getattr(request.sampling, name)) for name in _LONG_OPTIONS)
+            if key not in checked:
+                checked[key] = self._long_options(request.sampling)
+            completed.append(self._request(request, checked[key]))
         self._check_entries(sum(map(_score_entries, completed)))
         # Last, since it is most of the work.
         return [replace(each, prompt_ids=self.token_ids("prompt", each.prompt_ids)) for each in completed]
@@ -71,18 +66,23 @@ class Validator:
         return plain
 
     def _check_entries(self, entries: int) -> None:
-        if entries > self.limits.max_score_entries:
-            raise InvalidRequestError(
-                f"the call asks for {entries} log-probabilities (positions × K), "
-                f"but the limit is {self.limits.max_score_entries} (--max-score-entries)"
-            )
+        self._check_limit(None, entries, "log-probabilities (positions × K)", "max_score_entries")
 
-    def _request(self, request: Request, rules: _TokenRules) -> Request:
+    def _check_limit(self, param: str | None, count: int, what: str, limit: str) -> None:
+        if count > (most := getattr(self.limits, limit)):
+            message = f"the call has {count} {what}, but the limit is {most} ({flag(limit)})"
+            raise InvalidRequestError(message, param)
+
+    def _request(self, request: Request, long_options: Mapping[str, Any]) -> Request:
         length = len(request.prompt_ids)
         if not length:
             raise InvalidRequestError("the prompt is empty", "prompt")
-        sampling = self._sampling(request.sampling, rules, length)
+        sampling = self._sampling(request.sampling, long_options, length)
         if request.grammar or sampling.structured_outputs is not None:
+            if sampling.allowed_token_ids:
+                raise InvalidRequestError(
+                    "allowed_token_ids cannot be kept with a grammar", "allowed_token_ids"
+                )
             for name in ("min_tokens", "ignore_eos"):
                 if getattr(sampling, name):
                     raise InvalidRequestError(f"{name} cannot be kept: the grammar decides the end", name)
@@ -115,34 +115,69 @@ class Validator:
             raise InvalidRequestError("a choice that has reached max_tokens cannot be resumed", "resume")
         return resumed
 
-    def _token_rules(self, given: SamplingParams) -> _TokenRules:
-        stop_ids = set(self.token_ids("stop_token_ids", given.stop_token_ids or ()))
+    def _long_options(self, given: SamplingParams) -> dict[str, Any]:
         if not isinstance(biases := given.logit_bias or {}, Mapping):
             raise InvalidRequestError("logit_bias must map token ids to numbers", "logit_bias")
         values = (_number("logit_bias", value, ge=-100, le=100) for value in biases.values())
-        return _TokenRules(
-            logit_bias=dict(zip(self.token_ids("logit_bias", biases), values, strict=True)),
-            stop_token_ids=sorted(stop_ids),
-            all_stop=len(stop_ids | self.eos_token_ids) >= self.vocab_size,
-        )
+        options: dict[str, Any] = {
+            "logit_bias": dict(zip(self.token_ids("logit_bias", biases), values, strict=True)),
+            "stop_token_ids": sorted(set(self.token_ids("stop_token_ids", given.stop_token_ids or ()))),
+            "bad_words": self._bad_words(given.bad_words or ()),
+        }
+        for name in ("allowed_token_ids", "logprob_token_ids"):
+            ids = getattr(given, name)
+            options[name] = None if ids is None else self.token_ids(name, ids)
+        if options["allowed_token_ids"] == []:
+            raise InvalidRequestError("allowed_token_ids is empty: leave it out", "allowed_token_ids")
+        scored = options["logprob_token_ids"] or ()
+        self._check_limit("logprob_token_ids", len(scored), "tokens to score", "max_logprobs")
+        return options
 
-    def _sampling(self, given: SamplingParams, rules: _TokenRules, prompt_length: int) -> SamplingParams:
+    def _bad_words(self, given: Sequence[str | Sequence[int]]) -> list[list[int]]:
+        """As token ids. A text has two spellings: at the start of a line, and after a space."""
+        if not isinstance(given, list | tuple) or not all(isinstance(word, Sequence) for word in given):
+            raise InvalidRequestError("bad_words must be a list of texts, or of lists of ids", "bad_words")
+        self._check_limit("bad_words", len(given), "bad words", "max_bad_words")
+        longest = max(map(len, given), default=0)
+        self._check_limit("bad_words", longest, "characters or ids in a bad word", "max_stop_length")
+        spellings = []
+        for word in given:
+            if not word:
+                raise InvalidRequestError("a bad word is empty", "bad_words")
+            if isinstance(word, str):
+                bare = word.lstrip() or word
+                spellings += [self.tokenizer.encode(text, False) for text in (bare, f" {bare}")]
+            else:
+                spellings.append(list(word))
+        return [self.token_ids("bad_words", ids) for ids in spellings if ids]
+
+    def _sampling(
+        self, given: SamplingParams, long_options: Mapping[str, Any], length: int
+    ) -> SamplingParams:
         values = {
             name: check_request.declared(declaration, getattr(given, name))
             for name, declaration in declarations(SamplingParams).items()
         }
         # The rest depends on the model, the limits or another field.
-        values["max_tokens"] = self.room_for(values["max_tokens"], prompt_length)
-        if _integer("min_tokens", values["min_tokens"], 0, values["max_tokens"]) and rules.all_stop:
+        values |= long_options
+        values["max_tokens"] = self.room_for(values["max_tokens"], length)
+        values["stop"] = self._stop_strings(given.stop)
+        min_tokens = _integer("min_tokens", values["min_tokens"], 0, values["max_tokens"])
+        if min_tokens and self._all_stop(values["stop_token_ids"]):
             raise InvalidRequestError("min_tokens cannot be reached when every token stops", "min_tokens")
         for name in ("logprobs", "prompt_logprobs"):
             if values[name] is not None:
                 self._top_k(name, values[name])
+        if values["logprob_token_ids"] and values["logprobs"] is None:
+            values["logprobs"] = 0
         if values["seed"] is None:
             values["seed"] = secrets.randbits(63)
-        values["stop"] = self._stop_strings(given.stop)
-        values["logit_bias"], values["stop_token_ids"] = rules.logit_bias, rules.stop_token_ids
         return SamplingParams(**values)
+
+    def _all_stop(self, sorted_ids: list[int]) -> bool:
+        """It bisects, since each of a call's requests asks about the same long list."""
+        listed = sum(bisect_right(sorted_ids, id) - bisect_left(sorted_ids, id) for id in self.eos_token_ids)
+        return len(sorted_ids) + len(self.eos_token_ids) - listed >= self.vocab_size
 
     def room_for(self, given: int | None, prompt_length: int) -> int:
         """The new tokens asked for, or for None all that fit. Refuses an overflow."""
@@ -159,15 +194,11 @@ class Validator:
 
     def _stop_strings(self, given: str | Sequence[str] | None) -> tuple[str, ...]:
         stops = tuple(given) if isinstance(given, list | tuple) else () if given is None else (given,)
-
-        def check(size: int, what: str, limit: str) -> None:
-            if size > (most := getattr(self.limits, limit)):
-                raise InvalidRequestError(f"{size} {what}, but the limit is {most} ({flag(limit)})", "stop")
-
-        check(len(stops), "stop strings", "max_stop_strings")
+        self._check_limit("stop", len(stops), "stop strings", "max_stop_strings")
         if not all(isinstance(stop, str) and stop for stop in stops):
             raise InvalidRequestError("each stop string must be text, and not empty", "stop")
-        check(max(map(len, stops), default=0), "characters in a stop string", "max_stop_length")
+        longest = max(map(len, stops), default=0)
+        self._check_limit("stop", longest, "characters in a stop string", "max_stop_length")
         return tuple(map(str, stops))
 
     def _top_k(self, name: str, given: int) -> int:
@@ -194,7 +225,7 @@ class Validator:
 
 def _score_entries(request: Request) -> int:
     sampling, scoring = request.sampling, request.scoring
-    entries = (sampling.max_tokens or 0) * (sampling.logprobs or 0)
+    entries = (sampling.max_tokens or 0) * ((sampling.logprobs or 0) + len(sampling.logprob_token_ids or ()))
     if scoring:
         entries += (len(request.prompt_ids) - scoring.start) * scoring.top_k
         entries += 0 if scoring.candidates is None else scoring.candidates.size

@@ -27,14 +27,14 @@ from truestep.text.grammar import Grammar, answer_format
 # How JSON spells the sampling fields that are not plain numbers.
 _CONTAINERS: dict[Any, Any] = {
     Sequence[int]: Ids,
-    Sequence[str]: Texts,
+    Sequence[str | Sequence[int]]: Texts,
     str | Sequence[str]: Annotated[str | Texts, must_be("a string or a list of strings")],
     Mapping[int, float]: Annotated[
         dict[Annotated[int, Strict(False)], float], must_be("an object from token ids to numbers")
     ],
 }
 # Dialects differ in these, and declare them themselves.
-_SPELLED_APART = ("max_tokens", "logprobs", "prompt_logprobs", "structured_outputs")
+_SPELLED_APART = ("max_tokens", "logprobs", "prompt_logprobs", "logprob_token_ids", "structured_outputs")
 _SAMPLING: dict[str, Any] = {
     name: (_CONTAINERS.get(each.kind, each.kind), option(each.default, each.help))
     for name, each in declarations(SamplingParams).items()

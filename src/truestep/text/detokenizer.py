@@ -99,7 +99,8 @@ class StopMatcher:
     depend on where the pieces were cut.
     """
 
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, stops: Sequence[str], keeps_match: bool = False) -> None:
+        self._keeps_match = keeps_match
         self.matched: str | None = None
         self._stops = [stop for stop in stops if stop]
         self._initials = {stop[0] for stop in self._stops}
@@ -112,9 +113,9 @@ class StopMatcher:
             return ""
         seen, text = len(self._held), self._held + text
         if armed and (match := self._first_match(text, seen)):
-            _, start, self.matched = match
+            end, start, self.matched = match
             self._held = ""
-            return text[:start]
+            return text[: end if self._keeps_match else start]
         safe = self._safe_length(text)
         self._held = text[safe:]
         return text[:safe]

@@ -42,6 +42,9 @@ class Layout(Protocol):
     def patches(self, image: Image) -> int:
         """How many of the image's patches attend together."""
 
+    def scaled_down(self, options: Options, patches: int) -> Options:
+        """The options under which an image has at most that many patches, if the layout has any."""
+
     def expansion(self, image: Image) -> list[int]:
         """The ids that replace the image's one placeholder."""
 
@@ -88,6 +91,10 @@ class GridLayout:
 
     def patches(self, image: Image) -> int:
         return self.runs(image)[1] * self._cell_patches
+
+    def scaled_down(self, options: Options, patches: int) -> Options:
+        pixels = max(patches // self._cell_patches, 1) * self._cell**2
+        return {**options, "size": {edge: min(count, pixels) for edge, count in options["size"].items()}}
 
     def expansion(self, image: Image) -> list[int]:
         return [self._placeholder] * self.runs(image)[1]
@@ -176,6 +183,9 @@ class TileLayout:
 
     def patches(self, image: Image) -> int:
         return self._tile_patches
+
+    def scaled_down(self, options: Options, patches: int) -> Options:
+        return options
 
     def expansion(self, image: Image) -> list[int]:
         rows, columns = self._split(image)

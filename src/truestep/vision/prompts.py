@@ -21,6 +21,7 @@ from truestep.vision.layouts import LAYOUTS, Layout, Options
 
 # Files whose content is remembered, at about 300 bytes each.
 MEMO_FILES = 4096
+_SIZE_OPTIONS = ("size", "min_pixels", "max_pixels")
 
 
 class _Content(NamedTuple):
@@ -31,6 +32,10 @@ class _Content(NamedTuple):
     @classmethod
     def of(cls, picture: Any) -> "_Content":
         return cls(picture.width, picture.height, hashlib.sha256(picture.tobytes()).hexdigest())
+
+    def image(self, data: bytes, options: Options) -> Image:
+        key = hashlib.sha256(json.dumps([self, options], sort_keys=True).encode()).hexdigest()
+        return Image(data=data, width=self.width, height=self.height, options=options, key=key)
 
 
 class ImagePrompts:
@@ -108,17 +113,22 @@ class ImagePrompts:
         return self._layout.override(self._defaults, given)
 
     def open(self, source: object, options: Options | None = None) -> Image:
-        """Checks and names the image in a file's bytes, a Pillow image or an array."""
-        options = self.options(options)
+        """Checks and names the image in a file's bytes, a Pillow image or an array.
+
+        One with too many patches is scaled down, unless the request's own `options` set its size.
+        """
+        merged = self.options(options)
         if isinstance(source, bytes | bytearray | memoryview):
             data = bytes(source)
             content = self._content_of(data)
         else:
             picture = pictures.convert(source, self._max_pixels)
             data, content = pictures.to_file(picture), _Content.of(picture)
-        key = hashlib.sha256(json.dumps([content, options], sort_keys=True).encode()).hexdigest()
-        image = Image(data=data, width=content.width, height=content.height, options=options, key=key)
+        image = content.image(data, merged)
         self._layout.runs(image)  # refuses a shape that the processor would fail on
+        is_sized = any((options or {}).get(name) is not None for name in _SIZE_OPTIONS)
+        if not is_sized and self._layout.patches(image) > self._max_patches:
+            image = content.image(data, self._layout.scaled_down(merged, self._max_patches))
         if (patches := self._layout.patches(image)) > self._max_patches:
             raise InvalidRequestError(
                 f"the {image.width}×{image.height} image has {patches} patches that attend together, but "

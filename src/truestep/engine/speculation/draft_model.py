@@ -180,7 +180,7 @@ class ModelDrafter:
         seq = Sequence(
             prompt_ids=target.prompt_ids,
             output_ids=target.output_ids,  # the same list, which only the target adds to
-            sampling=replace(target.sampling, logprobs=None),
+            sampling=replace(target.sampling, logprobs=None, logprob_token_ids=None),
             choice=target.choice,
             stop_ids=target.stop_ids,
             grammar=target.grammar,
