@@ -77,7 +77,7 @@ class EngineConfig(Settings):
     adapter_path: str | None = _model(None, "A PEFT LoRA adapter that applies to the served model.")
     lora_modules: Mapping[str, str] = _model({}, "PEFT LoRA adapters, chosen by name in a request.")
     enable_updates: bool = _model(False, "Leave room in memory for replacing the weights while serving.")
-    update_timeout: Seconds = _model(300.0, "Seconds that new weights wait for running calls.")
+    update_timeout: Seconds = setting(300.0, "Seconds that new weights wait for running calls.", "Server")
 
     device: str = _compute("auto", "cpu, cuda, or a GPU for each rank, like cuda:0,1; auto prefers a GPU.")
     backend: BackendName = _compute("auto", "native (C++) or eager (PyTorch) on a CPU; cuda on a GPU.")
