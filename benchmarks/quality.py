@@ -17,10 +17,10 @@ from pathlib import Path
 import numpy as np
 
 from truestep import Engine
-from truestep.checkpoints.checkpoint import Checkpoint
 from truestep.checkpoints.quantization import OnlineQuantization
 from truestep.hardware import usable_cpus
 from truestep.models import bytes_to_load
+from truestep.models.opening import open_checkpoint
 
 QUESTIONS = (
     "Explain how vaccines work.",
@@ -106,7 +106,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=usable_cpus())
     options = parser.parse_args()
 
-    checkpoint, settings = Checkpoint.open(options.model), SETTINGS | {"threads": options.threads}
+    checkpoint, settings = open_checkpoint(options.model), SETTINGS | {"threads": options.threads}
     vocabulary, folder = checkpoint.config.vocab_size, options.reference / checkpoint.source_version
     texts = prepare_reference(options.model, folder, options.tokens, vocabulary, settings)
 
@@ -119,15 +119,15 @@ def main() -> None:
         print(f"{name}, {size / 1e6:.1f} MB: mean KL {total / tokens:.5f} over {tokens} tokens", flush=True)
 
     for width in options.quantization:
-        size = bytes_to_load(Checkpoint.open(options.model, quantization=OnlineQuantization(int(width[-1]))))
+        size = bytes_to_load(open_checkpoint(options.model, quantization=OnlineQuantization(int(width[-1]))))
         with Engine(options.model, quantization=width, **settings) as engine:
             report(f"truestep {width}", size, our_logprobs(engine, texts, vocabulary))
     for file in options.gguf:
-        size = Checkpoint.open(str(file)).weight_bytes
+        size = open_checkpoint(str(file)).weight_bytes
         with Engine(file, **settings) as engine:
             report(f"truestep {file}", size, our_logprobs(engine, texts, vocabulary))
     for file in options.llama_gguf:
-        size = Checkpoint.open(str(file)).weight_bytes
+        size = open_checkpoint(str(file)).weight_bytes
         command = [options.llama_python, "-c", LLAMA, file, str(options.threads)]
         report(f"llama.cpp {file}", size, llama_logprobs(command, texts, vocabulary))
 

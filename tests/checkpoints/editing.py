@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from truestep.backends.eager.backend import EagerBackend
-from truestep.checkpoints.checkpoint import Checkpoint
 from truestep.checkpoints.weights import Weights
 from truestep.models import load_model
+from truestep.models.opening import open_checkpoint
 
 
 def edit_json(path: Path, **fields: Any) -> None:
@@ -25,14 +25,14 @@ def edit_tensors(path: Path, changes: dict[str, torch.Tensor | None]) -> None:
 
 
 def load(folder: Path, progress: Callable[[int], None] | None = None) -> Weights:
-    checkpoint = Checkpoint.open(str(folder))
+    checkpoint = open_checkpoint(str(folder))
     weights = Weights(checkpoint, EagerBackend(threads=1), progress)
     load_model(checkpoint.config, weights)
     return weights
 
 
 def assert_same_values(model: Path, plain: Path) -> None:
-    ours, expected = Checkpoint.open(str(model)).tensors, load_file(plain / "model.safetensors")
+    ours, expected = open_checkpoint(str(model)).tensors, load_file(plain / "model.safetensors")
     assert ours.keys() == expected.keys()
     for name, tensor in expected.items():
         assert torch.equal(torch.tensor(ours[name].read()), tensor.float()), name

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 
 from tests.checkpoints.editing import edit_tensors
 
+SMALL_FACTOR = {0: 5e-4}
 # The package cannot quantise to these, so they are random but for these float16 factors, by offset.
 K_FACTORS = {
     "Q2_K": {80: 4e-3, 82: 6e-3},
@@ -22,6 +23,9 @@ K_FACTORS = {
     "Q6_K": {208: 5e-5},
     "IQ4_NL": {0: 7e-4},
     "IQ4_XS": {0: 4e-5},
+    **dict.fromkeys(("IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ1_S"), SMALL_FACTOR),
+    "IQ1_M": {54: 1e-2},  # the top four bits of its factor, whose others are scattered
+    "NVFP4": {},
 }
 VOCABULARY = {
     "model": "gpt2",
@@ -39,6 +43,8 @@ def encode(values: np.ndarray, type_name: str) -> np.ndarray:
     random = np.random.default_rng(values.view(np.uint32)[0, 0])
     weights, size = gguf.GGML_QUANT_SIZES[kind]
     blocks = random.integers(0, 256, (values.size // weights, size), np.uint8)
+    if type_name == "NVFP4":
+        blocks[:, :4] %= 32  # its scales
     for at, size in K_FACTORS[type_name].items():
         factors = size * random.uniform(0.8, 1.2, (len(blocks), 1))
         blocks[:, at : at + 2] = factors.astype(np.float16).view(np.uint8)
@@ -52,6 +58,7 @@ def save_gguf(
     vocabulary: Mapping[str, Any] = VOCABULARY,
     keys: Mapping[str, Any] = {},
     extra: Mapping[str, np.ndarray] = {},
+    **options: Any,
 ) -> tuple[Path, Path]:
     """The file, and a float32 model with the same values. `types` is by module, with "*" for the rest."""
     plain, path = shutil.copytree(source, folder / "plain"), folder / "model.gguf"
@@ -69,10 +76,7 @@ def save_gguf(
         **{f"tokenizer.ggml.{key}": value for key, value in vocabulary.items()},
         **keys,
     }
-    writer = gguf.GGUFWriter(path, metadata.pop("general.architecture", "llama"))
-    for key, value in metadata.items():
-        if value is not None:
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    stored = {}
     names, values = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"]), {}
     for name, tensor in load_file(source / "model.safetensors").items():
         target, rows = names.get_name(name, (".weight", ".bias")), np.arange(len(tensor))
@@ -80,17 +84,28 @@ def save_gguf(
         if module in ("attn_q", "attn_k"):
             rows = rows.reshape(-1, 2, config["head_dim"] // 2).swapaxes(1, 2).ravel()
         if tensor.ndim == 1:
-            writer.add_tensor(target, tensor.float().numpy()[rows])
+            stored[target] = tensor.float().numpy()[rows]
             continue
         kind = gguf.GGMLQuantizationType[types.get(module, types["*"])]
         data = encode(tensor.float().numpy(), kind.name)
-        writer.add_tensor(target, data[rows], raw_dtype=kind)
+        stored[target] = (data[rows], kind)
         values[name] = torch.tensor(gguf.dequantize(data, kind))
-    for name, tensor in extra.items():
-        writer.add_tensor(name, tensor)
+    write_gguf(path, {"general.architecture": "llama"} | metadata, stored | dict(extra), **options)
+    edit_tensors(plain / "model.safetensors", values)
+    return path, plain
+
+
+def write_gguf(path: Path, metadata: Mapping[str, Any], tensors: Mapping[str, Any], **options: Any) -> Path:
+    """A tensor is an array, or its bytes and their type."""
+    writer = gguf.GGUFWriter(path, metadata["general.architecture"], **options)
+    for key, value in metadata.items():
+        if value is not None and key != "general.architecture":
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for name, tensor in tensors.items():
+        data, kind = tensor if isinstance(tensor, tuple) else (tensor, None)
+        writer.add_tensor(name, data, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    edit_tensors(plain / "model.safetensors", values)
-    return path, plain
+    return path

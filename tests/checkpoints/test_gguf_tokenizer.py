@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import tokenizers
-from transformers import LlamaTokenizer
+from transformers import BertTokenizer, LlamaTokenizer, XLMRobertaTokenizer
 from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
 
 from tests.checkpoints.gguf_files import VOCABULARY, save_gguf
@@ -61,9 +61,30 @@ def test_sentencepiece():
         assert ours.decode(ours.encode(text), skip_special_tokens=True) == text
 
 
-@pytest.mark.parametrize("name", [name for name in SPLITTINGS if SPLITTINGS[name].pattern])
+@pytest.mark.parametrize("name", sorted(SPLITTINGS.keys() & GGUF_PRE_TOKENIZER_SPLITS.keys() - {"pixtral"}))
 def test_patterns_equal_those_of_transformers(name):
-    assert SPLITTINGS[name].pattern == GGUF_PRE_TOKENIZER_SPLITS[name]
+    """It has Llama 3's for Pixtral, whose tokenizer is Tekken."""
+    assert SPLITTINGS[name].patterns == (GGUF_PRE_TOKENIZER_SPLITS[name],)
+
+
+def test_wordpiece():
+    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "the", "cafe", "##s", "!"]
+    tokens = [*pieces[:4], "▁the", "▁cafe", "s", "▁!"]
+    ids = {"unknown_token_id": 1, "bos_token_id": 2, "seperator_token_id": 3}
+    ours = rebuild({"model": "bert", "tokens": tokens, "token_type": [3] * 4 + [1] * 4} | ids)
+    theirs = BertTokenizer({piece: id for id, piece in enumerate(pieces)})
+    assert ours.encode("The Cafés! s") == theirs.encode("The Cafés! s")
+    assert ours.transformers("the", "cafe", return_token_type_ids=True).data == theirs("the", "cafe").data
+
+
+def test_unigram():
+    pieces = [*((token, 0.0) for token in ("<s>", "<pad>", "</s>", "<unk>")), ("▁", -2.0), ("▁a", -1.0)]
+    pieces += [("b", -3.0), ("ab", -1.5), ("a", -4.0), ("<mask>", 0.0)]
+    tokens, scores = map(list, zip(*pieces, strict=True))
+    keys = {"bos_token_id": 0, "eos_token_id": 2, "unknown_token_id": 3, "add_bos_token": True}
+    keys |= {"add_space_prefix": True, "remove_extra_whitespaces": True}
+    ours = rebuild({"model": "t5", "tokens": tokens, "scores": scores} | keys)
+    assert ours.encode("ab  a zb") == XLMRobertaTokenizer(pieces).encode("ab  a zb")
 
 
 def test_llama3_takes_whole_words_and_adds_bos_unless_told_not_to():

@@ -44,6 +44,12 @@ GGUF_FACTORS = {
     "Q6_K": {208: 5e-5},
     "IQ4_NL": {0: 1e-3},
     "IQ4_XS": {0: 5e-5},
+    **{name: {0: 1e-3} for name in ("IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")},
+    "IQ1_S": {0: 1e-2},
+    "IQ1_M": {54: 1e-2},
+    "TQ1_0": {52: 0.08},
+    "TQ2_0": {64: 0.06},
+    "NVFP4": {},
     "MXFP4": {},  # its factor is a power of two
 }
 
@@ -188,6 +194,8 @@ def _gguf_bytes(name, shape, kind):
         blocks[:, at : at + 2] = _factors(f"{name} {at}", size, len(blocks), 1).view(np.uint8)
     if kind.name == "MXFP4":
         blocks[:, 0] = 120 + integers(f"{name} exponents", 3, len(blocks))
+    if kind.name == "NVFP4":
+        blocks[:, :4] %= 24
     return blocks.reshape(shape[0], -1)
 
 

@@ -10,11 +10,11 @@ import numpy as np
 from truestep.backends.batch import NO_ADAPTER, READOUT, SEGMENT, Batch
 from truestep.backends.cache import CacheSpec, State
 from truestep.backends.protocol import Backend
-from truestep.checkpoints.checkpoint import Checkpoint
 from truestep.checkpoints.quantization import OnlineQuantization
 from truestep.checkpoints.weights import Weights
 from truestep.images import ROPE_AXES
 from truestep.models import load_parts
+from truestep.models.opening import open_checkpoint
 from truestep.scores import Floats
 
 BLOCK_SIZE = 16
@@ -81,7 +81,7 @@ class LoadedModel:
         cache_type: type = np.float32,
         quantization: OnlineQuantization | None = None,
     ) -> None:
-        checkpoint = Checkpoint.open(str(name), quantization=quantization)
+        checkpoint = open_checkpoint(str(name), quantization=quantization)
         weights = Weights(checkpoint, backend)
         model = load_parts(checkpoint.config, weights)
         self.decoder, self.tower = model.decoder, model.tower

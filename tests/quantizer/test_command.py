@@ -18,9 +18,9 @@ from tests.golden import files
 from tests.golden.model_cases import WIDE
 from tests.support.models import reference_logprobs, save_tiny_llama
 from truestep import Engine
-from truestep.checkpoints.checkpoint import Checkpoint
 from truestep.engine.loading import load_tokenizer
 from truestep.errors import CheckpointError
+from truestep.models.opening import open_checkpoint
 from truestep.models.rope import divided_rope, make_rope
 from truestep.text.gguf_tokenizer import SPLITTINGS, byte_level
 from truestep.text.tokenizer import Tokenizer
@@ -121,7 +121,7 @@ def test_every_machine_writes_these_bytes(tmp_path):
 
 
 def test_a_16_bit_gguf_file_is_a_source_too(model, tmp_path):
-    keys = describe_tokenizer(checkpoint := Checkpoint.open(str(model)), load_tokenizer(checkpoint))
+    keys = describe_tokenizer(checkpoint := open_checkpoint(str(model)), load_tokenizer(checkpoint))
     source, _ = save_gguf(model, tmp_path / "source", {"*": "BF16"}, {}, keys)
     assert written(source, tmp_path / "a").read_bytes() == written(model, tmp_path / "b").read_bytes()
 
@@ -132,7 +132,7 @@ def test_rope_scaling_is_kept(tmp_path, kind):
     rope |= {} if kind == "linear" else {"original_max_position_embeddings": 128}
     rope |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0} if kind == "llama3" else {}
     model = save_model(tmp_path / "model", rope_parameters=rope)
-    config = Checkpoint.open(str(written(model, tmp_path / "out", "--calibration-tokens", "8"))).config
+    config = open_checkpoint(str(written(model, tmp_path / "out", "--calibration-tokens", "8"))).config
     ours, expected = make_rope(config.rope_parameters, 16, 512), make_rope(rope, 16, 512)
     ours = divided_rope(ours, config.rope_divisors) if config.rope_divisors else ours
     assert_allclose(ours.frequencies, expected.frequencies, rtol=2e-7)
@@ -159,7 +159,7 @@ def test_llama_3_8b_stays_near_the_size_of_q4_0():
 
 
 def described(folder):
-    checkpoint = Checkpoint.open(str(folder))
+    checkpoint = open_checkpoint(str(folder))
     return describe_tokenizer(checkpoint, load_tokenizer(checkpoint))
 
 
@@ -239,4 +239,4 @@ def test_a_folder_with_two_files_is_refused(tmp_path):
     for name in ("a.gguf", "b.gguf"):
         (tmp_path / name).touch()
     with pytest.raises(CheckpointError, match=r"2 GGUF files: name one of a\.gguf, b\.gguf"):
-        Checkpoint.open(str(tmp_path))
+        open_checkpoint(str(tmp_path))

@@ -43,7 +43,7 @@ class Blocks:
 
     @property
     def inputs(self) -> int:
-        return self.data.shape[1] // self.format.bytes * self.format.weights - self.padding
+        return int(self.data.shape[1]) // self.format.bytes * self.format.weights - self.padding
 
     def __len__(self) -> int:
         return len(self.data)

@@ -4,17 +4,20 @@ import copy
 import hashlib
 import json
 import logging
+import math
 import threading
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol, Self, cast
 
 from truestep.checkpoints.files import Source
-from truestep.checkpoints.gguf.model import GgufReader
+from truestep.checkpoints.gguf.architecture import Architecture
+from truestep.checkpoints.gguf.locations import locate
+from truestep.checkpoints.gguf.reader import GgufReader
 from truestep.checkpoints.naming import Naming, as_modules
 from truestep.checkpoints.quantization import OnlineQuantization, OnlineTensor
 from truestep.checkpoints.safetensors import CONFIG, GENERATION_CONFIG, SafetensorsReader
@@ -23,14 +26,16 @@ from truestep.config import EngineConfig, FloatType
 from truestep.errors import CheckpointError, ConfigError
 
 HASHING_THREADS = 4
+ROPE_FIELDS = ("rope_parameters", "rope_scaling")  # its name now, and before transformers 5
 
 
 class Reader(Protocol):
     """A way to store a model, safetensors or GGUF, in the terms of a folder that transformers saved."""
 
-    source: Source  # of the small files, such as generation_config.json
+    source: Source  # of the small files, such as preprocessor_config.json
     config_file: str  # for errors
     settings: dict[str, Any]  # as in config.json
+    generation: dict[str, Any]  # as in generation_config.json
     tokenizer_keys: Mapping[str, Any] | None  # GGUF's; None if the tokenizer is among the small files
 
     @property
@@ -42,10 +47,28 @@ class Reader(Protocol):
         """The formats of the files' quantised weights; empty if there are none."""
 
 
+@dataclass(frozen=True)
+class Catalog:
+    """What the model families, which this package does not import, say about the files that they take."""
+
+    gguf: Mapping[str, type[Architecture]] = field(default_factory=dict)
+    check_config: Callable[[Any], None] = lambda config: None
+
+
 class Checkpoint:
     def __init__(
-        self, reader: Reader, quantization: OnlineQuantization | None, check: Callable[[Any], None]
+        self,
+        reader: Reader,
+        quantization: OnlineQuantization | None,
+        overrides: Mapping[str, Any],
+        catalog: Catalog,
     ) -> None:
+        # An encoder worker needs only the overrides that reach its tower.
+        self._tower_settings = _overridden(
+            reader.settings, {k: v for k, v in overrides.items() if k == "vision_config"}
+        )
+        reader.settings = _overridden(reader.settings, overrides)
+        self.generation = reader.generation
         self.source = reader.source
         self.name, self.folder = reader.source.name, reader.source.folder
         self.config_file = reader.config_file
@@ -55,7 +78,8 @@ class Checkpoint:
         self._quantization = quantization
         self._hashes: list[Future[str]] = []
         self.config = _parse_config(reader.settings, self.config_file)
-        check(self.config)  # first: for a family that we lack, another form of its weights would not help
+        # First, since for a family that we lack, another form of its weights would not help.
+        catalog.check_config(self.config)
         if (stored_as := self.quantized_as()) and quantization:
             if quantization.strict:
                 raise ConfigError(
@@ -73,15 +97,29 @@ class Checkpoint:
         revision: str | None = None,
         root: Path | None = None,
         quantization: OnlineQuantization | None = None,
-        check: Callable[[Any], None] = lambda config: None,
+        overrides: Mapping[str, Any] | None = None,
+        catalog: Catalog | None = None,
     ) -> Self:
-        """A folder, a GGUF file or a hub name. With `root`, a path below it, links resolved.
+        """A folder, a GGUF file or a name. With `root`, a path below it, links resolved."""
+        catalog = catalog or Catalog()
+        reader: Reader
+        if location := locate(model, revision, root):
+            reader = GgufReader(location, catalog.gguf)
+        else:
+            reader = SafetensorsReader(Source.open(model, CONFIG, revision, root))
+        return cls(reader, quantization, overrides or {}, catalog)
 
-        `check` may refuse the config, before anything else is looked at.
-        """
-        if found := Source.open_gguf(model, revision, root):
-            return cls(GgufReader(*found), quantization, check)
-        return cls(SafetensorsReader(Source.open(model, CONFIG, revision, root)), quantization, check)
+    def serve_up_to(self, length: int | None) -> None:
+        """Tell the config of --max-model-len, before the model is built."""
+        self.config.served_length = length  # Phi-3 picks its rope by it
+        # Qwen's recipe for long contexts adds YaRN, and leaves max_position_embeddings as it was.
+        text = self.config.get_text_config()
+        rope = getattr(text, "rope_parameters", None) or {}
+        sizes: list[Any] = [rope.get(name) for name in ("factor", "original_max_position_embeddings")]
+        if length and rope.get("rope_type") == "yarn" and all(type(size) in (int, float) for size in sizes):
+            reach = min(length, math.prod(sizes))
+            if type(text.max_position_embeddings) is int and reach > text.max_position_embeddings:
+                text.max_position_embeddings = int(reach)
 
     @property
     def tensors(self) -> dict[str, StoredTensor]:
@@ -109,18 +147,19 @@ class Checkpoint:
     def version(self) -> str:
         """A hash of the config, the quantisation and the weights' bytes: the same from the hub and a copy."""
         online = self._quantization
-        return self._digest([online.bits, *online.ignore] if online else [])
+        return self._digest(self._reader.settings, [online.bits, *online.ignore] if online else [])
 
     @property
     def source_version(self) -> str:
         """The same, however the weights are quantised."""
-        return self._digest([])
+        return self._digest(self._reader.settings, [])
 
     def tower_version(self, naming: Naming) -> str:
         """The same, whatever is done to the decoder: an int8 encoder worker can serve an int4 server."""
         tensors = self.tensors_to_load(naming)
         tower = filter(naming.in_tower, sorted(tensors))
-        return self._digest([name for name in tower if isinstance(tensors[name], OnlineTensor)])
+        quantized = [name for name in tower if isinstance(tensors[name], OnlineTensor)]
+        return self._digest(self._tower_settings, quantized)
 
     def quantized(self, quantization: OnlineQuantization) -> Self:
         """The same open files, which are not hashed again, to be loaded with another quantisation."""
@@ -145,17 +184,19 @@ class Checkpoint:
             # Daemons, so that a load that fails can exit without waiting for them.
             threading.Thread(target=hash_shard, args=(shard, self._hashes[-1]), daemon=True).start()
 
-    def _digest(self, quantization: list[Any]) -> str:
+    def _digest(self, settings: dict[str, Any], quantization: list[Any]) -> str:
         self.start_hashing()
         provenance = ("transformers_version", "_name_or_path")
-        settings = {key: value for key, value in self._reader.settings.items() if key not in provenance}
+        settings = {key: value for key, value in settings.items() if key not in provenance}
         hashes = [future.result() for future in self._hashes]
         content = json.dumps([settings, hashes, *quantization], sort_keys=True)
         return hashlib.sha256(content.encode()).hexdigest()[:16]
 
     def _read_eos_token_ids(self) -> frozenset[int]:
-        generation = self.source.read_json(GENERATION_CONFIG)
-        configured, generated = getattr(self.config, "eos_token_id", None), generation.get("eos_token_id")
+        configured, generated = (
+            getattr(self.config, "eos_token_id", None),
+            self.generation.get("eos_token_id"),
+        )
         if configured is None and generated is None:
             # A last resort, since it may name the end token of the model that a vision model was built on.
             configured = getattr(self.config.get_text_config(), "eos_token_id", None)
@@ -171,6 +212,24 @@ class Checkpoint:
 def is_tied(config: Any) -> bool:
     """A vision model may say so in its text config, or outside it."""
     return any(getattr(part, "tie_word_embeddings", False) for part in (config, config.get_text_config()))
+
+
+def _overridden(settings: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Objects are merged. A recipe works however this file nests its text model and spells its rope."""
+    merged = dict(settings)
+    for key, value in overrides.items():
+        if key == "text_config" and key not in merged and isinstance(value, Mapping):
+            merged = _overridden(merged, value)
+        elif key in ROPE_FIELDS and isinstance(merged.get("text_config"), dict):
+            merged["text_config"] = _overridden(merged["text_config"], {key: value})
+        else:
+            if key in ROPE_FIELDS:
+                key = next((name for name in ROPE_FIELDS if merged.get(name)), key)
+                if isinstance(value, Mapping) and "type" in value:  # the older name of rope_type
+                    value = {"rope_type": value["type"], **value}
+            both = isinstance(value, Mapping) and isinstance(merged.get(key), dict)
+            merged[key] = _overridden(merged[key], value) if both else value
+    return merged
 
 
 def _parse_config(settings: dict[str, Any], name: str) -> Any:

@@ -12,7 +12,6 @@ from typing import Any, Self
 from truestep.errors import CheckpointError
 
 HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
-HUB_GGUF = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*):(?P<file>.+)")
 SHA256 = re.compile(r"[0-9a-f]{64}")
 
 
@@ -24,13 +23,14 @@ class Source:
     folder: Path
     on_hub: bool = False
     root: Path | None = None
+    complete: bool = False  # whether a file that is not in the folder is not on the hub either
 
     @classmethod
     def open(cls, name: str, config_file: str, revision: str | None = None, root: Path | None = None) -> Self:
         """With a root, `name` is a folder below it, and nothing outside it is read."""
         if not name:
             raise CheckpointError("no folder or hub name was given")
-        folder = _confine(root / name, root) if root else Path(os.path.expanduser(name))  # noqa: PTH111
+        folder = confine(root / name, root) if root else Path(os.path.expanduser(name))  # noqa: PTH111
         if os.path.isdir(folder):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
             if revision is not None:
                 raise CheckpointError(f"--revision applies to hub models, but {name} is a folder")
@@ -42,55 +42,33 @@ class Source:
             raise CheckpointError(f"{name} is a file: name the folder that holds {config_file}")
         if root or not HUB_NAME.fullmatch(name):
             raise CheckpointError(f"there is no folder {name}")
-        config = _download(name, config_file, revision)
+        config = download(name, config_file, revision)
         if config is None:
             hint = f"; name a GGUF file as {name}:Q4_K_M or {name}:FILE" if "gguf" in name.lower() else ""
             raise CheckpointError(f"{name} has no {config_file}{hint}")
         return cls(name, config.parent, on_hub=True)
-
-    @classmethod
-    def open_gguf(cls, name: str, revision: str | None, root: Path | None) -> tuple[Self, str] | None:
-        """The source and its file, if `name` is a .gguf file, its folder, or `org/repo:FILE_OR_TYPE`."""
-        path = root / name if root else Path(os.path.expanduser(name))  # noqa: PTH111
-        if not root and not os.path.exists(path) and (hub := HUB_GGUF.fullmatch(name)):  # noqa: PTH110
-            repo, file = hub["repo"], hub["file"]
-            if not _is_gguf(file):
-                file = _choose_gguf(repo, file, revision)
-            if (found := _download(repo, file, revision)) is None:
-                raise CheckpointError(f"{repo} has no {file}")
-            return cls(repo, found.parents[file.count("/")], on_hub=True), file
-        if name and os.path.isdir(path):  # noqa: PTH112
-            file = _only_gguf(_confine(path, root), name)
-            return cls.open_gguf(str(Path(name) / file), revision, root) if file else None
-        if not _is_gguf(name):
-            return None
-        if not os.path.isfile(_confine(path, root)):  # noqa: PTH113
-            raise CheckpointError(f"there is no file {name}")
-        if revision is not None:
-            raise CheckpointError(f"--revision applies to hub models, but {name} is a file")
-        return cls(name, path.parent.resolve(), root=root), path.name
 
     def find(self, file: str) -> Path | None:
         """The file's real path, if there is such a file."""
         if Path(file).is_absolute() or ".." in Path(file).parts:
             raise CheckpointError(f"{self.name} refers to {file}, which is outside its folder")
         path = self.folder / file
-        if self.on_hub and not path.exists():
-            _download(self.name, file, self._commit)
-        path = _confine(path, self.root)
+        if self.on_hub and not self.complete and not path.exists():
+            download(self.name, file, self._commit)
+        path = confine(path, self.root)
         return path if os.path.isfile(path) else None  # noqa: PTH113
 
     def gather(self, patterns: Sequence[str]) -> None:
         """Make these files, where they exist, ready for a library that reads the folder by itself."""
-        if self.on_hub:
+        if self.on_hub and not self.complete:
             _download_quietly(self.name, patterns, self._commit)
         for pattern in patterns:
             for path in self.folder.glob(pattern):
-                _confine(path, self.root)
+                confine(path, self.root)
 
     def read_json(self, file: str) -> dict[str, Any]:
         """The object in a file that was found or gathered; empty if there is no such file."""
-        path = _confine(self.folder / file, self.root)
+        path = confine(self.folder / file, self.root)
         if not path.is_file():
             return {}
         try:
@@ -102,15 +80,17 @@ class Source:
         return value
 
     def known_sha256(self, path: Path) -> str | None:
-        """The hub's cache names each large file by its hash."""
-        return path.name if self.on_hub and SHA256.fullmatch(path.name) else None
+        """The hub's cache and Ollama's store name each large file by its hash."""
+        digest = path.name.removeprefix("sha256-")
+        in_store = self.on_hub or (digest != path.name and path.parent.name == "blobs")
+        return digest if in_store and SHA256.fullmatch(digest) else None
 
     @property
     def _commit(self) -> str:
         return self.folder.name
 
 
-def _confine(path: Path, root: Path | None) -> Path:
+def confine(path: Path, root: Path | None) -> Path:
     try:
         real = path.resolve()
     except (OSError, RuntimeError, ValueError) as error:
@@ -120,41 +100,7 @@ def _confine(path: Path, root: Path | None) -> Path:
     return real
 
 
-def _is_gguf(file: str) -> bool:
-    return file.lower().endswith(".gguf")
-
-
-def _only_gguf(folder: Path, name: str) -> str | None:
-    """The GGUF file of a folder that holds no other kind of model."""
-    try:
-        files = sorted(path.name for path in folder.iterdir())
-    except OSError:
-        return None
-    found = [file for file in files if _is_gguf(file) and "mmproj" not in file]
-    if "config.json" in files or not found:
-        return None
-    if len(found) > 1:
-        raise CheckpointError(f"{name} has {len(found)} GGUF files: name one of {', '.join(found)}")
-    return found[0]
-
-
-def _choose_gguf(repo: str, kind: str, revision: str | None) -> str:
-    # An mmproj file holds a vision tower alone.
-    files = sorted(file for file in _list_files(repo, revision) if _is_gguf(file) and "mmproj" not in file)
-    ending = re.compile(rf"(^|[-_./]){re.escape(kind)}(?P<part>-\d+-of-\d+)?\.gguf$", re.IGNORECASE)
-    matches = [match for match in map(ending.search, files) if match]
-    whole = [match.string for match in matches if not match["part"]]
-    if matches and not whole:
-        raise CheckpointError(f"{repo}:{kind} is a split GGUF file: join it with llama-gguf-split --merge")
-    if len(whole) != 1:
-        raise CheckpointError(
-            f"{repo} has {len(whole)} GGUF files of type {kind}: name one as {repo}:FILE. "
-            f"It has {', '.join(whole or files) or 'none'}"
-        )
-    return whole[0]
-
-
-def _list_files(repo: str, revision: str | None) -> list[str]:
+def list_files(repo: str, revision: str | None) -> list[str]:
     """Those in the cache, if the hub does not answer."""
     from huggingface_hub import list_repo_files, snapshot_download
 
@@ -170,7 +116,7 @@ def _list_files(repo: str, revision: str | None) -> list[str]:
             raise
 
 
-def _download(name: str, file: str, revision: str | None) -> Path | None:
+def download(name: str, file: str, revision: str | None) -> Path | None:
     from huggingface_hub import errors, hf_hub_download
 
     with _hub_errors(name, revision):

@@ -63,6 +63,7 @@ class SafetensorsReader:
         self.source = source
         self.config_file = str(Path(source.name) / CONFIG)
         self.settings = source.read_json(CONFIG)
+        self.generation = source.read_json(GENERATION_CONFIG)
 
     def quantized_as(self) -> str:
         return self._quantization.name if self._quantization else ""

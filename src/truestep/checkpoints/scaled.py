@@ -229,7 +229,8 @@ class Fp4Tensor(QuantizedTensor):
             types = ("F8_E4M3",) if self.factor else EXPONENT_TYPES
             scales = self.scales.read_array(*types, rows=rows).view(np.uint8)
             numbers = unpack_words(self.codes.read_array("U8", rows=rows), 4).reshape(*scales.shape, 2, -1)
-            codes = numbers[:, :, 0] | numbers[:, :, 1] << 4  # ggml pairs a group's two halves instead
+            # ggml pairs a group's two halves instead.
+            codes = (numbers[:, :, 0] | numbers[:, :, 1] << 4).view(np.uint8)
             if self.factor:
                 require_numbers(scales, self.scales)
                 yield nvfp4_blocks(codes, scales, _read_factor(self.factor))

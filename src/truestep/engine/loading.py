@@ -27,7 +27,6 @@ from truestep.metrics import Metrics
 from truestep.models import (
     Model,
     bytes_to_load,
-    check_supported,
     generates,
     has_tower,
     load_model,
@@ -35,6 +34,7 @@ from truestep.models import (
     tower_version,
 )
 from truestep.models.family import TextModel
+from truestep.models.opening import open_checkpoint
 from truestep.text.tokenizer import Tokenizer
 from truestep.vision.prompts import ImagePrompts
 from truestep.vision.tower import VisionEncoder
@@ -162,11 +162,11 @@ class Loader:
                 self.model = replace(self.model, draft=compiled)
 
     def _load(self, checkpoint: Checkpoint, weights: Weights) -> Model:
-        checkpoint.config.served_length = self.config.max_model_len
+        checkpoint.serve_up_to(self.config.max_model_len)
         return load_parts(checkpoint.config, weights, **self._parts)
 
     def _load_draft(self, checkpoint: Checkpoint, progress: Callable[[int], None] | None) -> TextModel:
-        checkpoint.config.served_length = self.config.max_model_len
+        checkpoint.serve_up_to(self.config.max_model_len)
         return load_model(checkpoint.config, Weights(checkpoint, self.backend, progress))
 
     def _compile(self, checkpoint: Checkpoint, weights: Weights, parts: Model, cache: Cache) -> LoadedModel:
@@ -279,10 +279,9 @@ def open_draft(config: EngineConfig, tokenizer: Tokenizer) -> Checkpoint | None:
     if config.speculate is None or config.speculate in (NGRAM, SELF, OFF):
         return None
     try:
-        checkpoint = Checkpoint.open(
+        checkpoint = open_checkpoint(
             config.speculate, quantization=OnlineQuantization.of(config, strict=False)
         )
-        check_supported(checkpoint.config)
         if not generates(checkpoint.config):
             raise CheckpointError(f"{config.speculate} is a text encoder")
         fingerprint = load_tokenizer(checkpoint).fingerprint

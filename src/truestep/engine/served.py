@@ -13,7 +13,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from truestep.backends.cache import State
-from truestep.checkpoints.checkpoint import Checkpoint
 from truestep.checkpoints.quantization import OnlineQuantization
 from truestep.config import OFF, SELF, EngineConfig, Task
 from truestep.core.batch import Step
@@ -44,7 +43,7 @@ from truestep.errors import EngineStoppedError, InvalidRequestError
 from truestep.hardware import mebibytes
 from truestep.images import Prompt
 from truestep.metrics import Metrics
-from truestep.models import check_supported
+from truestep.models.opening import open_checkpoint
 from truestep.request import Request, SamplingParams, Scoring
 from truestep.text.grammar import Grammars
 
@@ -66,10 +65,9 @@ class ServedModel:
     def __init__(self, config: EngineConfig, show_progress: bool = False, any_path: bool = False) -> None:
         """`any_path` lets images name any local file, for a caller who owns the machine."""
         self._pid = os.getpid()
-        checkpoint = Checkpoint.open(
+        checkpoint = open_checkpoint(
             config.model, config.revision, quantization=OnlineQuantization.of(config)
         )
-        check_supported(checkpoint.config)
         task, recipe = choose_task(config, checkpoint)
         self.config = config = changed(config, task=task)
         self.tokenizer = tokenizer = load_tokenizer(checkpoint)

@@ -10,7 +10,6 @@ from functools import partial
 from pathlib import Path
 
 from truestep.checkpoints.adapters import load_adapter
-from truestep.checkpoints.checkpoint import Checkpoint
 from truestep.checkpoints.quantization import OnlineQuantization
 from truestep.checkpoints.sentence import Recipe
 from truestep.core.engine import EngineCore
@@ -23,6 +22,7 @@ from truestep.errors import (
     NumericalError,
     OverloadedError,
 )
+from truestep.models.opening import open_checkpoint
 from truestep.request import Pooling, SamplingParams
 from truestep.text.tokenizer import Tokenizer
 from truestep.version import arithmetic, library
@@ -117,7 +117,7 @@ class Updater:
             raise InvalidRequestError("no memory was set aside for updates: start with enable_updates=True")
         with self.lock:
             self._core.require_alive()
-            checkpoint = Checkpoint.open(path, root=root, quantization=OnlineQuantization.of(config))
+            checkpoint = open_checkpoint(path, root=root, quantization=OnlineQuantization.of(config))
             if (
                 checkpoint.has_tokenizer
                 and load_tokenizer(checkpoint).fingerprint != self._tokenizer.fingerprint

@@ -1,13 +1,16 @@
 """BERT, RoBERTa and XLM-RoBERTa: encoders whose norms come after each residual sum, and their classifiers."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from truestep.backends.protocol import Ops, Rows
+from truestep.checkpoints.gguf.architecture import Architecture, Settings
+from truestep.checkpoints.gguf.tensors import reshaped
 from truestep.checkpoints.naming import Naming
 from truestep.checkpoints.sentence import ROBERTAS, names_a_classifier, position_padding
+from truestep.checkpoints.tensors import StoredTensor
 from truestep.checkpoints.weights import Weights
 from truestep.errors import CheckpointError
 from truestep.models.blocks import (
@@ -163,3 +166,53 @@ def naming_of(model_type: str) -> Naming:
 
 
 FAMILIES = {kind: Family(Bert.load, naming=naming_of(kind), generates=False) for kind in ("bert", *ROBERTAS)}
+
+
+class BertGguf(Architecture):
+    """The RoBERTas are converted to this too, less the positions that they skip."""
+
+    name = model_type = "bert"
+    modules: ClassVar = {
+        "token_embd": "embeddings.word_embeddings",
+        "position_embd": "embeddings.position_embeddings",
+        "token_types": "embeddings.token_type_embeddings",
+        "token_embd_norm": "embeddings.LayerNorm",
+        "cls": "pooler.dense",  # RoBERTa's classifier, which computes what BERT's does with its pooler
+        "cls.output": "classifier",
+    }
+    layer_modules: ClassVar = {
+        **{f"attn_{part[0]}": f"attention.self.{part}" for part in ("query", "key", "value")},
+        "attn_output": "attention.output.dense",
+        "attn_output_norm": "attention.output.LayerNorm",
+        "ffn_up": "intermediate.dense",
+        "ffn_down": "output.dense",
+        "layer_output_norm": "output.LayerNorm",
+    }
+    layer_prefix = "encoder.layer"
+
+    def settings(self) -> Settings:
+        self.keys.require("attention.causal", False)
+        settings = {
+            "model_type": self.model_type,
+            "vocab_size": self.stored["token_embd.weight"].shape[0],
+            "hidden_size": self.width,
+            "intermediate_size": self.inner(),
+            "num_hidden_layers": self.layers,
+            "num_attention_heads": self.heads,
+            "max_position_embeddings": self.context,
+            "type_vocab_size": self._token_types,
+            "layer_norm_eps": self.keys.get("attention.layer_norm_epsilon"),
+        }
+        if "cls.output.weight" in self.stored:
+            settings |= {"architectures": ["BertForSequenceClassification"], "num_labels": 1}
+        return settings
+
+    def restore(self, module: str, tensor: StoredTensor) -> StoredTensor:
+        if module == "token_types":
+            return reshaped(tensor, self._token_types, self.width)
+        return reshaped(tensor, 1, self.width) if tensor.name == "cls.output.weight" else tensor
+
+    @property
+    def _token_types(self) -> int:
+        types = self.stored.get("token_types.weight")
+        return types.shape[0] if types and len(types.shape) == 2 else 1

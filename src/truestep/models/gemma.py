@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+from truestep.checkpoints.gguf.architecture import Architecture
 from truestep.models.decoder import Decoder
 from truestep.models.dense import Dense
 
@@ -12,3 +13,8 @@ class Gemma(Dense):
 
     def decoder(self) -> Decoder:
         return replace(super().decoder(), table_scale=math.sqrt(self.width))
+
+
+class GemmaGguf(Architecture):
+    name = model_type = "gemma"
+    norms_plus_one = True

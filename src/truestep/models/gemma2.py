@@ -2,9 +2,11 @@
 
 import math
 from dataclasses import replace
+from typing import ClassVar
 
 from truestep.backends.cache import Attention
 from truestep.backends.protocol import Activation, Head, Matrix
+from truestep.checkpoints.gguf.architecture import LAYER_MODULES, SANDWICH_NORMS, Architecture, Settings
 from truestep.models.blocks import find_activation
 from truestep.models.checks import require_positive
 from truestep.models.decoder import Layer, SandwichLayer
@@ -46,3 +48,20 @@ class Gemma2(Gemma):
             return None
         require_positive(self.config, name)
         return float(getattr(self.config, name))
+
+
+class Gemma2Gguf(Architecture):
+    name = model_type = "gemma2"
+    layer_modules: ClassVar = LAYER_MODULES | SANDWICH_NORMS
+    norms_plus_one = True
+    window_period = 2
+    layers_of_27b = 46  # the file does not say that this size scales its queries by another width
+
+    def settings(self) -> Settings:
+        caps = {
+            key: self.keys.get(key) or None for key in ("attn_logit_softcapping", "final_logit_softcapping")
+        }
+        scalar = self.width // self.heads if self.layers == self.layers_of_27b else self.head_dim
+        return (
+            super().settings() | self.windows(self.window_period) | caps | {"query_pre_attn_scalar": scalar}
+        )

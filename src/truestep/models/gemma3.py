@@ -3,8 +3,9 @@
 from typing import ClassVar
 
 from truestep.backends.protocol import Rope
+from truestep.checkpoints.gguf.architecture import Settings
 from truestep.models.dense import TEXT
-from truestep.models.gemma2 import Gemma2
+from truestep.models.gemma2 import Gemma2, Gemma2Gguf
 
 
 class Gemma3(Gemma2):
@@ -20,3 +21,12 @@ class Gemma3WithoutTower(Gemma3):
 
     prefix = TEXT
     neutral: ClassVar = {"attn_logit_softcapping": None, "final_logit_softcapping": None}
+
+
+class Gemma3Gguf(Gemma2Gguf):
+    name, model_type = "gemma3", "gemma3_text"
+    rope_theta, window_period, layers_of_27b = 1e6, 6, 62
+
+    def rope(self) -> Settings:
+        sliding = {"rope_type": "default", "rope_theta": self.keys.get("rope.freq_base_swa", 10000.0)}
+        return {"full_attention": super().rope(), "sliding_attention": sliding}

@@ -1,12 +1,14 @@
 """GPT-2: learned positions, layer norms, and matrices that are stored transposed."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 from truestep.backends.cache import Attention
 from truestep.backends.protocol import Head
 from truestep.checkpoints.checkpoint import is_tied
+from truestep.checkpoints.gguf.architecture import Architecture, Settings
 from truestep.checkpoints.naming import HEAD, Naming
+from truestep.checkpoints.tensors import QuantizedTensor, StoredTensor, transposed
 from truestep.checkpoints.weights import Weights
 from truestep.models.blocks import LayerNorm, Linear, PlainMlp, SelfAttention, find_activation
 from truestep.models.checks import require_multiple, require_neutral, require_sizes
@@ -62,3 +64,40 @@ def _attention_spec(config: Any, index: int) -> Attention:
     if config.scale_attn_by_inverse_layer_idx:
         scale /= index + 1
     return Attention(heads=heads, kv_heads=heads, head_dim=head_dim, scale=scale, layer=index)
+
+
+class Gpt2Gguf(Architecture):
+    name = model_type = "gpt2"
+    modules: ClassVar = {"token_embd": "wte", "position_embd": "wpe", "output_norm": "ln_f", "output": HEAD}
+    layer_modules: ClassVar = {
+        "attn_norm": "ln_1",
+        "attn_qkv": "attn.c_attn",
+        "attn_output": "attn.c_proj",
+        "ffn_norm": "ln_2",
+        "ffn_up": "mlp.c_fc",
+        "ffn_down": "mlp.c_proj",
+    }
+    layer_prefix = "h"
+
+    def settings(self) -> Settings:
+        return {
+            "model_type": self.model_type,
+            "vocab_size": self.stored["token_embd.weight"].shape[0],
+            "n_embd": self.width,
+            "n_inner": self.inner(),
+            "n_head": self.heads,
+            "n_layer": self.layers,
+            "n_positions": self.context,
+            "bos_token_id": None,
+            "layer_norm_epsilon": self.keys.get("attention.layer_norm_epsilon"),
+            "tie_word_embeddings": "output.weight" not in self.stored,
+        }
+
+    def restore(self, module: str, tensor: StoredTensor) -> StoredTensor:
+        """`NAMING` turns a layer's matrices round, unless they are quantised."""
+        turned = (
+            module in self.layer_modules
+            and len(tensor.shape) == 2
+            and not isinstance(tensor, QuantizedTensor)
+        )
+        return transposed(tensor) if turned else tensor

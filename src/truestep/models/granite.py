@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from truestep.backends.cache import Attention
+from truestep.checkpoints.gguf.architecture import Architecture, Settings
 from truestep.models.blocks import Chain, Scale
 from truestep.models.checks import require_positive
 from truestep.models.decoder import Decoder, Layer, SandwichLayer
@@ -29,3 +30,14 @@ class Granite(Llama):
 
     def attention_spec(self, index: int) -> Attention:
         return replace(super().attention_spec(index), scale=float(self.config.attention_multiplier))
+
+
+class GraniteGguf(Architecture):
+    name = model_type = "granite"
+    paired_rope = True
+
+    def settings(self) -> Settings:
+        keys = ("embedding_scale", "attention.scale", "residual_scale", "logit_scale")
+        return super().settings() | {
+            name: self.keys.number(key, 1) for name, key in zip(FACTORS, keys, strict=True)
+        }

@@ -8,6 +8,7 @@ import numpy as np
 
 from truestep.backends.cache import Attention
 from truestep.backends.protocol import Matrix, Ops, Rows
+from truestep.checkpoints.gguf.architecture import Architecture, Settings
 from truestep.checkpoints.weights import Weights
 from truestep.errors import CheckpointError
 from truestep.models.blocks import SelfAttention
@@ -53,3 +54,16 @@ def load_without_tower(config: Any, weights: Weights) -> Decoder:
     if kind not in families:
         raise CheckpointError(f"a text_config of model_type {kind!r} is not supported for mistral3")
     return families[kind](config, weights, prefix=TEXT).decoder()
+
+
+class Mistral3Gguf(Architecture):
+    name, model_type = "mistral3", "mistral"
+    paired_rope = True
+
+    def settings(self) -> Settings:
+        settings: Settings = super().settings() | {"sliding_window": None}
+        if (beta := self.keys.get("attention.temperature_scale")) is None:
+            return settings
+        growth = {"mscale": 1.0, "mscale_all_dim": self.keys.get("rope.scaling.yarn_log_multiplier")}
+        rope = settings["rope_parameters"] | growth | {"llama_4_scaling_beta": beta}
+        return settings | {"model_type": "ministral3", "rope_parameters": rope}

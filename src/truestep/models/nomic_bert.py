@@ -2,14 +2,15 @@
 
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from truestep.backends.protocol import Rope
+from truestep.checkpoints.gguf.architecture import LAYER_MODULES, Settings
 from truestep.checkpoints.weights import Weights
 from truestep.errors import CheckpointError
-from truestep.models.bert import Bert, PostNormLayer, naming_of
+from truestep.models.bert import Bert, BertGguf, PostNormLayer, naming_of
 from truestep.models.blocks import GatedMlp, Linear, SelfAttention, bidirectional, find_activation, unchanged
 from truestep.models.checks import require_neutral
 from truestep.models.decoder import Layer
@@ -77,3 +78,16 @@ class NomicBert(Bert):
     def rope(self) -> Rope:
         config = self.config
         return make_rope(config.rope_parameters, config.head_dim, config.max_position_embeddings)
+
+
+class NomicBertGguf(BertGguf):
+    name, model_type = "nomic-bert", "nomic_bert"
+    layer_modules: ClassVar = LAYER_MODULES | {
+        "attn_output_norm": "post_attention_layernorm",
+        "layer_output_norm": "post_mlp_layernorm",
+    }
+    layer_prefix = "layers"
+    rope_theta = 1000.0
+
+    def settings(self) -> Settings:
+        return super().settings() | {"rope_parameters": self.rope()}

@@ -1,6 +1,9 @@
 """OLMo 2 and 3: norms after attention and the MLP in place of before, and one over all heads' queries."""
 
+from typing import ClassVar
+
 from truestep.backends.protocol import Rope
+from truestep.checkpoints.gguf.architecture import LAYER_MODULES, SANDWICH_NORMS, Architecture, Settings
 from truestep.models.blocks import unchanged
 from truestep.models.decoder import Layer, SandwichLayer
 from truestep.models.dense import Dense, window_by_type
@@ -28,3 +31,20 @@ class Olmo3(Olmo2):
 
     def layer_rope(self, index: int) -> Rope:
         return self.rope_by_type(index)
+
+
+class OlmoGguf(Architecture):
+    name = model_type = "olmo2"
+    layer_modules: ClassVar = LAYER_MODULES | SANDWICH_NORMS
+
+    def settings(self) -> Settings:
+        settings = super().settings()
+        if not self.keys.get("attention.sliding_window"):
+            return settings
+        full = settings["rope_parameters"]
+        sliding = {
+            "rope_type": "default",
+            "rope_theta": self.keys.get("rope.freq_base_swa", full["rope_theta"]),
+        }
+        ropes = {"full_attention": full, "sliding_attention": sliding}
+        return settings | self.windows(period=4) | {"model_type": "olmo3", "rope_parameters": ropes}

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from truestep.backends.protocol import Head, Matrix, Ops, Rows
+from truestep.checkpoints.gguf.architecture import LAYER_MODULES, MODULES, Architecture, Settings
 from truestep.checkpoints.naming import HEAD
 from truestep.models.blocks import LayerNorm, Linear, Mlp, PlainMlp, RowWise
 from truestep.models.decoder import Layer
@@ -46,3 +47,19 @@ class Phi(Dense):
 
     def _layer_norm(self, module: str) -> LayerNorm:
         return LayerNorm.load(self.weights, module, self.width, self.config.layer_norm_eps)
+
+
+class PhiGguf(Architecture):
+    name, model_type = "phi2", "phi"
+    modules: ClassVar = MODULES | {"output_norm": "model.final_layernorm"}
+    layer_modules: ClassVar = LAYER_MODULES | {
+        "attn_output": "self_attn.dense",
+        "ffn_up": "mlp.fc1",
+        "ffn_down": "mlp.fc2",
+    }
+
+    def settings(self) -> Settings:
+        return super().settings() | {"layer_norm_eps": self.keys.get("attention.layer_norm_epsilon")}
+
+    def rope(self) -> Settings:
+        return super().rope() | self.rope_share()

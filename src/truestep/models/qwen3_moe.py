@@ -1,5 +1,8 @@
 """Qwen3-MoE: Qwen3 with a mixture of experts in some or all layers."""
 
+from typing import ClassVar
+
+from truestep.checkpoints.gguf.architecture import Architecture, Settings
 from truestep.checkpoints.naming import Naming
 from truestep.models.blocks import Mlp
 from truestep.models.checks import require_sizes
@@ -25,3 +28,16 @@ class Qwen3Moe(Dense):
         if not is_sparse(config, index):
             return super().mlp(prefix, index)
         return Mixture(self.weights, prefix, config, config.moe_intermediate_size, self.renormalize)
+
+
+class Qwen3MoeGguf(Architecture):
+    name, model_type = "qwen3moe", "qwen3_moe"
+
+    def settings(self) -> Settings:
+        dense = [layer for layer in range(self.layers) if f"blk.{layer}.ffn_up.weight" in self.stored]
+        return super().settings() | self.experts() | {"norm_topk_prob": True, "mlp_only_layers": dense}
+
+
+class Qwen3VlMoeGguf(Qwen3MoeGguf):
+    name = "qwen3vlmoe"
+    towers: ClassVar = {"qwen3vl_merger": "qwen3_vl_moe"}

@@ -19,7 +19,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from truestep import hardware
 from truestep.backends.protocol import LowRank
 from truestep.backends.selection import open_backend
-from truestep.checkpoints.checkpoint import Checkpoint, with_types
+from truestep.checkpoints.checkpoint import with_types
 from truestep.checkpoints.quantization import OnlineQuantization
 from truestep.checkpoints.weights import Site, Weights
 from truestep.config import EngineConfig
@@ -33,6 +33,7 @@ from truestep.errors import (
 )
 from truestep.images import Image
 from truestep.models import bytes_to_load, has_tower, load_parts, tower_version
+from truestep.models.opening import open_checkpoint
 from truestep.text.tokenizer import Tokenizer
 from truestep.vision import wire
 from truestep.vision.local import LocalEncoder
@@ -65,14 +66,15 @@ class EncoderWorker:
 
     def __init__(self, config: EngineConfig, spare_adapters: int = 4) -> None:
         self.config = config
-        checkpoint = Checkpoint.open(
+        checkpoint = open_checkpoint(
             config.model, config.revision, quantization=OnlineQuantization.of(config)
         )
         if not has_tower(checkpoint.config):
             raise CheckpointError(
                 f"{config.model} (model_type {checkpoint.config.model_type!r}) has no vision tower to serve"
             )
-        tokenizer = Tokenizer.load(checkpoint.folder)
+        keys = checkpoint.tokenizer_keys
+        tokenizer = Tokenizer.from_gguf(keys, checkpoint.name) if keys else Tokenizer.load(checkpoint.folder)
         self._images = ImagePrompts.load(checkpoint.folder, checkpoint.config, tokenizer, {}, config.limits)
         tower_bytes = bytes_to_load(checkpoint, decoder=False)
         if not config.gpus:

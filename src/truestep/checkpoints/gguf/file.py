@@ -2,42 +2,17 @@
 
 import math
 import struct
-from collections.abc import Iterator
-from dataclasses import dataclass
 from io import BufferedReader
 from typing import Any
 
 import numpy as np
 
-from truestep.backends.formats import BLOCK_FORMATS, BlockFormat, Blocks, Bytes
-from truestep.checkpoints.tensors import FLOAT_TYPES, QuantizedTensor, StoredTensor, TensorFile
+from truestep.checkpoints.gguf.tensors import TENSOR_TYPES, GgufTensor
+from truestep.checkpoints.tensors import StoredTensor, TensorFile
 from truestep.errors import CheckpointError
 
 U32, STRING, ARRAY, U64 = 4, 8, 9, 10
 NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))  # as struct codes
-
-
-@dataclass(frozen=True)
-class GgufTensor(StoredTensor):
-    # For queries and keys, a head's rows. llama.cpp puts rope's pairs side by side; we keep them apart.
-    paired_rows: int = 0
-
-    def _read_bytes(self, rows: slice) -> Bytes:
-        if not (head := self.paired_rows):
-            return super()._read_bytes(rows)
-        start, stop = rows.start - rows.start % head, rows.stop + -rows.stop % head
-        heads = super()._read_bytes(slice(start, stop))
-        apart = heads.reshape(-1, head // 2, 2, heads.shape[1]).swapaxes(1, 2).reshape(heads.shape)
-        return apart[rows.start - start : rows.stop - start]
-
-
-class BlockTensor(GgufTensor, QuantizedTensor):
-    @property
-    def scheme(self) -> BlockFormat:
-        return BLOCK_FORMATS[self.type_name]
-
-    def quantized_groups(self) -> Iterator[Blocks]:
-        return (Blocks(self.scheme, self._read_bytes(rows)) for rows in self.spans())
 
 
 class GgufFile(TensorFile):
@@ -60,10 +35,6 @@ class GgufFile(TensorFile):
             raise CheckpointError(f"{self.name} is {kind} GGUF; supported: versions 2 and 3, little-endian")
         tensor_count, key_count = fields.count(), fields.count()
         self.metadata = {fields.read(STRING): fields.read(fields.read(U32)) for _ in range(key_count)}
-        if self.metadata.get("split.count", 1) not in (0, 1):
-            raise CheckpointError(
-                f"{self.name} is one part of a split GGUF file: join them with llama-gguf-split --merge"
-            )
         entries = [
             (fields.read(STRING), fields.numbers(U64, fields.read(U32)), fields.read(U32), fields.read(U64))
             for _ in range(tensor_count)
@@ -83,14 +54,15 @@ class GgufFile(TensorFile):
         from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 
         type_name = next((kind.name for kind in GGMLQuantizationType if kind == type_id), str(type_id))
-        if type_name not in FLOAT_TYPES and type_name not in BLOCK_FORMATS:
-            supported = ", ".join([*FLOAT_TYPES, *BLOCK_FORMATS])
+        if type_name not in TENSOR_TYPES:
+            supported = ", ".join(TENSOR_TYPES)
             raise CheckpointError(f"{name} in {self.name} has type {type_name}; supported: {supported}")
         weights, size = GGML_QUANT_SIZES[GGMLQuantizationType(type_id)]
         if not shape or 0 in shape or shape[-1] % weights or (weights > 1 and len(shape) == 1):
             raise ValueError(f"{name} cannot have shape {list(shape)} and type {type_name}")
-        kind = BlockTensor if type_name in BLOCK_FORMATS else GgufTensor
-        return kind(self, name, type_name, shape, offset, math.prod(shape) // weights * size)
+        return TENSOR_TYPES[type_name](
+            self, name, type_name, shape, offset, math.prod(shape) // weights * size
+        )
 
 
 class _Fields:

@@ -16,7 +16,7 @@ from truestep.backends.protocol import Backend
 from truestep.backends.quantized import GROUP
 from truestep.backends.selection import open_backend
 from truestep.checkpoints.checkpoint import Checkpoint
-from truestep.checkpoints.gguf.model import ROPE_DIVISORS
+from truestep.checkpoints.gguf.architecture import ROPE_DIVISORS
 from truestep.checkpoints.naming import HEAD
 from truestep.checkpoints.tensors import StoredTensor
 from truestep.checkpoints.weights import Weights
@@ -26,6 +26,7 @@ from truestep.errors import CheckpointError, ConfigError, NumericalError
 from truestep.hardware import mebibytes
 from truestep.models import FAMILIES, load_model
 from truestep.models.decoder import Decoder
+from truestep.models.opening import open_checkpoint
 from truestep.tools.quantizer.calibration import Activations, Texts, write_texts
 from truestep.tools.quantizer.output import (
     Llama,
@@ -54,7 +55,7 @@ Stage = Callable[[str, int], Advance]  # is told each stage's name and amount of
 
 def quantize_model(config: EngineConfig, folder: Path, tokens: int, overwrite: bool, stage: Stage) -> Path:
     """Write the file into `folder`. `config` gives the model, and the threads and instruction set to use."""
-    checkpoint = Checkpoint.open(config.model, config.revision)
+    checkpoint = open_checkpoint(config.model, config.revision)
     if stored_as := checkpoint.quantized_as():
         raise ConfigError(f"quantize needs 16- or 32-bit weights, but {checkpoint.name} is {stored_as}")
     llama, tokenizer = Llama(checkpoint), load_tokenizer(checkpoint)

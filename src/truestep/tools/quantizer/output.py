@@ -17,7 +17,7 @@ import tokenizers
 from numpy.typing import NDArray
 
 from truestep.checkpoints.checkpoint import Checkpoint
-from truestep.checkpoints.gguf.model import END_TOKENS, LAYER_MODULES, MODULES
+from truestep.checkpoints.gguf.architecture import END_TOKENS, LAYER_MODULES, MODULES
 from truestep.errors import CheckpointError, ConfigError
 from truestep.models.checks import require_sizes
 from truestep.models.dense import SIZES

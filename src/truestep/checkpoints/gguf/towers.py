@@ -1,0 +1,235 @@
+"""Vision towers, which llama.cpp keeps in an `mmproj` file of their own."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import ClassVar
+
+import numpy as np
+
+from truestep.checkpoints.gguf.architecture import Keys, Settings
+from truestep.checkpoints.gguf.file import GgufFile
+from truestep.checkpoints.gguf.tensors import computed, join_rows
+from truestep.checkpoints.tensors import StoredTensor
+from truestep.errors import CheckpointError
+
+LAYER_MODULE = re.compile(r"v\.blk\.(?P<layer>\d{1,6})\.(?P<module>\w+)")
+
+
+class Projector:
+    """One `clip.projector_type`: a tower and its connector, in transformers' terms."""
+
+    tokens: ClassVar[Mapping[str, str]]  # a field of the config -> the token whose id it holds
+    modules: Mapping[str, str]
+    layer_modules: ClassVar[Mapping[str, str]]
+    layer_prefix: str
+    text_prefix = "model.language_model."
+
+    def __init__(self, file: GgufFile) -> None:
+        self.keys = keys = Keys(file, "clip.vision.")
+        self.stored = dict(file.tensors)
+        self.width, self.patch = keys.size("embedding_length"), keys.size("patch_size")
+        self.heads, self.layers = (
+            keys.size("attention.head_count"),
+            keys.size("block_count", most=len(self.stored)),
+        )
+        # Older files have each MLP's two matrices under the other's name. The first bias tells.
+        bias = self.tensor("v.blk.0.ffn_up.bias")
+        self._swapped = bias.shape == (self.width,) != self.tensor("v.blk.0.ffn_down.bias").shape
+        self.inner = self.tensor("v.blk.0.ffn_down.bias").shape[0] if self._swapped else bias.shape[0]
+
+    def settings(self, text: Settings, text_keys: Keys) -> Settings:
+        """As in config.json, around the text model's."""
+        raise NotImplementedError
+
+    def processor(self) -> Settings:
+        """As in preprocessor_config.json."""
+        for key in ("image_mean", "image_std"):
+            values = self.keys.get(key)
+            if not (isinstance(values, list) and len(values) == 3 and all(type(x) is float for x in values)):
+                raise self.keys.unsupported(key)
+        return {key: self.keys.get(key) for key in ("image_mean", "image_std")}
+
+    def tensor(self, name: str) -> StoredTensor:
+        if name not in self.stored:
+            raise CheckpointError(f"{name} is missing from {self.keys.file.name}")
+        return self.stored[name]
+
+    def tensors(self) -> Iterator[tuple[str, StoredTensor]]:
+        swaps = {"ffn_up": "ffn_down", "ffn_down": "ffn_up"} if self._swapped else {}
+        for name, tensor in self.stored.items():
+            module, _, kind = name.rpartition(".")
+            if (inner := LAYER_MODULE.fullmatch(module)) and inner["module"] in self.layer_modules:
+                own = self.layer_modules[swaps.get(inner["module"], inner["module"])]
+                yield f"{self.layer_prefix}.{inner['layer']}.{own}.{kind}", tensor
+            else:
+                yield f"{self.modules.get(module, module)}.{kind}", tensor
+
+
+class Idefics3Projector(Projector):
+    tokens: ClassVar = {"image_token_id": "<image>"}
+    modules: Mapping[str, str] = {
+        "v.patch_embd": "model.vision_model.embeddings.patch_embedding",
+        "v.position_embd": "model.vision_model.embeddings.position_embedding",
+        "v.post_ln": "model.vision_model.post_layernorm",
+        "mm.model.fc": "model.connector.modality_projection.proj",
+    }
+    layer_modules: ClassVar = {
+        **{f"attn_{part}": f"self_attn.{part}_proj" for part in ("q", "k", "v", "out")},
+        "ln1": "layer_norm1",
+        "ln2": "layer_norm2",
+        "ffn_up": "mlp.fc1",
+        "ffn_down": "mlp.fc2",
+    }
+    layer_prefix, text_prefix = "model.vision_model.encoder.layers", "model.text_model."
+
+    def siglip(self) -> Settings:
+        return {
+            "hidden_size": self.width,
+            "intermediate_size": self.inner,
+            "num_hidden_layers": self.layers,
+            "num_attention_heads": self.heads,
+            "image_size": self.keys.size("image_size"),
+            "patch_size": self.patch,
+            "layer_norm_eps": self.keys.number("attention.layer_norm_epsilon", 1e-6),
+        }
+
+    def settings(self, text: Settings, text_keys: Keys) -> Settings:
+        scale = self.keys.size("projector.scale_factor", 2)
+        return {
+            "text_config": text,
+            "vision_config": self.siglip(),
+            "scale_factor": scale,
+            "pad_token_id": None,
+        }
+
+    def processor(self) -> Settings:
+        tile = self.keys.size("image_size")
+        longest = self.keys.size("preproc_image_size", 4 * tile)
+        return super().processor() | {
+            "size": {"longest_edge": longest},
+            "max_image_size": {"longest_edge": tile},
+        }
+
+
+class Qwen2Projector(Projector):
+    tokens: ClassVar = {
+        "image_token_id": "<|image_pad|>",
+        "vision_start_token_id": "<|vision_start|>",
+        "vision_end_token_id": "<|vision_end|>",
+    }
+    modules: Mapping[str, str] = {
+        "v.patch_embd": "model.visual.patch_embed.proj",
+        "v.post_ln": "model.visual.merger.ln_q",
+        **{f"mm.{index}": f"model.visual.merger.mlp.{index}" for index in (0, 2)},
+    }
+    layer_modules: ClassVar[Mapping[str, str]] = {
+        "attn_qkv": "attn.qkv",
+        "attn_out": "attn.proj",
+        "ln1": "norm1",
+        "ln2": "norm2",
+        "ffn_up": "mlp.fc1",
+        "ffn_down": "mlp.fc2",
+    }
+    layer_prefix = "model.visual.blocks"
+    token_range = (4, 16384)  # for one image, as in Qwen's own checkpoints
+
+    def __init__(self, file: GgufFile) -> None:
+        super().__init__(file)
+        self.merge = self.keys.size("spatial_merge_size", 2)
+        # A patch spans two frames, and the file has a kernel for each.
+        frames = [self.tensor("v.patch_embd.weight"), self.tensor("v.patch_embd.weight.1")]
+        for frame in frames:
+            frame.require_shape(self.width, 3, self.patch, self.patch)
+        shape = (self.width, 3, 2, self.patch, self.patch)
+        del self.stored["v.patch_embd.weight.1"]
+        self.stored["v.patch_embd.weight"] = computed(
+            frames[0], shape, lambda: np.stack([frame.read() for frame in frames], axis=2)
+        )
+        for layer in range(self.layers):
+            for kind in ("weight", "bias"):
+                self._join(
+                    [f"v.blk.{layer}.attn_{part}.{kind}" for part in "qkv"], f"v.blk.{layer}.attn_qkv.{kind}"
+                )
+
+    def settings(self, text: Settings, text_keys: Keys) -> Settings:
+        rope = text["rope_parameters"] | {"mrope_section": text_keys.numbers("rope.dimension_sections", 3)}
+        vision = {"depth": self.layers, "num_heads": self.heads, "patch_size": self.patch}
+        vision |= {"spatial_merge_size": self.merge, **self.sizes(text["hidden_size"])}
+        return {"text_config": text | {"rope_parameters": rope}, "vision_config": vision}
+
+    def sizes(self, outputs: int) -> Settings:
+        return {"embed_dim": self.width, "mlp_ratio": self.inner // self.width, "hidden_size": outputs}
+
+    def processor(self) -> Settings:
+        least, most = (count * (self.patch * self.merge) ** 2 for count in self.token_range)
+        size = {
+            "shortest_edge": self.keys.size("image_min_pixels", least),
+            "longest_edge": self.keys.size("image_max_pixels", most),
+        }
+        return super().processor() | {"patch_size": self.patch, "merge_size": self.merge, "size": size}
+
+    def _join(self, names: Sequence[str], joined: str) -> None:
+        if all(name in self.stored for name in names):
+            self.stored[joined] = join_rows([self.stored.pop(name) for name in names])
+
+
+class Qwen25Projector(Qwen2Projector):
+    layer_modules: ClassVar = {
+        **Qwen2Projector.layer_modules,
+        **{f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
+    }
+
+    def sizes(self, outputs: int) -> Settings:
+        period = self.keys.size("n_wa_pattern")
+        return {
+            "hidden_size": self.width,
+            "intermediate_size": self.inner,
+            "out_hidden_size": outputs,
+            "window_size": self.keys.size("window_size", 112),
+            "fullatt_block_indexes": list(range(period - 1, self.layers, period)),
+        }
+
+
+class Qwen3Projector(Qwen2Projector):
+    layer_modules: ClassVar = {
+        **Qwen2Projector.layer_modules,
+        "ffn_up": "mlp.linear_fc1",
+        "ffn_down": "mlp.linear_fc2",
+    }
+    token_range = (64, 16384)
+
+    def __init__(self, file: GgufFile) -> None:
+        super().__init__(file)
+        self.tapped = [
+            index for index in range(self.layers) if f"v.deepstack.{index}.fc1.weight" in self.stored
+        ]
+        merger = {"norm": "norm", "fc1": "linear_fc1", "fc2": "linear_fc2"}
+        self.modules = {
+            "v.patch_embd": "model.visual.patch_embed.proj",
+            "v.position_embd": "model.visual.pos_embed",
+            "v.post_ln": "model.visual.merger.norm",
+            "mm.0": "model.visual.merger.linear_fc1",
+            "mm.2": "model.visual.merger.linear_fc2",
+            **{
+                f"v.deepstack.{layer}.{part}": f"model.visual.deepstack_merger_list.{level}.{merger[part]}"
+                for level, layer in enumerate(self.tapped)
+                for part in merger
+            },
+        }
+
+    def sizes(self, outputs: int) -> Settings:
+        return {
+            "hidden_size": self.width,
+            "intermediate_size": self.inner,
+            "out_hidden_size": outputs,
+            "num_position_embeddings": self.tensor("v.position_embd.weight").shape[0],
+            "deepstack_visual_indexes": self.tapped,
+        }
+
+
+PROJECTORS: dict[str, type[Projector]] = {
+    "idefics3": Idefics3Projector,
+    "qwen2vl_merger": Qwen2Projector,
+    "qwen2.5vl_merger": Qwen25Projector,
+    "qwen3vl_merger": Qwen3Projector,
+}

@@ -1,0 +1,50 @@
+"""Opening a checkpoint of one of our families, from safetensors or GGUF."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from truestep.checkpoints.checkpoint import Catalog, Checkpoint
+from truestep.checkpoints.gguf.architecture import Architecture
+from truestep.checkpoints.quantization import OnlineQuantization
+from truestep.models import (
+    bert,
+    check_supported,
+    gemma,
+    gemma2,
+    gemma3,
+    gpt2,
+    granite,
+    llama,
+    mistral3,
+    nomic_bert,
+    olmo,
+    phi,
+    phi3,
+    qwen2,
+    qwen3,
+    qwen3_5_gguf,
+    qwen3_moe,
+    smollm3,
+)
+
+GGUF_ARCHITECTURES: tuple[type[Architecture], ...] = (
+    *(llama.LlamaGguf, mistral3.Mistral3Gguf, smollm3.SmolLm3Gguf, granite.GraniteGguf, olmo.OlmoGguf),
+    *(qwen2.Qwen2Gguf, qwen2.Qwen2VlGguf, qwen3.Qwen3Gguf, qwen3.Qwen3VlGguf),
+    *(qwen3_moe.Qwen3MoeGguf, qwen3_moe.Qwen3VlMoeGguf),
+    *(qwen3_5_gguf.Qwen35Gguf, qwen3_5_gguf.Qwen35MoeGguf, qwen3_5_gguf.Qwen3NextGguf),
+    *(gemma.GemmaGguf, gemma2.Gemma2Gguf, gemma3.Gemma3Gguf),
+    *(phi.PhiGguf, phi3.Phi3Gguf, gpt2.Gpt2Gguf),
+    *(bert.BertGguf, nomic_bert.NomicBertGguf),
+)
+CATALOG = Catalog({each.name: each for each in GGUF_ARCHITECTURES}, check_supported)
+
+
+def open_checkpoint(
+    model: str,
+    revision: str | None = None,
+    root: Path | None = None,
+    quantization: OnlineQuantization | None = None,
+    overrides: Mapping[str, Any] | None = None,
+) -> Checkpoint:
+    return Checkpoint.open(model, revision, root, quantization, overrides, CATALOG)

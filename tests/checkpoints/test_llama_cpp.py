@@ -1,0 +1,247 @@
+"""Files from llama.cpp's own tools, against the folders that they were made from.
+
+LLAMA_CPP names a copy of its source, and `llama-quantize` must be on the PATH.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from huggingface_hub import snapshot_download
+from numpy.testing import assert_allclose
+from safetensors.torch import load_file
+
+from tests.checkpoints.compressing import save_compressed
+from tests.checkpoints.editing import edit_json, edit_tensors
+from tests.models.harness import Chunk, LoadedModel, random_ids
+from tests.support import embedders, families, vision
+from truestep import Engine
+from truestep.backends.eager.backend import EagerBackend
+from truestep.backends.native.backend import NativeBackend
+from truestep.checkpoints.gguf.file import GgufFile
+from truestep.models.opening import open_checkpoint
+from truestep.text.tokenizer import Tokenizer
+
+SOURCE = Path(os.environ.get("LLAMA_CPP", ""))
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not SOURCE.name, reason="LLAMA_CPP is not set")]
+
+SEPARATOR = "\n__ggml_vocab_test__\n"
+IDS = random_ids(80)
+DEFAULT_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}
+NO_WINDOW = {"sliding_window": None}
+QWEN = NO_WINDOW | {"use_sliding_window": False}
+GEMMA3 = {"query_pre_attn_scalar": 24, "num_hidden_layers": 6, "layer_types": None, "vocab_size": 301}
+YARN = families.MINISTRAL3["rope_parameters"] | {"mscale": 1.0, "mscale_all_dim": 1.0}
+# What each family's tiny config must change, since GGUF has no key for it.
+TEXT = {
+    "llama": {},
+    "mistral": NO_WINDOW,
+    "mixtral": NO_WINDOW,
+    "qwen2": QWEN,
+    "qwen3": QWEN,
+    "qwen3_moe": QWEN | {"mlp_only_layers": []},
+    "qwen3_5_text": {},
+    "qwen3_5_moe_text": {},
+    "qwen3_next": {"norm_topk_prob": True, "mlp_only_layers": []},
+    "gemma": {},
+    "gemma2": {"query_pre_attn_scalar": 24},
+    "gemma3_text": GEMMA3,
+    "phi": {"intermediate_size": 4 * 72, "num_key_value_heads": 6},
+    "phi3": {},
+    "gpt2": {"n_ctx": 512},
+    "smollm3": QWEN | {"mlp_bias": False},
+    "olmo2": {},
+    "olmo3": {},
+    "granite": {},
+    "ministral3": NO_WINDOW | {"rope_parameters": YARN},
+}
+EMBEDDER_FIELDS = {
+    "roberta": {"hidden_act": "gelu"},
+    # The converter reads the fields of the checkpoint's own code.
+    "nomic_bert": {
+        "n_positions": 2048,
+        "activation_function": "swiglu",
+        "causal": False,
+        "prenorm": False,
+    }
+    | dict.fromkeys(("qkv_proj_bias", "mlp_fc1_bias", "mlp_fc2_bias", "rotary_emb_interleaved"), False)
+    | {"rotary_emb_fraction": 1.0, "rotary_emb_base": 1000},
+}
+NO_DRAFT = ("qwen3_5", "qwen3_next")
+WIDE = {"hidden_size": 256, "head_dim": 64, "num_attention_heads": 4, "intermediate_size": 256}
+WIDE_DELTA = WIDE | {"linear_num_value_heads": 4, "linear_key_head_dim": 64, "linear_value_head_dim": 64}
+WIDE_DELTA |= {"rope_parameters": vision.HYBRID["rope_parameters"] | {"mrope_section": [6, 5, 5]}}
+WIDE_EXPERTS = {"moe_intermediate_size": 256, "shared_expert_intermediate_size": 256}
+
+
+@pytest.fixture(scope="module")
+def convert():
+    command = [sys.executable, Path(__file__).with_name("run_converter.py"), SOURCE]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+
+        def run(folder, path, *options, kind="f32"):
+            path.parent.mkdir(exist_ok=True)
+            family = json.loads((folder / "config.json").read_text())["model_type"]
+            if family.startswith(NO_DRAFT) and "--mmproj" not in options:
+                options += ("--no-mtp",)
+            arguments = [str(folder), "--outfile", str(path), "--outtype", kind, *options]
+            print(json.dumps(arguments), file=process.stdin, flush=True)
+            failure = json.loads(process.stdout.readline())
+            assert failure is None, failure
+            return path
+
+        yield run
+
+
+@pytest.fixture(scope="module")
+def native():
+    backend = NativeBackend(threads=2)
+    yield backend
+    backend.close()
+
+
+def scores(backend, model):
+    return LoadedModel(backend, model).logprobs(Chunk(IDS))
+
+
+def quantize(source, path, kind):
+    subprocess.run(
+        ["llama-quantize", "--allow-requantize", source, path, kind], check=True, capture_output=True
+    )
+    return path
+
+
+def save(folder, family, **config):
+    families.save_family(folder, family, **TEXT[family] | config)
+    if family == "gemma3_text":  # the converter cuts the table to the tokenizer's size
+        tokenizer = json.loads((folder / "tokenizer.json").read_text())
+        tokenizer["model"]["vocab"] |= {f"x{id}": id for id in range(259, families.VOCAB)}
+        (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    return folder
+
+
+@pytest.mark.parametrize("family", TEXT)
+def test_a_file_scores_as_its_folder(convert, native, tmp_path, family):
+    folder = save(tmp_path / "folder", family)
+    assert_allclose(
+        scores(native, convert(folder, tmp_path / "model.gguf")), scores(native, folder), atol=2e-4
+    )
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "qwen3_5_moe_text"])
+def test_fused_and_split_files(convert, native, tmp_path, family):
+    folder, options = save(tmp_path / "folder", family), ["--fuse-qkv"]
+    if family == "qwen3_5_moe_text":
+        options.append("--fuse-gate-up-exps")
+    convert(folder, tmp_path / "parts" / "model.gguf", *options, "--split-max-tensors", "9")
+    assert len(list((tmp_path / "parts").iterdir())) > 2
+    assert_allclose(scores(native, tmp_path / "parts"), scores(native, folder), atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "kind"),
+    [
+        ("qwen3_moe", WIDE | WIDE_EXPERTS, "Q4_K_M"),
+        ("qwen3_5_text", WIDE_DELTA, "Q4_K_M"),
+        ("qwen3_5_text", WIDE_DELTA, "IQ3_S"),
+        ("qwen3_5_moe_text", WIDE_DELTA | WIDE_EXPERTS, "IQ4_XS"),
+        ("qwen3_next", WIDE_DELTA | WIDE_EXPERTS, "Q5_K_M"),
+        ("gemma3_text", WIDE | {"query_pre_attn_scalar": 64}, "Q3_K_M"),
+        (
+            "phi3",
+            {"hidden_size": 256, "num_attention_heads": 4, "intermediate_size": 256} | DEFAULT_ROPE,
+            "Q6_K",
+        ),
+        ("gpt2", {"hidden_size": 256, "num_attention_heads": 4}, "Q4_0"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_quantised_file_scores_as_its_values(convert, native, tmp_path, family, config, kind):
+    if not shutil.which("llama-quantize"):
+        pytest.skip("llama-quantize is not on the PATH")
+    floats = convert(save(tmp_path / "folder", family, **config), tmp_path / "floats.gguf")
+    quantized = quantize(floats, tmp_path / "quantized.gguf", kind)
+    expected = scores(native, quantize(quantized, tmp_path / "values.gguf", "F32"))
+    assert open_checkpoint(str(quantized)).quantized_as()
+    assert_allclose(scores(EagerBackend(threads=1), quantized), expected, atol=5e-4)
+    assert np.median(np.abs(scores(native, quantized) - expected)) < 0.08 * expected.std()
+
+
+def test_nvfp4_keeps_its_factors(convert, tmp_path):
+    compressed, _ = save_compressed(save(tmp_path / "folder", "qwen3", **WIDE), tmp_path, "NVFP4")
+    path, eager = convert(compressed, tmp_path / "model.gguf"), EagerBackend(threads=1)
+    assert open_checkpoint(str(path)).quantized_as() == "NVFP4"
+    assert_allclose(scores(eager, path), scores(eager, compressed), atol=5e-4)
+
+
+@pytest.mark.parametrize("family", vision.CONFIGS)
+def test_a_tower_gives_the_folders_reply(convert, tmp_path, family):
+    tower = {"qwen2_5_vl": {"window_size": 112}, "qwen2_vl": {"depth": 3}}.get(family, {})
+    text = {"mlp_only_layers": []} if family == "qwen3_vl_moe" else {}
+    if not family.startswith("qwen"):
+        text = {"architectures": ["LlamaForCausalLM"]}
+    folder = vision.save_tiny_vlm(tmp_path / "folder", family, vision_config=tower, text_config=text)
+    published = shutil.copytree(folder, tmp_path / "published")
+    if family == "qwen3_vl_moe":  # whose experts were published as [experts, inputs, outputs]
+        tensors = load_file(folder / "model.safetensors")
+        turned = {name: x.mT.contiguous() for name, x in tensors.items() if ".experts." in name}
+        edit_tensors(published / "model.safetensors", turned)
+    path = convert(published, tmp_path / "files" / "model.gguf")
+    convert(folder, tmp_path / "files" / "mmproj-model.gguf", "--mmproj")
+    content = [{"type": "image", "image": vision.random_image(70, 45)}, {"type": "text", "text": "What?"}]
+    # The file does not hold the range of sizes for Qwen's towers.
+    sizes = {"min_pixels": 256, "max_pixels": 6400} if family.startswith("qwen") else {}
+    replies = []
+    for model in (folder, path):
+        with Engine(model, threads=2, kv_cache_tokens=1024, mm_processor_kwargs=sizes) as engine:
+            replies.append(
+                engine.chat([{"role": "user", "content": content}], max_tokens=4, seed=0, logprobs=0)
+            )
+    assert replies[0].token_ids == replies[1].token_ids
+    assert_allclose(*(reply.choices[0].scores.token_logprobs for reply in replies), atol=3e-3)
+
+
+@pytest.mark.parametrize("family", ["MiniLM", "roberta", "nomic_bert", "qwen3"])
+def test_an_embedder_gives_the_folders_vectors(convert, tmp_path, family):
+    minilm = Path(
+        snapshot_download(embedders.MINILM, allow_patterns=["*.json", "vocab.txt", "model.safetensors"])
+    )
+    if family == "MiniLM":
+        folder = minilm
+    elif family == "nomic_bert":  # the converter wants a WordPiece tokenizer
+        folder = embedders.save_tiny_model(tmp_path / "folder", family, vocab_size=30522)
+        for name in ("tokenizer.json", "tokenizer_config.json", "modules.json"):
+            shutil.copyfile(minilm / name, folder / name)
+        shutil.copytree(minilm / "1_Pooling", folder / "1_Pooling")
+    else:
+        folder = embedders.save_tiny_embedder(
+            tmp_path / "folder", family, ["lasttoken" if family == "qwen3" else "cls"]
+        )
+    if family in EMBEDDER_FIELDS:
+        edit_json(folder / "config.json", **EMBEDDER_FIELDS[family])
+    texts, vectors = [text for text in embedders.TEXTS if "<pad>" not in text], []
+    for model in (folder, convert(folder, tmp_path / "model.gguf")):
+        with Engine(model, threads=2) as engine:
+            vectors.append(engine.embed(texts))
+    assert_allclose(vectors[1], vectors[0], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("bert-bge", "deepseek-coder", "gemma-4", "gpt-2", "llama-bpe", "llama-spm", "mpt"),
+        *("phi-3", "qwen2", "qwen35", "refact", "starcoder"),
+    ],
+)
+def test_vocabularies(name):
+    path = SOURCE / "models" / f"ggml-vocab-{name}.gguf"
+    tokenizer = Tokenizer.from_gguf(GgufFile(path, name).metadata, name)
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
+    lines = Path(f"{path}.out").read_text().splitlines()
+    for text, line in zip(texts, lines, strict=True):
+        assert tokenizer.encode(text, add_special_tokens=False) == list(map(int, line.split())), text
