@@ -31,6 +31,14 @@ class UnknownModelError(InvalidRequestError):
     """A request names a model or adapter that is not loaded."""
 
 
+class ContextLengthError(InvalidRequestError):
+    """A prompt, or a prompt and its reply, is longer than the model's context."""
+
+
+class UnknownResponseError(InvalidRequestError):
+    """A request names a stored response that was never stored, or is no longer."""
+
+
 class OverloadedError(TruestepError):
     """Too many calls are waiting. The same call may succeed later."""
 

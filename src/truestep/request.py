@@ -1,7 +1,7 @@
 """What callers ask of the engine, and what they get back."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, Protocol, Self
 
 import numpy as np
@@ -130,6 +130,8 @@ class Delta:
     cached_tokens: int  # prompt tokens that this choice did not compute
     weights_version: str
     pooled: Floats | None = None
+    # In a chat: the `content` and `reasoning_content` that the text adds. The last has the `tool_calls`.
+    message: dict[str, Any] | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,6 +143,8 @@ class Choice:
     scores: Scores | None
     finish_reason: FinishReason
     stop_reason: str | int | None
+    # In a chat: the text as the assistant's message, which the next turn's conversation can take as it is.
+    message: dict[str, Any] | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -157,6 +161,10 @@ class Completion:
     @property
     def text(self) -> str:
         return self.choices[0].text
+
+    @property
+    def message(self) -> dict[str, Any] | None:
+        return self.choices[0].message
 
     @property
     def token_ids(self) -> list[int]:

@@ -1,6 +1,7 @@
 """Holding real requests and replies against the OpenAPI document."""
 
 import json
+import re
 
 from jsonschema import Draft202012Validator
 
@@ -20,8 +21,10 @@ class Reference:
         content = self.document["paths"][path]["post"]["requestBody"]["content"]
         return self.validator(content["application/json"]["schema"])
 
-    def check(self, path, body=None, status=200, **parameters):
-        [(method, operation)] = self.document["paths"][path].items()
+    def check(self, path, body=None, status=200, method=None, **parameters):
+        operations = self.document["paths"][path]
+        [method] = [method] if method else operations
+        operation = operations[method]
         reply = self.api.http.request(method, path.format(**parameters), json=body)
         assert reply.status_code == status, reply.text
         if status == 200:
@@ -30,9 +33,11 @@ class Reference:
                 self.body_validator(path).validate(body)
         media = reply.headers["content-type"].partition(";")[0]
         validator = self.validator(operation["responses"][str(status)]["content"][media]["schema"])
-        if media == "text/event-stream":
-            for event in reply.text.split("\n\n")[:-2]:
-                validator.validate(json.loads(event.removeprefix("data: ")))
+        if media in ("text/event-stream", "application/x-ndjson"):
+            events = re.findall(r"^(?:data: )?(\{.*)", reply.text, re.MULTILINE)
+            assert events
+            for event in events:
+                validator.validate(json.loads(event))
         else:
             validator.validate(reply.text if media == "text/plain" else reply.json())
         return reply.text

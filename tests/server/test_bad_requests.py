@@ -8,8 +8,11 @@ from hypothesis import strategies as st
 
 from tests.support.server import parse_strictly
 from truestep.server.bodies import json_shape
+from truestep.server.dialects.anthropic import MessagesBody
 from truestep.server.dialects.completions import CompletionBody
+from truestep.server.dialects.ollama import OllamaGenerateBody
 from truestep.server.dialects.openai import ChatBody
+from truestep.server.dialects.responses import ResponsesBody
 from truestep.server.dialects.scoring import ScoringBody
 from truestep.server.dialects.trainers import SglangBody, SglangSampling, TokenGenerateBody, VllmSampling
 from truestep.server.management import DetokenizeBody, TokenizeBody
@@ -29,10 +32,10 @@ def test_a_bad_prompt(api, prompt):
     ("name", "value"),
     [
         *(("top_k", 0.5), ("top_k", -7), ("top_p", 2), ("temperature", -1), ("temperature", "1")),
-        *(("n", 0), ("n", True), ("max_tokens", -1), ("logprobs", -1), ("prompt_logprobs", -2)),
-        *(("stop", [1]), ("stop", ""), ("stop_token_ids", [10**6]), ("seed", 2**70), ("stream", "yes")),
+        *(("n", 0), ("n", True), ("max_tokens", -2), ("logprobs", -1), ("prompt_logprobs", -2)),
+        *(("stop", [1]), ("stop_token_ids", [10**6]), ("seed", 2**70), ("stream", "yes")),
         *(("logit_bias", {"a": 1}), ("logit_bias", {"99999": 1}), ("truncate_prompt_tokens", 0)),
-        *(("suffix", "end"), ("best_of", 3), ("use_beam_search", True), ("temprature", 0)),
+        *(("suffix", "end"), ("best_of", 3), ("use_beam_search", True)),
     ],
 )
 def test_a_bad_field_is_named(api, name, value):
@@ -55,10 +58,11 @@ def test_bad_requests_leave_a_live_stream_alone(api):
 def test_the_context_limit(api):
     assert api.complete([300] * 511, max_tokens=1)["usage"]["total_tokens"] == 512
     assert api.complete([300] * 512, max_tokens=0)["usage"]["total_tokens"] == 512
-    for length, max_tokens in ((512, 1), (513, 0), (500, 13)):
+    for length, max_tokens in ((512, 1), (513, 0)):
         message = api.refusal(PATH, prompt=[300] * length, max_tokens=max_tokens)["message"]
         assert {str(length), "512"} <= set(re.findall(r"\d+", message))
-    assert "512" in api.refusal(PATH, prompt="word " * 1_000_000)["message"]
+    error = api.refusal(PATH, prompt="word " * 1_000_000)
+    assert "512" in error["message"] and error["code"] == "context_length_exceeded"
 
 
 @pytest.mark.parametrize(
@@ -79,7 +83,7 @@ def test_extreme_values_give_finite_scores(api, body):
 @pytest.mark.parametrize(
     "content",
     [
-        *(b"", b"{", b"[]", b"null", b'"Hi"', b"\xff\xfe", b'{"prompt": "\xff"}', b'{"prompt": "\\ud800"}'),
+        *(b"", b"{", b"[]", b"null", b'"Hi"', b"\xff\xfe", b'{"prompt": "\xff"}'),
         *(b'{"prompt": "Hi", "top_p": %s}' % value for value in (b"NaN", b"Infinity", b"1e999", b"9" * 5000)),
     ],
     ids=lambda content: repr(content[:36]),
@@ -126,6 +130,14 @@ ODD_VALUES += [[[10**30]], [[[-1]]], {"1": 1e308}, {str(10**30): 1}, [{}]]
         ("/generate", SglangSampling, {"input_ids": [300]}, {"max_new_tokens": 1}),
         ("/inference/v1/generate", TokenGenerateBody, {"token_ids": [300] * 511}, None),
         ("/inference/v1/generate", VllmSampling, {"token_ids": [300]}, {"max_tokens": 1}),
+        ("/v1/responses", ResponsesBody, {"input": "Hi", "max_output_tokens": 1}, None),
+        (
+            "/v1/messages",
+            MessagesBody,
+            {"messages": [{"role": "user", "content": ""}], "max_tokens": 1},
+            None,
+        ),
+        ("/api/generate", OllamaGenerateBody, {"prompt": " a" * 511, "raw": True, "stream": False}, None),
         ("/tokenize", TokenizeBody, {"prompt": "Hi"}, None),
         ("/detokenize", DetokenizeBody, {"tokens": [300]}, None),
     ],

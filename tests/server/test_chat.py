@@ -85,7 +85,6 @@ def test_nulls_and_idle_fields_are_accepted(api):
     ("body", "param"),
     [
         ({"functions": [{"name": "f"}]}, "functions"),
-        ({"reasoning_effort": "high"}, "reasoning_effort"),
         ({"chat_template": "{{ 1 }}"}, "chat_template"),
         ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
         ({"top_logprobs": 2}, "top_logprobs"),

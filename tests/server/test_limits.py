@@ -102,7 +102,9 @@ def test_a_large_body_is_checked_off_the_event_loop_and_answered_alike(api, monk
 
     def note(kind, name):
         usual = getattr(kind, name)
-        monkeypatch.setattr(kind, name, lambda *x: threads.append(threading.current_thread()) or usual(*x))
+        monkeypatch.setattr(
+            kind, name, lambda *x, **y: threads.append(threading.current_thread()) or usual(*x, **y)
+        )
 
     def post(body, padding):
         reply = api.http.post(PATH, content=body.ljust(padding), headers=JSON).json()

@@ -32,9 +32,13 @@ def test_a_request_is_one_line_without_its_content(api, lines):
     reply = api.http.post(
         "/v1/completions?secret", json={"prompt": "secret", "max_tokens": 1}, headers=headers
     )
+    api.refusal("/v1/completions", prompt="secret", top_k="secret")
     api.http.get("/none%0Aforged%1b[2J")
-    *_, served, missing = lines("/none")
-    assert re.fullmatch(rf"127.0.0.1 POST /v1/completions 200 [\d.]+s {len(reply.content)}B id=mine", served)
+    *_, served, refused, missing = lines("/none")
+    counts = r"model=tiny prompt_tokens=1 output_tokens=1 cached_tokens=\d"
+    size = len(reply.content)
+    assert re.fullmatch(rf"127.0.0.1 POST /v1/completions 200 [\d.]+s {size}B id=mine {counts}", served)
+    assert refused.endswith(" field=top_k error=invalid_request") and "secret" not in refused
     assert missing.startswith("127.0.0.1 GET /none%0Aforged%1B%5B2J 404 ")
     assert not [line for line in lines("/none") if "/health" in line or "/metrics" in line]
 

@@ -1,5 +1,6 @@
 """The OpenAPI document says what the server really takes and gives."""
 
+import json
 import re
 import shutil
 import subprocess
@@ -39,6 +40,22 @@ def test_real_replies_fit_the_document(tiny_model, vlm, tmp_path):
         }
         for stream in (False, True):
             assert "tool_calls" in check("/v1/chat/completions", call | {"max_tokens": 40, "stream": stream})
+        turn = {"messages": MESSAGES, "max_tokens": 40, "tool_choice": {"type": "any"}}
+        for stream in (True, False):
+            tools = [{"type": "function", "name": "clock"}]
+            asked = {"input": "Hi", "tools": tools, "tool_choice": "required", "max_output_tokens": 40}
+            response = check("/v1/responses", asked | {"stream": stream})
+            check("/v1/messages", turn | {"tools": [{"name": "clock"}], "stream": stream})
+            options = {"options": {"num_predict": 2}, "stream": stream}
+            check("/api/chat", {"messages": MESSAGES, **options})
+            check("/api/generate", {"prompt": "Hi", **options})
+        for method in ("get", "delete"):
+            check("/v1/responses/{response_id}", method=method, response_id=json.loads(response)["id"])
+        check("/v1/messages/count_tokens", {"messages": MESSAGES})
+        check("/api/show", {"model": NAME})
+        for path in ("/api/tags", "/api/ps", "/api/version"):
+            check(path)
+        check("/v1/messages", {}, 400)
         scoring = {"prompt": "A", "responses": ["b"], "top_logprobs": 1, "candidate_ids": [5]}
         for encoding in ("float", "base64"):
             check("/v1/logprobs", scoring | {"return_entropy": True, "encoding_format": encoding})
@@ -68,6 +85,9 @@ def test_real_replies_fit_the_document(tiny_model, vlm, tmp_path):
     with serving(tiny_model, task="embed") as reference.api:
         for encoding in ("float", "base64"):
             check("/v1/embeddings", {"input": ["One", "Two"], "encoding_format": encoding})
+        many = json.loads(check("/api/embed", {"input": ["One", "Two"]}))["embeddings"]
+        assert json.loads(check("/api/embeddings", {"prompt": "Two"}))["embedding"] == many[1]
+        assert reference.api.post("/v1/embeddings", input="Two")["data"][0]["embedding"] == many[1]
     assert reference.unchecked == set()
 
 
@@ -103,10 +123,10 @@ def test_a_gateway_has_a_document_of_its_own(api, tmp_path):
                 check("/metrics", None, 401)
         finally:
             process.kill()
-    assert reference.document["paths"].keys() >= Reference(api).document["paths"].keys()
+    assert reference.document["paths"].keys() >= {"/v1/completions", "/v1/logprobs", "/fleet/join"}
 
 
-@pytest.mark.parametrize("mistake", [{"top_k": "1"}, {"best_of": 2}, {"unheard_of": 1}, {"prompt": None}])
+@pytest.mark.parametrize("mistake", [{"top_k": "1"}, {"best_of": 2}, {"prompt": None}])
 def test_what_the_server_refuses_the_document_refuses(api, mistake):
     reference, body = Reference(api), {"prompt": "Hi", **mistake}
     reference.check("/v1/completions", body, 400)

@@ -134,7 +134,6 @@ def test_slow_grammars_hold_up_no_other_request(api, monkeypatch):
         ({"response_format": formatted({"not": WORD})}, "response_format", "not"),
         ({"response_format": formatted(7)}, "response_format", "as an object"),
         ({"response_format": {"type": "json_schema"}}, "response_format", "json_schema"),
-        ({"response_format": {"type": "json_object", "schema": {}}}, "response_format.schema", "unknown"),
         ({"response_format": {"type": "xml"}}, "response_format.type", "json_object"),
         ({"structured_outputs": {"regex": "("}}, "structured_outputs", "unclosed"),
         ({"structured_outputs": {"regex": "a"}, "ignore_eos": True}, "ignore_eos", "grammar"),

@@ -22,7 +22,7 @@ from truestep.server.app import Server
 from truestep.server.listener import reserve, url_of
 from truestep.server.settings import ServerSettings
 
-NAME = "tiny"
+NAME, KEY = "tiny", "sesame"
 # A call that outlasts any test, unless it is stopped.
 ENDLESS = {"prompt": [[300 + i] for i in range(16)], "n": 128, "max_tokens": 500, "ignore_eos": True}
 

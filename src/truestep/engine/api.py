@@ -15,10 +15,13 @@ from truestep import images
 from truestep.config import EngineConfig, Limits
 from truestep.core.output import Call
 from truestep.declarations import declarations
+from truestep.engine.chat import CHAT_OPTIONS, MessageReader, read_tool_choice
+from truestep.engine.prompting import PreparedChat
 from truestep.engine.served import Candidates, ServedModel
 from truestep.errors import ConfigError, EngineStoppedError, InvalidRequestError
 from truestep.request import Completion, Delta, Request, SamplingParams
 from truestep.scores import Floats, Scores
+from truestep.text.chat import ChatRequest
 
 Prompt = str | Sequence[int]
 Prompts = list[str] | list[list[int]]
@@ -28,21 +31,18 @@ _CALL_OPTIONS = ("adapter", "priority", "cache_salt")
 _SCORE_OPTIONS = ("top_k", "temperature", "candidates", *_CALL_OPTIONS)
 _EMBED_OPTIONS = ("prompt_name", "truncate", *_CALL_OPTIONS)
 _RERANK_OPTIONS = ("instruction", "truncate", *_CALL_OPTIONS)
-_CHAT_OPTIONS = (
-    "add_generation_prompt",
-    "continue_final_message",
-    "chat_template_kwargs",
-    "mm_processor_kwargs",
-)
 
 
 class Stream:
     """Deltas as they are produced, for `for` or `async for`. Leaving the loop stops the work."""
 
-    def __init__(self, engine: object, served: ServedModel, call: Call) -> None:
+    def __init__(
+        self, engine: object, served: ServedModel, call: Call, readers: Sequence[MessageReader] = ()
+    ) -> None:
         self._engine = engine  # a dropped engine is closed
         self._served = served
         self._call = call
+        self._readers = readers  # one for each conversation of a chat
         self._closed = False
 
     def __iter__(self) -> Iterator[Delta]:
@@ -50,19 +50,22 @@ class Stream:
             for delta in self._call:
                 if self._closed:
                     return
-                yield delta
+                yield self._with_message(delta)
 
     async def __aiter__(self) -> AsyncIterator[Delta]:
         with self._reading():
             async for delta in self._call:
                 if self._closed:
                     return
-                yield delta
+                yield self._with_message(delta)
 
     def close(self) -> None:
         """Stop the work. Any reading, now or later, ends."""
         self._closed = True
         self._call.abort()
+
+    def _with_message(self, delta: Delta) -> Delta:
+        return self._readers[delta.prompt_index].delta(delta) if self._readers else delta
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -156,8 +159,13 @@ class Engine:
         self, messages: Sequence[Messages], params: SamplingParams | None = ..., **options: Any
     ) -> list[Completion]: ...
     def chat(self, messages: Any, params: SamplingParams | None = None, **options: Any) -> Any:
-        """Reply to a conversation. A list of conversations gives a list of completions."""
-        completions = _result(self._generate(self._chats(messages, options), params, options))
+        """Reply to a conversation. A list of conversations gives a list of completions.
+
+        `tools`, `tool_choice`, `parallel_tool_calls`, `response_format` and `reasoning_effort` are as in
+        OpenAI's API, and so is each choice's `message`. `thinking` turns thinking on or off.
+        """
+        chats, requests = self._chat_requests(messages, params, options)
+        completions = _with_messages(chats, requests, _result(self._served.submit(requests)))
         return completions if _is_many_chats(messages) else completions[0]
 
     @overload
@@ -169,12 +177,14 @@ class Engine:
         self, messages: Sequence[Messages], params: SamplingParams | None = ..., **options: Any
     ) -> list[Completion]: ...
     async def achat(self, messages: Any, params: SamplingParams | None = None, **options: Any) -> Any:
-        prompts = await asyncio.to_thread(self._chats, messages, options)
-        completions = await self._agenerate(prompts, params, options)
+        chats, requests = await asyncio.to_thread(self._chat_requests, messages, params, options)
+        completions = _with_messages(chats, requests, await _async_result(self._served.submit(requests)))
         return completions if _is_many_chats(messages) else completions[0]
 
     def stream_chat(self, messages: Messages, params: SamplingParams | None = None, **options: Any) -> Stream:
-        return Stream(self, self._served, self._generate(self._chats(messages, options), params, options))
+        chats, requests = self._chat_requests(messages, params, options)
+        call = self._served.submit(requests)
+        return Stream(self, self._served, call, list(map(MessageReader, chats, requests)))
 
     def score(
         self,
@@ -267,15 +277,22 @@ class Engine:
             for p, own in zip(prompts, pictures, strict=True)
         ]
 
-    def _chats(self, messages: Any, options: dict[str, Any]) -> list[images.Prompt]:
+    def _chats(self, messages: Any, options: dict[str, Any]) -> list[PreparedChat]:
         self._served.require_task("generate")
-        conversations, chat = (
-            messages if _is_many_chats(messages) else [messages],
-            _take(options, _CHAT_OPTIONS),
-        )
+        conversations = messages if _is_many_chats(messages) else [messages]
         self._served.check_choices(len(conversations))
-        chat.setdefault("add_generation_prompt", not chat.get("continue_final_message"))
-        return [self._served.prompter.chat(conversation, **chat) for conversation in conversations]
+        shared = {name: value for name, value in _take(options, CHAT_OPTIONS).items() if value is not None}
+        shared |= read_tool_choice(shared.get("tool_choice", "auto"), shared.get("parallel_tool_calls"))
+        return [self._served.prompter.prepare(ChatRequest(messages=each, **shared)) for each in conversations]
+
+    def _chat_requests(
+        self, messages: Any, params: SamplingParams | None, options: dict[str, Any]
+    ) -> tuple[list[PreparedChat], list[Request]]:
+        # A chat's grammar also allows for thinking and calls, so it takes the place of the sampling's.
+        options.setdefault("structured_outputs", getattr(params, "structured_outputs", None))
+        chats, target = self._chats(messages, options), _take(options, _CALL_OPTIONS)
+        sampling = replace(_sampling(params, options), structured_outputs=None)
+        return chats, [chat.request(sampling, chat.grammar(), **target) for chat in chats]
 
     def _generate(
         self, prompts: list[images.Prompt], params: SamplingParams | None, options: dict[str, Any]
@@ -292,10 +309,7 @@ class Engine:
         self, prompts: list[images.Prompt], params: SamplingParams | None, options: dict[str, Any]
     ) -> list[Request]:
         shared = _take(options, _CALL_OPTIONS)
-        _refuse_unknown(options, [option.name for option in fields(SamplingParams)])
-        if not isinstance(params, SamplingParams | None):
-            raise InvalidRequestError(f"params must be SamplingParams, not {type(params).__name__}", "params")
-        sampling = replace(params or SamplingParams(), **options)
+        sampling = _sampling(params, options)
         if sampling.structured_outputs is not None:
             shared["grammar"] = self._served.grammars.compile(sampling.structured_outputs)
         return [Request.from_prompt(prompt, sampling=sampling, **shared) for prompt in prompts]
@@ -322,7 +336,11 @@ class Engine:
     ) -> list[Request]:
         if (prompt is None) == (messages is None) or _is_many(prompt) or _is_many_chats(messages):
             raise InvalidRequestError("give either one prompt or one list of messages", "prompt")
-        (context,) = self._chats(messages, options) if prompt is None else self._prompts(prompt, options)
+        if prompt is None:
+            _refuse_unknown(_take(options, ["response_format", "structured_outputs"]), ())
+            context = self._chats(messages, options)[0].prompt
+        else:
+            (context,) = self._prompts(prompt, options)
         _refuse_unknown(options, _SCORE_OPTIONS)
         return self._served.scoring_requests(context, responses, **options)
 
@@ -336,6 +354,20 @@ def _plain(prompt: Any) -> Any:
     if not hasattr(prompt, "__len__") or isinstance(prompt, Mapping):
         raise InvalidRequestError(f"a prompt is a text or token ids, not {type(prompt).__name__}", "prompt")
     return prompt.tolist() if hasattr(prompt, "tolist") else prompt
+
+
+def _sampling(params: SamplingParams | None, options: dict[str, Any]) -> SamplingParams:
+    _refuse_unknown(options, [option.name for option in fields(SamplingParams)])
+    if not isinstance(params, SamplingParams | None):
+        raise InvalidRequestError(f"params must be SamplingParams, not {type(params).__name__}", "params")
+    return replace(params or SamplingParams(), **options)
+
+
+def _with_messages(
+    chats: list[PreparedChat], requests: list[Request], completions: list[Completion]
+) -> list[Completion]:
+    readers = map(MessageReader, chats, requests)
+    return [reader.completion(completion) for reader, completion in zip(readers, completions, strict=True)]
 
 
 def _is_many_chats(messages: object) -> bool:

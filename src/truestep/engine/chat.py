@@ -1,4 +1,4 @@
-"""The end of a chat reply, and its parts as a message. The server and `Engine.chat` share these.
+"""The chat layer that the server and `Engine.chat` share.
 
 `Prompter.prepare` turns a `ChatRequest` into a prompt, a grammar and a parser. The parser's events are text,
 thinking, calls and their arguments; a `Finish` and the `Usage` follow them.
@@ -7,11 +7,18 @@ thinking, calls and their arguments; a `Finish` and the `Usage` follow them.
 import hashlib
 import uuid
 from collections.abc import Sequence
+from dataclasses import fields, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, Self
 
+from truestep.engine.prompting import PreparedChat
 from truestep.errors import InvalidRequestError
-from truestep.request import Completion, Request
+from truestep.request import Completion, Delta, Request
+from truestep.text.chat import ChatRequest
+from truestep.text.events import Arguments, CallStart, Event, Reply
+
+# The options of `Engine.chat` that shape the conversation, and not the sampling.
+CHAT_OPTIONS = [each.name for each in fields(ChatRequest) if each.name not in ("messages", "allowed_tools")]
 
 
 def read_tool_choice(choice: object, parallel_tool_calls: bool | None) -> dict[str, Any]:
@@ -19,9 +26,20 @@ def read_tool_choice(choice: object, parallel_tool_calls: bool | None) -> dict[s
     match choice:
         case "auto" | "none" | "required":
             return {"tool_choice": choice, "parallel_tool_calls": parallel_tool_calls}
-        case {"type": "function", "function": {"name": str(name)}}:
-            return {"tool_choice": "required", "allowed_tools": [name], "parallel_tool_calls": False}
-    wanted = 'auto, none, required or {"type": "function", "function": {"name": ...}}'
+        case {
+            "type": "allowed_tools",
+            "allowed_tools": {"mode": "auto" | "required" as mode, "tools": [*tools]},
+        }:
+            names = [_tool_name(tool) for tool in tools]
+            return {"tool_choice": mode, "allowed_tools": names, "parallel_tool_calls": parallel_tool_calls}
+    return {"tool_choice": "required", "allowed_tools": [_tool_name(choice)], "parallel_tool_calls": False}
+
+
+def _tool_name(tool: object) -> str:
+    match tool:
+        case {"function": {"name": str(name)}} | {"custom": {"name": str(name)}} | {"name": str(name)}:
+            return name
+    wanted = 'auto, none, required, {"type": "function", "function": {"name": ...}} or allowed_tools'
     raise InvalidRequestError(f"tool_choice must be {wanted}", "tool_choice")
 
 
@@ -61,3 +79,36 @@ class CallIds:
 
 def _digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()
+
+
+class MessageReader:
+    """Adds the `message` to the completion of one chat, or to each of its deltas."""
+
+    def __init__(self, chat: PreparedChat, request: Request) -> None:
+        self._ids = CallIds(request)
+        self._parsers = [chat.parser() for _ in range(request.sampling.n)]
+        self._call_events: list[list[Event]] = [[] for _ in self._parsers]
+
+    def completion(self, completion: Completion) -> Completion:
+        choices = []
+        for index, choice in enumerate(completion.choices):
+            added = self._push(index, choice.text, last=True)
+            message = {"role": "assistant", "content": None if added else "", **added}
+            choices.append(replace(choice, message=message))
+        return replace(completion, choices=choices)
+
+    def delta(self, delta: Delta) -> Delta:
+        return replace(delta, message=self._push(delta.index, delta.text, delta.finish_reason is not None))
+
+    def _push(self, choice: int, text: str, last: bool) -> dict[str, Any]:
+        said: list[Event] = []
+        for event in self._parsers[choice].push(text, last=last):
+            (self._call_events[choice] if isinstance(event, CallStart | Arguments) else said).append(event)
+        reply = Reply.of(said + self._call_events[choice] if last else said)
+        calls = []
+        for index, call in enumerate(reply.calls):
+            kind, given = ("custom", "input") if call.freeform else ("function", "arguments")
+            called = {"name": call.name, given: call.arguments}
+            calls.append({"id": self._ids.of(choice, index), "type": kind, kind: called})
+        parts = {"content": reply.text, "reasoning_content": reply.thinking, "tool_calls": calls}
+        return {name: part for name, part in parts.items() if part}

@@ -10,7 +10,7 @@ import numpy as np
 
 from truestep.config import Limits
 from truestep.declarations import LARGEST_INT, check_request, declarations, flag
-from truestep.errors import InvalidRequestError
+from truestep.errors import ContextLengthError, InvalidRequestError
 from truestep.request import Request, SamplingParams, Scoring
 from truestep.text.tokenizer import Tokenizer
 
@@ -185,7 +185,7 @@ class Validator:
         wanted = max(room, 1) if given is None else _integer("max_tokens", given, 0)
         if wanted > room:
             total = f" and {wanted} more are asked for, {prompt_length + wanted} in all" if wanted else ""
-            raise InvalidRequestError(
+            raise ContextLengthError(
                 f"the prompt has {prompt_length} tokens{total}, but the maximum context length is "
                 f"{self.max_model_len} ({self.context_source})",
                 "max_tokens" if room > 0 else "prompt",

@@ -3,25 +3,36 @@
 import socket
 from contextlib import closing
 
-from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Route, Router
 from starlette.types import Receive, Scope, Send
 
+from truestep.declarations import parse_size
 from truestep.engine.served import ServedModel
 from truestep.server import management
 from truestep.server.bodies import read_body
 from truestep.server.context import PromptThreads, RequestContext
-from truestep.server.dialects import completions, embeddings, openai, scoring, trainers
+from truestep.server.conversations import Conversations
+from truestep.server.dialects import (
+    anthropic,
+    completions,
+    embeddings,
+    ollama,
+    openai,
+    responses,
+    scoring,
+    trainers,
+)
 from truestep.server.draining import DrainingServer
+from truestep.server.errors import wrong_path
 from truestep.server.middleware import standard_middleware
 from truestep.server.page import page_routes
 from truestep.server.reference import Operation, reference_route
 from truestep.server.replies import JsonReply
 from truestep.server.settings import ServerSettings
 
-MODULES = (completions, openai, embeddings, scoring, trainers, management)
+MODULES = (completions, openai, responses, anthropic, ollama, embeddings, scoring, trainers, management)
 
 
 def server_operations() -> list[Operation]:
@@ -40,13 +51,15 @@ class Application(Router):
         self.engine = engine
         self.settings = settings
         self.threads = PromptThreads(engine.config.limits.max_waiting_calls)
+        self.conversations = Conversations(parse_size(settings.response_store_size))
+        self.warned: set[str] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["app"] = self
         await super().__call__(scope, receive, send)
 
     async def not_found(self, scope: Scope, receive: Receive, send: Send) -> None:
-        raise HTTPException(404)
+        raise wrong_path(scope["path"], [operation.path for operation in server_operations()])
 
 
 class Endpoint:
@@ -62,7 +75,8 @@ class Endpoint:
                 operation.guard(context)
             arguments = {"context": context, **request.path_params}
             if operation.body:
-                arguments["body"] = await read_body(request, operation.body, context.settings)
+                arguments["body"], unknown = await read_body(request, operation.body, context.settings)
+                context.ignore(unknown)
             reply = await operation.handle(**arguments)
             await (reply if isinstance(reply, Response) else JsonReply(reply))(scope, receive, send)
 

@@ -1,4 +1,4 @@
-"""Reading JSON bodies strictly: a field is honoured, known to be harmless, or refused by name."""
+"""Reading JSON bodies. A field is honoured, harmless, refused by name, or unknown and so reported."""
 
 import asyncio
 import re
@@ -10,6 +10,7 @@ from pydantic import (
     ConfigDict,
     Field,
     ValidationError,
+    ValidationInfo,
     ValidatorFunctionWrapHandler,
     WrapValidator,
     model_validator,
@@ -20,6 +21,7 @@ from starlette.requests import Request
 
 from truestep.declarations import parse_size
 from truestep.errors import InvalidRequestError
+from truestep.server.errors import dialect_of
 from truestep.server.settings import HttpSettings
 
 # Work that grows with a body of more bytes than this is kept off the event loop.
@@ -28,6 +30,8 @@ LARGE_BODY = 128 << 10
 _BODY_BYTES_A_PART, _LEAST_PARTS = 32, 1 << 20
 
 _JSON_TYPE = re.compile(r"application/([\w.-]+\+)?json\s*(;|$)", re.IGNORECASE)
+# A backslash or a surrogate pair is matched first, and stays. A client makes a lone one by cutting a string.
+_SURROGATE = re.compile(rb"(\\\\|\\ud[89ab]..\\ud[c-f]..)|\\ud[89a-f][0-9a-f]{2}", re.IGNORECASE)
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}:"'))
 
 
@@ -54,8 +58,7 @@ def _parse(body: bytes, settings: HttpSettings) -> Any:
             found = f"the body has {parts} arrays, objects and fields"
             raise HTTPException(413, f"{found}, but --max-body-size allows {most}")
     try:
-        # Unlike the standard parser, this one refuses NaN and lone surrogates.
-        return from_json(body, allow_inf_nan=False)
+        return from_json(_SURROGATE.sub(lambda found: found[1] or rb"\ufffd", body), allow_inf_nan=False)
     except ValueError as error:
         raise HTTPException(400, f"the body is not valid JSON: {error}") from None
 
@@ -67,16 +70,20 @@ async def read_json(request: Request, settings: HttpSettings) -> Any:
     return _parse(body, settings)
 
 
-async def read_body(request: Request, kind: type[BaseModel], settings: HttpSettings) -> BaseModel:
+async def read_body(request: Request, kind: type[BaseModel], settings: HttpSettings) -> tuple[Any, list[str]]:
+    """The body, and the names of the fields in it that we do not know."""
+    is_json = bool(_JSON_TYPE.match(request.headers.get("content-type", "")))
     # A web page may send other types to any address, loopback included, without asking first.
-    is_json = _JSON_TYPE.match(request.headers.get("content-type", ""))
+    if not dialect_of(request.scope["path"]).labels_json and "origin" not in request.headers:
+        is_json = True
     value = await read_json(request, settings) if is_json else None
     if not isinstance(value, dict):
         raise InvalidRequestError("the body must be a JSON object, sent with Content-Type: application/json")
+    unknown: list[str] = []
     try:
         if len(await request.body()) > LARGE_BODY:
-            return await asyncio.to_thread(kind.model_validate, value)
-        return kind.model_validate(value)
+            return await asyncio.to_thread(kind.model_validate, value, context=unknown), unknown
+        return kind.model_validate(value, context=unknown), unknown
     except ValidationError as error:
         raise _named(error.errors()[0]) from None
 
@@ -91,27 +98,50 @@ def _named(problem: ErrorDetails) -> InvalidRequestError:
 
 
 class Body(BaseModel):
-    """A JSON object with no coerced types and no unknown fields. A null means the default."""
+    """A JSON object with no coerced types. A null means the default. The tables below are inherited."""
 
-    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False, protected_namespaces=())
+    model_config = ConfigDict(strict=True, allow_inf_nan=False, protected_namespaces=())
 
     # Fields that cannot change the result, whatever they hold.
     harmless: ClassVar[frozenset[str]] = frozenset()
+    # Features that we lack, each with the values that ask for nothing.
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+    # Other servers' names for our fields, or for a key of one: `field.key`.
+    synonyms: ClassVar[Mapping[str, str]] = {}
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **_: Any) -> None:
+        for base in cls.__bases__:
+            if issubclass(base, Body):
+                cls.harmless |= base.harmless
+                cls.unsupported = {**base.unsupported, **cls.unsupported}
+                cls.synonyms = {**base.synonyms, **cls.synonyms}
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_idle_fields(cls, data: Any) -> Any:
+    def _sort_fields(cls, data: Any, info: ValidationInfo) -> Any:
         if not isinstance(data, dict):
             return data
-        kept = {}
+        kept: dict[str, Any] = {}
+        fields, refused = cls.model_fields, []
         for name, value in data.items():
-            if value is None or name in cls.harmless or value in cls.unsupported.get(name, ()):
+            if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+                value = int(value)  # many languages cannot tell 40.0 from 40
+            if value is None or name in cls.harmless:
                 continue
-            if name not in cls.model_fields:
-                reason = "not supported" if name in cls.unsupported else "unknown, or not supported"
-                raise InvalidRequestError(f"this field is {reason}", name)
-            kept[name] = value
+            if name in fields:
+                kept[name] = value
+            elif name in cls.synonyms:
+                ours, _, key = cls.synonyms[name].partition(".")
+                kept.setdefault(ours, {key: value} if key else value)
+            elif name not in cls.unsupported:
+                if info.context is not None:
+                    info.context.append(name)
+            elif value not in cls.unsupported[name]:
+                refused.append(name)
+        if refused:
+            others = f", nor {', '.join(refused[1:])}" if refused[1:] else ""
+            raise InvalidRequestError(f"this field is not supported{others}", refused[0])
         return kept
 
 
@@ -121,8 +151,13 @@ def option(default: Any, help: str) -> Any:
 
 
 def idle_values(**features: tuple[object, ...]) -> Mapping[str, tuple[object, ...]]:
-    """For `Body.unsupported`: features that we lack, each with the values that ask for nothing."""
+    """For `Body.unsupported`."""
     return features
+
+
+def other_names(**synonyms: str) -> Mapping[str, str]:
+    """For `Body.synonyms`."""
+    return synonyms
 
 
 def must_be(description: str) -> WrapValidator:

@@ -1,6 +1,7 @@
 """What a route works with: the engine, the threads that make prompts, and the calls that end with it."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -8,15 +9,20 @@ from typing import Any, TypeVar
 from starlette.types import Scope
 
 from truestep.core.output import Call
+from truestep.engine.chat import Usage
 from truestep.engine.prompting import PreparedChat
 from truestep.engine.served import ServedModel
-from truestep.errors import InvalidRequestError, OverloadedError, UnknownModelError
+from truestep.errors import ContextLengthError, InvalidRequestError, OverloadedError, UnknownModelError
 from truestep.images import Prompt
 from truestep.request import Completion, Request, SamplingParams
 from truestep.server.bodies import LARGE_BODY
+from truestep.server.conversations import Conversations
+from truestep.server.middleware import IGNORED_HEADER, WARNING_HEADER, Visit, harmless_text
 from truestep.server.settings import ServerSettings
 from truestep.text.chat import ChatRequest, image_references
 from truestep.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -30,6 +36,8 @@ FETCHING_THREADS = 8
 COMPILING_THREADS = 4
 # Checking this many ids takes a few milliseconds.
 _MANY_IDS = 50_000
+# Clients choose the names of ignored fields, so a header holds only this many, and the log this many in all.
+_MOST_NAMED, _MOST_WARNINGS = 16, 256
 
 
 class PromptThreads:
@@ -76,7 +84,12 @@ class RequestContext:
         self.threads: PromptThreads = scope["app"].threads
         self.tokenizer: Tokenizer = self.engine.tokenizer
         self.model_name = self.settings.served_model_name or self.engine.config.model
+        self.conversations: Conversations = scope["app"].conversations
         self.path: str = scope["path"]
+        self.visit: Visit = scope["visit"]
+        self.usage: Callable[[], Usage] | None = None  # the log reads it when the request ends
+        self._warned: set[str] = scope["app"].warned
+        self._ignored: dict[str, None] = {}
         self._large = body_bytes > LARGE_BODY
         self._body_bytes = body_bytes
         self._calls: list[Call] = []
@@ -84,11 +97,34 @@ class RequestContext:
 
     def adapter(self, model: str | None) -> str | None:
         """The adapter that a request's `model` names, or None for the served model."""
-        if model is None or model == self.model_name:
-            return None
-        if model not in self.engine.adapter_names:
-            raise UnknownModelError(f"the model {model[:200]!r} is not served here: see /v1/models", "model")
-        return model
+        if model not in (None, self.model_name, *self.engine.adapter_names):
+            raise UnknownModelError(f"the model {model!r:.200} is not served here: see /v1/models", "model")
+        self.visit.notes["model"] = model or self.model_name
+        return None if model == self.model_name else model
+
+    def ignore(self, names: Sequence[str]) -> None:
+        """Report what the request holds that we do not know, and therefore leave out."""
+        if not (shown := list(dict.fromkeys(names))[:_MOST_NAMED]):
+            return
+        if self.settings.strict_fields:
+            listed = ", ".join(map(harmless_text, shown))
+            raise InvalidRequestError(
+                f"{listed}: unknown, or not supported (--strict-fields)", shown[0][:200]
+            )
+        for name in map(harmless_text, shown[: _MOST_NAMED - len(self._ignored)]):
+            self._ignored[name] = None
+            self._log_once(f"{self.path} ignores {name}, which it does not know (see --strict-fields)")
+        self.visit.headers[IGNORED_HEADER] = ", ".join(self._ignored)
+
+    def warn(self, message: str) -> None:
+        """Tell the client, and once the log, that the reply is probably not what was meant."""
+        self.visit.headers[WARNING_HEADER] = message
+        self._log_once(f"{self.path}: {message}")
+
+    def _log_once(self, message: str) -> None:
+        if message not in self._warned and len(self._warned) < _MOST_WARNINGS:
+            self._warned.add(message)
+            log.warning("%s", message)
 
     async def over_body(self, work: Callable[[], T]) -> T:
         """Do work that grows with the body: at once if that is small, else on a thread."""
@@ -106,7 +142,7 @@ class RequestContext:
                 # The engine would refuse it too, but only after all the others had been tokenised.
                 if len(prompts) > 1 and len(made[-1].ids) > limit and not options.get("any_length"):
                     found = f"prompt {index} has {len(made[-1].ids)} tokens"
-                    raise InvalidRequestError(f"{found}, but the maximum context length is {limit}", "prompt")
+                    raise ContextLengthError(f"{found}, but the maximum context length is {limit}", "prompt")
             return made
 
         references = [image for own in images for image in own]
@@ -114,16 +150,20 @@ class RequestContext:
             return await self.threads.run(make_all, references, self._body_bytes)
         return make_all()
 
-    async def prepare_chat(self, read: Callable[[], ChatRequest], any_length: bool = False) -> PreparedChat:
+    async def prepare_chat(
+        self, read: Callable[[], ChatRequest], any_length: bool = False, keep_last: int | None = None
+    ) -> PreparedChat:
         """`read` is the dialect's translation of its body."""
         chat = await self.over_body(read)
         # Each takes a token at least, and the template is slow to find that out.
         if len(chat.messages) > (limit := self.engine.max_model_len) and not any_length:
             found = f"there are {len(chat.messages)} messages"
-            raise InvalidRequestError(f"{found}, but the maximum context length is {limit}", "messages")
+            raise ContextLengthError(f"{found}, but the maximum context length is {limit}", "messages")
         references = await self.over_body(lambda: image_references(chat.messages))
         return await self.threads.run(
-            lambda: self.engine.prompter.prepare(chat, any_length=any_length), references, self._body_bytes
+            lambda: self.engine.prompter.prepare(chat, any_length=any_length, keep_last=keep_last),
+            references,
+            self._body_bytes,
         )
 
     async def chat_request(self, chat: PreparedChat, sampling: SamplingParams, **target: Any) -> Request:
@@ -138,7 +178,12 @@ class RequestContext:
         return self._submit(requests)
 
     async def complete(self, requests: Sequence[Request]) -> list[Completion]:
-        return await (await self.start(requests)).completions()
+        return await self.collect(await self.start(requests))
+
+    async def collect(self, call: Call) -> list[Completion]:
+        completions = await call.completions()
+        self.usage = lambda: Usage.of(completions)
+        return completions
 
     def _submit(self, requests: Sequence[Request]) -> Call:
         self._calls.append(call := self.engine.submit(requests))
@@ -148,5 +193,7 @@ class RequestContext:
 
     def close(self) -> None:
         self._closed = True
+        if self.usage:
+            self.visit.notes |= self.usage()._asdict()
         for call in self._calls:
             call.abort()

@@ -3,13 +3,14 @@
 A gateway shares this module, so it imports nothing of the engine.
 """
 
+import difflib
 import logging
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http import HTTPStatus
-from typing import Any
+from typing import Any, Literal
 
 from pydantic_core import to_json
 from starlette.exceptions import HTTPException
@@ -19,6 +20,7 @@ from typing_extensions import TypedDict
 from truestep.errors import (
     CheckpointError,
     ConfigError,
+    ContextLengthError,
     EncoderUnavailableError,
     EngineStoppedError,
     FleetUnavailableError,
@@ -26,15 +28,19 @@ from truestep.errors import (
     NumericalError,
     OverloadedError,
     UnknownModelError,
+    UnknownResponseError,
 )
 
 log = logging.getLogger(__name__)
+
+# Every error reply has its `code` here too, since not every dialect's body has room for it.
+CODE_HEADER = "truestep-error-code"
 
 STATUSES = {
     400: "A bad field, malformed JSON, a limit, more tokens than the context holds, or a bad checkpoint.",
     401: "The key is missing or wrong.",
     403: "The server was not started to allow this: see `--update-root`, or for joining, `--api-key`.",
-    404: "No such model or adapter is served.",
+    404: "No such model or adapter is served, or no such response is stored.",
     409: "The stream in `resume` began under another `system_fingerprint`.",
     413: "The body is over `--max-body-size`.",
     429: "Too many calls are waiting: see `Retry-After`.",
@@ -42,6 +48,7 @@ STATUSES = {
     503: "The engine has stopped, or no replica or encoder worker can take the work.",
 }
 _KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_KINDS = _KINDS | {404: "not_found_error", 413: "request_too_large", 503: "overloaded_error"}
 
 
 class ErrorDetails(TypedDict):
@@ -53,6 +60,16 @@ class ErrorDetails(TypedDict):
 
 class OpenAiError(TypedDict):
     error: ErrorDetails
+
+
+class AnthropicDetails(TypedDict):
+    type: str
+    message: str
+
+
+class AnthropicError(TypedDict):
+    type: Literal["error"]
+    error: AnthropicDetails
 
 
 class PlainError(TypedDict):
@@ -73,26 +90,66 @@ class Failure:
         message = self.message.encode(errors="replace").decode()
         return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
 
-    def plain_body(self) -> PlainError:
-        return {"error": self.body()["error"]["message"]}
-
     def response(self, path: str = "") -> JSONResponse:
-        return JSONResponse(dialect_of(path).write_error(self), self.status, self.headers)
+        headers = {**self.headers, CODE_HEADER: self.code}
+        return JSONResponse(dialect_of(path).write_error(self), self.status, headers)
 
 
-@dataclass(frozen=True)
+def _plain_error(failure: Failure) -> PlainError:
+    return {"error": failure.body()["error"]["message"]}
+
+
+def _anthropic_error(failure: Failure) -> AnthropicError:
+    kind = _ANTHROPIC_KINDS.get(
+        failure.status, "api_error" if failure.status >= 500 else "invalid_request_error"
+    )
+    message = failure.body()["error"]["message"]
+    if (
+        failure.code == "context_length_exceeded"
+    ):  # Anthropic's errors have no code, so clients read the words
+        message = f"prompt is too long: {message}"
+    return {"type": "error", "error": {"type": kind, "message": message}}
+
+
+def _responses_event(failure: Failure) -> Mapping[str, Any]:
+    """The specification has the details at the top, but OpenAI's client raises only for an `error` object."""
+    body = failure.body()
+    return {**body["error"], **body, "type": "error"}
+
+
+@dataclass(frozen=True, kw_only=True)
 class Dialect:
-    """What must be known of a route's clients even where the route never runs: their errors and framing."""
+    """What is needed of a dialect before its route runs, or in a gateway: its errors, framing and key."""
 
-    error: Any  # the type that `write_error` returns
-    write_error: Callable[[Failure], Mapping[str, Any]]
+    error: Any = OpenAiError  # the type that `write_error` returns
+    write_error: Callable[[Failure], Mapping[str, Any]] = Failure.body
+    write_error_event: Callable[[Failure], Mapping[str, Any]] | None = None  # if a stream's differs
+    error_frame: bytes = b"data: %s\n\n"
     stream_type: str = "text/event-stream"
-    error_event: bytes = b"data: %s\n\n"
+    key_header: str = "Authorization: Bearer KEY"  # what a 401 asks for; every route takes either
+    labels_json: bool = True  # its clients send a Content-Type
 
 
-_OPENAI = Dialect(OpenAiError, Failure.body)
+_NAMED_ERROR = b"event: error\ndata: %s\n\n"
+_OPENAI = Dialect()
 # By the start of the path.
-_DIALECTS = {"/score": Dialect(PlainError, Failure.plain_body)}
+_DIALECTS = {
+    "/v1/responses": Dialect(write_error_event=_responses_event, error_frame=_NAMED_ERROR),
+    "/v1/messages": Dialect(
+        error=AnthropicError,
+        write_error=_anthropic_error,
+        error_frame=_NAMED_ERROR,
+        key_header="x-api-key: KEY",
+    ),
+    "/api/": Dialect(
+        error=PlainError,
+        write_error=_plain_error,
+        error_frame=b"%s\n",
+        stream_type="application/x-ndjson",
+        labels_json=False,
+    ),
+    "/score": Dialect(error=PlainError, write_error=_plain_error),
+}
 
 
 def dialect_of(path: str) -> Dialect:
@@ -105,8 +162,22 @@ def error_reply(error: Exception, path: str) -> JSONResponse:
 
 def stream_error(error: Exception, path: str) -> bytes:
     """The event for a failure within a stream. Clients take a stream that just ends for a finished one."""
+    return error_event(explain(error), path)
+
+
+def error_event(failure: Failure, path: str) -> bytes:
     dialect = dialect_of(path)
-    return dialect.error_event % to_json(dialect.write_error(explain(error)))
+    return dialect.error_frame % to_json((dialect.write_error_event or dialect.write_error)(failure))
+
+
+def wrong_path(path: str, known: Collection[str]) -> HTTPException:
+    """A 404 that suggests a route. Most come from a base URL with a `/v1` too many or too few."""
+    bare = re.sub("^(/+v1)*/+", "/", path[:200])
+    similar = [x for x in (bare, f"/v1{bare}") if x in known] or difflib.get_close_matches(
+        bare, known, 1, 0.7
+    )
+    advice = f"did you mean {similar[0]}?" if similar else "/docs lists the routes"
+    return HTTPException(404, f"there is no route {path[:200]!r}: {advice}")
 
 
 def explain(error: Exception) -> Failure:
@@ -114,6 +185,10 @@ def explain(error: Exception) -> Failure:
     match error:
         case UnknownModelError():
             return Failure(404, str(error), "model_not_found", error.param)
+        case UnknownResponseError():
+            return Failure(404, str(error), "previous_response_not_found", error.param)
+        case ContextLengthError():
+            return Failure(400, str(error), "context_length_exceeded", error.param)
         case InvalidRequestError():
             return Failure(400, str(error), "invalid_request", error.param)
         case CheckpointError() | ConfigError():
@@ -149,4 +224,4 @@ def spelled_as(**names: str) -> Iterator[None]:
         if error.param is None or error.param not in names:
             raise
         ours = names[error.param]
-        raise InvalidRequestError(re.sub(f"^{error.param}", ours, str(error)), ours) from None
+        raise type(error)(re.sub(f"^{error.param}", ours, str(error)), ours) from None

@@ -1,9 +1,10 @@
 """Request fields that several dialects share."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, cast
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NotRequired, Self, cast
 
-from pydantic import Field, Strict, create_model, model_validator
+from pydantic import BeforeValidator, Field, Strict, create_model, model_validator
+from typing_extensions import TypedDict
 
 from truestep.declarations import declarations
 from truestep.errors import InvalidRequestError
@@ -19,10 +20,21 @@ from truestep.server.bodies import (
     idle_values,
     must_be,
     option,
+    other_names,
 )
 from truestep.server.context import RequestContext
+from truestep.server.generation import StreamFields
+from truestep.server.replies import doc
 from truestep.text.chat import ChatRequest
 from truestep.text.grammar import Grammar, answer_format
+
+
+def _biases_by_id(given: Any) -> Any:
+    """llama.cpp also takes a list of pairs, where `false` bans a token."""
+    if not isinstance(given, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in given):
+        return given
+    return {str(token): -100 if bias is False else bias for token, bias in given}
+
 
 # How JSON spells the sampling fields that are not plain numbers.
 _CONTAINERS: dict[Any, Any] = {
@@ -30,7 +42,9 @@ _CONTAINERS: dict[Any, Any] = {
     Sequence[str | Sequence[int]]: Texts,
     str | Sequence[str]: Annotated[str | Texts, must_be("a string or a list of strings")],
     Mapping[int, float]: Annotated[
-        dict[Annotated[int, Strict(False)], float], must_be("an object from token ids to numbers")
+        dict[Annotated[int, Strict(False)], float],
+        BeforeValidator(_biases_by_id),
+        must_be("an object from token ids to numbers"),
     ],
 }
 # Dialects differ in these, and declare them themselves.
@@ -60,6 +74,8 @@ def one_or_many(given: str | Sequence[Any]) -> list[str | list[int]]:
 class SamplingFields(_Declared):
     """The fields that have the same name and meaning here as in the engine, which checks their ranges."""
 
+    synonyms = other_names(repeat_penalty="repetition_penalty")
+    # vLLM's, then llama.cpp's and Ollama's.
     unsupported = idle_values(
         best_of=(1,),
         use_beam_search=(False,),
@@ -67,10 +83,31 @@ class SamplingFields(_Declared):
         include_stop_str_in_output=(False,),
         spaces_between_special_tokens=(False,),
         bad_words=([],),
+        allowed_token_ids=(),
+        logprob_token_ids=([],),
+        logits_processors=([],),
+        typical_p=(1,),
+        tfs_z=(1,),
+        top_n_sigma=(-1, 0),
+        mirostat=(0,),
+        dynatemp_range=(0,),
+        dry_multiplier=(0,),
+        xtc_probability=(0,),
+        n_probs=(0,),
+        lora=([],),
     )
 
     def sampling(self, **others: Any) -> SamplingParams:
-        return SamplingParams(**{name: getattr(self, name) for name in _SAMPLING} | others)
+        """Values that the engine would refuse or misread get the meaning that llama.cpp gives them."""
+        given = {name: getattr(self, name) for name in _SAMPLING} | others
+        if given["top_p"] == 0:
+            given |= {"top_p": 1.0, "top_k": 1}
+        for name in ("seed", "max_tokens"):
+            if given.get(name) == -1:
+                given[name] = None
+        stops = [given["stop"]] if isinstance(given["stop"], str) else given["stop"]
+        given["stop"] = [stop for stop in stops if stop]
+        return SamplingParams(**given)
 
 
 class ModelField(Body):
@@ -91,11 +128,34 @@ class TargetFields(ModelField):
         }
 
 
+class ResponseFormat(TypedDict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NotRequired[Annotated[dict[str, Any] | None, doc('`{"name": ..., "schema": {...}}`.')]]
+
+
+def _with_nested_schema(given: Any) -> Any:
+    """llama.cpp takes the schema beside the type."""
+    if isinstance(given, dict) and given.get("schema") is not None:
+        return {"type": "json_schema", "json_schema": given}
+    return given
+
+
 class StructureFields(Body):
-    response_format: dict[str, Any] | None = option(None, "Constrain the reply to JSON, or to a schema.")
+    synonyms = other_names(
+        guided_json="structured_outputs.json",
+        guided_regex="structured_outputs.regex",
+        guided_choice="structured_outputs.choice",
+        guided_grammar="structured_outputs.grammar",
+        json_schema="structured_outputs.json",
+        grammar="structured_outputs.grammar",
+    )
+
+    response_format: Annotated[ResponseFormat | None, BeforeValidator(_with_nested_schema)] = option(
+        None, "Constrain the reply to JSON, or to a schema."
+    )
     structured_outputs: dict[str, Any] | None = sampling_option("structured_outputs")
 
-    async def grammar(self, context: RequestContext) -> Grammar | None:
+    async def compile_grammar(self, context: RequestContext) -> Grammar | None:
         """For a prompt that is not a chat."""
         if (answer := answer_format(self.response_format, self.structured_outputs)) is None:
             return None
@@ -109,17 +169,32 @@ class CalledFunction(Body):
     arguments: Annotated[str | dict[str, Any], must_be("JSON text or an object")] = ""
 
 
+class CalledTool(Body):
+    name: str
+    input: str = ""
+
+
 class ToolCall(Body):
-    harmless = frozenset({"index"})
+    harmless = frozenset({"index", "provider_specific_fields"})
 
     id: str = ""
-    type: Literal["function"] = "function"
-    function: CalledFunction
+    type: Literal["function", "custom"] = "function"
+    function: CalledFunction | None = None
+    custom: CalledTool | None = None
+
+    @model_validator(mode="after")
+    def _has_its_call(self) -> Self:
+        if getattr(self, self.type) is None:
+            raise InvalidRequestError("this field is required", self.type)
+        return self
 
 
 class Message(Body):
     # Clients send our own replies back to us, with the fields that their types add.
-    harmless = frozenset({"annotations", "parsed"})
+    harmless = frozenset(
+        {"annotations", "parsed", "id", "refusal", "cache_control", "provider_specific_fields"}
+    )
+    synonyms = other_names(reasoning="reasoning_content")
     unsupported = idle_values(function_call=(), audio=())
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
@@ -141,7 +216,9 @@ class Message(Body):
         return self
 
     def plain(self) -> dict[str, Any]:
-        return vars(self) | {"tool_calls": [call.model_dump() for call in self.tool_calls] or None}
+        return vars(self) | {
+            "tool_calls": [call.model_dump(exclude_none=True) for call in self.tool_calls] or None
+        }
 
 
 Messages = Annotated[list[Message], FAIL_FAST]
@@ -154,10 +231,13 @@ class TemplateFields(Body):
     continue_final_message: bool = option(False, "Continue the last message instead of starting a new one.")
     chat_template_kwargs: dict[str, Any] = option({}, "Variables for the chat template.")
     mm_processor_kwargs: dict[str, Any] = option({}, "Options of the image processor.")
+    reasoning_effort: str | None = option(None, "For templates that take it; `none` turns thinking off.")
+    enable_thinking: bool | None = option(None, "Whether the model thinks first. Default: the template's.")
     tools: Objects = option([], 'What the model may call: `{"type": "function", "function": {...}}`.')
 
     def chat(self, messages: Messages, **others: Any) -> ChatRequest:
         shared = {name: getattr(self, name) for name in TemplateFields.model_fields}
+        shared["thinking"] = shared.pop("enable_thinking")
         return ChatRequest(messages=[message.plain() for message in messages], **shared, **others)
 
 
@@ -182,3 +262,76 @@ class PromptFields(TemplateFields):
             [self.prompt], add_special_tokens=self.add_special_tokens is not False, any_length=any_length
         )
         return prompt
+
+
+class TurnFields(TargetFields, StreamFields):
+    """Our additions to the dialects whose reply is one turn."""
+
+    chat_template_kwargs: dict[str, Any] = option({}, "Variables for the chat template.")
+    mm_processor_kwargs: dict[str, Any] = option({}, "Options of the image processor.")
+
+    def chat(self, **fields: Any) -> ChatRequest:
+        return ChatRequest(
+            chat_template_kwargs=self.chat_template_kwargs,
+            mm_processor_kwargs=self.mm_processor_kwargs,
+            **fields,
+        )
+
+
+Content = str | list[dict[str, Any]]
+
+
+class Conversation:
+    """Builds a `ChatRequest`'s messages. A turn's thinking, text and calls come apart, and are joined."""
+
+    def __init__(self) -> None:
+        self.ignored: list[str] = []  # the kinds of thing that the dialect left out
+        self._messages: list[dict[str, Any]] = []
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        return [_joined(each) if each["role"] == "assistant" else each for each in self._messages]
+
+    @property
+    def ends_within_answer(self) -> bool:
+        last = self._messages[-1] if self._messages else {}
+        return last.get("role") == "assistant" and any(last["content"]) and not last["tool_calls"]
+
+    def say(self, role: str, content: Content) -> None:
+        if role == "assistant":
+            self.answer(content)
+        else:
+            self._messages.append({"role": role, "content": content})
+
+    def think(self, content: Content) -> None:
+        self._turn()["reasoning_content"].append(_text(content))
+
+    def answer(self, content: Content) -> None:
+        self._turn()["content"].append(_text(content))
+
+    def call(self, call_id: str, name: str, given: object, freeform: bool = False) -> None:
+        kind, field = ("custom", "input") if freeform else ("function", "arguments")
+        self._turn()["tool_calls"].append({"id": call_id, "type": kind, kind: {"name": name, field: given}})
+
+    def result(self, call_id: str, content: Content, name: str | None = None) -> None:
+        self._messages.append({"role": "tool", "tool_call_id": call_id, "name": name, "content": content})
+
+    def _turn(self) -> dict[str, Any]:
+        if not self._messages or self._messages[-1]["role"] != "assistant":
+            self._messages.append(
+                {"role": "assistant", "content": [], "reasoning_content": [], "tool_calls": []}
+            )
+        return self._messages[-1]
+
+
+def _text(content: Content) -> str:
+    if isinstance(content, str):
+        return content
+    if not all("text" in part for part in content):
+        raise InvalidRequestError("the assistant's messages may hold no images", "messages")
+    return "\n".join(part["text"] for part in content)
+
+
+def _joined(turn: dict[str, Any]) -> dict[str, Any]:
+    texts = {name: "\n".join(filter(None, turn[name])) or None for name in ("content", "reasoning_content")}
+    return {**turn, **texts, "tool_calls": turn["tool_calls"] or None}

@@ -8,25 +8,27 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import AsyncIterable, AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Annotated, Generic, TypeVar
+from typing import Annotated, Any, Generic, TypeVar
 
 from pydantic import Field
+from pydantic_core import from_json, to_json
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 from typing_extensions import TypedDict
 
-from truestep.engine.chat import Finish, Usage
+from truestep.core.output import Call
+from truestep.engine.chat import CallIds, Finish, Usage
 from truestep.engine.prompting import PreparedChat
 from truestep.errors import InvalidRequestError
 from truestep.request import Completion, Delta, Request
 from truestep.server.bodies import FAIL_FAST, Body, Ids, option
 from truestep.server.context import RequestContext
-from truestep.server.errors import stream_error
+from truestep.server.errors import Failure, dialect_of, error_event, explain
 from truestep.server.replies import PIECE_BYTES
-from truestep.text.events import Event
+from truestep.text.events import Arguments, CallStart, Event, Text, Thinking
 
 Whole = TypeVar("Whole")
 Chunk = TypeVar("Chunk")
@@ -50,10 +52,20 @@ class Delivered(Body):
     finished: bool = False
 
 
+class TurnState(Body):
+    """What a `TurnGeneration` cannot work out again from the tokens."""
+
+    id: str = Field(pattern="^[0-9a-f]{32}$")
+    created: int = Field(ge=0, lt=2**33)
+    chunks: int = Field(ge=0, lt=2**63)
+    thinking_tokens: int = Field(ge=0, lt=2**63)
+
+
 class Resume(Body):
     seed: int | None = Field(default=None, ge=0, lt=2**63)  # for a request that has none of its own
     fingerprint: str | None = None
     choices: Annotated[list[Delivered], FAIL_FAST] = Field(default_factory=list)
+    state: TurnState | None = None
 
     def require(self, ours: str | None) -> None:
         """Another build or other weights would go on with other tokens."""
@@ -173,6 +185,14 @@ def as_deltas(completions: Sequence[Completion]) -> Iterator[Delta]:
             )
 
 
+def _within(context_length: int, request: Request) -> Request:
+    """Clients ask for as many tokens as any model might give. The reply ends where the context does."""
+    room = context_length - len(request.prompt_ids)
+    if 0 < room < (request.sampling.max_tokens or 0):
+        return replace(request, sampling=replace(request.sampling, max_tokens=room))
+    return request
+
+
 class Stream(Response, Generic[Chunk]):
     """Sends bytes as they are made. `Chunk` tells the OpenAPI document what they spell."""
 
@@ -196,7 +216,6 @@ class Stream(Response, Generic[Chunk]):
 class Generation(ABC, Generic[Whole, Chunk]):
     """One call. A dialect spells its deltas, or for a chat the events that they hold."""
 
-    stream_type = "text/event-stream"
     stream_end = b""
 
     def __init__(
@@ -210,9 +229,10 @@ class Generation(ABC, Generic[Whole, Chunk]):
             raise InvalidRequestError("resume needs stream: true", "resume")
         self.context = context
         self.streams = options.stream
+        self.stream_type = dialect_of(context.path).stream_type
         self.reports_progress = options.resume is not None
         self.resume = options.resume or Resume()
-        self.requests = self.resume.seeded(requests)
+        self.requests = self.resume.seeded([_within(context.engine.max_model_len, x) for x in requests])
         self.n = requests[0].sampling.n
         context.engine.check_choices(len(requests) * self.n)
         self.model = requests[0].adapter or context.model_name
@@ -223,7 +243,7 @@ class Generation(ABC, Generic[Whole, Chunk]):
         self._parsers = [chat.parser() for _ in range(self.n)] if chat else []
 
     @abstractmethod
-    def whole(self, completions: Sequence[Completion]) -> Whole: ...
+    async def whole(self, call: Call) -> Whole: ...
 
     @abstractmethod
     def write(self, delta: Delta, opening: bool) -> Iterator[bytes]:
@@ -233,36 +253,37 @@ class Generation(ABC, Generic[Whole, Chunk]):
         """What follows the last delta."""
         return iter(())
 
-    def write_error(self, error: Exception) -> bytes:
-        return stream_error(error, self.context.path)
+    def write_error(self, failure: Failure) -> bytes:
+        return error_event(failure, self.context.path)
 
+    @abstractmethod
     def replay(self, delta: Delta) -> None:
         """Take note of text that another replica has delivered."""
-        if self._parsers:
-            self.events(delta)
 
     def streamed(self, deltas: AsyncIterable[Delta]) -> AsyncIterator[Delta]:
         return in_opening_order(deltas, self.n, self.tally.opened)
 
     def events(self, delta: Delta) -> list[Event | Finish]:
-        """What a chat's delta holds. A choice's last event is a `Finish`."""
-        parser = self._parsers[delta.index]
-        events: list[Event | Finish] = [*parser.push(delta.text, last=delta.finish_reason is not None)]
-        if delta.finish_reason:
+        """What a delta holds. A choice's last event is a `Finish`."""
+        events: list[Event | Finish] = []
+        called = False
+        if self._parsers:
+            parser = self._parsers[delta.index]
+            events += parser.push(delta.text, last=delta.finish_reason is not None)
             called = delta.finish_reason == "stop" and parser.made_calls
+        elif delta.text:
+            events.append(Text(delta.text))
+        if delta.finish_reason:
             events.append(Finish("tool_calls" if called else delta.finish_reason, delta.stop_reason))
         return events
 
     async def reply(self) -> Whole | Stream[Chunk]:
-        self._stamp(None)
+        self.stamp(None)
         call = await self.context.start(self.resume.remainder(self.requests))
-        if self.streams:
-            return Stream(self._writes(call), self.stream_type)
-        completions = await call.completions()
-        self._stamp(completions[0].weights_version)
-        return self.whole(completions)
+        self.context.usage = self.tally.usage
+        return Stream(self._writes(call), self.stream_type) if self.streams else await self.whole(call)
 
-    def _stamp(self, weights_version: str | None) -> None:
+    def stamp(self, weights_version: str | None) -> None:
         """Name the weights that answer. They may be replaced between a call's arrival and its first step."""
         self.fingerprint = self.context.engine.fingerprint(self.requests[0].adapter, weights_version)
         self.resume.require(self.fingerprint)
@@ -272,7 +293,7 @@ class Generation(ABC, Generic[Whole, Chunk]):
         try:
             async for delta in self.streamed(deltas):
                 if not self.weights_version:
-                    self._stamp(delta.weights_version)
+                    self.stamp(delta.weights_version)
                 index = delta.prompt_index * self.n + delta.index
                 opening = index == self.tally.opened
                 if repeated := self.tally.add(index, delta):
@@ -283,5 +304,140 @@ class Generation(ABC, Generic[Whole, Chunk]):
             for data in self.write_last(self.tally.usage()):
                 yield data
         except Exception as error:
-            yield self.write_error(error)
+            failure = explain(error)
+            self.context.visit.notes["error"] = failure.code
+            yield self.write_error(failure)
         yield self.stream_end
+
+
+Block = Text | Thinking | CallStart  # a block's first event stands for it
+
+
+class TurnGeneration(Generation[Whole, Chunk]):
+    """One choice, as a run of blocks: thinking, text and calls. A dialect spells each block's life.
+
+    A whole reply is made by the same steps, and so is the delivered part of a resumed one; their chunks are
+    dropped. With `resume`, each write goes in an envelope, so that a gateway need not read the dialect.
+    """
+
+    def __init__(
+        self, context: RequestContext, options: StreamFields, request: Request, chat: PreparedChat | None
+    ) -> None:
+        if request.sampling.n != 1:
+            raise InvalidRequestError("n must be 1: this route's reply holds one choice", "n")
+        super().__init__(context, options, [request], chat)
+        self.call_ids = CallIds(self.requests[0])
+        self.chunks_sent = self.thinking_tokens = 0
+        if state := self.resume.state:
+            self.id, self.created = state.id, state.created
+            self.chunks_sent, self.thinking_tokens = state.chunks, state.thinking_tokens
+        if any(choice.finished for choice in self.resume.choices):
+            raise InvalidRequestError("the stream has ended, so nothing is left to resume", "resume.choices")
+        if self.reports_progress:
+            self.stream_type = "text/event-stream"
+        self.output_ids = [token for choice in self.resume.choices for token in choice.output_ids]
+        self._started = False
+        self._block: Block | None = None
+        self._pieces: list[str] = []
+
+    def start(self) -> Iterator[Chunk]:
+        return iter(())
+
+    def open(self, block: Block) -> Iterator[Chunk]:
+        return iter(())
+
+    @abstractmethod
+    def extend(self, block: Block, text: str) -> Iterator[Chunk]: ...
+
+    @abstractmethod
+    def close(self, block: Block, text: str, complete: bool) -> Iterator[Chunk]:
+        """`text` is all of the block's. It is not `complete` if the reply ran out of tokens within it."""
+
+    @abstractmethod
+    def finish(self, finish: Finish, usage: Usage) -> Iterator[Chunk]: ...
+
+    @abstractmethod
+    def result(self) -> Whole:
+        """The whole reply, after `finish`."""
+
+    def frame(self, chunk: Any) -> bytes:
+        return b"event: %s\ndata: %s\n\n" % (chunk["type"].encode(), to_json(chunk))
+
+    def for_gateway(self) -> Mapping[str, Any]:
+        """More fields for the last envelope."""
+        return {}
+
+    async def whole(self, call: Call) -> Whole:
+        async for delta in call:
+            self.weights_version = delta.weights_version
+            self.tally.add(0, delta)
+            self.output_ids += delta.token_ids
+            self.replay(delta)
+        return self.result()
+
+    def replay(self, delta: Delta) -> None:
+        for _ in self._chunks(delta, opening=False, is_new=not self.streams):
+            pass
+
+    def write(self, delta: Delta, opening: bool) -> Iterator[bytes]:
+        self.output_ids += delta.token_ids
+        data = b""
+        for chunk in self._chunks(delta, opening, is_new=True):
+            data += self.frame(chunk)
+            self.chunks_sent += 1
+        if self.reports_progress:
+            yield b"data: %s\n\n" % to_json(self._envelope(data, delta))
+        elif data:
+            yield data
+
+    def write_error(self, failure: Failure) -> bytes:
+        data = super().write_error(failure)
+        return b"data: %s\n\n" % to_json({**failure.body(), "send": data}) if self.reports_progress else data
+
+    def _envelope(self, data: bytes, delta: Delta) -> dict[str, Any]:
+        ends = delta.finish_reason is not None
+        counts = {"chunks": self.chunks_sent, "thinking_tokens": self.thinking_tokens}
+        return {
+            "send": data,
+            "fingerprint": self.fingerprint,
+            "choices": [{"index": 0, **self.tally.progress(0, delta), "finished": ends}],
+            "state": {"id": self.id, "created": self.created, **counts},
+            "end": ends,
+            **(self.for_gateway() if ends else {}),
+        }
+
+    def _chunks(self, delta: Delta, opening: bool, is_new: bool) -> Iterator[Chunk]:
+        if not self._started:
+            self._started = True
+            for chunk in self.start():
+                if opening:  # else another replica has sent it
+                    yield chunk
+        for event in self.events(delta):
+            goes_on = isinstance(event, Text | Thinking) and type(event) is type(self._block)
+            if not goes_on and not isinstance(event, Arguments):
+                yield from self._switch_to(event)
+            if isinstance(event, Text | Thinking | Arguments):
+                assert self._block
+                self._pieces.append(event.text)
+                yield from self.extend(self._block, event.text)
+            if is_new and isinstance(event, Thinking):
+                self.thinking_tokens = len(self.output_ids)
+
+    def _switch_to(self, event: Block | Finish) -> Iterator[Chunk]:
+        if self._block:
+            cut_short = isinstance(event, Finish) and event.reason == "length"
+            yield from self.close(self._block, "".join(self._pieces), not cut_short)
+        if isinstance(event, Finish):
+            yield from self.finish(event, self.tally.usage())
+        else:
+            self._block, self._pieces = event, []
+            yield from self.open(event)
+
+
+def arguments_object(text: str) -> dict[str, Any]:
+    """For dialects whose calls hold an object. A call that was cut short gives as much as it has."""
+    try:
+        value = from_json(text, allow_partial="trailing-strings", allow_inf_nan=False)
+    except ValueError:
+        return {}
+    return value if isinstance(value, dict) else {}

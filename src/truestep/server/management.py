@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Literal, NotRequired, TypeVar
+from typing import Annotated, Literal, NotRequired, TypeVar, cast
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
@@ -30,6 +30,13 @@ _UPDATES = ThreadPoolExecutor(4, "truestep-update")
 _UPDATE_ERRORS = (400, 403, 413, 503)
 
 
+class EncoderState(TypedDict):
+    url: str
+    live: bool
+    in_flight: int
+    problem: str | None
+
+
 class Health(TypedDict):
     ok: bool
     model: str
@@ -38,7 +45,7 @@ class Health(TypedDict):
     tokenizer_sha256: str
     num_views: int | None
     view_order: list[str] | None
-    encoders: NotRequired[Annotated[list[dict[str, Any]], doc("`url`, `live`, `in_flight` and `problem`.")]]
+    encoders: NotRequired[Annotated[list[EncoderState], doc("With encoder workers.")]]
     pending_update: NotRequired[Annotated[dict[str, float], doc("`seconds_waited` and `calls_ahead`.")]]
 
 
@@ -48,6 +55,7 @@ class Model(TypedDict):
     created: int
     owned_by: str
     parent: Annotated[str | None, doc("For an adapter, the model that it applies to.")]
+    task: NotRequired[Annotated[str | None, doc("What it does, such as `generate` or `embed`.")]]
     max_model_len: int
     weights_version: str
     updated: NotRequired[Annotated[float | None, doc("When an update last replaced it.")]]
@@ -78,7 +86,7 @@ async def health(context: RequestContext) -> Response:
     }
     # Text is served without the workers, so their state is reported but decides nothing.
     if (encoders := context.engine.encoders) is not None:
-        report["encoders"] = encoders
+        report["encoders"] = cast(list[EncoderState], encoders)
     if pending := context.engine.updates.pending:
         report["pending_update"] = pending
     return JSONResponse(report, 200 if alive else 503)
@@ -98,17 +106,17 @@ async def list_models(context: RequestContext) -> Models:
     cards = []
     for adapter in (None, *context.engine.adapter_names):
         with suppress(UnknownModelError):  # it has just been unloaded
-            cards.append(_card(context, adapter))
+            cards.append(model_card(context, adapter))
     return {"object": "list", "data": cards}
 
 
 @routes.get("/v1/models/{model:path}", errors=(404,))
 async def get_model(model: str, context: RequestContext) -> Model:
     """One entry of `/v1/models`."""
-    return _card(context, context.adapter(model))
+    return model_card(context, context.adapter(model))
 
 
-def _card(context: RequestContext, adapter: str | None) -> Model:
+def model_card(context: RequestContext, adapter: str | None) -> Model:
     engine = context.engine
     return {
         "id": adapter or context.model_name,
@@ -116,6 +124,7 @@ def _card(context: RequestContext, adapter: str | None) -> Model:
         "created": _STARTED,
         "owned_by": "truestep",
         "parent": context.model_name if adapter else None,
+        "task": engine.config.task,
         "max_model_len": engine.max_model_len,
         "weights_version": engine.weights_version,
         # By these, a gateway tells who has missed an update, and who can finish another's stream.
@@ -214,6 +223,12 @@ class UpdateWeightsBody(Body):
     )
 
 
+class ReplicaOutcome(TypedDict):
+    url: str
+    success: bool
+    problem: str | None
+
+
 class Update(TypedDict, total=False):
     success: bool
     lora_name: str
@@ -221,7 +236,7 @@ class Update(TypedDict, total=False):
     message: str
     weights_version: str
     weights_id: str | None
-    replicas: Annotated[list[dict[str, Any]], doc("From a gateway: `url`, `success` and `problem`.")]
+    replicas: Annotated[list[ReplicaOutcome], doc("From a gateway: which replicas took the update.")]
 
 
 def _update_root(context: RequestContext) -> Path:

@@ -7,16 +7,17 @@ import logging
 import re
 import time
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from urllib.parse import quote
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from truestep.declarations import parse_size
-from truestep.server.errors import error_reply
+from truestep.server.errors import CODE_HEADER, dialect_of, explain
 from truestep.server.page import PAGE_PATHS
 from truestep.server.settings import HttpSettings
 
@@ -26,6 +27,9 @@ REFERENCE_PATH = "/openapi.json"
 OPEN_PATHS = PAGE_PATHS | {"/health", REFERENCE_PATH}
 # Machines ask for these every few seconds, so only their failures are logged.
 POLLED_PATHS = frozenset({"/health", "/metrics", "/v1/models", "/identity"})
+# Names the fields and tools of a request that had no effect, because we do not know them.
+IGNORED_HEADER = "truestep-ignored-fields"
+WARNING_HEADER = "truestep-warning"
 # nginx's status for a client that left before its reply began.
 CLIENT_LEFT = 499
 
@@ -37,7 +41,11 @@ def standard_middleware(settings: HttpSettings, polled: frozenset[str] = POLLED_
 
 def outer_middleware(settings: HttpSettings, polled: frozenset[str] = POLLED_PATHS) -> list[Middleware]:
     """Those that come before the body is read."""
-    layers = [Middleware(Envelope, settings.access_log, polled), Middleware(ErrorReplies)]
+    layers = [Middleware(Envelope, settings.access_log, polled)]
+    if origins := [origin.removesuffix("/") for origin in settings.allowed_origins]:
+        ours = ["x-request-id", "retry-after", CODE_HEADER, IGNORED_HEADER, WARNING_HEADER]
+        layers.append(Middleware(CORSMiddleware, origins, ["*"], ["*"], expose_headers=ours))
+    layers.append(Middleware(ErrorReplies))
     if settings.api_key is not None:
         layers.append(Middleware(RequireKey, settings.api_key))
     return layers
@@ -52,6 +60,8 @@ class Visit:
     status: int | None = None  # once the reply has begun
     bytes_sent: int = 0
     finished: bool = False
+    headers: dict[str, str] = field(default_factory=dict)  # for the reply, whatever it turns out to be
+    notes: dict[str, object] = field(default_factory=dict)  # for the log: never what a user wrote
 
 
 class Envelope:
@@ -65,12 +75,14 @@ class Envelope:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         given, started = Headers(scope=scope).get("x-request-id", ""), time.perf_counter()
         scope["request_id"] = given if re.fullmatch(r"[!-~]{1,128}", given) else uuid.uuid4().hex
-        scope["visit"] = visit = Visit(send)
+        scope["visit"] = visit = Visit(send, headers={"x-request-id": scope["request_id"]})
 
         async def send_and_note(message: Message) -> None:
             if message["type"] == "http.response.start":
                 visit.status = message["status"]
-                message["headers"] = [*message["headers"], (b"x-request-id", scope["request_id"].encode())]
+                message["headers"] = [*message["headers"], *Headers(visit.headers).raw]
+                if code := Headers(raw=message["headers"]).get(CODE_HEADER):
+                    visit.notes["error"] = code
             else:
                 visit.bytes_sent += len(message.get("body", b""))
                 visit.finished = not message.get("more_body", False)
@@ -82,16 +94,22 @@ class Envelope:
             status = visit.status or CLIENT_LEFT
             if self.logs and (status >= 400 or scope["path"] not in self.polled):
                 log.info(
-                    "%s %s %s %d %.3fs %dB id=%s%s",
+                    "%s %s %s %d %.3fs %dB id=%s%s%s",
                     (scope.get("client") or "-")[0],
                     scope["method"],
-                    quote(scope["path"][:200], errors="replace"),  # so that it cannot forge a line
+                    harmless_text(scope["path"]),
                     status,
                     time.perf_counter() - started,
                     visit.bytes_sent,
                     scope["request_id"],
+                    "".join(f" {name}={harmless_text(value)}" for name, value in visit.notes.items()),
                     "" if visit.finished else " unfinished",
                 )
+
+
+def harmless_text(value: object) -> str:
+    """For a log line or a header, which it can then neither forge nor flood."""
+    return quote(str(value)[:200], safe="/:[]", errors="replace")
 
 
 class ErrorReplies:
@@ -106,7 +124,10 @@ class ErrorReplies:
         except Exception as error:
             if scope["visit"].status is not None:
                 raise  # breaks the connection, so that half a reply cannot pass for a whole one
-            await error_reply(error, scope["path"])(scope, receive, send)
+            failure = explain(error)
+            if failure.param:  # its message may quote the request
+                scope["visit"].notes["field"] = failure.param
+            await failure.response(scope["path"])(scope, receive, send)
 
 
 class RequireKey:
@@ -118,16 +139,18 @@ class RequireKey:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["path"] not in OPEN_PATHS and not has_key(scope, self.key):
-            message = "send the server's API key as `Authorization: Bearer KEY`"
+            message = f"send the server's API key as `{dialect_of(scope['path']).key_header}`"
             raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
         await self.app(scope, receive, send)
 
 
 def has_key(scope: Scope, key: str) -> bool:
-    scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
+    headers = Headers(scope=scope)
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    given = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
     # Digests have one length, so the comparison's time does not give away the key's.
-    theirs, ours = (hashlib.sha256(x).digest() for x in (given.strip().encode("latin-1"), key.encode()))
-    return hmac.compare_digest(theirs, ours) and scheme.lower() == "bearer"
+    ours = hashlib.sha256(key.encode()).digest()
+    return any(hmac.compare_digest(hashlib.sha256(x.strip().encode("latin-1")).digest(), ours) for x in given)
 
 
 class FollowClient:

@@ -35,12 +35,14 @@ COMPUTES = (*READS, 429, 500, 503)
 
 _RULES = """\
 A body is JSON, sent with `Content-Type: application/json`. Types are not coerced, and a `null` field means \
-its default. A field that is unknown, or cannot be honoured, is a 400 that names it.
+its default. A field that cannot be honoured is a 400 that names it. One that is unknown is ignored, and \
+named in the header `truestep-ignored-fields`.
 
-If the server has a key, send it as `Authorization: Bearer KEY`. Every reply has an `x-request-id` header: \
-the request's own, if it sent one. When a client disconnects, its work stops.
+If the server has a key, send it as `Authorization: Bearer KEY` or `x-api-key: KEY`. Every reply has an \
+`x-request-id` header: the request's own, if it sent one. When a client disconnects, its work stops.
 
-A stream is server-sent events that end in `data: [DONE]`. A failure after its start is an event with `error`.
+A stream is server-sent events, or on Ollama's routes lines of JSON. A failure after its start is an event \
+with `error`.
 
 Log-probabilities are the model's own, before penalties, bias and filters, with a floor of -9999."""
 
@@ -160,7 +162,9 @@ class _Schemas(GenerateJsonSchema):
             fields[name] = field | {key: x for key, x in shared.items() if isinstance(x, str | int | float)}
         for name in sorted(kind.harmless):
             fields[name] = {"description": "Accepted, and without effect", "x-idle": True}
+        for name, ours in kind.synonyms.items():
+            fields.setdefault(name, {"description": f"Another server's name for `{ours}`."})
         for name, values in kind.unsupported.items():
             description = "Not supported: refused unless they ask for nothing"
             fields.setdefault(name, {"description": description, "enum": [*values, None], "x-idle": True})
-        return described | {"additionalProperties": {"type": "null"}}
+        return described | {"additionalProperties": True}

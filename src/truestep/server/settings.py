@@ -1,6 +1,7 @@
 """The settings of a server and of an encoder worker. The command line reads them before any heavy import."""
 
 import ssl
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Annotated, Any, NoReturn
 
 from annotated_types import Interval
 
-from truestep.declarations import Count, Port, PositiveSize, Settings, flag, setting
+from truestep.declarations import Count, Port, PositiveSize, Settings, Size, flag, setting
 from truestep.errors import ConfigError
 
 # The JSON parser goes no deeper.
@@ -35,6 +36,7 @@ class HttpSettings(Settings):
         30.0, "How long running requests may go on after SIGTERM."
     )
     access_log: bool = _server(True, "Log a line for each request, without its content.")
+    allowed_origins: Sequence[str] = _server((), "Let web pages from these origins call the API; * is any.")
     ssl_certfile: str | None = _tls(None, "Serve HTTPS with the certificate chain in this PEM file.")
     ssl_keyfile: str | None = _tls(None, "The certificate's private key, unless that file holds it.")
     ssl_ca_certs: str | None = _tls(None, "The authorities that sign clients' certificates.")
@@ -93,6 +95,8 @@ def _refuse_passphrase() -> NoReturn:
 class ServerSettings(HttpSettings):
     served_model_name: str | None = _server(None, "The model's name in the API. Default: MODEL.")
     update_root: str | None = _server(None, "Allow loading adapters and weights from below this folder.")
+    strict_fields: bool = _server(False, "Refuse unknown request fields, instead of ignoring them.")
+    response_store_size: Size = _limit("256MiB", "Responses kept for previous_response_id; 0 keeps none.")
     view_order: str | None = _images(None, "The order of the views in a /score prompt, as a,b,c.")
     num_views: Count | None = _images(None, "/score uses the first N views. Default: all.")
 

@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from truestep.errors import CheckpointError, InvalidRequestError
+from truestep.errors import CheckpointError, ContextLengthError, InvalidRequestError
 from truestep.text.chat import Message, normalize_messages
 from truestep.text.detokenizer import Spelling
 from truestep.text.pipeline import KEPT_RUN, LengthBound, collapsible_runs
@@ -286,7 +286,7 @@ class Tokenizer:
             fewest = len(self._encode(text[:size].rstrip(), add_special_tokens=False)) - SETTLED_TOKENS
             size *= 4
         if fewest > max_tokens:
-            raise InvalidRequestError(
+            raise ContextLengthError(
                 f"the prompt has at least {fewest} tokens ({len(text)} characters), "
                 f"but the limit is {max_tokens} tokens",
                 param,

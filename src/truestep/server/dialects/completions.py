@@ -8,7 +8,7 @@ from typing_extensions import TypedDict
 
 from truestep.errors import InvalidRequestError
 from truestep.request import Delta, Request
-from truestep.server.bodies import Prompts, idle_values, option
+from truestep.server.bodies import Prompts, option
 from truestep.server.context import RequestContext
 from truestep.server.dialects.openai import Choice, Choices, ChoicesBody, ChoicesGeneration
 from truestep.server.fields import one_or_many, sampling_option
@@ -16,15 +16,36 @@ from truestep.server.generation import Stream
 from truestep.server.reference import COMPUTES, Routes
 from truestep.server.replies import Lazy, PromptLogprobs, Row, prompt_logprobs, rows
 from truestep.text.detokenizer import Detokenizer
+from truestep.text.tokenizer import Tokenizer
 
 routes = Routes()
 
+# The tokens that come before the prompt, before the suffix, and last.
+_FILL_IN_TOKENS = (
+    ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),  # Qwen, CodeGemma
+    ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),  # StarCoder, Granite
+    ("<\uff5cfim\u2581begin\uff5c>", "<\uff5cfim\u2581hole\uff5c>", "<\uff5cfim\u2581end\uff5c>"),  # DeepSeek
+    ("<|code_prefix|>", "<|code_suffix|>", "<|code_middle|>"),  # GLM
+)
+
+
+def fill_in_tokens(tokenizer: Tokenizer) -> Sequence[str] | None:
+    return next((tokens for tokens in _FILL_IN_TOKENS if all(map(tokenizer.stands_alone, tokens))), None)
+
+
+def around_gap(context: RequestContext, prefix: str | list[int], suffix: str) -> str:
+    """The prompt that makes a code model write what lies between two texts."""
+    if not isinstance(prefix, str):
+        raise InvalidRequestError("suffix needs a prompt that is text", "suffix")
+    if (tokens := fill_in_tokens(context.tokenizer)) is None:
+        raise InvalidRequestError("suffix needs a model with fill-in-the-middle tokens", "suffix")
+    return f"{tokens[0]}{prefix}{tokens[1]}{suffix}{tokens[2]}"
+
 
 class CompletionBody(ChoicesBody):
-    unsupported = idle_values(**ChoicesBody.unsupported, suffix=("",))
-
     prompt: Prompts = option(..., "Text, token ids, or a list of either.")
-    max_tokens: int = option(16, "The most tokens in a choice.")
+    suffix: str = option("", "Write what belongs between the prompt and this text.")
+    max_tokens: int = option(16, "The most tokens in a choice; -1 fills the context.")
     logprobs: int | None = sampling_option("logprobs")
     echo: bool = option(False, "Put the prompt before the text; with `logprobs`, score it too.")
     add_special_tokens: bool = option(True, "Let the tokenizer add its start token to a text.")
@@ -60,15 +81,22 @@ async def complete(
         max_tokens=body.max_tokens, logprobs=body.logprobs, prompt_logprobs=body.prompt_top_k()
     )
     context.engine.check_choices(len(prompts) * max(sampling.n, 1))
-    truncating = body.truncate_prompt_tokens is not None
+    if body.suffix:
+        if body.echo or body.truncate_prompt_tokens is not None:
+            raise InvalidRequestError("suffix cannot go with echo or truncate_prompt_tokens", "suffix")
+        if len(prompts) > 1:  # each would hold a copy of the suffix
+            raise InvalidRequestError("suffix goes with one prompt", "suffix")
+        prompts = [around_gap(context, prompts[0], body.suffix)]
     made = await context.plain_prompts(
-        prompts, add_special_tokens=body.add_special_tokens, any_length=truncating
+        prompts, add_special_tokens=body.add_special_tokens, **body.cutting(context)
     )
     # Checked on the text, since a tokenizer may turn an empty one into a lone start token.
     if "" in prompts:
         raise InvalidRequestError("the prompt is empty", "prompt")
-    shared = {"sampling": sampling, "grammar": await body.grammar(context), **target}
-    requests = [Request.from_prompt(body.truncate(context, each, body.max_tokens), **shared) for each in made]
+    shared = {"sampling": sampling, "grammar": await body.compile_grammar(context), **target}
+    requests = [
+        Request.from_prompt(body.truncate(context, each, sampling.max_tokens), **shared) for each in made
+    ]
     return await TextGeneration(context, body, requests).reply()
 
 

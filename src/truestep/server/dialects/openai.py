@@ -8,13 +8,14 @@ from typing import Annotated, Any, ClassVar, Generic, Literal, NotRequired, Type
 from pydantic_core import to_json
 from typing_extensions import TypedDict
 
+from truestep.core.output import Call
 from truestep.engine.chat import CallIds, Finish, Usage, read_tool_choice
 from truestep.engine.prompting import PreparedChat
-from truestep.errors import InvalidRequestError
+from truestep.errors import ContextLengthError, InvalidRequestError
 from truestep.images import Prompt
-from truestep.request import Completion, Delta, Request
+from truestep.request import Delta, Request
 from truestep.scores import Scores
-from truestep.server.bodies import Body, idle_values, must_be, option
+from truestep.server.bodies import Body, idle_values, must_be, option, other_names
 from truestep.server.context import RequestContext
 from truestep.server.errors import spelled_as
 from truestep.server.fields import (
@@ -59,6 +60,7 @@ class ChoicesBody(SamplingFields, StructureFields, TargetFields, StreamFields):
         {"user", "metadata", "store", "service_tier", "safety_identifier", "request_id"}
         | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
     )
+    synonyms = other_names(n_predict="max_tokens")
 
     stream_options: StreamOptions = option(StreamOptions(), "Where a stream reports its usage.")
     prompt_logprobs: int | None = option(None, "Score the prompt, with this many alternatives.")
@@ -66,13 +68,21 @@ class ChoicesBody(SamplingFields, StructureFields, TargetFields, StreamFields):
     return_tokens_as_token_ids: bool = option(False, "Spell scored tokens as `token_id:<n>`.")
     truncate_prompt_tokens: int | None = option(None, "Keep the last K tokens; -1 keeps as many as fit.")
 
+    def cutting(self, context: RequestContext) -> dict[str, Any]:
+        """The options of a prompt that `truncate` will cut: it may be long, and only its end is needed."""
+        if (keep := self.truncate_prompt_tokens) is None:
+            return {}
+        return {"any_length": True, "keep_last": keep if keep > 0 else context.engine.max_model_len}
+
     def truncate(self, context: RequestContext, prompt: Prompt, max_tokens: int | None) -> Prompt:
         """The prompt's last `truncate_prompt_tokens` ids; -1 keeps as many as leave room for the reply."""
         keep = self.truncate_prompt_tokens
         if keep is None:
             return prompt
         if keep == -1:
-            keep = max(1, context.engine.max_model_len - (1 if max_tokens is None else max_tokens))
+            keep = context.engine.max_model_len - (1 if max_tokens is None else max_tokens)
+            if keep < 1:
+                raise ContextLengthError("max_tokens leaves no room for the prompt", "max_tokens")
         if keep < 1:
             raise InvalidRequestError(
                 "truncate_prompt_tokens must be -1 or at least 1", "truncate_prompt_tokens"
@@ -136,10 +146,15 @@ class ChoicesGeneration(Generation[Choices[Spelled], Choices[Spelled]]):
     def fill(self, choice: Choice, delta: Delta, opening: bool) -> Spelled:
         """Add the route's own fields to a choice."""
 
+    def replay(self, delta: Delta) -> None:
+        """A plain text's chunks do not depend on the text before them."""
+
     def add_prompt_fields(self, reply: Choices[Spelled], prompt_scores: Scores | None) -> None:
         """Add the route's own fields to a whole reply, or to a first chunk."""
 
-    def whole(self, completions: Sequence[Completion]) -> Choices[Spelled]:
+    async def whole(self, call: Call) -> Choices[Spelled]:
+        completions = await self.context.collect(call)
+        self.stamp(completions[0].weights_version)
         reply = self._frame(Lazy(self._choice(delta, opening=True) for delta in as_deltas(completions)))
         reply["usage"] = token_usage(Usage.of(completions))
         self.add_prompt_fields(reply, completions[0].prompt_scores)
@@ -190,13 +205,26 @@ class ChoicesGeneration(Generation[Choices[Spelled], Choices[Spelled]]):
         return self.fill(choice, delta, opening)
 
 
+class ToolName(TypedDict):
+    name: str
+
+
+class NamedTools(TypedDict):
+    type: Literal["function", "custom", "allowed_tools"]
+    function: NotRequired[ToolName]
+    custom: NotRequired[ToolName]
+    allowed_tools: NotRequired[Annotated[dict[str, Any], doc("`mode`, and the `tools` that may be called.")]]
+
+
 class ChatBody(ChoicesBody, TemplateFields):
-    harmless = ChoicesBody.harmless | {"prediction"}
+    harmless = frozenset({"prediction", "verbosity"})
     unsupported = idle_values(
-        **ChoicesBody.unsupported,
         functions=([],),
         function_call=("none", "auto"),
         modalities=(["text"],),
+        audio=(),
+        chat_template=(),
+        documents=([],),
         echo=(False,),
         add_special_tokens=(False,),
     )
@@ -206,7 +234,7 @@ class ChatBody(ChoicesBody, TemplateFields):
     max_completion_tokens: int | None = option(None, "The same as `max_tokens`, and wins over it.")
     logprobs: bool = option(False, "Score each new token.")
     top_logprobs: int = option(0, "Add this many of the likeliest tokens at each position.")
-    tool_choice: Annotated[str | dict[str, Any], must_be("a string or an object")] = option(
+    tool_choice: Annotated[str | NamedTools, must_be("a string, or an object that names tools")] = option(
         "auto", "Whether the model may, must or must not call a tool, or which one."
     )
     parallel_tool_calls: bool | None = option(None, "Allow several calls in one reply.")
@@ -222,21 +250,29 @@ class ChatBody(ChoicesBody, TemplateFields):
 
 class Called(TypedDict, total=False):
     name: str
-    arguments: Annotated[str, doc("JSON text; in a stream, its next piece.")]
+    arguments: Annotated[str, doc("A function's, as JSON text; in a stream, its next piece.")]
+    input: Annotated[str, doc("The same, for a custom tool.")]
 
 
-class Call(TypedDict, total=False):
+class MadeCall(TypedDict, total=False):
     index: Annotated[int, doc("In a stream, where `id`, `type` and `name` come once.")]
     id: str
-    type: Literal["function"]
+    type: Literal["function", "custom"]
     function: Called
+    custom: Called
+
+
+# A call's type, and the field that holds what it was given.
+_Spelling = tuple[Literal["function", "custom"], Literal["arguments", "input"]]
+_FUNCTION: _Spelling = ("function", "arguments")
+_CUSTOM: _Spelling = ("custom", "input")
 
 
 class Answer(TypedDict, total=False):
     role: Literal["assistant"]
     content: str | None
     reasoning_content: Annotated[str, doc("What a thinking model wrote before its answer.")]
-    tool_calls: list[Call]
+    tool_calls: list[MadeCall]
 
 
 class ChatChoice(Choice):
@@ -258,7 +294,7 @@ async def chat(body: ChatBody, context: RequestContext) -> Choices[ChatChoice] |
         prompt_logprobs=body.prompt_logprobs,
     )
     with spelled_as(prompt="messages", logprobs="top_logprobs"):
-        prepared = await context.prepare_chat(body.read, any_length=body.truncate_prompt_tokens is not None)
+        prepared = await context.prepare_chat(body.read, **body.cutting(context))
         prepared = replace(prepared, prompt=body.truncate(context, prepared.prompt, sampling.max_tokens))
         request = await context.chat_request(prepared, sampling, **target)
         return await ChatGeneration(context, body, request, prepared).reply()
@@ -273,6 +309,7 @@ class ChatGeneration(ChoicesGeneration[ChatChoice]):
         super().__init__(context, body, [request], chat)
         self._plain = chat.plain
         self._call_ids = CallIds(self.requests[0])
+        self._is_custom: dict[int, bool] = {}  # of each choice's latest call
 
     def fill(self, choice: Choice, delta: Delta, opening: bool) -> ChatChoice:
         answer: Answer = {"role": "assistant"} if opening else {}
@@ -313,15 +350,24 @@ class ChatGeneration(ChoicesGeneration[ChatChoice]):
         if (top_k := self.options.prompt_logprobs) is not None:
             reply["prompt_logprobs"] = prompt_logprobs(prompt_scores, top_k, self.spell)
 
-    def _add_to_calls(self, calls: list[Call], choice: int, event: CallStart | Arguments) -> None:
-        call: Call = {"index": event.index} if self.streams else {}
+    def _add_to_calls(self, calls: list[MadeCall], choice: int, event: CallStart | Arguments) -> None:
         if isinstance(event, CallStart):
-            call["id"] = self._call_ids.of(choice, event.index)
-            calls.append({**call, "type": "function", "function": {"name": event.name, "arguments": ""}})
-        elif calls:
-            calls[-1]["function"]["arguments"] += event.text
+            self._is_custom[choice] = event.freeform
+        kind, field = _CUSTOM if self._is_custom[choice] else _FUNCTION
+        if isinstance(event, CallStart) or not calls:
+            calls.append({"index": event.index} if self.streams else {})
+            calls[-1][kind] = {}
+            calls[-1][kind][field] = ""
+        if isinstance(event, CallStart):
+            calls[-1] |= {"id": self._call_ids.of(choice, event.index), "type": kind}
+            calls[-1][kind]["name"] = event.name
         else:
-            calls.append({**call, "function": {"arguments": event.text}})
+            calls[-1][kind][field] += event.text
+
+    def replay(self, delta: Delta) -> None:
+        for event in self.events(delta):
+            if isinstance(event, CallStart):
+                self._is_custom[delta.index] = event.freeform
 
     def _alternative(self, token: int, logprob: float) -> Alternative:
         spelled = list(self.context.tokenizer.token_bytes(token))

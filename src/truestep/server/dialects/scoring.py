@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, NotRequired
 from numpy.typing import NDArray
 from typing_extensions import TypedDict
 
-from truestep.errors import InvalidRequestError
+from truestep.errors import ContextLengthError, InvalidRequestError
 from truestep.request import Completion
 from truestep.server.bodies import FAIL_FAST, Body, IdLists, Ids, TextOrIds, must_be, option
 from truestep.server.context import RequestContext
@@ -148,7 +148,7 @@ async def score_views(body: ViewsBody, context: RequestContext) -> ViewScores:
     messages = [{"role": "user", "content": [*parts, {"type": "text", "text": body.question}]}]
     prompt = (await context.prepare_chat(lambda: ChatRequest(messages=messages))).prompt
     if (total := len(prompt.ids) + len(response)) > (limit := context.engine.max_model_len):
-        raise InvalidRequestError(
+        raise ContextLengthError(
             f"the prompt has {len(prompt.ids)} tokens and the response {len(response)}, {total} in all, "
             f"but the maximum context length is {limit}"
         )

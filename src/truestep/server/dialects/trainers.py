@@ -38,7 +38,7 @@ routes = Routes()
 
 class VllmSampling(SamplingFields, StructureFields):
     harmless = frozenset({"output_kind", "detokenize", "spaces_between_special_tokens"})
-    unsupported = idle_values(**SamplingFields.unsupported, extra_args=({},))
+    unsupported = idle_values(extra_args=({},))
 
     max_tokens: int | None = sampling_option("max_tokens")
     logprobs: int | None = sampling_option("logprobs")
@@ -74,7 +74,7 @@ async def generate_tokens(body: TokenGenerateBody, context: RequestContext) -> T
     sampling = params.sampling(
         max_tokens=params.max_tokens, logprobs=params.logprobs, prompt_logprobs=params.prompt_logprobs
     )
-    target, grammar = body.target(context), await params.grammar(context)
+    target, grammar = body.target(context), await params.compile_grammar(context)
     request = Request(prompt_ids=body.token_ids, sampling=sampling, grammar=grammar, **target)
     with spelled_as(prompt="token_ids"):
         [completion] = await context.complete([request])
@@ -115,7 +115,7 @@ ImageData = Annotated[
 
 
 class SglangSampling(SamplingFields):
-    unsupported = idle_values(**SamplingFields.unsupported, json_schema=(), regex=(), ebnf=())
+    unsupported = idle_values(json_schema=(), regex=(), ebnf=())
 
     max_new_tokens: int = option(128, "The most tokens in a choice.")
     min_new_tokens: int | None = option(None, "The same as `min_tokens`.")
