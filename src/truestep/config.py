@@ -29,6 +29,7 @@ BackendName = Literal["auto", "native", "eager", "cuda"]
 FloatType = Literal["auto", "bfloat16", "float16", "float32"]
 AttentionBackend = Literal["auto", "triton", "sdpa"]
 Quantization = Literal["none", "int8", "int4"]
+GenerationConfig = Literal["none", "auto", "vllm"]
 IsaName = Literal["auto", "avx512", "avx512bw", "avxvnni", "avx2", "i8mm", "neon", "portable"]
 
 Share = Annotated[float, Interval(gt=0, le=1)]
@@ -72,6 +73,13 @@ class EngineConfig(Settings):
     task: Task = _model("auto", "generate (and score), embed or rerank; auto goes by the checkpoint's files.")
     quantization: Quantization = _model("none", "Quantise 16- and 32-bit weights as they load.")
     quantization_ignore: Sequence[str] = _model((), "Modules to leave unquantised, like '*.down_proj'.")
+    hf_overrides: dict[str, Any] | None = _model(
+        None, "Fields to merge into the model's config, such as YaRN."
+    )
+    chat_template: str | None = _model(None, "A Jinja template, or its file, in place of the model's.")
+    generation_config: GenerationConfig = _model(
+        "none", "auto takes sampling defaults from the checkpoint; none and vllm do not."
+    )
     max_model_len: Count | None = _model(None, "Tokens in a prompt plus its reply. Default: the model's.")
     truncate_inputs: bool = _model(False, "Cut an embedding model's long inputs, instead of refusing them.")
     adapter_path: str | None = _model(None, "A PEFT LoRA adapter that applies to the served model.")

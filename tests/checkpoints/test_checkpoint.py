@@ -97,7 +97,7 @@ def test_pickled_weights_are_refused(folder):
 @pytest.mark.parametrize(
     ("file", "fields", "message"),
     [
-        ("config.json", {"quantization_config": {"quant_method": "fp8"}}, "quant_method='fp8'"),
+        ("config.json", {"quantization_config": {"quant_method": "hqq"}}, "quant_method='hqq'"),
         ("config.json", {"model_type": "novel", "auto_map": {"AutoConfig": "a.B"}}, "unsupported.*novel"),
         ("config.json", {"hidden_size": "wide"}, "hidden_size"),
         ("generation_config.json", {"eos_token_id": "</s>"}, "eos_token_id"),

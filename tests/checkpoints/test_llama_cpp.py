@@ -70,7 +70,7 @@ EMBEDDER_FIELDS = {
         "prenorm": False,
     }
     | dict.fromkeys(("qkv_proj_bias", "mlp_fc1_bias", "mlp_fc2_bias", "rotary_emb_interleaved"), False)
-    | {"rotary_emb_fraction": 1.0, "rotary_emb_base": 1000},
+    | {"rotary_emb_fraction": 1.0, "rotary_emb_base": 1000, "rotary_emb_scale_base": None},
 }
 NO_DRAFT = ("qwen3_5", "qwen3_next")
 WIDE = {"hidden_size": 256, "head_dim": 64, "num_attention_heads": 4, "intermediate_size": 256}

@@ -108,7 +108,7 @@ def test_an_adapter(tmp_path, family):
     with Engine(model, **SETTINGS) as engine:
 
         def use():
-            engine._served.load_adapter("a", str(folder), replace=True)
+            engine._served.updates.load_adapter("a", str(folder), replace=True)
             engine.generate([0, 1, 2], max_tokens=2, seed=0, adapter="a")
 
         for name in ("adapter_config.json", "adapter_model.safetensors"):

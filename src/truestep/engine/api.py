@@ -291,7 +291,9 @@ class Engine:
         # A chat's grammar also allows for thinking and calls, so it takes the place of the sampling's.
         options.setdefault("structured_outputs", getattr(params, "structured_outputs", None))
         chats, target = self._chats(messages, options), _take(options, _CALL_OPTIONS)
-        sampling = replace(_sampling(params, options), structured_outputs=None)
+        sampling = replace(
+            _sampling(params, options, self._served.sampling_defaults), structured_outputs=None
+        )
         return chats, [chat.request(sampling, chat.grammar(), **target) for chat in chats]
 
     def _generate(
@@ -309,7 +311,7 @@ class Engine:
         self, prompts: list[images.Prompt], params: SamplingParams | None, options: dict[str, Any]
     ) -> list[Request]:
         shared = _take(options, _CALL_OPTIONS)
-        sampling = _sampling(params, options)
+        sampling = _sampling(params, options, self._served.sampling_defaults)
         if sampling.structured_outputs is not None:
             shared["grammar"] = self._served.grammars.compile(sampling.structured_outputs)
         return [Request.from_prompt(prompt, sampling=sampling, **shared) for prompt in prompts]
@@ -356,11 +358,13 @@ def _plain(prompt: Any) -> Any:
     return prompt.tolist() if hasattr(prompt, "tolist") else prompt
 
 
-def _sampling(params: SamplingParams | None, options: dict[str, Any]) -> SamplingParams:
+def _sampling(
+    params: SamplingParams | None, options: dict[str, Any], defaults: dict[str, Any]
+) -> SamplingParams:
     _refuse_unknown(options, [option.name for option in fields(SamplingParams)])
     if not isinstance(params, SamplingParams | None):
         raise InvalidRequestError(f"params must be SamplingParams, not {type(params).__name__}", "params")
-    return replace(params or SamplingParams(), **options)
+    return replace(params or SamplingParams(**defaults), **options)
 
 
 def _with_messages(

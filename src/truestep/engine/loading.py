@@ -1,10 +1,13 @@
 """From a checkpoint to a compiled model with its cache, and what else the engine reads from its files."""
 
 import logging
+import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 from rich.progress import DownloadColumn, Progress
@@ -19,7 +22,7 @@ from truestep.checkpoints.weights import Site, Weights
 from truestep.config import NGRAM, OFF, SELF, SPECULATE_VALUES, EngineConfig, Task
 from truestep.core.cache import CacheManager
 from truestep.core.runner import Runner
-from truestep.declarations import flag
+from truestep.declarations import check_checkpoint, declarations, flag
 from truestep.engine.memory import MemoryBudget, cache_spec, warm_up
 from truestep.errors import CheckpointError, ConfigError
 from truestep.hardware import mebibytes, thread_count
@@ -35,11 +38,14 @@ from truestep.models import (
 )
 from truestep.models.family import TextModel
 from truestep.models.opening import open_checkpoint
+from truestep.request import SamplingParams
 from truestep.text.tokenizer import Tokenizer
 from truestep.vision.prompts import ImagePrompts
 from truestep.vision.tower import VisionEncoder
 
 log = logging.getLogger("truestep")
+
+RECOMMENDED = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")  # by generation_config.json
 
 
 @dataclass(frozen=True)
@@ -265,6 +271,39 @@ def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
         raise
 
 
+def read_chat_template(given: str) -> str:
+    """As in vLLM, it is a file's path or the template itself."""
+    if "{" in given and not os.path.isfile(given):  # noqa: PTH113 (Path.is_file raises on a long name)
+        return given
+    try:
+        return Path(given).expanduser().read_text(encoding="utf-8")
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"--chat-template is neither a template nor a file to read: {error}") from error
+
+
+def sampling_defaults(config: EngineConfig, checkpoint: Checkpoint) -> dict[str, Any]:
+    """For the fields that a request leaves out: the checkpoint's own, if they were asked for."""
+    declared, given = declarations(SamplingParams), checkpoint.generation
+    recommended = {
+        name: given[name] for name in RECOMMENDED if given.get(name) not in (None, declared[name].default)
+    }
+    if config.task != "generate" or not recommended:
+        return {}
+    if config.generation_config == "auto":
+        try:
+            return {name: check_checkpoint.declared(declared[name], x) for name, x in recommended.items()}
+        except CheckpointError as error:
+            raise CheckpointError(
+                f"among the sampling values that {checkpoint.name} recommends, {error}"
+            ) from error
+    if config.generation_config == "none":
+        values = ", ".join(f"{name}={value!r:.20}" for name, value in recommended.items())
+        log.warning(
+            "%s recommends %s: --generation-config auto makes those the defaults", checkpoint.name, values
+        )
+    return {}
+
+
 def check_vocabulary(checkpoint: Checkpoint, tokenizer: Tokenizer, vocab_size: int) -> None:
     """Special tokens may lie beyond the model's vocabulary, as the image token of Gemma 3 1B does."""
     if any(tokenizer.spelling.spell(token, skip_special=True) for token in range(vocab_size, tokenizer.size)):
@@ -297,7 +336,10 @@ def load_image_prompts(
 ) -> ImagePrompts | None:
     if has_tower(checkpoint.config):
         defaults = config.mm_processor_kwargs or {}
-        return ImagePrompts.load(checkpoint.folder, checkpoint.config, tokenizer, defaults, config.limits)
+        template = None if config.chat_template is None else tokenizer.chat_template
+        return ImagePrompts.load(
+            checkpoint.folder, checkpoint.config, tokenizer, defaults, config.limits, template
+        )
     for name in ("mm_processor_kwargs", "encoder_url"):
         if getattr(config, name):
             raise ConfigError(f"{flag(name)} is for vision models, and {config.model} takes no images")

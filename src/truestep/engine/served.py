@@ -31,6 +31,8 @@ from truestep.engine.loading import (
     load_image_prompts,
     load_tokenizer,
     open_draft,
+    read_chat_template,
+    sampling_defaults,
 )
 from truestep.engine.prompting import Prompter
 from truestep.engine.reranking import CrossEncoder, Judge, Reranker
@@ -66,11 +68,17 @@ class ServedModel:
         """`any_path` lets images name any local file, for a caller who owns the machine."""
         self._pid = os.getpid()
         checkpoint = open_checkpoint(
-            config.model, config.revision, quantization=OnlineQuantization.of(config)
+            config.model,
+            config.revision,
+            quantization=OnlineQuantization.of(config),
+            overrides=config.hf_overrides,
         )
         task, recipe = choose_task(config, checkpoint)
         self.config = config = changed(config, task=task)
         self.tokenizer = tokenizer = load_tokenizer(checkpoint)
+        if config.chat_template is not None:
+            tokenizer.replace_chat_template(read_chat_template(config.chat_template))
+        self.sampling_defaults = sampling_defaults(config, checkpoint)
         if tokenizer.eos_token_id is not None:  # Qwen3.5 names the end of a turn nowhere else
             checkpoint.eos_token_ids |= {tokenizer.eos_token_id}
         image_prompts = load_image_prompts(config, checkpoint, tokenizer)
@@ -107,7 +115,9 @@ class ServedModel:
             self.prompter = Prompter(
                 config, tokenizer, image_prompts, self.max_model_len, any_path, self.grammars
             )
-            self._fingerprints = Fingerprints(loader, tokenizer, image_prompts, recipe, self.max_model_len)
+            self._fingerprints = Fingerprints(
+                loader, tokenizer, image_prompts, recipe, self.max_model_len, self.sampling_defaults
+            )
             self.core = core = self._assemble_core(metrics)
             if image_prompts:
                 core.images = self.images = ImageEmbeddings(loader, core, image_prompts)

@@ -8,6 +8,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from truestep.checkpoints.adapters import load_adapter
 from truestep.checkpoints.quantization import OnlineQuantization
@@ -40,9 +41,12 @@ class Fingerprints:
         images: ImagePrompts | None,
         recipe: Recipe | None,
         max_model_len: int,
+        sampling_defaults: dict[str, Any],
     ) -> None:
         config, backend = loader.config, loader.backend.arithmetic
         prompts = [tokenizer.fingerprint, tokenizer.chat_template, config.mm_processor_kwargs]
+        if sampling_defaults:
+            prompts.append(sampling_defaults)
         lengths = [max_model_len, config.max_model_len, sorted(loader.eos_token_ids)]
         readout = recipe.summary() if recipe else library("llguidance")  # which tokens a grammar allows
         formulas = arithmetic(images.fingerprint if images else None)
@@ -117,7 +121,9 @@ class Updater:
             raise InvalidRequestError("no memory was set aside for updates: start with enable_updates=True")
         with self.lock:
             self._core.require_alive()
-            checkpoint = open_checkpoint(path, root=root, quantization=OnlineQuantization.of(config))
+            checkpoint = open_checkpoint(
+                path, root=root, quantization=OnlineQuantization.of(config), overrides=config.hf_overrides
+            )
             if (
                 checkpoint.has_tokenizer
                 and load_tokenizer(checkpoint).fingerprint != self._tokenizer.fingerprint

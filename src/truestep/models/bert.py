@@ -201,6 +201,7 @@ class BertGguf(Architecture):
             "num_attention_heads": self.heads,
             "max_position_embeddings": self.context,
             "type_vocab_size": self._token_types,
+            "eos_token_id": None,
             "layer_norm_eps": self.keys.get("attention.layer_norm_epsilon"),
         }
         if "cls.output.weight" in self.stored:

@@ -97,6 +97,11 @@ class SamplingFields(_Declared):
         lora=([],),
     )
 
+    def recommended(self, context: RequestContext) -> dict[str, Any]:
+        """What --generation-config auto gives the fields that this request leaves out."""
+        defaults = context.engine.sampling_defaults
+        return {name: value for name, value in defaults.items() if name not in self.model_fields_set}
+
     def sampling(self, **others: Any) -> SamplingParams:
         """Values that the engine would refuse or misread get the meaning that llama.cpp gives them."""
         given = {name: getattr(self, name) for name in _SAMPLING} | others

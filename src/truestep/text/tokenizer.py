@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from truestep.errors import CheckpointError, ContextLengthError, InvalidRequestError
+from truestep.errors import CheckpointError, ConfigError, ContextLengthError, InvalidRequestError
 from truestep.text.chat import Message, normalize_messages
 from truestep.text.detokenizer import Spelling
 from truestep.text.pipeline import KEPT_RUN, LengthBound, collapsible_runs
@@ -94,6 +94,22 @@ class Tokenizer:
         except Exception as error:  # The Rust library raises plain Exception.
             cause = f"tokenizer.ggml.{error.args[0]} is missing" if isinstance(error, KeyError) else error
             raise CheckpointError(f"cannot load the tokenizer in {name}: {cause}") from error
+
+    def replace_chat_template(self, template: str) -> None:
+        """Before the tokenizer is in use."""
+        from jinja2 import TemplateSyntaxError
+
+        try:
+            self._tokenizer.apply_chat_template(
+                [{"role": "user", "content": ""}], chat_template=template, tokenize=False
+            )
+        except TemplateSyntaxError as error:
+            raise ConfigError(
+                f"--chat-template is not valid Jinja, at line {error.lineno}: {error.message}"
+            ) from error
+        except Exception:  # It compiles, and only dislikes this conversation.
+            pass
+        self.chat_template = self._tokenizer.chat_template = template
 
     @property
     def transformers(self) -> Any:

@@ -69,7 +69,13 @@ class ImagePrompts:
 
     @classmethod
     def load(
-        cls, folder: Path, model_config: Any, tokenizer: Tokenizer, defaults: Options, limits: Limits
+        cls,
+        folder: Path,
+        model_config: Any,
+        tokenizer: Tokenizer,
+        defaults: Options,
+        limits: Limits,
+        chat_template: str | None = None,
     ) -> "ImagePrompts":
         """`model_config` is transformers' config of the whole model, not only of its decoder."""
         import transformers
@@ -87,7 +93,7 @@ class ImagePrompts:
             layout = make_layout(processor, model_config, tokenizer)
         except (OSError, ValueError, TypeError, KeyError) as error:
             raise CheckpointError(f"cannot load an image processor from {folder}: {error}") from error
-        template = settings.get("chat_template")
+        template = chat_template or settings.get("chat_template")
         return cls(
             processor,
             layout,

@@ -44,7 +44,7 @@ class GgufReader:
         if not isinstance(tokens, list) or not all(type(token) is str for token in tokens):
             raise CheckpointError(f"{file.name} has no list of tokenizer.ggml.tokens")
         self._tokens: list[str] = tokens
-        self.settings = architecture.settings() | {"eos_token_id": self._read_end_tokens(architecture)}
+        self.settings = {"eos_token_id": self._read_end_tokens(architecture)} | architecture.settings()
         architecture.refuse_unread_keys()
         self.tensors = _by_name(architecture.tensors())
         self._small_files = _pooling_files(architecture)

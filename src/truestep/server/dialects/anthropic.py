@@ -210,7 +210,8 @@ async def create_message(
     body: MessagesBody, context: RequestContext
 ) -> AnthropicMessage | Stream[MessageEvent]:
     """Answer a conversation, in Anthropic's Messages API."""
-    target, sampling = body.target(context), body.sampling(max_tokens=body.max_tokens)
+    target = body.target(context)
+    sampling = body.sampling(max_tokens=body.max_tokens, **body.recommended(context))
     context.engine.require_task("generate")
     with spelled_as(prompt="messages", stop="stop_sequences", response_format="output_config.format"):
         chat = await context.prepare_chat(lambda: body.read(context))

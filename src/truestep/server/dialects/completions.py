@@ -78,7 +78,10 @@ async def complete(
     target = body.target(context)
     prompts = one_or_many(body.prompt)
     sampling = body.sampling(
-        max_tokens=body.max_tokens, logprobs=body.logprobs, prompt_logprobs=body.prompt_top_k()
+        max_tokens=body.max_tokens,
+        logprobs=body.logprobs,
+        prompt_logprobs=body.prompt_top_k(),
+        **body.recommended(context),
     )
     context.engine.check_choices(len(prompts) * max(sampling.n, 1))
     if body.suffix:

@@ -57,8 +57,10 @@ class OllamaOptions(SamplingFields):
 
     num_predict: int = option(-1, "The most tokens in the reply; below 0 fills the context.")
 
-    def read(self) -> SamplingParams:
-        return self.sampling(max_tokens=None if self.num_predict < 0 else self.num_predict)
+    def read(self, context: RequestContext) -> SamplingParams:
+        return self.sampling(
+            max_tokens=None if self.num_predict < 0 else self.num_predict, **self.recommended(context)
+        )
 
 
 class OllamaFields(OllamaTarget, TurnFields):
@@ -116,7 +118,7 @@ class OllamaChatBody(OllamaFields):
     messages: Annotated[list[OllamaTurn], FAIL_FAST] = option([], "A conversation.")
     tools: Objects = option([], 'What the model may call: `{"type": "function", "function": {...}}`.')
 
-    def read(self) -> ChatRequest:
+    def read(self, context: RequestContext) -> ChatRequest:
         conversation = Conversation()
         # Most clients send no ids: results then answer the calls in order.
         unanswered: deque[str] = deque()
@@ -145,7 +147,7 @@ class OllamaGenerateBody(OllamaFields):
     raw: bool = option(False, "Use no chat template.")
     suffix: str = option("", "Write what belongs between the prompt and this text.")
 
-    def read(self) -> ChatRequest:
+    def read(self, context: RequestContext) -> ChatRequest:
         conversation = Conversation()
         if self.system:
             conversation.say("system", self.system)
@@ -209,14 +211,14 @@ async def chat(body: OllamaChatBody, context: RequestContext) -> OllamaReply | S
         return {**_loaded(context, body), "message": {"role": "assistant", "content": ""}}
     with spelled_as(prompt="messages", max_tokens="num_predict", response_format="format"):
         prepared = await context.prepare_chat(body.read)
-        request = await context.chat_request(prepared, body.options.read(), **target)
+        request = await context.chat_request(prepared, body.options.read(context), **target)
         return await OllamaGeneration(context, body, request, prepared).reply()
 
 
 @routes.post("/api/generate", errors=(*COMPUTES, 409))
 async def generate(body: OllamaGenerateBody, context: RequestContext) -> OllamaReply | Stream[OllamaReply]:
     """Answer one message, or continue a text, as Ollama does."""
-    target, sampling = body.target(context), body.options.read()
+    target, sampling = body.target(context), body.options.read(context)
     if not (body.prompt or body.suffix or body.images):
         return {**_loaded(context, body), "response": ""}
     context.engine.require_task("generate")

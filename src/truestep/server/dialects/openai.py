@@ -292,6 +292,7 @@ async def chat(body: ChatBody, context: RequestContext) -> Choices[ChatChoice] |
         max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
         logprobs=body.top_logprobs if body.logprobs else None,
         prompt_logprobs=body.prompt_logprobs,
+        **body.recommended(context),
     )
     with spelled_as(prompt="messages", logprobs="top_logprobs"):
         prepared = await context.prepare_chat(body.read, **body.cutting(context))

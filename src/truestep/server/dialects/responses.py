@@ -247,7 +247,8 @@ class Deleted(TypedDict):
 @routes.post("/v1/responses", errors=(*COMPUTES, 409))
 async def respond(body: ResponsesBody, context: RequestContext) -> ModelResponse | Stream[ResponseEvent]:
     """Answer a conversation, in OpenAI's Responses API."""
-    target, sampling = body.target(context), body.sampling(max_tokens=body.max_output_tokens)
+    target = body.target(context)
+    sampling = body.sampling(max_tokens=body.max_output_tokens, **body.recommended(context))
     context.engine.require_task("generate")
     previous_id = None if body.includes_history else body.previous_response_id
     items = await asyncio.to_thread(context.conversations.expand, body.input, previous_id)
