@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from tests.engine.helpers import VOCAB, assert_idle, ids, request, submit
+from tests.support.server import eventually
 from truestep import InvalidRequestError
 
 PATTERN = r"(ab){12}[0-9]{3}"
@@ -40,3 +41,41 @@ def test_a_grammar_that_fails_ends_only_its_call(engine):
         failing.result()
     assert len(beside.result()[0].token_ids) == 20
     assert_idle(engine)
+
+
+def constrained(engine, grammar, prompt):
+    own = request(prompt, max_tokens=9, ignore_eos=False)
+    return engine._served.submit([replace(own, grammar=grammar)])
+
+
+@pytest.mark.parametrize("raises", [False, True])
+def test_a_first_mask_that_fails_while_its_sequence_waits_ends_the_call(engine, raises):
+    class Failing:
+        def mask(self, output_ids):
+            if raises:
+                raise InvalidRequestError("the grammar is too complex")
+
+    core = engine._served.core
+    core.scheduler._max_sequences = 0  # as if others had all the seats
+    failing = constrained(engine, Failing, ids(1))  # its only row is the one that samples
+    eventually(lambda: failing.sequences and not next(iter(failing.sequences)).grammar.busy)
+    core.between_steps(lambda: None).result()
+    core.post(lambda: setattr(core.scheduler, "_max_sequences", 1))
+    eventually(lambda: failing.done)
+    with pytest.raises(InvalidRequestError, match="too complex" if raises else "after 0 tokens"):
+        next(iter(failing))
+
+
+def test_no_token_is_sampled_past_a_dead_end_that_a_draft_reaches(start, monkeypatch):
+    class Failing:
+        def mask(self, output_ids):
+            only_token_7 = np.array([1 << 7] + [0] * (VOCAB // 32 - 1), np.uint32)
+            return only_token_7 if len(output_ids) < 3 else None
+
+    engine, tokens = start(speculate="ngram"), []
+    drafter = engine._served.core.speculation.drafter
+    monkeypatch.setattr(drafter, "propose", lambda budgets, rows: [[7] * most for most in budgets.values()])
+    with pytest.raises(InvalidRequestError, match="after 3 tokens"):
+        for delta in constrained(engine, Failing, ids(4)):
+            tokens += delta.token_ids
+    assert tokens == [7] * 3

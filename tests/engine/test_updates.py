@@ -5,6 +5,7 @@ import gc
 import shutil
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -12,7 +13,9 @@ from numpy.testing import assert_allclose
 
 from tests.engine.helpers import assert_idle, edited_copy, ids, metric, paused, submit
 from tests.support.models import reference_logprobs, save_lora, save_tiny_llama
+from tests.support.server import eventually
 from truestep import CheckpointError, InvalidRequestError
+from truestep.errors import EngineStoppedError
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -172,5 +175,45 @@ def test_old_weights_are_freed_at_once(start, other_model):
         engine.update_weights(other_model)
         answer(engine).result()
         assert old() is None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("ending", ["replaced again", "refused", "closed"])
+def test_an_update_leaves_no_weights_behind(start, other_model, tmp_path, monkeypatch, ending):
+    engine, loaded = start(enable_updates=True), []
+    served = engine._served
+    load = served.loader.load_replacement
+
+    def watched(checkpoint):
+        if ending == "refused":
+            assert not any(weights() for weights in loaded), "there is no room for a third copy"
+        model = load(checkpoint)
+        loaded.append(weakref.ref(model.decoder.head.weight))
+        return model
+
+    monkeypatch.setattr(served.loader, "load_replacement", watched)
+    gc.disable()
+    try:
+        if ending == "closed":
+            monkeypatch.setattr(served.core, "step", lambda: False)  # so that the call never ends
+            answer(engine)
+            with ThreadPoolExecutor(1) as thread:
+                update = thread.submit(engine.update_weights, other_model)
+                eventually(lambda: served.core._idle_job)
+                served.close()
+            assert isinstance(update.exception(), EngineStoppedError)
+            del update
+            gc.collect()
+        else:
+            if ending == "refused":
+                overflows = edited_copy(other_model, tmp_path / "big", "model.norm.weight", slice(None), 3e38)
+                with suppress(CheckpointError):
+                    engine.update_weights(overflows)
+            else:
+                engine.update_weights(other_model)
+            engine.update_weights(other_model)
+            answer(engine).result()
+        assert loaded[0]() is None
     finally:
         gc.enable()

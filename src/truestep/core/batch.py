@@ -178,6 +178,6 @@ class _Readouts:
             self._adjusted += len(self.adjustments[-1])
             if seq.adjuster.mask is not None:
                 self.masks[len(self.rows)] = seq.adjuster.mask
-        # A draft token that has left the grammar gives no mask, but then the sample before it rejects it.
+        # Only a draft model may lack a mask, and the served model checks what it samples.
         if seq.grammar and (mask := seq.grammar.after(seq.output_ids, draft_ids)) is not None:
             self.masks[len(self.rows)] = mask

@@ -17,13 +17,7 @@ from truestep.core.runner import AdapterSlot, AdapterSlots, Runner, version_with
 from truestep.core.sampling import MASK_SECONDS, GrammarMasks
 from truestep.core.scheduler import Scheduler
 from truestep.core.sequence import Pooler, PromptScores, Sequence
-from truestep.errors import (
-    EngineStoppedError,
-    InvalidRequestError,
-    NumericalError,
-    OverloadedError,
-    TruestepError,
-)
+from truestep.errors import EngineStoppedError, NumericalError, OverloadedError, TruestepError
 from truestep.images import PromptImages
 from truestep.metrics import Metrics
 from truestep.request import Constraint
@@ -88,7 +82,7 @@ class EngineCore:
         self._started: dict[Call, None] = {}
         self._outputs: dict[Sequence, Output] = {}
         self._news: set[Call] = set()  # whose readers to wake
-        self._idle_job: Callable[[], None] | None = None  # it runs once the started calls have ended
+        self._idle_job: tuple[Future[Any], Callable[[], Any]] | None = None  # see `when_idle`
         self._held: dict[Call, None] = {}  # those that arrive meanwhile
         self._mask_threads = ThreadPoolExecutor(config.max_num_seqs, "truestep-mask")
         self._closing = False
@@ -142,9 +136,8 @@ class EngineCore:
     def when_idle(self, action: Callable[[], T]) -> Future[T]:
         """Hold new calls, and run an action once earlier ones have ended. Cancelling lets them through."""
         future: Future[T] = self._new_future()
-        job = partial(_resolve, future, action)
-        self.post(partial(self._hold_calls, job))
-        future.add_done_callback(lambda _: self.post(partial(self._stop_holding, job)))
+        self.post(partial(self._hold_calls, future, action))
+        future.add_done_callback(lambda done: self.post(partial(self._stop_holding, done)))
         return future
 
     def close(self) -> None:
@@ -181,7 +174,7 @@ class EngineCore:
                 self._read_inbox(block=not worked)
                 worked = not self._closing and self.scheduler.busy and self.step()
                 if self._idle_job and not self._started and not self.scheduler.busy:
-                    self._idle_job()
+                    _resolve(*self._idle_job)
                 wake_readers(self._news)
                 self._news.clear()
         except BaseException as error:
@@ -203,12 +196,14 @@ class EngineCore:
             self.speculation.propose()
         if constrained := [seq for seq in self.scheduler.running if seq.grammar]:
             self.prepare_masks(constrained)
-            self._end_dead_ends(constrained)
+            self._end_failed_grammars(constrained)
         started, preemptions = time.perf_counter(), self.scheduler.preemptions
         step = self.scheduler.schedule()
         if self.scheduler.preemptions > preemptions:
             self.metrics.preemptions.inc(self.scheduler.preemptions - preemptions)
         self.metrics.record_stage("schedule", time.perf_counter() - started)
+        if not step and any(seq.grammar and not seq.grammar.busy for seq in self.scheduler.running):
+            self._wake()  # it was admitted just now without a mask, and no job is left to wake this thread
         return step
 
     def _deliver(self, step: Step, gained: dict[Sequence, list[int]]) -> None:
@@ -321,16 +316,10 @@ class EngineCore:
             if self.speculation:
                 self.speculation.release(seq)
 
-    def _end_dead_ends(self, constrained: list[Sequence]) -> None:
+    def _end_failed_grammars(self, constrained: list[Sequence]) -> None:
         for seq in constrained:
-            assert seq.grammar
-            error = seq.grammar.error
-            if seq.grammar.ready(seq.output_ids, []) and seq.grammar.after(seq.output_ids, []) is None:
-                message = f"the grammar cannot go on after {len(seq.output_ids)} tokens"
-                error = InvalidRequestError(message, "structured_outputs")
-            if error and seq in self._outputs:
-                self._end(self._outputs[seq].call, error)
-                self._wake()  # its blocks may be what a waiting sequence needs
+            if seq.grammar and seq.grammar.error and seq in self._outputs:
+                self._end(self._outputs[seq].call, seq.grammar.error)
 
     def _pause(self, call: Call) -> None:
         """Its sequences give up their blocks and embeddings. As in preemption, they lose nothing."""
@@ -364,13 +353,13 @@ class EngineCore:
         call.end(error)
         self._news.add(call)
 
-    def _hold_calls(self, job: Callable[[], None]) -> None:
-        self._idle_job = job
+    def _hold_calls(self, future: Future[T], action: Callable[[], T]) -> None:
+        self._idle_job = future, action
         for call in self._started:  # no slow reader may hold up the job, and so all later calls
             self._resume(call)
 
-    def _stop_holding(self, job: Callable[[], None]) -> None:
-        if self._idle_job is job:
+    def _stop_holding(self, future: Future[Any]) -> None:
+        if self._idle_job and self._idle_job[0] is future:
             held, self._held, self._idle_job = self._held, {}, None
             for call in held:
                 self._start(call)
@@ -398,6 +387,7 @@ class EngineCore:
         self._mask_threads.shutdown(cancel_futures=True)
         self._on_stopped()
         del self.runner  # it holds the weights and the cache
+        self._idle_job, self._inbox = None, SimpleQueue()  # either may hold an update's weights
         self.adapters.close()
 
 

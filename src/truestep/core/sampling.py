@@ -10,6 +10,7 @@ from typing import Self, cast
 import numpy as np
 
 from truestep.backends.batch import ADJUSTMENT, Records
+from truestep.errors import InvalidRequestError
 from truestep.request import Constraint, Mask, SamplingParams
 
 MASK_SECONDS = 0.02  # how long a step waits for masks. A grammar that takes longer is slow
@@ -124,6 +125,9 @@ class GrammarMasks:
 
     @property
     def error(self) -> BaseException | None:
+        if () in self._masks and self._masks[()] is None:
+            message = f"the grammar cannot go on after {self._outputs} tokens"
+            return InvalidRequestError(message, "structured_outputs")
         return self._job.exception() if self._job and self._job.done() else None
 
     def request(self, output_ids: list[int], draft_ids: list[int], alone: bool) -> Future[None] | None:
@@ -141,8 +145,12 @@ class GrammarMasks:
         self._job.add_done_callback(lambda _: self._on_done())
         return None if slow else self._job
 
-    def ready(self, output_ids: list[int], draft_ids: list[int]) -> bool:
-        return self._outputs == len(output_ids) and tuple(draft_ids) in self._masks
+    def ready(self, output_ids: list[int], draft_ids: list[int]) -> int:
+        """How many samples in a row have a mask: the one after the output, then one for each draft token."""
+        count = 0
+        while count <= len(draft_ids) and self.after(output_ids, draft_ids[:count]) is not None:
+            count += 1
+        return count
 
     def after(self, output_ids: list[int], draft_ids: list[int]) -> Mask | None:
         """None if it is not ready, or if these tokens have left the grammar."""

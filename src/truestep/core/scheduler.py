@@ -223,8 +223,8 @@ class Scheduler:
 
     def _rows_ready(self, seq: Sequence) -> int:
         stop = self.cache.next_stop(seq)
-        if seq.grammar and not seq.grammar.ready(seq.output_ids, seq.draft_ids):
-            stop = min(stop, seq.length - 1)  # it can compute all but the row that samples
+        if seq.grammar:  # a row that samples needs its mask
+            stop = min(stop, seq.length - 1 + seq.grammar.ready(seq.output_ids, seq.draft_ids))
         return stop - seq.scheduled
 
     def _share_whole_prompts(self) -> dict[Sequence, int]:

@@ -1,5 +1,6 @@
 """Changing the weights and adapters of a running engine, and naming what a reply's bits depend on."""
 
+import gc
 import hashlib
 import json
 import threading
@@ -86,6 +87,7 @@ class Updater:
         self._fingerprints, self._encoder = fingerprints, encoder
         self._sites = loader.model.sites  # the same for every version of the weights
         self._waiting_since: float | None = None
+        self._last_failed = False
 
     @property
     def pending(self) -> dict[str, float] | None:
@@ -129,8 +131,12 @@ class Updater:
                 and load_tokenizer(checkpoint).fingerprint != self._tokenizer.fingerprint
             ):
                 raise CheckpointError(f"{path} has another tokenizer than the served model")
+            if self._last_failed:  # its error's traceback is a cycle, which holds the weights that it loaded
+                gc.collect()
+            self._last_failed = True
             model = self._loader.load_replacement(checkpoint)
             self._swap_when_idle(replace(model, version=version or model.version), left or Future())
+            self._last_failed = False
             self.weights_id = checkpoint.source_version + (f"/{version}" if version else "")
             self.updated_at[None] = time.time()
 
