@@ -55,6 +55,13 @@ def test_windows_share_the_memory_with_full_layers(settings, room, expected):
     )
 
 
+@pytest.mark.parametrize("room", [8 * 4096, 100 * 4096, 100 * 4096 + 5])
+def test_blocks_that_take_no_memory_do_not_limit_a_model_with_only_windows(room):
+    blocks, windows = memory.divide(config(), room, [Full(()), Window(LAYERS, 512)], [0, 4096], 2000)
+    assert windows == room // 4096
+    assert blocks == windows if windows == 8 else blocks >= 2000
+
+
 def test_states_take_at_most_half():
     groups = [Full(LAYERS), State(LAYERS)]
     assert [memory.divide(config(), room, groups, [1, 10], 4) for room in (10_000, 1000)] == [

@@ -120,7 +120,7 @@ def divide(
             asked += ", with the recurrent state,"
         raise ConfigError(f"{asked} needs {needed:,} bytes, but {source} leaves {max(room, 0):,}")
     if not config.kv_cache_tokens:
-        blocks = min((rest - windows * window) // max(full, 1), most_blocks)
+        blocks = min((rest - windows * window) // full, most_blocks) if full else most_blocks
         if not groups[0].layers:  # the blocks are only the tree's nodes, which take memory all the same
             blocks = min(blocks, config.max_num_seqs * (context + 1))
         if windows < least:  # no window fits whole, so none may slide
