@@ -130,6 +130,7 @@ class Simulation:
         self.max_sequences, self.max_tokens, self.overlaps = max_sequences, max_tokens, overlaps
         self.live, self.paused, self.finished, self.failed = [], [], [], []
         self.rows = self.steps_ahead = 0
+        self.speculation = None
         self._fed, self._poolings, self._last_sampled, self._glitch = {}, {}, [], False
 
     def add(self, prompt, max_tokens=1, **fields) -> Sequence:
@@ -141,6 +142,8 @@ class Simulation:
 
     def remove(self, *sequences):
         self.scheduler.remove(sequences)
+        for seq in sequences if self.speculation else ():
+            self.speculation.release(seq)
         self.live = [seq for seq in self.live if seq not in sequences]
 
     def pause(self, *sequences):
@@ -249,6 +252,8 @@ class Simulation:
 
     def _land(self, step) -> dict[Sequence, int]:
         self.runner.finish(step)
+        if self.speculation:
+            self.speculation.review(step)
         gained = self.scheduler.update(step)
         for seq in step.rows:
             if seq in step.errors:
