@@ -1,11 +1,15 @@
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
+from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
 
 from tests.support.models import reference_logprobs, save_lora, save_tiny_llama
-from tests.support.server import NAME, serving
+from tests.support.server import NAME, eventually, serving
+from truestep.core.output import Call
 
 LOAD, UNLOAD, UPDATE = "/v1/load_lora_adapter", "/v1/unload_lora_adapter", "/update_weights_from_disk"
 IDS = list(range(300, 340))
@@ -90,3 +94,27 @@ def test_nothing_outside_the_root_is_read(api, root):
     linked.symlink_to(outside / linked.name)
     api.refusal(LOAD, lora_name="x", lora_path="linked")
     assert api.engine.adapter_names == []
+
+
+@pytest.mark.parametrize("ending", ["deadline", "client leaves"])
+def test_an_update_that_gives_up_lets_held_requests_through(tiny_model, root, ending):
+    def pending():
+        return api.http.get("/health").json().get("pending_update")
+
+    timeout = 0.05 if ending == "deadline" else 600
+    with serving(tiny_model, update_root=str(root), update_timeout=timeout) as api:
+        before, core = score(api), api.engine.core
+        core._started[Call([], core.abort)] = None  # an earlier call that does not end
+        if ending == "deadline":
+            assert "--update-timeout" in api.refusal(UPDATE, 429, model_path="next")["message"]
+            assert score(api) == before
+        else:
+            with ThreadPoolExecutor(1) as thread, closing(HTTPConnection(urlsplit(api.url).netloc)) as client:
+                client.request("POST", UPDATE, '{"model_path": "next"}', {"Content-Type": "application/json"})
+                eventually(lambda: core._idle_job)
+                held = thread.submit(score, api)
+                eventually(lambda: api.metric("truestep:num_requests_waiting"))
+                assert pending()["calls_ahead"] == 1 and pending()["seconds_waited"] >= 0
+                client.close()
+                assert held.result() == before
+        eventually(lambda: pending() is None)

@@ -283,7 +283,7 @@ async def unload_adapter(body: UnloadAdapterBody, context: RequestContext) -> Up
     return {"success": True, "lora_name": body.lora_name}
 
 
-@routes.post("/update_weights_from_disk", errors=_UPDATE_ERRORS, guard=_update_root)
+@routes.post("/update_weights_from_disk", errors=(*_UPDATE_ERRORS, 429), guard=_update_root)
 async def update_weights(body: UpdateWeightsBody, context: RequestContext) -> Update:
     """Replace the weights with those in a folder. If that fails, the old ones go on serving."""
     root = _update_root(context)
