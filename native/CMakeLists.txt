@@ -9,7 +9,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 find_package(Threads REQUIRED)
 
 # Only explicit FMAs may fuse, or results would depend on the compiler's choices.
-add_library(core STATIC attention.cpp delta_net.cpp experts.cpp isa.cpp linear.cpp plan.cpp pool.cpp
+add_library(core STATIC attention.cpp recurrence.cpp experts.cpp isa.cpp linear.cpp plan.cpp pool.cpp
   readout.cpp rounding.cpp rowwise.cpp sampling.cpp)
 target_compile_options(core PUBLIC -ffp-contract=off -fno-math-errno PRIVATE -Wall -Wextra -Wno-psabi)
 target_include_directories(core PUBLIC .)

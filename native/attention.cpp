@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "ops.h"
+#include "scalar_math.h"
 
 namespace truestep {
 namespace {
@@ -42,6 +43,15 @@ struct Run {
 int first_span(const QueryTile& tile) { return tile.begin[0] / kSpan; }
 int last_span(const QueryTile& tile) { return ceil_div(tile.end[tile.count - 1], kSpan); }
 
+void finish(Machine& machine, const QueryTile& tile, float* totals) {
+  const int floats = partial_floats(tile.head_dim);
+  for (int q = 0; q < tile.count && tile.sink[q]; ++q) {
+    float *peak = totals + (q + 1) * floats - kLanes, *sum = peak + 1;
+    *sum += exact::exp(double(*tile.sink[q]) - *peak);
+  }
+  machine.kernels.finish(tile, totals);
+}
+
 // Each task takes a tile through all its spans.
 template <class TileAt>
 void attend_by_tile(Machine& machine, int tiles, size_t floats, TileAt tile_at) {
@@ -54,7 +64,7 @@ void attend_by_tile(Machine& machine, int tiles, size_t floats, TileAt tile_at) 
       machine.kernels.attend(tile, span, partials);
       machine.kernels.merge(tile, partials, totals);
     }
-    machine.kernels.finish(tile, totals);
+    finish(machine, tile, totals);
   });
 }
 
@@ -81,7 +91,7 @@ void attend_by_span(Machine& machine, int tiles, size_t floats, TileAt tile_at) 
     for (int other = starts[index] + 1; other < starts[index + 1]; ++other) {
       machine.kernels.merge(tile, partials + floats * other, totals);
     }
-    machine.kernels.finish(tile, totals);
+    finish(machine, tile, totals);
   });
 }
 
@@ -99,13 +109,19 @@ int tile_height(const Machine& machine, const AttentionShape& shape, std::span<c
 }  // namespace
 
 void attention(Machine& machine, const Step& step, Rows q, Rows k, Rows v, const AttentionShape& shape,
-               const CacheLayer& cache, Rows out) {
+               const CacheLayer& cache, std::span<const float> sinks, std::span<const float> distance_bias,
+               Rows out) {
   require((cache.group + 1) * step.group_blocks <= step.blocks.size(), "a cache group has no block tables");
   const std::span<const int32_t> blocks =
       step.blocks.subspan(cache.group * step.group_blocks, step.group_blocks);
   const std::span<const Segment> segments = step.segments;
   const std::vector<Pages> sources = locate_pages(machine, shape, cache, segments, blocks);
   const int group = shape.heads / shape.kv_heads, dim = shape.head_dim;
+  const int distances = distance_bias.size() / shape.heads;
+  for (const Segment& segment : segments) {
+    require(!distances || (!cache.base && segment.rows <= distances / 2 + 1),
+            "a segment outruns its distance bias");
+  }
   const auto start_of = [&](const Segment& segment) { return cache.base ? segment.position : 0; };
 
   // A task fills one page of every head, so that it reads whole rows and shares no line with another.
@@ -145,7 +161,9 @@ void attention(Machine& machine, const Step& step, Rows q, Rows k, Rows v, const
     QueryTile tile{sources[source], count, dim, shape.scale, shape.softcap, {}, {}, {}, {}};
     for (int i = 0; i < count; ++i) {
       const int offset = (first + i) / group, position = start_of(segment) + offset;
-      const int column = (source % shape.kv_heads * group + (first + i) % group) * dim;
+      const int head = source % shape.kv_heads * group + (first + i) % group, column = head * dim;
+      if (!sinks.empty()) tile.sink[i] = &sinks[head];
+      if (distances) tile.bias[i] = &distance_bias[head * distances + distances / 2 - position];
       tile.query[i] = q[segment.row + offset] + column;
       tile.out[i] = out[segment.row + offset] + column;
       // These lines lie a row apart, which no hardware prefetcher foresees. The queries are the next tile's.

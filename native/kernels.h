@@ -63,9 +63,11 @@ struct QueryTile {
   const float* query[kMaxTileRows];
   float* out[kMaxTileRows];
   int begin[kMaxTileRows], end[kMaxTileRows];
+  const float* bias[kMaxTileRows] = {};  // if not null: added to the query's scores, by position
+  const float* sink[kMaxTileRows] = {};  // if not null: the score of one more key, whose value is zero
 };
 
-constexpr int kMaxHeadDim = 512;
+constexpr int kMaxHeadDim = 576;
 
 // A query's attention so far is its weighted sum of values, then the largest score and the weights' sum.
 TRUESTEP_INLINE constexpr int partial_floats(int head_dim) { return round_up(head_dim, kLanes) + kLanes; }
@@ -76,6 +78,7 @@ struct DeltaStrip {
   int key_dim, columns;
   Rows inputs;
   int query, key, value, decay, strength;  // where they are in a row of the inputs
+  bool corrects;  // the delta rule: what the state recalls for the key is first taken from the value
   Rows out;
 };
 

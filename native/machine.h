@@ -80,7 +80,7 @@ struct Machine {
   std::mutex running;                               // one plan at a time
   std::optional<std::vector<ProductCount>> census;  // kept only on request
   Scratch activations, packed, task_memory, normalized, unactivated, low_rank, uncached_pages, logits;
-  Scratch expert_rows, expert_inner, delta_rows;
+  Scratch expert_rows, expert_hidden, expert_inner, delta_rows;
 };
 
 }  // namespace truestep

@@ -159,7 +159,12 @@ void bind_plan(nb::module_& m) {
   bind_op(plan, "add", add);
   bind_op(plan, "mul", mul);
   bind_op(plan, "scale", scale);
+  bind_op(plan, "scale_columns", scale_columns);
+  bind_op(plan, "concat", concat);
+  bind_op(plan, "linear_by_head", linear_by_head);
   bind_op(plan, "route", route);
+  bind_op(plan, "sigmoid_route", sigmoid_route);
+  bind_op(plan, "gather", gather);
   bind_op(plan, "experts", experts);
   bind_op(plan, "rms_norm", rms_norm);
   bind_op(plan, "layer_norm", layer_norm);
@@ -168,6 +173,8 @@ void bind_plan(nb::module_& m) {
   bind_op(plan, "rope", rope);
   bind_op(plan, "attention", attention);
   bind_op(plan, "delta_net", delta_net);
+  bind_op(plan, "causal_conv", causal_conv);
+  bind_op(plan, "mamba", mamba);
   bind_op(plan, "output", output);
 }
 
@@ -270,10 +277,10 @@ NB_MODULE(_core, m) {
           nb::arg(), nb::arg().none().noconvert(), nb::arg());
   nb::class_<Experts>(m, "Experts")
       .def("__init__", [](Experts* self, Machine& machine, std::vector<Linear> gate_up,
-                          std::vector<Linear> down, Activation activation) {
-        for (const Linear& layer : gate_up) place(machine, layer, true);
+                          std::vector<Linear> down, Activation activation, float limit, float slope) {
+        new (self) Experts{gate_up, down, activation, limit, slope};
+        for (const Linear& layer : gate_up) place(machine, layer, self->gates_in_product());
         for (const Linear& layer : down) place(machine, layer, false);
-        new (self) Experts{gate_up, down, activation};
       });
   nb::class_<CacheLayer>(m, "CacheLayer")
       .def("__init__", [](CacheLayer* self) { new (self) CacheLayer{nullptr, 0, 0, 0, CacheType::kFloat32}; })

@@ -128,10 +128,17 @@ void place(Machine&, const Linear&, bool gated);
 struct Experts {
   std::vector<Linear> gate_up, down;
   Activation activation;
+  float clamp_limit = 0, clamp_slope = 1;  // a limit of 0 is no clamp
+
+  bool gates_in_product() const { return !clamp_limit && gate_up[0].outputs() > down[0].parts[0].inputs; }
 };
 
 // `chosen` holds experts' indices, as floats.
 void route(Machine&, Rows logits, int top_k, bool renormalize, Rows chosen, Rows shares);
+void sigmoid_route(Machine&, Rows logits, const float* bias, int top_k, int groups, int top_groups,
+                   bool renormalize, Rows chosen, Rows shares);
+void gather(Machine&, std::span<const float> values, Rows indices, Rows out);
+void linear_by_head(Machine&, AdaptedRows x, const std::vector<Linear>& layers, Rows out);
 void experts(Machine&, AdaptedRows x, Rows chosen, Rows shares, const Experts&, Rows add, Rows out);
 
 // One layer's part of every block: [kv head][page of the block].
@@ -144,7 +151,7 @@ struct CacheLayer {
 };
 
 void attention(Machine&, const Step&, Rows q, Rows k, Rows v, const AttentionShape&, const CacheLayer&,
-               Rows out);
+               std::span<const float> sinks, std::span<const float> distance_bias, Rows out);
 
 // One layer's part of every state slot.
 struct StateLayer {
@@ -153,7 +160,12 @@ struct StateLayer {
   int slots;
 };
 
-// The convolution is [taps][channels].
+// A convolution is [taps][channels].
+void causal_conv(Machine&, const Step&, Rows x, const float* convolution, const DeltaShape&,
+                 const StateLayer&, Rows out);
+void mamba(Machine&, const Step&, Rows vkq, Rows steps, const float* convolution, const float* bias,
+           const float* log_rate, const float* step_bias, const float* skip, const DeltaShape&,
+           const StateLayer&, Rows out);
 void delta_net(Machine&, const Step&, Rows qkv, Rows a, Rows b, const float* convolution,
                const float* log_rate, const float* step_bias, const DeltaShape&, const StateLayer&, Rows out);
 
@@ -165,6 +177,8 @@ void readout_rows(Machine&, const Step&, Rows x, Rows out);
 void add(Machine&, Rows x, Rows y, Rows out);
 void mul(Machine&, Rows x, Rows y, Rows out);
 void scale(Machine&, Rows x, float factor, Rows out);
+void scale_columns(Machine&, Rows x, const float* factors, Rows out);
+void concat(Machine&, Rows x, Rows y, Rows out);
 void rms_norm(Machine&, Rows x, std::span<const float> weight, float eps, Rows out);
 void layer_norm(Machine&, Rows x, const float* weight, const float* bias, float eps, Rows out);
 void activate(Machine&, Rows x, Activation, Rows times, Rows out);

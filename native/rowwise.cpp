@@ -77,6 +77,16 @@ void scale(Machine& machine, Rows x, float factor, Rows out) {
   });
 }
 
+void scale_columns(Machine& machine, Rows x, const float* factors, Rows out) {
+  for_rows(machine, out,
+           [&](int row) { std::transform(x[row], x[row] + x.width, factors, out[row], std::multiplies{}); });
+}
+
+void concat(Machine& machine, Rows x, Rows y, Rows out) {
+  for_rows(machine, out,
+           [&](int row) { std::copy_n(y[row], y.width, std::copy_n(x[row], x.width, out[row])); });
+}
+
 void rms_norm(Machine& machine, Rows x, std::span<const float> weight, float eps, Rows out) {
   for_rows(machine, out, [&](int row) {
     for (int i = 0; i < x.width; i += weight.size()) {

@@ -108,6 +108,9 @@ struct SpanAttention {
       for_lanes(last - first,
                 [&](int part, int i) { store(at(part, i), soft_capped(load(at(part, i)), cap)); });
     }
+    if (const float* bias = tile.bias[q]) {
+      for (int i = begin[q]; i < end[q]; ++i) *score(q, i) += bias[first_page * kLanes + i];
+    }
     for (int i = first; i < begin[q]; ++i) *score(q, i) = -kInfinity;
     for (int i = end[q]; i < last; ++i) *score(q, i) = -kInfinity;
     Lanes peaks(-kInfinity), sums;

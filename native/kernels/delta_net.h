@@ -13,7 +13,7 @@ inline void recur(const DeltaStrip& strip) {
     const float *x = strip.inputs[row], *query = x + strip.query, *key = x + strip.key;
     const Vec decay = splat(x[strip.decay]);
     Vec recalled[kVecs] = {}, change[kVecs], sums[kVecs] = {};
-    for (int k = 0; k < dim; ++k) {
+    for (int k = 0; k < (strip.corrects ? dim : 0); ++k) {
       each(
           [&](int c, int i) { recalled[c] = fma(splat(key[k]), load(state + k * kStrip + i), recalled[c]); });
     }

@@ -14,7 +14,7 @@ from triton.runtime import JITFunction
 
 from truestep.backends.cache import Attention, Recurrence
 from truestep.backends.cuda.kernels import attention, experts, linear, readout, recurrence, rowwise
-from truestep.backends.protocol import DeltaWeights
+from truestep.backends.protocol import DeltaWeights, MambaWeights
 
 LLAMA = {"heads": 32, "kv_heads": 8, "head_dim": 128, "scale": 0.1, "layer": 0}
 
@@ -31,12 +31,12 @@ def words(*shape):
     return empty(*shape, dtype=torch.int32)
 
 
-def attend(tile_rows, programs, dtype=torch.bfloat16, paged=True, **changes):
+def attend(tile_rows, programs, dtype=torch.bfloat16, paged=True, sinks=None, bias=None, **changes):
     spec = Attention(**LLAMA | changes)
     q = empty(1, spec.heads * spec.head_dim, dtype=dtype)
     k, v = empty(64, 2, spec.kv_heads, spec.head_dim, dtype=dtype).unbind(1)
     tiles = attention.Tiles(words(1, 6), tile_rows, programs)
-    attention.attend(q, k, v, q, spec, tiles, words(4) if paged else None, 16)
+    attention.attend(q, k, v, q, spec, tiles, words(4) if paged else None, 16, sinks, bias)
 
 
 def stored(bits, dtype=torch.bfloat16, order=None):
@@ -76,6 +76,15 @@ def launch_variants():
     attend(64, 0)
     attend(64, 0, paged=False, head_dim=72, kv_heads=32)
     attend(64, 0, head_dim=256, window=512, softcap=50.0)
+    attend(64, 0, head_dim=512, kv_heads=4)
+    attend(64, 0, head_dim=576, kv_heads=1)
+    attend(4, 2048, head_dim=576, kv_heads=1)
+    attend(4, 2048, head_dim=64, window=128, sinks=floats(32))
+    attend(64, 0, paged=False, window=65, bias=floats(32 * 1029))
+    spec = Recurrence(key_heads=8, value_heads=64, key_dim=128, value_dim=64, taps=4, layer=0)
+    weights, x = MambaWeights(**dict.fromkeys(MambaWeights.__dataclass_fields__, floats(64))), empty(1, 6144)
+    recurrence.mamba(x, x, weights, spec, [floats(1), floats(1)], words(1, 5), words(1))
+    recurrence.causal_conv(x, floats(64), spec, floats(1), words(1, 5), words(1))
     attend(16, 0, torch.float16, window=512)
     attend(4, 0, kv_heads=1, head_dim=64)
     attend(64, 0, torch.float32)

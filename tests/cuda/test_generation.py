@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 from tests.cuda.support import ON_GPU, SLOW_ON_CPU, cuda_backend, refusing_to_wait, save_adapter, save_llama
 from tests.engine.helpers import assert_idle, edited_copy, metric, paused, request
 from tests.models.harness import Chunk, LoadedModel, make_batch, random_ids
-from tests.support import families
+from tests.support import embedders, families
 from tests.support.embedders import save_tiny_model
 from tests.support.vision import random_image
 from truestep import Engine
@@ -177,7 +177,10 @@ def test_an_image(start, tmp_path, family):
     assert_same(got, expected)
 
 
-@pytest.mark.parametrize("family", ["bert", pytest.param("qwen3", marks=SLOW_ON_CPU)])
+@pytest.mark.parametrize(
+    "family",
+    ["bert", *(pytest.param(name, marks=SLOW_ON_CPU) for name in embedders.FAMILIES if name != "bert")],
+)
 def test_embeddings(start, tmp_path, family):
     save_tiny_model(tmp_path, family)
     settings = {"task": "embed", "kv_cache_tokens": None, "max_cache_size": "1MiB", "max_model_len": 4}

@@ -68,19 +68,20 @@ def test_rope_alone_on_three_axes(pairs):
     assert_matches_eager(lambda backend: backend.compile(forward, None, None), [batch])
 
 
-def attention_program(spec, pairs=0, cache_type="float32"):
+def attention_program(spec, pairs=0, cache_type="float32", **vectors):
     widths = [count * spec.head_dim for count in (spec.heads, spec.kv_heads, spec.kv_heads)]
 
-    def forward(ops):
+    def forward(ops, options):
         q, k, v = ops.split(ops.inputs(sum(widths)), widths)
         if pairs:
             angles = ops.rope_angles(rope_of(pairs))
             q, k = ops.rope(q, angles, spec.head_dim), ops.rope(k, angles, spec.head_dim)
-        return ops.attention(q, k, v, spec)
+        return ops.attention(q, k, v, spec, **options)
 
     def build(backend):
         cache = None if spec.layer is None else make_cache(backend, [spec], dtype=cache_type)
-        return backend.compile(forward, None, cache)
+        options = {name: backend.vector(values.ravel()) for name, values in vectors.items()}
+        return backend.compile(lambda ops: forward(ops, options), None, cache)
 
     def batch(*runs):
         """Each run is (sequence, position, rows)."""
@@ -119,6 +120,18 @@ def test_a_long_context_is_split(dtype):
 def test_without_a_cache_rows_see_their_whole_segment(backend):
     build, batch = attention_program(replace(ATTENTION, layer=None))
     assert_matches_eager(build, [batch((0, 0, 70), (1, 0, 5))], attention_backend=backend)
+
+
+def test_a_sink_counts_once_however_a_context_is_split():
+    build, batch = attention_program(replace(ATTENTION, heads=3, kv_heads=1), sinks=normal(1, 3) + 4)
+    assert_matches_eager(build, [batch((0, 0, 140)), batch((0, 140, 2), (1, 0, 1))])
+
+
+@pytest.mark.parametrize(("backend", "biased"), [("triton", True), ("sdpa", False)])
+def test_without_a_cache_a_window_reaches_both_ways(backend, biased):
+    vectors = {"distance_bias": normal(3, 2 * 74 + 1)} if biased else {}
+    build, batch = attention_program(replace(ATTENTION, heads=3, kv_heads=1, layer=None, window=9), **vectors)
+    assert_matches_eager(build, [batch((1, 0, 5), (0, 0, 75))], attention_backend=backend)
 
 
 def test_a_block_beyond_two_billion_elements():
@@ -218,7 +231,7 @@ def test_experts_route_anew_in_each_replay(monkeypatch, mixed):
         def gate_up(index):
             if not mixed or index == 2:
                 return matrix(backend, f"in{index}", 24, 40, index)
-            gate = quantized(backend, "gate", 12, 40, 4, 32, True, True, index)
+            gate = quantized(backend, "gate", 12, 40, 4, 32, True, True, seed=index)
             return backend.stack(f"in{index}", [gate, quantized(backend, "up", 12, 40, 8, 32, seed=index)])
 
         experts = Experts(

@@ -1,7 +1,8 @@
-"""`Engine.rerank` against sentence-transformers, and against Qwen3-Reranker's recipe in transformers."""
+"""Reranking against sentence-transformers, and against Qwen3-Reranker's recipe in transformers."""
 
 import asyncio
 
+import cohere
 import numpy as np
 import pytest
 import torch
@@ -9,10 +10,12 @@ import transformers
 from numpy.testing import assert_allclose
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from tests.support.embedders import TEXTS, edit_json, reference_scores, save_tiny_model
+from tests.support.embedders import TEXTS, reference_scores, save_cross_encoder
 from tests.support.families import load_reference, logprobs, save_family
+from tests.support.server import NAME, serving
 from truestep import ConfigError, Engine, InvalidRequestError
 
+MS_MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2"
 QUERY, LONG = "When does the ferry leave?", " ".join(TEXTS) * 3
 JUDGED = (
     "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the "
@@ -20,13 +23,6 @@ JUDGED = (
     "<Instruct>: {}\n<Query>: {}\n<Document>: {}<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
 )
 WEB_SEARCH = "Given a web search query, retrieve relevant passages that answer the query"
-
-
-def save_cross_encoder(folder, family):
-    save_tiny_model(folder, family, "AutoModelForSequenceClassification", num_labels=1)
-    inputs = ["input_ids", "token_type_ids", "attention_mask"]
-    edit_json(folder / "tokenizer_config.json", model_input_names=inputs, model_max_length=100)
-    return folder
 
 
 @pytest.fixture(scope="module")
@@ -123,3 +119,36 @@ def test_a_decoder_scores_as_qwen3_reranker_does(judge):
             assert forged.prompt_ids.count(control) == plain.prompt_ids.count(control)
         with pytest.raises(InvalidRequestError, match="it can rerank"):
             engine.generate("a")
+
+
+def test_a_real_cross_encoder_over_http():
+    documents = [*TEXTS, LONG * 3]
+    expected = reference_scores(MS_MARCO, QUERY, documents)
+    best_first = np.argsort(-expected).tolist()
+    with serving(MS_MARCO, kv_cache_tokens=None) as api:
+        for client in (cohere.Client("key", base_url=api.url), cohere.ClientV2("key", base_url=api.url)):
+            results = client.rerank(model=NAME, query=QUERY, documents=documents, top_n=3).results
+            assert [result.index for result in results] == best_first[:3]
+        # As Jina's clients send it.
+        reply = api.post("/rerank", query=QUERY, documents=[{"text": text} for text in documents])
+        assert [result["document"]["text"] for result in reply["results"]] == [
+            documents[i] for i in best_first
+        ]
+        assert_allclose(
+            [result["relevance_score"] for result in reply["results"]], expected[best_first], rtol=1e-3
+        )
+
+        call = {"query": "a", "documents": ["one two three"], "return_documents": False}
+        reply = api.post("/v1/rerank", **call, max_tokens_per_doc=2)
+        assert reply["usage"]["total_tokens"] == 6 and "document" not in reply["results"][0]
+        for field, value in [
+            ("documents", []),
+            ("documents", [{"image": "a.png"}]),
+            ("documents", [3]),
+            ("documents", [LONG * 3]),
+            ("top_n", 0),
+            ("query", ""),
+            ("rank_fields", ["title"]),
+        ]:
+            assert api.refusal("/v1/rerank", **call | {"truncate": False, field: value})["param"] == field
+        assert "it can rerank" in api.refusal("/v1/embeddings", input="a")["message"]

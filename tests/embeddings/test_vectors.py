@@ -20,6 +20,7 @@ from tests.support.embedders import (
 from truestep import CheckpointError, Engine, InvalidRequestError
 
 EVERY_MODE = ["lasttoken", "cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean"]
+LARGER = ("sentence-transformers/all-mpnet-base-v2", "answerdotai/ModernBERT-base")
 LONG = " ".join(TEXTS) * 3
 
 
@@ -27,10 +28,11 @@ def load(model, **options):
     return Engine(str(model), **{"threads": 1} | options)
 
 
-def test_e5_matches():
-    texts = [f"query: {text}" for text in TEXTS]
-    with load(E5) as engine:
-        assert_alike(engine.embed(texts), reference(E5).encode(texts))
+@pytest.mark.parametrize("model", [E5, *(pytest.param(name, marks=pytest.mark.slow) for name in LARGER)])
+def test_real_weights_match(model):
+    texts = [f"query: {text}" for text in (*TEXTS, " ".join(TEXTS) * 2)]
+    with load(model) as engine:
+        assert_alike(engine.embed(texts), reference(model).encode(texts))
 
 
 @pytest.mark.parametrize(
@@ -40,6 +42,9 @@ def test_e5_matches():
         ("roberta", "max"),
         ("xlm-roberta", "mean"),
         ("nomic_bert", "mean"),
+        ("mpnet", "mean"),
+        ("modernbert", "mean"),
+        ("gemma3_text", "mean"),
         ("qwen3", "lasttoken"),
         ("mistral", "lasttoken"),
     ],
@@ -54,6 +59,8 @@ def test_each_family_matches_with_the_same_bits_in_any_company(tmp_path, family,
     with load(folder, threads=2, isa="portable", max_num_batched_tokens=16) as engine:
         alone = [engine.embed([text], truncate=True)[0] for text in texts]
     assert np.array_equal(together, alone)
+    with load(folder, backend="eager") as engine:
+        assert_alike(engine.embed(texts, truncate=True), together)
 
 
 @pytest.mark.parametrize("family", ["bert", "qwen3"])

@@ -10,8 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from tests.golden import model_cases
-from tests.golden.families import DECODERS, ENCODERS
+from tests.golden.families import BIDIRECTIONAL_GEMMA, DECODERS, ENCODERS
 from tests.golden.files import GGUF_FACTORS
+from tests.golden.mixtures import MIXTURES
 from tests.golden.model_cases import PACKINGS, WIDE, decoder, encoder, gguf, packed
 from tests.golden.op_cases import OPS
 from truestep import Scores
@@ -40,8 +41,9 @@ def _rounded(quantization):
 GROUPS = {
     "float": {
         **{f"op {case.__name__}": partial(_on_backend, case) for case in OPS},
-        **{f"family {name}": partial(decoder, model=model) for name, model in DECODERS.items()},
+        **{f"family {name}": partial(decoder, model=model) for name, model in (DECODERS | MIXTURES).items()},
         **{f"family {name}": partial(encoder, model=model) for name, model in ENCODERS.items()},
+        "bidirectional gemma": partial(encoder, model=BIDIRECTIONAL_GEMMA),
         **{case.__name__: case for case in SHARED_PARTS},
         **{f"gguf {name}": partial(gguf, type_name=name) for name in GGUF_FLOATS},
     },

@@ -207,6 +207,30 @@ def nomic_bert():
     return Model(config, shapes | numbered("encoder.layers", *[layer] * LAYERS))
 
 
+def mpnet():
+    layer = under("attention.attn", modules("q k v o", WIDTH, WIDTH, bias=True))
+    layer |= modules("attention.LayerNorm output.LayerNorm", WIDTH, bias=True)
+    layer |= plain_mlp("intermediate.dense", "output.dense")
+    tables = modules("word_embeddings", VOCAB, WIDTH) | modules("position_embeddings", POSITIONS, WIDTH)
+    shapes = under("embeddings", tables | modules("LayerNorm", WIDTH, bias=True))
+    shapes |= numbered("encoder.layer", *[layer] * LAYERS) | modules(
+        "encoder.relative_attention_bias", 32, HEADS
+    )
+    return Model(BASICS | {"hidden_act": "gelu", "layer_norm_eps": 1e-5, "pad_token_id": 1}, shapes)
+
+
+def modernbert():
+    layer = (
+        modules("attn.Wqkv", 3 * WIDTH, WIDTH) | modules("attn.Wo", WIDTH, WIDTH) | modules("mlp_norm", WIDTH)
+    )
+    layer |= modules("mlp.Wi", 2 * INNER, WIDTH) | modules("mlp.Wo", WIDTH, INNER)
+    shapes = modules("embeddings.tok_embeddings", VOCAB, WIDTH) | modules("embeddings.norm final_norm", WIDTH)
+    shapes |= numbered("layers", layer, layer | modules("attn_norm", WIDTH))
+    config = {"local_attention": 40, "layer_types": ["full_attention", "sliding_attention"]}
+    config |= {"cls_token_id": 1, "sep_token_id": 2}
+    return Model(BASICS | ROPE_BY_TYPE | config, under("model", shapes))
+
+
 def cross_encoder():
     model = encoder("bert", "gelu", token_types=2)
     head = modules("bert.pooler.dense", WIDTH, WIDTH, bias=True) | modules("classifier", 1, WIDTH, bias=True)
@@ -338,10 +362,15 @@ _DECODERS = {
 _ENCODERS = {
     "bert": encoder("bert", "gelu", token_types=2),
     "nomic_bert": nomic_bert(),
+    "mpnet": mpnet(),
+    "modernbert": modernbert(),
     "roberta": encoder("roberta", "relu", token_types=1),
     "xlm-roberta": encoder("roberta", "gelu", token_types=1),
 }
 DECODERS, ENCODERS = (
     {name: Model(m.config | {"model_type": name}, m.shapes, m.image_processor) for name, m in group.items()}
     for group in (_DECODERS, _ENCODERS)
+)
+BIDIRECTIONAL_GEMMA = Model(
+    DECODERS["gemma3_text"].config | {"use_bidirectional_attention": True}, _GEMMA3_SHAPES
 )

@@ -9,7 +9,7 @@ from tests.golden.inputs import floats, integers, words
 from tests.models.harness import Chunk, make_batch, open_cache
 from truestep.backends.batch import ADJUSTMENT, NO_ADAPTER, READOUT, SAMPLE
 from truestep.backends.cache import Attention, Recurrence, group_layers
-from truestep.backends.protocol import Activation, DeltaWeights, Experts, Head, LowRank, Rope
+from truestep.backends.protocol import Activation, DeltaWeights, Experts, Head, LowRank, MambaWeights, Rope
 
 WEIGHT_TYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": bfloat16}
 
@@ -182,6 +182,54 @@ def attention(backend):
         yield name, [prompt, token]
 
 
+def concat(backend):
+    yield "all", run(backend, lambda ops, x, y: ops.concat(x, y), floats("x", 9, 37), floats("y", 9, 5))
+
+
+def scale_columns(backend):
+    factors = backend.vector(floats("factors", 37))
+    yield "all", run(backend, lambda ops, x: ops.scale_columns(x, factors), of_every_size("x", 40, 37))
+
+
+def linear_by_head(backend):
+    weights = [matrix(backend, f"head {head}", 21, 37) for head in range(3)]
+    x = floats("x", 40, 3 * 37)
+    yield "all", [run(backend, lambda ops, x: ops.linear_by_head(x, weights), x[:n]) for n in (1, 40)]
+
+
+def sigmoid_route(backend):
+    logits, bias = floats("logits", 40, 24), backend.vector(floats("bias", 24).round() / np.float32(4))
+    logits[:8] = logits[:8].round()  # ties
+    for name, options in {"one group": (5, 1, 1, False), "best groups": (4, 6, 2, True)}.items():
+        yield (
+            name,
+            run(backend, lambda ops, x, o=options: ops.concat(*ops.sigmoid_route(x, bias, *o)), logits),
+        )
+
+
+def gather(backend):
+    values = backend.vector(floats("values", 19))
+    yield "all", run(backend, lambda ops, x: ops.gather(values, ops.route(x, 3, True)[0]), floats("x", 9, 19))
+
+
+def causal_conv(backend):
+    spec, taps = Recurrence.of_convolution(37, taps=3, layer=0), backend.vector(floats("taps", 37 * 3))
+    cache = open_cache(backend, group_layers([spec]))
+    yield "all", run(backend, lambda ops, x: ops.causal_conv(x, taps, spec), floats("x", 40, 37), cache=cache)
+
+
+def mamba(backend):
+    spec = Recurrence(key_heads=2, value_heads=4, key_dim=20, value_dim=37, taps=4, layer=0)
+    lengths = {"convolution": spec.channels * spec.taps, "convolution_bias": spec.channels}
+    lengths |= dict.fromkeys(("log_rate", "step_bias", "skip"), 4)
+    weights = MambaWeights(**{name: backend.vector(floats(name, length)) for name, length in lengths.items()})
+    inputs, cache = (
+        (floats("x", 40, spec.channels), floats("steps", 40, 4)),
+        open_cache(backend, group_layers([spec])),
+    )
+    yield "all", run(backend, lambda ops, x, steps: ops.mamba(x, steps, weights, spec), *inputs, cache=cache)
+
+
 def delta_net(backend):
     spec = Recurrence(key_heads=2, value_heads=4, key_dim=20, value_dim=37, taps=4, layer=0)
     weights = DeltaWeights(
@@ -239,4 +287,5 @@ OPS = [
     *(embed, embed_positions, add_embeddings, linear, add, mul, scale, route, experts),
     *(rms_norm, layer_norm, activate),
     *(rope_angles, rope, attention, delta_net, readout),
+    *(concat, scale_columns, linear_by_head, sigmoid_route, gather, causal_conv, mamba),
 ]

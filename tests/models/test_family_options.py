@@ -12,16 +12,24 @@ from safetensors.torch import load_file, save_file
 
 from tests.checkpoints.editing import edit_json, edit_tensors
 from tests.checkpoints.packers import pack_module
+from tests.engine.helpers import metric
 from tests.models.harness import Chunk, LoadedModel, random_ids
 from tests.models.test_vision import CHAT, IMAGES
 from tests.support import vision
-from tests.support.families import MIXED_LAYERS, ORIGINAL_LENGTH, load_reference, logprobs, save_family
+from tests.support.families import (
+    MIXED_LAYERS,
+    ORIGINAL_LENGTH,
+    load_reference,
+    logprobs,
+    marked,
+    save_family,
+)
 from tests.support.models import save_random_lora
 from truestep import Engine
 from truestep.backends.eager.backend import EagerBackend
 from truestep.backends.native.backend import NativeBackend
 from truestep.checkpoints.adapters import load_adapter
-from truestep.errors import CheckpointError, ConfigError
+from truestep.errors import CheckpointError
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -65,6 +73,12 @@ def scores(backend, folder):
         ("phi", {"partial_rotary_factor": 0.4, "tie_word_embeddings": True, "layer_norm_eps": 0.1}),
         ("phi3", {"rope_parameters": {"rope_type": "default"}, "sliding_window": None}),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "n_inner": 100, "tie_word_embeddings": False}),
+        ("mistral3", {"model_type": "mistral", "rope_parameters": None, "sliding_window": None}),
+        ("nemotron_h", {"moe_latent_size": 40, "n_groups": 1, "n_group": 1, "topk_group": 1}),
+        (
+            "granitemoehybrid",
+            {"num_local_experts": 0, "position_embedding_type": "rope", "mamba_n_groups": 2},
+        ),
         ("gpt2", {"scale_attn_weights": False, "activation_function": "gelu", "n_head": 12}),
     ],
     ids=str,
@@ -92,6 +106,11 @@ def test_an_option_equals_transformers(native, tmp_path, family, config):
         ("gemma3_text", "attn_logit_softcapping", 50.0),
         ("phi", "qk_layernorm", True),
         ("gpt2", "add_cross_attention", True),
+        ("glm4_moe", "scoring_func", "softmax"),
+        ("glm4_moe", "topk_group", 5),
+        ("gemma4_text", "use_bidirectional_attention", "all"),
+        ("gemma4_text", "num_kv_shared_layers", 3),
+        ("nemotron_h", "time_step_limit", [0.1, 9.0]),
     ],
     ids=str,
 )
@@ -119,6 +138,38 @@ def test_both_of_transformers_layouts_give_the_same_bits(native, saved, copy, fa
     assert tensors.keys() != load_file(folder / "model.safetensors").keys() or family == "qwen3_5_moe"
     save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
     assert_array_equal(scores(native, folder), scores(native, saved(family)))
+
+
+def test_experts_that_are_stored_by_inputs_give_the_same_bits(native, saved, copy):
+    """As Qwen3-VL's mixtures are published."""
+    folder = copy("qwen3_vl_moe")
+    tensors = load_file(folder / "model.safetensors")
+    turned = {name: tensor.mT.contiguous() for name, tensor in tensors.items() if ".experts." in name}
+    assert {tensor.ndim for tensor in turned.values()} == {3}
+    save_file(tensors | turned, folder / "model.safetensors")
+    assert_array_equal(scores(native, folder), scores(native, saved("qwen3_vl_moe")))
+
+
+@pytest.mark.parametrize(
+    ("family", "names"),
+    [
+        ("glm4_moe", ["model.layers.3.eh_proj.weight", "model.layers.3.self_attn.q_proj.weight"]),
+        ("gemma4_text", ["model.layers.3.self_attn.k_proj.weight", "model.layers.2.self_attn.k_norm.weight"]),
+    ],
+)
+def test_published_tensors_that_transformers_leaves_out(native, saved, copy, family, names):
+    file = copy(family) / "model.safetensors"
+    save_file(load_file(file) | {name: torch.ones(4, 4) for name in names}, file)
+    assert_array_equal(scores(native, file.parent), scores(native, saved(family)))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning:peft")
+def test_an_adapter_on_interleaved_experts_equals_peft(native, saved, tmp_path):
+    folder, targets = saved("gpt_oss"), ["experts.gate_up_proj", "experts.down_proj"]
+    adapter = save_random_lora(
+        load_reference(folder), tmp_path, 0, target_modules=[], target_parameters=targets
+    )
+    check_adapter(native, folder, adapter)
 
 
 def test_draft_layers_are_left_out(native, saved, copy):
@@ -194,9 +245,16 @@ def test_a_hybrid_sees_images_as_transformers_does(saved, family):
     assert cached.choices == cold.choices
 
 
-def test_a_hybrid_refuses_to_speculate(saved):
-    with pytest.raises(ConfigError, match="--speculate cannot work with a recurrent model"):
-        Engine(saved("qwen3_5_text"), speculate="ngram", threads=1, kv_cache_tokens=64)
+@pytest.mark.parametrize("family", marked(["nemotron_h", "lfm2", "gemma4_text", "deepseek_v3"]))
+def test_drafts_change_no_bit(saved, family):
+    def choices(speculate):
+        with Engine(saved(family), speculate=speculate, threads=1, kv_cache_tokens=256) as engine:
+            options = {"logit_bias": {5: 9, 6: 9}, "seed": 1, "logprobs": 1, "ignore_eos": True}
+            done = engine.generate([5, 6, 5, 5, 6, 6] * 5, max_tokens=60, **options)
+            return done.choices, speculate != "off" and metric(engine, "spec_decode_num_draft_tokens_total")
+
+    drafted, drafts = choices("ngram")
+    assert drafts > 0 and drafted == choices("off")[0]
 
 
 def test_the_real_gpt2_writes_what_transformers_writes():

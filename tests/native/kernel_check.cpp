@@ -170,11 +170,13 @@ class Check {
       const CacheLayer cache{pages.data(), block_bytes, blocks, 1, type};
       Step step{};
       step.segments = {&segment, 1}, step.blocks = table, step.group_blocks = blocks;
-      attention(machine_, step, q.view, k.view, v.view, shape, cache, out.view);
+      const Block sinks = reals(1, heads), bias = reals(1, heads * (2 * rows - 1));
+      attention(machine_, step, q.view, k.view, v.view, shape, cache,
+                {sinks.view.data, size_t(rows == 1 ? heads : 0)}, {}, out.view);
       absorb(out.view);
       if (segment.rows != rows) continue;
       attention(machine_, step, q.view, k.view, v.view, {heads, kv_heads, dim, 0.3f, 0, false},
-                {nullptr, 0, 0, 0, type}, out.view);
+                {nullptr, 0, 0, 0, type}, {}, {bias.view.data, size_t(bias.view.width)}, out.view);
       absorb(out.view);
     }
   }
@@ -191,6 +193,10 @@ class Check {
     const Block chosen(rows, 2), shares(rows, 2);
     const std::vector<int32_t> slots(rows);
     route(machine_, logits.view, 2, rows == 3, chosen.view, shares.view);
+    experts(machine_, {x.view, slots.data()}, chosen.view, shares.view, mixture, x.view, out.view);
+    absorb(out.view);
+    sigmoid_route(machine_, logits.view, logits.view.data, 2, 1, 1, true, chosen.view, shares.view);
+    mixture.clamp_limit = 0.5f, mixture.clamp_slope = 1.7f;
     experts(machine_, {x.view, slots.data()}, chosen.view, shares.view, mixture, x.view, out.view);
     absorb(out.view);
   }

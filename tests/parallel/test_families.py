@@ -14,6 +14,11 @@ from truestep import Engine
 from truestep.backends.protocol import LowRank
 from truestep.checkpoints.quantization import OnlineQuantization
 
+# A shared expert takes one, and so does an E size's embedding for a layer. A convolution alone is not cut.
+FURTHER_SUMS = {"qwen3_5_moe_text": 4, "qwen3_next": 3, "glm4_moe": 2, "glm4_moe_lite": 2, "deepseek_v3": 2}
+FURTHER_SUMS |= {"gemma4_text": 5, "gemma4": 4, "nemotron_h": 2, "lfm2": -2}
+FURTHER_SUMS["granitemoehybrid"] = 5  # two are to normalise all of a Mamba layer's heads together
+
 
 def adapted_scores(backend, folder, quantization=None):
     """With a change to every matrix, experts included. The second step reads the cache and the states."""
@@ -41,12 +46,22 @@ def test_three_ranks_match_one_and_need_no_gather_between_layers(tmp_path, famil
         model, table = LoadedModel(backend, folder), backend._workers.table
         table.gathers = 0
         model.logprobs(Chunk(IDS))
-        sums = 3 if family == "qwen3_5_moe_text" else 2  # its shared expert takes one
-        assert table.gathers == sums * len(model.decoder.layers) + 2  # and the table, and the head
+        # Two sums in each layer, and the table, and the head.
+        assert table.gathers == 2 * len(model.decoder.layers) + 2 + FURTHER_SUMS.get(family, 0)
 
 
-def test_an_embedding_model(tmp_path):
-    folder = save_tiny_model(tmp_path, "bert")
+@pytest.mark.parametrize(
+    "family",
+    [
+        "bert",
+        *(
+            pytest.param(x, marks=pytest.mark.slow)
+            for x in ("mpnet", "modernbert", "nomic_bert", "gemma3_text")
+        ),
+    ],
+)
+def test_an_embedding_model(tmp_path, family):
+    folder = save_tiny_model(tmp_path, family)
     with Engine(folder, task="embed", backend="eager", threads=1) as engine:
         expected = engine.embed(TEXTS[:3])
     with as_threads(), Engine(folder, task="embed", backend="eager", tensor_parallel_size=2) as engine:

@@ -12,6 +12,7 @@ import pytest
 from fastapi.openapi.models import OpenAPI
 
 from tests.server.reference import Reference
+from tests.support.embedders import save_cross_encoder
 from tests.support.models import save_lora
 from tests.support.server import NAME, Api, eventually, serving
 from tests.support.tools import CLOCK, real_template
@@ -88,6 +89,9 @@ def test_real_replies_fit_the_document(tiny_model, vlm, tmp_path):
         many = json.loads(check("/api/embed", {"input": ["One", "Two"]}))["embeddings"]
         assert json.loads(check("/api/embeddings", {"prompt": "Two"}))["embedding"] == many[1]
         assert reference.api.post("/v1/embeddings", input="Two")["data"][0]["embedding"] == many[1]
+    with serving(save_cross_encoder(tmp_path / "reranker", "bert"), kv_cache_tokens=None) as reference.api:
+        for path in ("/v1/rerank", "/v2/rerank", "/rerank"):
+            check(path, {"query": "One", "documents": ["Two", {"text": "Three"}]})
     assert reference.unchecked == set()
 
 

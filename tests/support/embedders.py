@@ -25,12 +25,17 @@ POSITIONS = 128
 
 SIZES = {"hidden_size": 72, "intermediate_size": 100, "num_hidden_layers": 2, "num_attention_heads": 3}
 DECODER = {"num_key_value_heads": 1, "head_dim": 24}
+BIDIRECTIONAL_GEMMA = {"use_bidirectional_attention": True, "sliding_window": 14, "query_pre_attn_scalar": 24}
+BIDIRECTIONAL_GEMMA |= {"layer_types": ["sliding_attention", "full_attention"]}
 # Each family's settings, and the special tokens that its real embedders put around a text.
 FAMILIES = {
     "bert": ({"layer_norm_eps": 0.01}, "<s> $A </s>"),
     "roberta": ({"type_vocab_size": 1, "hidden_act": "relu"}, "<s> $A </s>"),
     "xlm-roberta": ({"type_vocab_size": 1}, "<s> $A </s>"),
     "nomic_bert": ({}, "<s> $A </s>"),
+    "mpnet": ({}, "<s> $A </s>"),
+    "modernbert": ({"local_attention": 14, "cls_token_id": 0, "sep_token_id": 2}, "<s> $A </s>"),
+    "gemma3_text": (DECODER | BIDIRECTIONAL_GEMMA, "<s> $A </s>"),
     "qwen3": (DECODER, "$A </s>"),
     "mistral": (DECODER | {"sliding_window": 16}, "<s> $A </s>"),
 }
@@ -75,6 +80,13 @@ def save_tiny_embedder(
         modules[2:2] = [_randomise(linear, seed=1), _randomise(Dense(90, 40), seed=2)]
     model = SentenceTransformer(modules=modules, prompts=PROMPTS, device="cpu", **options)
     model.save(str(folder), create_model_card=False)
+    return folder
+
+
+def save_cross_encoder(folder: Path, family: str) -> Path:
+    save_tiny_model(folder, family, "AutoModelForSequenceClassification", num_labels=1)
+    inputs = ["input_ids", "token_type_ids", "attention_mask"]
+    edit_json(folder / "tokenizer_config.json", model_input_names=inputs, model_max_length=100)
     return folder
 
 

@@ -62,6 +62,9 @@ def randomise(model: Any, seed: int) -> Any:
             parameter.data.normal_(-3, 1, generator=generator)
         else:
             parameter.data.normal_(0 if name.endswith("bias") else 1, 0.3, generator=generator)
+    for name, buffer in model.named_buffers():
+        if name.endswith(("e_score_correction_bias", "layer_scalar")):
+            buffer.normal_(0 if name.endswith("bias") else 1, 0.1, generator=generator)
     for module in model.modules():
         if re.fullmatch(r"(Gemma[23]?|Qwen3_5|Qwen3_5Moe|Qwen3Next)RMSNorm", type(module).__name__):
             module.weight.data -= 1  # these add the one themselves

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,13 +17,16 @@ class Attention:
     head_dim: int
     scale: float
     layer: int | None  # its place in the cache; None is bidirectional within a segment, with no cache
-    window: int | None = None  # a token sees this many positions, its own included
+    window: int | None = None  # a token sees those that are fewer than this many positions away
     softcap: float | None = None  # scaled scores become `softcap * tanh(scores / softcap)`
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recurrence:
-    """One gated delta net layer, and so the state that each sequence keeps for it, in float32."""
+    """One recurrent layer, and so the state that each sequence keeps for it, in float32.
+
+    That is the latest inputs of a convolution, and a `[key_dim, value_dim]` matrix for each value head.
+    """
 
     key_heads: int
     value_heads: int  # a multiple of key_heads; neighbours share a key head
@@ -31,6 +34,11 @@ class Recurrence:
     value_dim: int
     taps: int  # of the convolution
     layer: int  # its place in a state
+
+    @classmethod
+    def of_convolution(cls, channels: int, taps: int, layer: int) -> Self:
+        """A convolution alone: its one head has no keys, and so an empty matrix."""
+        return cls(key_heads=1, value_heads=1, key_dim=0, value_dim=channels, taps=taps, layer=layer)
 
     @property
     def channels(self) -> int:

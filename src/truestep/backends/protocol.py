@@ -34,12 +34,32 @@ class DeltaWeights:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Experts:
-    """Gated MLPs of one shape."""
+class MambaWeights(DeltaWeights):
+    convolution_bias: Vector  # [channels]
+    skip: Vector  # [value_heads]
 
-    gate_up: Sequence[Matrix]  # each [2 * inner, width], gates first
+
+@dataclass(frozen=True)
+class Clamp:
+    """Before the activation, a gate becomes `min(gate, limit) * slope`.
+
+    What it multiplies becomes `(clip(up, -limit, limit) + 1) / slope`.
+    """
+
+    limit: float
+    slope: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experts:
+    """Gated MLPs of one shape: `down(activation(gate) * up)`."""
+
+    gate_up: Sequence[Matrix]  # each [2 * inner, width], gates first; or [inner, width], which gives both
     down: Sequence[Matrix]  # each [width, inner]
     activation: Activation
+    gate_up_biases: Sequence[Vector] = ()  # for each expert, or for none
+    down_biases: Sequence[Vector] = ()
+    clamp: Clamp | None = None
 
 
 @dataclass(frozen=True)
@@ -109,10 +129,20 @@ class Ops:
         _require("split", sum(widths) == x.width)
         return self._append_many("split", widths, x=x, widths=list(widths))
 
+    def concat(self, x: Rows, y: Rows) -> Rows:
+        """The columns of x, then those of y."""
+        return self._append("concat", x.width + y.width, x=x, y=y)
+
     def linear(self, x: Rows, weight: Matrix, bias: Vector | None = None, add: Rows | None = None) -> Rows:
         """`x @ weight.T + bias + add`, plus the change that each row's adapter makes to this matrix."""
         outputs = _check_product(x, weight, bias, add)
         return self._append("linear", outputs, x=x, weight=weight, bias=bias, add=add)
+
+    def linear_by_head(self, x: Rows, weights: Sequence[Matrix]) -> Rows:
+        """Each of x's equal runs of columns times a matrix of its own, side by side."""
+        outputs, inputs = _shape(weights[0])
+        _require("linear_by_head", x.width == len(weights) * inputs, len(set(map(_shape, weights))) == 1)
+        return self._append("linear_by_head", len(weights) * outputs, x=x, weights=list(weights))
 
     def add(self, x: Rows, y: Rows) -> Rows:
         _require("add", y.width == x.width)
@@ -126,6 +156,10 @@ class Ops:
     def scale(self, x: Rows, factor: float) -> Rows:
         return self._append("scale", x.width, x=x, factor=float(factor))
 
+    def scale_columns(self, x: Rows, factors: Vector) -> Rows:
+        _require("scale_columns", x.width == _length(factors))
+        return self._append("scale_columns", x.width, x=x, factors=factors)
+
     def route(self, logits: Rows, top_k: int, renormalize: bool) -> Sequence[Rows]:
         """The indices of each row's `top_k` highest logits, and their shares by softmax.
 
@@ -134,19 +168,51 @@ class Ops:
         _require("route", top_k <= logits.width)
         return self._append_many("route", [top_k] * 2, logits=logits, top_k=top_k, renormalize=renormalize)
 
+    def sigmoid_route(
+        self, logits: Rows, bias: Vector, top_k: int, groups: int, top_groups: int, renormalize: bool
+    ) -> Sequence[Rows]:
+        """Like `route`, but a share is the sigmoid of a logit, and experts are ranked by share plus bias.
+
+        Only the `top_groups` of the equal groups of experts take part: those whose best two have the highest
+        sum.
+        """
+        _require(
+            "sigmoid_route",
+            _length(bias) == logits.width,
+            0 < top_groups <= groups,
+            logits.width % groups == 0,
+        )
+        size = logits.width // groups
+        _require("sigmoid_route", top_k <= top_groups * size, size > 1 or top_groups == groups)
+        counts = {"top_k": top_k, "groups": groups, "top_groups": top_groups}
+        return self._append_many(
+            "sigmoid_route", [top_k] * 2, logits=logits, bias=bias, **counts, renormalize=renormalize
+        )
+
+    def gather(self, values: Vector, indices: Rows) -> Rows:
+        """The value of each chosen expert, for `indices` from a router."""
+        _require("gather", self._expert_count(indices) == _length(values))
+        return self._append("gather", indices.width, values=values, indices=indices)
+
     def experts(self, x: Rows, chosen: Rows, shares: Rows, experts: Experts, add: Rows | None = None) -> Rows:
         """The sum of each row's chosen experts, each times its share, plus `add`.
 
         `chosen` comes from an op such as `route`, which reads `logits` with a column for each expert.
         """
         _require("experts", chosen.width == shares.width <= len(experts.gate_up) == len(experts.down))
-        router = next(node for node in reversed(self._nodes) if chosen in node.outputs)
-        _require("experts", "logits" in router.inputs and router.inputs["logits"].width == len(experts.down))
-        inner = _shape(experts.down[0])[1]
-        _require("experts", {_shape(each) for each in experts.gate_up} == {(2 * inner, x.width)})
+        _require("experts", self._expert_count(chosen) == len(experts.down))
+        outputs, inner = _shape(experts.gate_up[0])[0], _shape(experts.down[0])[1]
         _require(
-            "experts", {_shape(each) for each in experts.down} == {(x.width, inner)}, _fits(add, x.width)
+            "experts", outputs == 2 * inner or (outputs == inner and not experts.clamp), _fits(add, x.width)
         )
+        for matrices, biases, shape in (
+            (experts.gate_up, experts.gate_up_biases, (outputs, x.width)),
+            (experts.down, experts.down_biases, (x.width, inner)),
+        ):
+            _require("experts", {_shape(each) for each in matrices} == {shape})
+            _require(
+                "experts", not biases or [_length(each) for each in biases] == [shape[0]] * len(matrices)
+            )
         return self._append("experts", x.width, x=x, chosen=chosen, shares=shares, experts=experts, add=add)
 
     def rms_norm(self, x: Rows, weight: Vector, eps: float) -> Rows:
@@ -174,12 +240,30 @@ class Ops:
         _require("rope", x.width % head_dim == 0, angles.width <= head_dim)
         return self._append("rope", x.width, x=x, angles=angles, head_dim=head_dim)
 
-    def attention(self, q: Rows, k: Rows, v: Rows, spec: Attention) -> Rows:
-        """Write k and v to the cache, then attend to what the cache holds, rounded as it is there."""
+    def attention(
+        self,
+        q: Rows,
+        k: Rows,
+        v: Rows,
+        spec: Attention,
+        sinks: Vector | None = None,
+        distance_bias: Vector | None = None,
+    ) -> Rows:
+        """Write k and v to the cache, then attend to what the cache holds, rounded as it is there.
+
+        A head's sink is the score of one more key, whose value is zero. `distance_bias` is for attention
+        without a cache: `[heads, 2 * reach + 1]`, added to a score at `reach + the key's row - the query's`.
+        No two rows of a segment may be further apart than the reach.
+        """
+        _require("attention", sinks is None or _length(sinks) == spec.heads)
+        if distance_bias is not None:
+            _require("attention", spec.layer is None, _length(distance_bias) % (2 * spec.heads) == spec.heads)
         _require("attention", not q.readout, spec.heads % spec.kv_heads == 0, (spec.window or 0) >= 0)
         _require("attention", q.width == spec.heads * spec.head_dim)
         _require("attention", k.width == v.width == spec.kv_heads * spec.head_dim)
-        return self._append("attention", q.width, q=q, k=k, v=v, spec=spec)
+        return self._append(
+            "attention", q.width, q=q, k=k, v=v, spec=spec, sinks=sinks, distance_bias=distance_bias
+        )
 
     def delta_net(self, qkv: Rows, a: Rows, b: Rows, weights: DeltaWeights, spec: Recurrence) -> Rows:
         """Carry each segment's state through its rows. A segment at position 0 starts from zeros.
@@ -199,6 +283,35 @@ class Ops:
         return self._append(
             "delta_net", heads * spec.value_dim, qkv=qkv, a=a, b=b, weights=weights, spec=spec
         )
+
+    def mamba(self, vkq: Rows, steps: Rows, weights: MambaWeights, spec: Recurrence) -> Rows:
+        """Mamba-2, whose x, B and C are here v, k and q. States are carried as by `delta_net`.
+
+        They are the SiLU of a causal convolution of `vkq`. With `t = softplus(steps + step_bias)`, for each
+        value head: `S *= exp(-exp(log_rate) * t)`, `S += outer(k, t * v)`, and the output is `q @ S + skip *
+        v`.
+        """
+        heads, by_head = spec.value_heads, (weights.log_rate, weights.step_bias, weights.skip)
+        _require("mamba", not vkq.readout, min(spec.key_heads, spec.key_dim, spec.taps) > 0)
+        _require(
+            "mamba",
+            vkq.width == spec.channels == _length(weights.convolution_bias),
+            heads % spec.key_heads == 0,
+        )
+        _require("mamba", _length(weights.convolution) == spec.channels * spec.taps)
+        _require("mamba", {steps.width, *map(_length, by_head)} == {heads})
+        return self._append("mamba", heads * spec.value_dim, vkq=vkq, steps=steps, weights=weights, spec=spec)
+
+    def causal_conv(self, x: Rows, convolution: Vector, spec: Recurrence) -> Rows:
+        """Each column's latest values times its taps, which are `[channels, taps]`, the oldest first."""
+        _require("causal_conv", not x.readout, spec.taps > 0, x.width == spec.channels)
+        _require("causal_conv", _length(convolution) == spec.channels * spec.taps)
+        return self._append("causal_conv", x.width, x=x, convolution=convolution, spec=spec)
+
+    def _expert_count(self, chosen: Rows) -> int | None:
+        """That of the router which made these rows, if one did."""
+        router = next(node for node in reversed(self._nodes) if chosen in node.outputs)
+        return router.inputs["logits"].width if "logits" in router.inputs else None
 
     def _append(self, op: str, width: int, /, **arguments: object) -> Rows:
         return self._append_many(op, [width], **arguments)[0]

@@ -22,8 +22,8 @@ from truestep.scores import Floats
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
 TENSOR_NAME = re.compile(r"base_model\.model\.(?P<module>.+?)\.(?:(?P<half>lora_[AB])\.|base_layer\.)?weight")
-# BERT's pooler and Gemma 3's tower: common targets match them, but no request passes through them.
-NEVER_RUN = re.compile(r"(.*\.)?(pooler|vision_tower)\..*")
+# BERT's pooler, and towers that are not loaded: common targets match them, but no request runs them.
+NEVER_RUN = re.compile(r"(.*\.)?(pooler|(vision|audio)_tower|multi_modal_projector|embed_(vision|audio))\..*")
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,6 +158,8 @@ def _take_expert_changes(
             prefix = f"base_model.model.{parent}{'.base_layer' * depth}"
             down = _take(tensors, f"{prefix}.lora_A.weight", (count * rank, experts[0].inputs), 1)
             up = _take(tensors, f"{prefix}.lora_B.weight", (outputs, rank * count), config.scale(parameter))
+            if experts[0].interleaved:
+                up = np.vstack([up[::2], up[1::2]])
             for index, site in enumerate(experts):
                 yield site.matrix, LowRank(down[index * rank :][:rank], up[:, index::count].copy())
 

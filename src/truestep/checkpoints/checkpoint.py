@@ -244,9 +244,17 @@ def _parse_config(settings: dict[str, Any], name: str) -> Any:
             f"(model_type {model_type!r})"
         )
     try:
-        return CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(settings))  # it edits its input
+        # It edits its input, so it gets a copy.
+        return CONFIG_MAPPING[model_type].from_dict(
+            json.loads(json.dumps(settings), object_hook=_untag_float)
+        )
     except Exception as error:  # its validators raise many types
         raise CheckpointError(f"the config in {name} is not valid: {error}") from error
+
+
+def _untag_float(value: dict[str, Any]) -> object:
+    """JSON has no infinity, so transformers saves it as `{"__float__": "Infinity"}`."""
+    return float(value["__float__"]) if value.keys() == {"__float__"} else value
 
 
 def _is_not_about_torch(record: logging.LogRecord) -> bool:

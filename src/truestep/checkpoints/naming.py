@@ -1,7 +1,7 @@
 """What a family calls its modules."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
 from truestep.checkpoints.tensors import QuantizedTensor, StoredTensor, transposed
@@ -20,11 +20,12 @@ class Naming:
     tower: tuple[str, ...] = ()  # the prefixes of the vision tower and its connector
     renamed: Mapping[str, str] = field(default_factory=dict)  # prefix now -> former prefix; first match wins
     replaced: Mapping[str, str] = field(default_factory=dict)  # text in a tensor's name -> that text now
-    table: str = "embed_tokens"
+    table: str | tuple[str, ...] = "embed_tokens"
     # Shell patterns, which a name matches with or without `base`.
     ignored: tuple[str, ...] = ()  # tensors that have no part in what we compute
     exact: tuple[str, ...] = ()  # modules that --quantization leaves alone
     transposed: tuple[str, ...] = ()  # tensors that are stored as [inputs, outputs]
+    interleaved_experts: bool = False  # the outputs of `gate_up_proj` are a gate and an up in turn
 
     def current(self, name: str) -> str:
         for former, now in self.replaced.items():
@@ -75,13 +76,22 @@ def is_head(name: str) -> bool:
 
 def as_modules(tensors: Mapping[str, StoredTensor], naming: Naming) -> Iterator[tuple[str, StoredTensor]]:
     """The tensors as models ask for them: under current names, one `[outputs, inputs]` to a module."""
-    for stored_name, tensor in tensors.items():
-        name = naming.current(stored_name)
+    renamed = [(naming.current(name), tensor) for name, tensor in tensors.items()]
+    shapes = {name: tensor.shape for name, tensor in renamed}
+    for name, tensor in renamed:
         parent, _, last = name.rpartition(".")
         if naming.matches(name, naming.ignored):
             continue
         if parent.endswith(".experts") and last in FUSED_EXPERTS:
-            yield from _cut_experts(parent, FUSED_EXPERTS[last], tensor)
+            # Either way round, the two tensors have the model's width on opposite sides.
+            gate_up, down = (shapes.get(f"{parent}.{fused}") for fused in FUSED_EXPERTS)
+            by_inputs = bool(gate_up and down and gate_up[2:] != down[1:2] and gate_up[1:2] == down[2:])
+            yield from _cut_experts(
+                parent, FUSED_EXPERTS[last], tensor, by_inputs, naming.interleaved_experts
+            )
+        elif parent.endswith(".experts") and last.removesuffix("_bias") in FUSED_EXPERTS:
+            modules = FUSED_EXPERTS[last.removesuffix("_bias")]
+            yield from _cut_biases(parent, modules, tensor, naming.interleaved_experts)
         # GPTQ and AWQ pack every matrix the same way round.
         elif naming.matches(name, naming.transposed) and not isinstance(tensor, QuantizedTensor):
             yield name, transposed(tensor)
@@ -90,11 +100,40 @@ def as_modules(tensors: Mapping[str, StoredTensor], naming: Naming) -> Iterator[
 
 
 def _cut_experts(
-    parent: str, modules: tuple[str, ...], tensor: StoredTensor
+    parent: str, modules: tuple[str, ...], tensor: StoredTensor, by_inputs: bool, interleaved: bool
 ) -> Iterator[tuple[str, StoredTensor]]:
-    if len(tensor.shape) != 3 or 0 in tensor.shape or tensor.shape[1] % len(modules):
-        raise CheckpointError(f"{tensor} has shape {list(tensor.shape)}, not [experts, outputs, inputs]")
-    names = [f"{parent}.{expert}.{module}.weight" for expert in range(tensor.shape[0]) for module in modules]
-    outputs = tensor.shape[1] // len(modules)
-    for index, name in enumerate(names):
-        yield name, tensor.cut(f"{name} of {tensor.name}", index * outputs, outputs)
+    """`by_inputs` is for `[experts, inputs, outputs]`."""
+    shape = tensor.shape
+    if len(shape) != 3 or 0 in shape or shape[2 if by_inputs else 1] % len(modules):
+        raise CheckpointError(f"{tensor} has shape {list(shape)}, not [experts, outputs, inputs]")
+    if by_inputs and isinstance(tensor, QuantizedTensor):
+        raise CheckpointError(f"{tensor} is quantised as [experts, inputs, outputs], which is not supported")
+    for expert in range(shape[0]):
+        own = tensor.cut(tensor.name, expert * shape[1], shape[1])
+        own = transposed(own) if by_inputs else own
+        for module, rows in zip(
+            modules, _shares(range(own.shape[0]), len(modules), interleaved), strict=True
+        ):
+            name = f"{parent}.{expert}.{module}.weight"
+            yield name, own.take(rows, f"{name} of {tensor.name}")
+
+
+def _cut_biases(
+    parent: str, modules: tuple[str, ...], tensor: StoredTensor, interleaved: bool
+) -> Iterator[tuple[str, StoredTensor]]:
+    if len(tensor.shape) != 2 or 0 in tensor.shape or tensor.shape[1] % len(modules):
+        raise CheckpointError(f"{tensor} has shape {list(tensor.shape)}, not [experts, outputs]")
+    experts, outputs = tensor.shape
+    flat = replace(tensor, shape=(experts * outputs,))
+    for expert in range(experts):
+        own = range(expert * outputs, (expert + 1) * outputs)
+        for module, elements in zip(modules, _shares(own, len(modules), interleaved), strict=True):
+            name = f"{parent}.{expert}.{module}.bias"
+            yield name, flat.take(elements, f"{name} of {tensor.name}")
+
+
+def _shares(outputs: range, count: int, interleaved: bool) -> list[range]:
+    size = len(outputs) // count
+    return [
+        outputs[index::count] if interleaved else outputs[index * size :][:size] for index in range(count)
+    ]

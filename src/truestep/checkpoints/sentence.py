@@ -81,7 +81,7 @@ class Recipe:
 
 def position_padding(config: Any) -> int | None:
     """RoBERTa counts positions on from its padding token's id, which is also that token's position."""
-    if config.model_type not in ROBERTAS:
+    if config.model_type not in (*ROBERTAS, "mpnet"):
         return None
     if type(config.pad_token_id) is not int or config.pad_token_id < 0:
         raise CheckpointError(f"pad_token_id must be a token id, not {config.pad_token_id!r}")

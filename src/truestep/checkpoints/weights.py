@@ -8,6 +8,7 @@ from itertools import accumulate, chain, groupby
 from typing import Any, TypeVar
 
 import numpy as np
+from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 
 from truestep.backends.formats import BlockFormat, QuantizedRows, concatenate, widen
@@ -36,6 +37,9 @@ class Site:
     picks: Ints | None = None  # the module's output behind each of `outputs`, unless they are in order
     is_embedding: bool = False
     is_expert: bool = False
+    interleaved: bool = (
+        False  # in the tensor of all the experts, its rows alternate with those of another module
+    )
 
 
 class Weights:
@@ -102,7 +106,8 @@ class Weights:
     def expert(self, modules: Mapping[str, int], inputs: int) -> Matrix:
         """A matrix of one expert of a mixture."""
         matrix = self.matrix(modules, inputs)
-        self.sites |= {module: replace(self.sites[module], is_expert=True) for module in modules}
+        interleaved = self._selection.naming.interleaved_experts and len(modules) > 1
+        self.sites |= {x: replace(self.sites[x], is_expert=True, interleaved=interleaved) for x in modules}
         return matrix
 
     def vector(self, tensors: Mapping[str, int | tuple[int, ...]], plus: float = 0) -> Vector:
@@ -125,6 +130,18 @@ class Weights:
         """A table that the model looks up by itself, outside the back end."""
         table = self._take(f"{module}.weight", rows, width)
         return self._read([table]) if self._selection.includes(module) else np.zeros((0, width), np.float32)
+
+    def host_vector(self, name: str, length: int) -> Floats:
+        return self._read([self._take(name, length)])
+
+    def computed_vector(self, name: str, values: Floats) -> Vector:
+        """One that the model worked out, for the part of it that has this name."""
+        return self._backend.vector(values) if self._selection.includes(name) else Vector(None)
+
+    def computed_matrix(self, name: str, values: Floats) -> Matrix:
+        """One that the model worked out. It is kept in 16 bits if that loses nothing."""
+        narrow = values.astype(bfloat16)
+        return self.computed_table(name, narrow if np.array_equal(narrow, values) else values)
 
     def computed_table(self, name: str, values: Floats) -> Matrix:
         """A table that the model worked out from host tables."""

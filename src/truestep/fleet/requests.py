@@ -12,8 +12,9 @@ from truestep.fleet.replica import ModelInfo
 from truestep.net.replies import Json
 
 GENERATION_PATHS = ("/v1/completions", "/v1/chat/completions")
+RERANK_PATHS = ("/v1/rerank", "/v2/rerank", "/rerank")
 OPENAI_PATHS = (*GENERATION_PATHS, "/v1/embeddings")
-MODEL_PATHS = (*OPENAI_PATHS, "/v1/logprobs", "/score", "/generate", "/inference/v1/generate")
+MODEL_PATHS = (*OPENAI_PATHS, *RERANK_PATHS, "/v1/logprobs", "/score", "/generate", "/inference/v1/generate")
 TOKENIZER_PATHS = ("/tokenize", "/detokenize", "/tokenizer_info")
 
 # Most replies end long before their limit.
@@ -52,7 +53,7 @@ class RoutedRequest:
         )
         self.load = min(self.choices, HEAVIEST_LOAD) if self.runs_model else 0
         limits = (sampling.get(name) for name in ("max_completion_tokens", "max_tokens", "max_new_tokens"))
-        scores_only = path in ("/v1/logprobs", "/score", "/v1/embeddings")
+        scores_only = path in ("/v1/logprobs", "/score", "/v1/embeddings", *RERANK_PATHS)
         limit = _count(next((x for x in limits if x is not None), None), USUAL_REPLY_TOKENS)
         self.reply_tokens = 0 if scores_only else min(limit, USUAL_REPLY_TOKENS)
 

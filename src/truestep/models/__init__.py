@@ -10,11 +10,21 @@ from truestep.checkpoints.weights import Weights
 from truestep.errors import CheckpointError
 from truestep.models import (
     bert,
+    deepseek_v3,
     gemma3,
+    gemma4,
+    glm4_moe,
     gpt2,
+    gpt_oss,
+    granite,
     idefics3,
+    lfm2,
+    minimax_m2,
     mistral3,
     mixtral,
+    modernbert,
+    mpnet,
+    nemotron_h,
     nomic_bert,
     qwen2_5_vl,
     qwen2_vl,
@@ -28,7 +38,6 @@ from truestep.models.dense import WITHOUT_TOWER
 from truestep.models.family import Family, TextModel
 from truestep.models.gemma import Gemma
 from truestep.models.gemma2 import Gemma2
-from truestep.models.granite import Granite
 from truestep.models.llama import Llama
 from truestep.models.mistral import Mistral
 from truestep.models.olmo import Olmo2, Olmo3
@@ -45,7 +54,8 @@ FAMILIES = {
     "smollm3": Family(SmolLm3.load),
     "olmo2": Family(Olmo2.load),
     "olmo3": Family(Olmo3.load),
-    "granite": Family(Granite.load),
+    "granite": Family(granite.Granite.load),
+    "granitemoehybrid": Family(granite.GraniteHybrid.load, naming=granite.HYBRID_NAMING),
     "mistral": Family(Mistral.load),
     "ministral": Family(Mistral.load),
     "ministral3": Family(mistral3.Ministral3.load),
@@ -61,6 +71,14 @@ FAMILIES = {
     "gemma2": Family(Gemma2.load),
     "gemma3_text": Family(gemma3.Gemma3.load),
     "gemma3": Family(gemma3.Gemma3WithoutTower.load, naming=WITHOUT_TOWER),
+    **gemma4.FAMILIES,
+    "gpt_oss": Family(gpt_oss.GptOss.load, naming=gpt_oss.NAMING),
+    "glm4_moe": Family(glm4_moe.Glm4Moe.load, naming=glm4_moe.NAMING),
+    "glm4_moe_lite": Family(deepseek_v3.Glm4MoeLite.load, naming=deepseek_v3.NAMING),
+    "deepseek_v3": Family(deepseek_v3.DeepSeekV3.load, naming=deepseek_v3.NAMING),
+    "minimax_m2": Family(minimax_m2.MiniMaxM2.load, naming=minimax_m2.NAMING),
+    "nemotron_h": Family(nemotron_h.NemotronH.load, naming=nemotron_h.NAMING),
+    "lfm2": Family(lfm2.Lfm2.load, naming=lfm2.NAMING),
     "phi": Family(Phi.load),
     "phi3": Family(Phi3.load),
     "gpt2": Family(gpt2.load_decoder, naming=gpt2.NAMING),
@@ -74,7 +92,11 @@ FAMILIES = {
     "qwen3_5_moe": Family(qwen3_5_moe.Qwen35MoeVl.load, qwen3_vl.load_tower, qwen3_5.NAMING),
     **bert.FAMILIES,
     "nomic_bert": Family(nomic_bert.NomicBert.load, naming=nomic_bert.NAMING, generates=False),
+    "mpnet": Family(mpnet.MpNet.load, naming=bert.naming_of("mpnet"), generates=False),
+    "modernbert": Family(modernbert.load, naming=modernbert.NAMING, generates=False),
 }
+# In place of the family of the same name, for a config with `use_bidirectional_attention`.
+BIDIRECTIONAL = {"gemma3_text": Family(gemma3.EmbeddingGemma.load, generates=False)}
 
 
 @dataclass(frozen=True)
@@ -90,8 +112,10 @@ def check_supported(config: Any) -> None:
             f"the architecture {architecture} (model_type {config.model_type!r} in {CONFIG}) "
             f"is not supported; supported: {', '.join(FAMILIES)}"
         )
-    if any(getattr(part, "is_heterogeneous", False) for part in (config, config.get_text_config())):
-        raise CheckpointError(f"per_layer_config in {CONFIG} is not supported")
+    for part in (config, config.get_text_config()):
+        varying = part.per_layer_attributes if getattr(part, "is_heterogeneous", False) else None
+        if varying is not None and not (varying and varying <= FAMILIES[config.model_type].per_layer_fields):
+            raise CheckpointError(f"per_layer_config in {CONFIG} is not supported for these fields")
 
 
 def has_tower(config: Any) -> bool:
@@ -149,4 +173,6 @@ def load_model(config: Any, weights: Weights) -> TextModel:
 
 def _family(config: Any) -> Family:
     check_supported(config)
+    if config.model_type in BIDIRECTIONAL and config.use_bidirectional_attention:
+        return BIDIRECTIONAL[config.model_type]
     return FAMILIES[config.model_type]

@@ -122,6 +122,8 @@ class Bert:
     def classifier(self) -> RowWise:
         """From the first token's row to one logit."""
         config, base = self.config, self.base
+        if config.model_type not in ("bert", *ROBERTAS):
+            raise CheckpointError(f"a classifier is not supported for {config.model_type}")
         if config.num_labels != 1:
             raise CheckpointError(f"its classifier has {config.num_labels} labels, but a reranker has one")
         if config.model_type in ROBERTAS:

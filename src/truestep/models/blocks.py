@@ -120,6 +120,8 @@ class SelfAttention:
     qkv: Linear
     output: Linear
     qk_norms: tuple[RmsNorm, RmsNorm] | None = None
+    sinks: Vector | None = None
+    distance_bias: Vector | None = None
 
     def __call__(self, ops: Ops, x: Rows, angles: Rows | None) -> Rows:
         return self.attend(ops, self.qkv(ops, x), angles)
@@ -134,7 +136,7 @@ class SelfAttention:
         return self.mix(ops, q, k, v)
 
     def mix(self, ops: Ops, q: Rows, k: Rows, v: Rows) -> Rows:
-        return ops.attention(q, k, v, self.spec)
+        return ops.attention(q, k, v, self.spec, self.sinks, self.distance_bias)
 
 
 def bidirectional(width: int, heads: int) -> Attention:

@@ -2,17 +2,28 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
-from truestep.backends.cache import CacheGroup, group_layers
+from truestep.backends.cache import Attention, CacheGroup, Recurrence, group_layers
 from truestep.backends.protocol import Head, Matrix, Ops, Rope, Rows
-from truestep.models.blocks import Mlp, RowWise, SelfAttention, unchanged
-from truestep.models.delta_net import DeltaNet
+from truestep.models.blocks import Linear, Mlp, RowWise, unchanged
+
+
+class Mixer(Protocol):
+    """Attention, or what stands in its place. The caller applies `output`, so that it can drop rows first."""
+
+    @property
+    def spec(self) -> Attention | Recurrence: ...
+    @property
+    def output(self) -> Linear: ...
+
+    def __call__(self, ops: Ops, x: Rows, angles: Rows | None) -> Rows: ...
 
 
 @dataclass(frozen=True, kw_only=True)
 class Layer:
     attention_norm: RowWise
-    attention: SelfAttention | DeltaNet
+    attention: Mixer
     rope: Rope | None
     mlp_norm: RowWise
     mlp: Mlp
@@ -65,7 +76,7 @@ class Decoder:
 
     @property
     def cache_groups(self) -> list[CacheGroup]:
-        specs = (layer.attention.spec for layer in self.layers)
+        specs = dict.fromkeys(layer.attention.spec for layer in self.layers)  # layers may share one
         return group_layers((spec for spec in specs if spec.layer is not None), self.max_positions)
 
     def forward(self, ops: Ops) -> Rows:

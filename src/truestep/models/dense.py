@@ -13,14 +13,14 @@ from truestep.checkpoints.weights import Weights
 from truestep.errors import CheckpointError
 from truestep.models.blocks import GatedMlp, Linear, Mlp, RmsNorm, RowWise, SelfAttention, find_activation
 from truestep.models.checks import require_multiple, require_neutral, require_sizes
-from truestep.models.decoder import Decoder, Layer
+from truestep.models.decoder import Decoder, Layer, Mixer
 from truestep.models.rope import Parameters, make_rope
 
 SIZES = (
     *("vocab_size", "hidden_size", "num_hidden_layers"),
     *("num_attention_heads", "num_key_value_heads", "max_position_embeddings"),
 )
-NEUTRAL = {"is_causal": True, "use_bidirectional_attention": False}
+NEUTRAL = {"use_bidirectional_attention": False, "is_causal": True}
 TEXT = "model.language_model"  # the decoder's prefix in a checkpoint that also sees images
 # For such a checkpoint in LLaVA's layout, of which only the decoder is loaded.
 WITHOUT_TOWER = Naming(
@@ -42,8 +42,9 @@ class Dense:
 
     def __init__(self, config: Any, weights: Weights, prefix: str | None = None) -> None:
         self.prefix = prefix or self.prefix
-        self._ropes: dict[str, Rope] = {}  # by layer type
-        self.whole_config, self.config, self.weights = config, config.get_text_config(), weights
+        self.ropes: dict[str, Rope] = {}  # by layer type
+        self.whole_config, self.weights = config, weights
+        self.config = self.text_config()
         self.check()
         self.width: int = self.config.hidden_size
         head_dim = getattr(self.config, "head_dim", None)
@@ -52,6 +53,9 @@ class Dense:
     @classmethod
     def load(cls, config: Any, weights: Weights) -> Decoder:
         return cls(config, weights).decoder()
+
+    def text_config(self) -> Any:
+        return self.whole_config.get_text_config()
 
     def check(self) -> None:
         config = self.config
@@ -65,7 +69,7 @@ class Dense:
 
     def decoder(self) -> Decoder:
         config, prefix = self.config, self.prefix
-        layers = [self.layer(f"{prefix}.layers.{index}", index) for index in range(config.num_hidden_layers)]
+        layers = self.layers()
         table, head = self.weights.table_and_head(
             f"{prefix}.embed_tokens", HEAD, config.vocab_size, self.width, is_tied(self.whole_config)
         )
@@ -87,16 +91,23 @@ class Dense:
 
     def norm(self, module: str, width: int | None = None) -> RmsNorm:
         weight = self.weights.vector({f"{module}.weight": width or self.width}, plus=self.norm_offset)
-        return RmsNorm(weight, self.config.rms_norm_eps)
+        return RmsNorm(weight, self.eps)
+
+    def layers(self) -> list[Layer]:
+        count = self.config.num_hidden_layers
+        return [self.layer(f"{self.prefix}.layers.{index}", index) for index in range(count)]
 
     def layer(self, prefix: str, index: int) -> Layer:
         return Layer(
             attention_norm=self.norm(f"{prefix}.input_layernorm"),
-            attention=self.attention(f"{prefix}.self_attn", self.attention_spec(index)),
+            attention=self.mixer(prefix, index),
             rope=self.layer_rope(index),
             mlp_norm=self.norm(f"{prefix}.post_attention_layernorm"),
             mlp=self.mlp(f"{prefix}.mlp", index),
         )
+
+    def mixer(self, prefix: str, index: int) -> Mixer:
+        return self.attention(f"{prefix}.self_attn", self.attention_spec(index))
 
     def attention_spec(self, index: int) -> Attention:
         return Attention(
@@ -141,9 +152,9 @@ class Dense:
     def rope_by_type(self, index: int) -> Rope:
         """For a config that has rope parameters for each type of layer."""
         kind = layer_type(self.config, index, "sliding_attention")
-        if kind not in self._ropes:
-            self._ropes[kind] = self.make_rope(self.config.rope_parameters[kind])
-        return self._ropes[kind]
+        if kind not in self.ropes:
+            self.ropes[kind] = self.make_rope(self.config.rope_parameters[kind])
+        return self.ropes[kind]
 
     @cached_property
     def rope(self) -> Rope:
@@ -163,6 +174,10 @@ class Dense:
             kind = self.config.model_type
             raise CheckpointError(f"partial_rotary_factor={share!r} is not supported for {kind}")
         return int(self.head_dim * share)
+
+    @property
+    def eps(self) -> float:
+        return cast(float, self.config.rms_norm_eps)
 
     @property
     def attention_bias(self) -> bool:

@@ -37,3 +37,4 @@ class Family:
     load_tower: Callable[[Any, Weights], Tower] | None = None
     naming: Naming = field(default_factory=lambda: Naming(base="model."))
     generates: bool = True
+    per_layer_fields: frozenset[str] = frozenset()  # those of its config that may differ between layers

@@ -18,7 +18,7 @@ class Gemma2(Gemma):
     def layer(self, prefix: str, index: int) -> Layer:
         return SandwichLayer(
             attention_norm=self.norm(f"{prefix}.input_layernorm"),
-            attention=self.attention(f"{prefix}.self_attn", self.attention_spec(index)),
+            attention=self.mixer(prefix, index),
             after_attention=self.norm(f"{prefix}.post_attention_layernorm"),
             rope=self.layer_rope(index),
             mlp_norm=self.norm(f"{prefix}.pre_feedforward_layernorm"),

@@ -1,7 +1,10 @@
 """Gemma 3's text model: Gemma 2 with norms on queries and keys, and another rope for the sliding layers."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import ClassVar
 
+from truestep.backends.cache import Attention
 from truestep.backends.protocol import Rope
 from truestep.checkpoints.gguf.architecture import Settings
 from truestep.models.dense import TEXT
@@ -9,11 +12,23 @@ from truestep.models.gemma2 import Gemma2, Gemma2Gguf
 
 
 class Gemma3(Gemma2):
-    neutral: ClassVar = {"attn_logit_softcapping": None}  # transformers reads it, and does not apply it
+    # transformers reads this one, and does not apply it.
+    neutral: ClassVar[Mapping[str, object]] = {"attn_logit_softcapping": None}
     qk_norm = True
 
     def layer_rope(self, index: int) -> Rope:
         return self.rope_by_type(index)
+
+
+class EmbeddingGemma(Gemma3):
+    """Gemma 3 as an encoder."""
+
+    neutral: ClassVar = {**Gemma3.neutral, "use_bidirectional_attention": True}
+
+    def attention_spec(self, index: int) -> Attention:
+        spec = super().attention_spec(index)
+        # transformers has halved the file's sliding_window, to the tokens that are seen on each side.
+        return replace(spec, layer=None, window=spec.window and spec.window + 1)
 
 
 class Gemma3WithoutTower(Gemma3):

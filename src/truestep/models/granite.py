@@ -1,15 +1,33 @@
-"""Granite 3: Llama with constant factors on embeddings, attention scores, residual branches and logits."""
+"""Granite: constant factors on embeddings, attention scores, residual branches and logits."""
 
 from dataclasses import replace
+from typing import ClassVar
 
-from truestep.backends.cache import Attention
+from truestep.backends.cache import Attention, Recurrence
+from truestep.backends.protocol import Rope
 from truestep.checkpoints.gguf.architecture import Architecture, Settings
-from truestep.models.blocks import Chain, Scale
-from truestep.models.checks import require_positive
-from truestep.models.decoder import Decoder, Layer, SandwichLayer
+from truestep.checkpoints.naming import Naming
+from truestep.models.blocks import Chain, GatedMlp, Linear, Mlp, Scale
+from truestep.models.checks import require_multiple, require_neutral, require_positive, require_sizes
+from truestep.models.decoder import Decoder, Layer, Mixer, SandwichLayer
+from truestep.models.dense import layer_type
 from truestep.models.llama import Llama
+from truestep.models.mixture import Mixture, SoftmaxRouter, expert_counts, load_experts
+from truestep.models.recurrent import SENSITIVE, Mamba, require_attention
 
 FACTORS = ("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling")
+MAMBA_SIZES = ("mamba_n_heads", "mamba_d_head", "mamba_n_groups", "mamba_d_state", "mamba_d_conv")
+HYBRID_NAMING = Naming(
+    base="model.",
+    replaced={
+        ".block_sparse_moe.input_linear.weight": ".block_sparse_moe.experts.gate_up_proj",
+        ".block_sparse_moe.output_linear.weight": ".block_sparse_moe.experts.down_proj",
+        ".router.layer.": ".router.",
+        ".shared_mlp.input_linear.": ".shared_mlp.gate_up_proj.",
+        ".shared_mlp.output_linear.": ".shared_mlp.down_proj.",
+    },
+    exact=(*SENSITIVE, "*.router"),
+)
 
 
 class Granite(Llama):
@@ -30,6 +48,48 @@ class Granite(Llama):
 
     def attention_spec(self, index: int) -> Attention:
         return replace(super().attention_spec(index), scale=float(self.config.attention_multiplier))
+
+
+class GraniteHybrid(Granite):
+    """Granite 4. Most layers may be Mamba-2, and there may be experts beside each MLP."""
+
+    neutral: ClassVar = {"mamba_conv_bias": True, "mamba_proj_bias": False}
+
+    def check(self) -> None:
+        super().check()
+        require_neutral(self.config, {"hidden_act": "silu"})  # which Mamba's convolution uses too
+        require_attention(self.config)
+
+    def layer_rope(self, index: int) -> Rope | None:
+        return self.rope if self.config.position_embedding_type == "rope" else None
+
+    def mixer(self, prefix: str, index: int) -> Mixer:
+        config = self.config
+        if layer_type(config, index, "linear_attention") == "full_attention":
+            return super().mixer(prefix, index)
+        require_sizes(config, *MAMBA_SIZES)
+        require_multiple(config, "mamba_n_heads", "mamba_n_groups")
+        spec = Recurrence(
+            key_heads=config.mamba_n_groups,
+            value_heads=config.mamba_n_heads,
+            key_dim=config.mamba_d_state,
+            value_dim=config.mamba_d_head,
+            taps=config.mamba_d_conv,
+            layer=index,
+        )
+        return Mamba(self.weights, f"{prefix}.mamba", spec, self.width, config, self.eps)
+
+    def mlp(self, prefix: str, index: int) -> Mlp:
+        config, weights, width, layer = self.config, self.weights, self.width, prefix.removesuffix(".mlp")
+        require_sizes(config, "shared_intermediate_size")
+        shared = GatedMlp(
+            weights, f"{layer}.shared_mlp", width, config.shared_intermediate_size, "silu", fused=True
+        )
+        if not config.num_local_experts:
+            return shared
+        (count, top_k), sparse = expert_counts(config, "num_local_experts"), f"{layer}.block_sparse_moe"
+        router = SoftmaxRouter(Linear.load(weights, sparse, {"router": count}, width, bias=False), top_k)
+        return Mixture(router, load_experts(weights, sparse, count, width, self.inner, "silu"), shared)
 
 
 class GraniteGguf(Architecture):

@@ -26,4 +26,4 @@ class Mixtral(Dense):
         return shared_window(self.config)
 
     def mlp(self, prefix: str, index: int) -> Mlp:
-        return Mixture(self.weights, prefix, self.config, self.inner, renormalize=True)
+        return Mixture.load(self.weights, prefix, self.config, self.inner, renormalize=True)

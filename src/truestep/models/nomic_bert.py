@@ -9,7 +9,6 @@ import numpy as np
 from truestep.backends.protocol import Rope
 from truestep.checkpoints.gguf.architecture import LAYER_MODULES, Settings
 from truestep.checkpoints.weights import Weights
-from truestep.errors import CheckpointError
 from truestep.models.bert import Bert, BertGguf, PostNormLayer, naming_of
 from truestep.models.blocks import GatedMlp, Linear, SelfAttention, bidirectional, find_activation, unchanged
 from truestep.models.checks import require_neutral
@@ -48,8 +47,6 @@ class NomicBert(Bert):
         super().__init__(config, weights)
         head_dim, theta = self.width // config.num_attention_heads, config.rope_parameters.get("rope_theta")
         require_neutral(config, NEUTRAL | {"head_dim": head_dim, "rotary_emb_base": theta})
-        if self.reranks:
-            raise CheckpointError("a classifier is not supported for nomic_bert")
 
     def learned_positions(self, tables: str) -> Floats:
         return np.zeros((self.config.max_position_embeddings, self.width), np.float32)

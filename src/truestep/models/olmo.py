@@ -16,7 +16,7 @@ class Olmo2(Dense):
     def layer(self, prefix: str, index: int) -> Layer:
         return SandwichLayer(
             attention_norm=unchanged,
-            attention=self.attention(f"{prefix}.self_attn", self.attention_spec(index)),
+            attention=self.mixer(prefix, index),
             after_attention=self.norm(f"{prefix}.post_attention_layernorm"),
             rope=self.layer_rope(index),
             mlp_norm=unchanged,

@@ -26,7 +26,7 @@ class Phi(Dense):
         norm = self._layer_norm(f"{prefix}.input_layernorm")
         return ParallelLayer(
             attention_norm=norm,
-            attention=self.attention(f"{prefix}.self_attn", self.attention_spec(index)),
+            attention=self.mixer(prefix, index),
             rope=self.rope,
             mlp_norm=norm,
             mlp=self.mlp(f"{prefix}.mlp", index),

@@ -8,14 +8,13 @@ import numpy as np
 from truestep.backends.cache import Attention, Recurrence
 from truestep.backends.protocol import Ops, Rope, Rows
 from truestep.checkpoints.naming import Naming
-from truestep.errors import CheckpointError
 from truestep.models import qwen_vision
 from truestep.models.blocks import Linear, SelfAttention
 from truestep.models.checks import require_multiple, require_sizes
-from truestep.models.decoder import Layer
-from truestep.models.delta_net import SENSITIVE, DeltaNet, input_widths
+from truestep.models.decoder import Mixer
 from truestep.models.dense import TEXT, Dense, layer_type, qkv_widths
 from truestep.models.mixture import ROUTERS
+from truestep.models.recurrent import SENSITIVE, DeltaNet, input_widths, require_attention
 from truestep.models.rope import Parameters, interleaved_rope
 
 DRAFT_LAYERS = "mtp.*"
@@ -49,23 +48,14 @@ class Qwen35(Dense):
         super().check()
         require_sizes(self.config, *SIZES)
         require_multiple(self.config, "linear_num_value_heads", "linear_num_key_heads")
-        if "full_attention" not in self.config.layer_types:
-            raise CheckpointError("layer_types must have at least one full_attention layer")
+        require_attention(self.config)
 
-    def layer(self, prefix: str, index: int) -> Layer:
+    def mixer(self, prefix: str, index: int) -> Mixer:
         kind = layer_type(self.config, index, "linear_attention")
-        place, attends = self.config.layer_types[:index].count(kind), kind == "full_attention"
-        return Layer(
-            attention_norm=self.norm(f"{prefix}.input_layernorm"),
-            attention=(
-                self.attention(f"{prefix}.self_attn", self.attention_spec(place))
-                if attends
-                else self._delta_net(f"{prefix}.linear_attn", place)
-            ),
-            rope=self.rope if attends else None,
-            mlp_norm=self.norm(f"{prefix}.post_attention_layernorm"),
-            mlp=self.mlp(f"{prefix}.mlp", index),
-        )
+        place = self.config.layer_types[:index].count(kind)
+        if kind == "full_attention":
+            return super().mixer(prefix, place)
+        return self._delta_net(f"{prefix}.linear_attn", place)
 
     def attention(self, prefix: str, spec: Attention) -> SelfAttention:
         output = self.output(prefix, spec.heads * spec.head_dim)

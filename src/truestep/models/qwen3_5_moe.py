@@ -30,7 +30,7 @@ class Qwen35Moe(Qwen35):
         require_sizes(config, "moe_intermediate_size", "shared_expert_intermediate_size")
         inner = config.shared_expert_intermediate_size
         return SharedMixture(
-            mixture=Mixture(weights, prefix, config, config.moe_intermediate_size, self.renormalize),
+            mixture=Mixture.load(weights, prefix, config, config.moe_intermediate_size, self.renormalize),
             shared=GatedMlp(weights, f"{prefix}.shared_expert", self.width, inner, self.activation),
             gate=Linear.load(weights, prefix, {"shared_expert_gate": 1}, self.width, bias=False),
         )

@@ -27,7 +27,7 @@ class Qwen3Moe(Dense):
         require_sizes(config, "moe_intermediate_size")
         if not is_sparse(config, index):
             return super().mlp(prefix, index)
-        return Mixture(self.weights, prefix, config, config.moe_intermediate_size, self.renormalize)
+        return Mixture.load(self.weights, prefix, config, config.moe_intermediate_size, self.renormalize)
 
 
 class Qwen3MoeGguf(Architecture):

@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from decimal import Context, Decimal
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -68,6 +69,22 @@ def long_rope(parameters: Parameters, width: int, max_positions: int, served_len
         axes=np.zeros(width // 2, np.int32),
         magnitude=_positive(parameters, "attention_factor", default=magnitude),
     )
+
+
+def proportional_rope(parameters: Parameters, width: int) -> Rope:
+    """Only a share of the pairs turn, the fastest, at the frequencies that they have in the whole head."""
+    share = _positive(parameters, "partial_rotary_factor", default=1)
+    frequencies = _ONE / _periods(parameters, width) / np.float32(_positive(parameters, "factor", default=1))
+    frequencies[int(share * width // 2) :] = 0
+    return Rope(frequencies=frequencies, axes=np.zeros(width // 2, np.int32))
+
+
+def yarn_score_factor(parameters: Parameters) -> float:
+    """DeepSeek scales whole attention scores by this, and not only the part from the columns that turn."""
+    if parameters.get("rope_type", "default") == "default" or not parameters.get("mscale_all_dim"):
+        return 1
+    growth = _yarn_growth(parameters, _positive(parameters, "mscale_all_dim"))
+    return growth * growth
 
 
 def query_scales(parameters: Parameters, max_positions: int) -> Floats:
@@ -166,10 +183,12 @@ def _yarn(periods: Floats, parameters: Parameters) -> Floats:
     return np.asarray(slowed * (_ONE - kept) + _ONE / periods * kept, np.float32)
 
 
-def _yarn_magnitude(parameters: Parameters) -> float:
-    def growth(rate: float) -> float:
-        return 0.1 * rate * _log(max(_positive(parameters, "factor"), 1)) + 1
+def _yarn_growth(parameters: Parameters, rate: float) -> float:
+    return 0.1 * rate * _log(max(_positive(parameters, "factor"), 1)) + 1
 
+
+def _yarn_magnitude(parameters: Parameters) -> float:
+    growth = partial(_yarn_growth, parameters)
     if parameters.get("attention_factor") is not None:
         return _positive(parameters, "attention_factor")
     if parameters.get("mscale") and parameters.get("mscale_all_dim"):

@@ -20,6 +20,7 @@ from truestep.server.dialects import (
     embeddings,
     ollama,
     openai,
+    rerank,
     responses,
     scoring,
     trainers,
@@ -32,7 +33,18 @@ from truestep.server.reference import Operation, reference_route
 from truestep.server.replies import JsonReply
 from truestep.server.settings import ServerSettings
 
-MODULES = (completions, openai, responses, anthropic, ollama, embeddings, scoring, trainers, management)
+MODULES = (
+    completions,
+    openai,
+    responses,
+    anthropic,
+    ollama,
+    embeddings,
+    rerank,
+    scoring,
+    trainers,
+    management,
+)
 
 
 def server_operations() -> list[Operation]:

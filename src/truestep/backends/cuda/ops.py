@@ -20,7 +20,16 @@ from truestep.backends.cuda.weights import multiply
 from truestep.backends.eager.ops import EagerOps
 from truestep.backends.eager.weights import Shard
 from truestep.backends.graph import Fusion, Graph, Node
-from truestep.backends.protocol import Activation, DeltaWeights, Experts, Head, Matrix, Rope
+from truestep.backends.protocol import (
+    Activation,
+    DeltaWeights,
+    Experts,
+    Head,
+    MambaWeights,
+    Matrix,
+    Rope,
+    Vector,
+)
 from truestep.errors import ConfigError
 
 PROGRAMS_PER_PROCESSOR = 16  # what splitting contexts aims for; most splits of a short one are empty
@@ -129,6 +138,13 @@ class CudaOps(EagerOps):
     def readout_rows(self, x: Tensor) -> Tensor:
         return x.index_select(0, self._inputs.readout_rows)
 
+    def linear_by_head(self, x: Tensor, weights: Sequence[Matrix]) -> Tensor:
+        """As experts that every row chooses, so that all the heads take one kernel."""
+        chosen = torch.arange(len(weights), device=x.device).expand(len(x), -1)
+        routing = Routing.of(chosen, chosen, len(weights))
+        heads = x.reshape(len(x) * len(weights), x.shape[1] // len(weights))
+        return torch.unflatten(self._routed_product(heads, weights, (), routing), 0, chosen.shape).flatten(1)
+
     def route(self, logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
         return route(logits, top_k, renormalize)
 
@@ -136,8 +152,9 @@ class CudaOps(EagerOps):
         self, x: Tensor, chosen: Tensor, shares: Tensor, experts: Experts, add: Tensor | None
     ) -> Tensor:
         routing = Routing.of(chosen, shares, len(experts.down))
-        gate, up = self._routed_product(x, experts.gate_up, routing).chunk(2, dim=1)
-        y = self._routed_product(rowwise.activate(gate, experts.activation, up), experts.down, routing)
+        hidden = self._routed_product(x, experts.gate_up, experts.gate_up_biases, routing)
+        gated = self._gated(hidden, Shard.of(experts.down[0]).part.shape[1], experts)
+        y = self._routed_product(gated, experts.down, experts.down_biases, routing)
         y = Shard.of(experts.down[0]).join(combine(y, routing))
         return y if add is None else y + add
 
@@ -169,12 +186,17 @@ class CudaOps(EagerOps):
         return rowwise.rope(x, angles, head_dim)
 
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, spec: Attention, angles: Tensor | None = None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        spec: Attention,
+        sinks: Tensor | None,
+        distance_bias: Tensor | None,
+        angles: Tensor | None = None,
     ) -> Tensor:
         inputs, context = self._inputs, self._context
         if spec.layer is None:
-            if spec.window is not None:
-                raise ValueError("attention without a cache cannot have a window")
             group, blocks, block_size = 0, None, 0
         else:
             cache = self._required_cache()
@@ -184,6 +206,10 @@ class CudaOps(EagerOps):
             k, v = store.unbind(1)
         out = q.new_empty(q.shape)
         if context.sdpa:
+            if sinks is not None or distance_bias is not None:
+                raise ConfigError(
+                    "this model's attention has sinks or a bias, which --attention-backend sdpa lacks"
+                )
             tables = None if blocks is None else blocks[group * self._batch.blocks.shape[1] :]
             sdpa.attend(q, k, v, out, spec, self._batch.segments, tables, block_size)
             return out
@@ -192,12 +218,20 @@ class CudaOps(EagerOps):
         short = attention.Tiles(inputs.short_tiles[group], short_rows, programs)
         for tiles in (short, attention.Tiles(inputs.long_tiles[group], long_rows)):
             if len(tiles.table):
-                attention.attend(q, k, v, out, spec, tiles, blocks, block_size)
+                attention.attend(q, k, v, out, spec, tiles, blocks, block_size, sinks, distance_bias)
         return out
 
     def delta_net(self, qkv: Tensor, a: Tensor, b: Tensor, weights: DeltaWeights, spec: Recurrence) -> Tensor:
         stores, inputs = self._required_cache().states[spec.layer], self._inputs
         return recurrence.delta_net(qkv, a, b, weights, spec, stores, inputs.segments, inputs.state_slots)
+
+    def mamba(self, vkq: Tensor, steps: Tensor, weights: MambaWeights, spec: Recurrence) -> Tensor:
+        stores, inputs = self._required_cache().states[spec.layer], self._inputs
+        return recurrence.mamba(vkq, steps, weights, spec, stores, inputs.segments, inputs.state_slots)
+
+    def causal_conv(self, x: Tensor, convolution: Tensor, spec: Recurrence) -> Tensor:
+        latest, inputs = self._required_cache().states[spec.layer][0], self._inputs
+        return recurrence.causal_conv(x, convolution, spec, latest, inputs.segments, inputs.state_slots)
 
     def _look_up(self, table: Matrix, ids: Tensor) -> Tensor:
         shard = Shard.of(table)
@@ -227,11 +261,17 @@ class CudaOps(EagerOps):
         slots = self._inputs.readout_adapter_slots[tile]
         return self._product(x, slots, head.weight, cast(Tensor | None, head.bias), torch.float32)
 
-    def _routed_product(self, x: Tensor, weights: Sequence[Matrix], routing: Routing) -> Tensor:
+    def _routed_product(
+        self, x: Tensor, weights: Sequence[Matrix], biases: Sequence[Vector], routing: Routing
+    ) -> Tensor:
         if weights[0] not in self._tables:
             self._tables[weights[0]] = Bank.gather([Shard.of(each).part.parts for each in weights])
         y = routed_linear(x, self._tables[weights[0]], routing, self._context.batch_invariant)
         if self.adapted:
             names = [Shard.of(each).part.name for each in weights]
             self._context.adapters.apply_to_pairs(names, x, self._adapter_slots(), routing, y)
+        if biases:
+            if (weights[0], "biases") not in self._tables:
+                self._tables[weights[0], "biases"] = torch.stack(cast(list[Tensor], biases))
+            y += self._tables[weights[0], "biases"].index_select(0, routing.chosen.flatten())
         return y

@@ -23,8 +23,11 @@ def attend(
         raise ConfigError("this model caps its attention scores, which --attention-backend sdpa cannot do")
     for row, rows, position, table in segments.tolist():
         if blocks is None:
-            own = slice(row, row + rows)
-            out[own] = _attend(q[own], k[own], v[own], spec, None)
+            own, near = slice(row, row + rows), None
+            if spec.window:
+                near = torch.ones(rows, rows, dtype=torch.bool, device=q.device)
+                near = near.tril_(spec.window - 1).triu_(1 - spec.window)
+            out[own] = _attend(q[own], k[own], v[own], spec, near)
             continue
         window = spec.window or position + rows
         for start in range(0, rows, TILE_QUERIES):

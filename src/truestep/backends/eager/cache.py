@@ -47,7 +47,7 @@ class EagerCache:
             layers: Sequence[Attention | Recurrence] = group.layers
             for layer, shapes in zip(layers, _layer_shapes(group, spec), strict=True):
                 stores = [torch.empty((capacity, *shape), dtype=element, device=device) for shape in shapes]
-                self._stores[index] += stores
+                self._stores[index] += [store for store in stores if store.shape[1:].numel()]
                 if isinstance(group, State):
                     self.states[layer.layer] = stores
                 else:

@@ -1,6 +1,6 @@
 """Runs a graph for one step, op by op, in float32."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -12,10 +12,24 @@ from torch.nn import functional
 from truestep.backends.batch import Batch
 from truestep.backends.cache import Attention, Recurrence
 from truestep.backends.eager.cache import EagerCache
-from truestep.backends.eager.mixers import bidirectional_attention, causal_attention, delta_net
+from truestep.backends.eager.mixers import (
+    bidirectional_attention,
+    causal_attention,
+    causal_conv,
+    delta_net,
+    mamba,
+)
 from truestep.backends.eager.weights import Adapters, EagerMatrix, Shard
 from truestep.backends.graph import Graph
-from truestep.backends.protocol import Activation, DeltaWeights, Experts, Head, Matrix, Rope
+from truestep.backends.protocol import (
+    Activation,
+    DeltaWeights,
+    Experts,
+    Head,
+    MambaWeights,
+    Matrix,
+    Rope,
+)
 from truestep.scores import Ints
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -91,6 +105,13 @@ class EagerOps:
     def split(self, x: Tensor, widths: list[int]) -> tuple[Tensor, ...]:
         return torch.split(x, widths, dim=1)
 
+    def concat(self, x: Tensor, y: Tensor) -> Tensor:
+        return torch.cat([x, y], dim=1)
+
+    def linear_by_head(self, x: Tensor, weights: Sequence[Matrix]) -> Tensor:
+        heads = zip(x.tensor_split(len(weights), dim=1), weights, strict=True)
+        return torch.cat([self.linear(head, weight, None, None) for head, weight in heads], dim=1)
+
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None, add: Tensor | None) -> Tensor:
         y = self._product(x, self._adapter_slots(), weight, bias)
         return y if add is None else y.add_(add)
@@ -104,11 +125,31 @@ class EagerOps:
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return x * factor
 
+    def scale_columns(self, x: Tensor, factors: Tensor) -> Tensor:
+        return (x * factors).to(x.dtype)
+
     def route(self, logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
         chosen = logits.argsort(dim=1, descending=True, stable=True)[:, :top_k]
         if renormalize:
             return chosen, logits.gather(1, chosen).softmax(1)
         return chosen, logits.softmax(1).gather(1, chosen)
+
+    def sigmoid_route(
+        self, logits: Tensor, bias: Tensor, top_k: int, groups: int, top_groups: int, renormalize: bool
+    ) -> tuple[Tensor, Tensor]:
+        weights = logits.float().sigmoid()
+        scores = weights + bias
+        if top_groups < groups:
+            grouped = torch.unflatten(scores, 1, (groups, -1))
+            ranked = grouped.topk(2).values.sum(2).argsort(dim=1, descending=True, stable=True)
+            left_out = ranked[:, top_groups:, None].expand(-1, -1, grouped.shape[2])
+            scores = grouped.scatter(1, left_out, -torch.inf).flatten(1)
+        chosen = scores.argsort(dim=1, descending=True, stable=True)[:, :top_k]
+        shares = weights.gather(1, chosen)
+        return chosen, shares / (shares.sum(1, keepdim=True) + 1e-20) if renormalize else shares
+
+    def gather(self, values: Tensor, indices: Tensor) -> Tensor:
+        return values.index_select(0, indices.flatten()).view(indices.shape)
 
     def experts(
         self, x: Tensor, chosen: Tensor, shares: Tensor, experts: Experts, add: Tensor | None
@@ -118,9 +159,13 @@ class EagerOps:
             mine, ranks = torch.where(chosen == expert)
             slots = every_slot[mine.numpy()]
             gate_up, down = (Shard.of(each[expert]).part for each in (experts.gate_up, experts.down))
-            gate, up = gate_up.multiply(x[mine], slots, self._adapters).chunk(2, dim=1)
-            inner = ACTIVATIONS[experts.activation](gate) * up
-            y[mine] += down.multiply(inner, slots, self._adapters) * shares[mine, ranks, None]
+            hidden = gate_up.multiply(x[mine], slots, self._adapters)
+            if experts.gate_up_biases:
+                hidden += cast(Tensor, experts.gate_up_biases[expert])
+            result = down.multiply(self._gated(hidden, down.shape[1], experts), slots, self._adapters)
+            if experts.down_biases:
+                result += cast(Tensor, experts.down_biases[expert])
+            y[mine] += result * shares[mine, ranks, None]
         y = Shard.of(experts.down[0]).join(y)
         return y if add is None else y + add
 
@@ -146,19 +191,40 @@ class EagerOps:
         first, second, rest = torch.unflatten(x, 1, (-1, head_dim)).tensor_split([pairs, 2 * pairs], dim=-1)
         return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1).flatten(1)
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, spec: Attention) -> Tensor:
+    def attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        spec: Attention,
+        sinks: Tensor | None,
+        distance_bias: Tensor | None,
+    ) -> Tensor:
         q, k, v = (torch.unflatten(x, 1, (-1, spec.head_dim)) for x in (q, k, v))
         kv = torch.stack([k, v], dim=1)
         if spec.layer is None:
-            return bidirectional_attention(q, kv, spec, self._batch).flatten(1)
-        return causal_attention(q, kv, spec, self._batch, self._required_cache()).flatten(1)
+            return bidirectional_attention(q, kv, spec, self._batch, sinks, distance_bias).flatten(1)
+        return causal_attention(q, kv, spec, self._batch, self._required_cache(), sinks).flatten(1)
 
     def delta_net(self, qkv: Tensor, a: Tensor, b: Tensor, weights: DeltaWeights, spec: Recurrence) -> Tensor:
         return delta_net(qkv, a, b, weights, spec, self._batch, self._required_cache())
 
+    def mamba(self, vkq: Tensor, steps: Tensor, weights: MambaWeights, spec: Recurrence) -> Tensor:
+        return mamba(vkq, steps, weights, spec, self._batch, self._required_cache())
+
+    def causal_conv(self, x: Tensor, convolution: Tensor, spec: Recurrence) -> Tensor:
+        return causal_conv(x, convolution, spec, self._batch, self._required_cache())
+
     def reshard(self, x: Tensor, select: Callable[[Tensor], Tensor]) -> Tensor:
         """Sharding adds this op where a rank needs other columns than it has."""
         return select(x)
+
+    def _gated(self, hidden: Tensor, inner: int, experts: Experts) -> Tensor:
+        gate, up = hidden[:, :inner], hidden[:, -inner:]
+        if clamp := experts.clamp:
+            gate = gate.clamp(max=clamp.limit) * clamp.slope
+            up = (up.clamp(-clamp.limit, clamp.limit) + 1) / clamp.slope
+        return self.activate(gate, experts.activation, up)
 
     def _rows(self) -> Ints:
         """Which rows of the batch the running op has."""

@@ -84,7 +84,14 @@ class Linear:
 
 class Experts:
     def __init__(
-        self, machine: Machine, gate_up: list[Linear], down: list[Linear], activation: Activation, /
+        self,
+        machine: Machine,
+        gate_up: list[Linear],
+        down: list[Linear],
+        activation: Activation,
+        limit: float,
+        slope: float,
+        /,
     ) -> None: ...
 
 class CacheLayer:

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from itertools import starmap, zip_longest
 from typing import Any, cast
 
 import numpy as np
@@ -107,11 +108,18 @@ class Lowering:
     ) -> Sequence[Any]:
         return x, self._linear(weight, bias), add, norm or _core.Norm(), _core.Activation[activation]
 
+    def linear_by_head(self, x: Rows, weights: Sequence[Matrix]) -> Sequence[Any]:
+        return x, [self._linear(weight) for weight in weights]
+
     def experts(
         self, x: Rows, chosen: Rows, shares: Rows, experts: Experts, add: Rows | None
     ) -> Sequence[Any]:
-        gate_up, down = ([self._linear(each) for each in part] for part in (experts.gate_up, experts.down))
-        native = _core.Experts(self.machine, gate_up, down, _core.Activation[experts.activation])
+        gate_up = list(starmap(self._linear, zip_longest(experts.gate_up, experts.gate_up_biases)))
+        down = list(starmap(self._linear, zip_longest(experts.down, experts.down_biases)))
+        limit, slope = (experts.clamp.limit, experts.clamp.slope) if experts.clamp else (0, 1)
+        native = _core.Experts(
+            self.machine, gate_up, down, _core.Activation[experts.activation], limit, slope
+        )
         return x, chosen, shares, native, add
 
     def activate(self, x: Rows, function: Activation, times: Rows | None) -> Sequence[Any]:
@@ -120,19 +128,29 @@ class Lowering:
     def rope_angles(self, rope: Rope) -> Sequence[Any]:
         return rope.frequencies.tolist(), rope.axes.tolist(), rope.magnitude
 
-    def attention(self, q: Rows, k: Rows, v: Rows, spec: Attention) -> Sequence[Any]:
+    def attention(
+        self, q: Rows, k: Rows, v: Rows, spec: Attention, sinks: Floats | None, distance_bias: Floats | None
+    ) -> Sequence[Any]:
         if spec.head_dim > _core.MAX_HEAD_DIM:
             raise CheckpointError(f"head_dim {spec.head_dim} is above the limit of {_core.MAX_HEAD_DIM}")
         causal = spec.layer is not None
         shape = _core.AttentionShape(
             spec.heads, spec.kv_heads, spec.head_dim, spec.scale, spec.window or 0, causal, spec.softcap or 0
         )
-        return q, k, v, shape, self._required_cache().layers[spec] if causal else _core.CacheLayer()
+        cache = self._required_cache().layers[spec] if causal else _core.CacheLayer()
+        vectors = (np.empty(0, np.float32) if each is None else each for each in (sinks, distance_bias))
+        return q, k, v, shape, cache, *vectors
 
     def delta_net(self, qkv: Rows, a: Rows, b: Rows, weights: Any, spec: Recurrence) -> Sequence[Any]:
-        by_tap = np.ascontiguousarray(weights.convolution.reshape(-1, spec.taps).T)
-        states = self._required_cache().recurrences[spec]
-        return qkv, a, b, by_tap, weights.log_rate, weights.step_bias, delta_shape(spec), states
+        vectors = _by_tap(weights.convolution, spec), weights.log_rate, weights.step_bias
+        return qkv, a, b, *vectors, *self._state(spec)
+
+    def mamba(self, vkq: Rows, steps: Rows, weights: Any, spec: Recurrence) -> Sequence[Any]:
+        convolution = _by_tap(weights.convolution, spec), weights.convolution_bias
+        return vkq, steps, *convolution, weights.log_rate, weights.step_bias, weights.skip, *self._state(spec)
+
+    def causal_conv(self, x: Rows, convolution: Floats, spec: Recurrence) -> Sequence[Any]:
+        return x, _by_tap(convolution, spec), *self._state(spec)
 
     def read_out(self, x: Rows, head: Head) -> Sequence[Any]:
         weight = cast(PackedMatrix, head.weight)
@@ -144,10 +162,17 @@ class Lowering:
         packed = cast(PackedMatrix, weight)
         return _core.Linear(packed.parts, bias, self._adapters[packed.name])
 
+    def _state(self, spec: Recurrence) -> tuple[_core.DeltaShape, _core.StateLayer]:
+        return delta_shape(spec), self._required_cache().recurrences[spec]
+
     def _required_cache(self) -> NativeCache:
         if self._cache is None:
             raise ValueError("this program needs a cache")
         return self._cache
+
+
+def _by_tap(convolution: Floats, spec: Recurrence) -> Floats:
+    return np.ascontiguousarray(convolution.reshape(-1, spec.taps).T)
 
 
 class NativeProgram:

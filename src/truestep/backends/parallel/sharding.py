@@ -15,7 +15,7 @@ from truestep.backends.parallel import shares
 from truestep.backends.parallel.messages import AllReduce, Held, HostVector, Joined, Select
 from truestep.backends.parallel.shares import Shares, whole, widen
 from truestep.backends.parallel.weights import LazyMatrix, LoadedMatrix, ShardLoader
-from truestep.backends.protocol import DeltaWeights, Experts, Head, Matrix, Vector
+from truestep.backends.protocol import Experts, Head, Matrix, Vector
 from truestep.errors import ConfigError
 
 
@@ -136,13 +136,22 @@ class Placer:
             constants["bias"] = _cut_vector(bias, outputs)
         return Placement([outputs], {"x": loaded.cut.inputs, "add": outputs}, constants)
 
+    def linear_by_head(self, node: Node, wanted: Shares) -> Placement:
+        """A rank runs the heads that it has in attention with one key head, but holds all their matrices."""
+        matrices = node.arguments["weights"]
+        (outputs, inputs), heads = matrices[0].shape, self._latent_heads(node)
+        held = [self._loader.load(matrix).held for matrix in matrices]
+        weights = [[held[head] for head in np.flatnonzero(own)] for own in heads]
+        return Placement([widen(heads, outputs)], {"x": widen(heads, inputs)}, {"weights": weights})
+
     def experts(self, node: Node, wanted: Shares) -> Placement:
         """Every rank has a share of every expert, so their loads are equal wherever the rows are routed."""
         experts: Experts = node.arguments["experts"]
         gate_ups, downs = (cast(Sequence[LazyMatrix], part) for part in (experts.gate_up, experts.down))
         inner = shares.evenly(downs[0].shape[1], self._ranks)
         parts: dict[str, Any] = {"gate_up": [], "down": []}
-        for gate_up, down in zip(gate_ups, downs, strict=True):
+        halves, biases = gate_ups[0].shape[0] // downs[0].shape[1], []
+        for index, (gate_up, down) in enumerate(zip(gate_ups, downs, strict=True)):
             loaded = self._loader.load(down, inputs=inner)
             if parts["down"] and not np.array_equal(loaded.cut.inputs.sum(axis=1), inner.sum(axis=1)):
                 raise ConfigError(
@@ -150,29 +159,46 @@ class Placer:
                     "because it is quantised in other groups"
                 )
             inner = loaded.cut.inputs
-            parts["gate_up"].append(self._loader.load(gate_up, outputs=np.hstack([inner, inner])).held)
+            outputs = np.tile(inner, halves)
+            parts["gate_up"].append(self._loader.load(gate_up, outputs=outputs).held)
+            if experts.gate_up_biases:
+                biases.append(_cut_vector(cast(HostVector, experts.gate_up_biases[index]), outputs))
             parts["down"].append(_summed(loaded))
-        constants = {"experts": [replace(experts, **parts)] * self._ranks}
-        return Placement([self._whole(*node.outputs)], {}, constants)
+        own = [
+            replace(
+                experts,
+                **parts,
+                gate_up_biases=[cuts[rank] for cuts in biases],
+                down_biases=experts.down_biases if rank == 0 or inner.all() else (),  # once in the ranks' sum
+            )
+            for rank in range(self._ranks)
+        ]
+        return Placement([self._whole(*node.outputs)], {}, {"experts": own})
 
     def attention(self, node: Node, wanted: Shares) -> Placement:
         spec = node.arguments["spec"]
-        q, kv = (widen(heads, spec.head_dim) for heads in shares.attention_heads(spec, self._ranks))
-        return Placement([q], {"q": q, "k": kv, "v": kv}, {"spec": shares.attention_specs(spec, self._ranks)})
+        heads, kv_heads = shares.attention_heads(spec, self._ranks)
+        q, kv = widen(heads, spec.head_dim), widen(kv_heads, spec.head_dim)
+        constants: dict[str, Sequence[Any]] = {"spec": shares.attention_specs(spec, self._ranks)}
+        for name in ("sinks", "distance_bias"):
+            if node.arguments[name] is not None:
+                constants[name] = _cut_vector(node.arguments[name], heads)
+        return Placement([q], {"q": q, "k": kv, "v": kv}, constants)
 
     def delta_net(self, node: Node, wanted: Shares) -> Placement:
-        spec, weights = node.arguments["spec"], node.arguments["weights"]
-        heads, key_heads = shares.recurrence_heads(spec, self._ranks)
-        keys, values = widen(key_heads, spec.key_dim), widen(heads, spec.value_dim)
+        heads, keys, values = self._recurrent_shares(node)
         qkv = np.hstack([keys, keys, values])
-        convolutions = _cut_vector(weights.convolution, qkv)
-        rates, biases = _cut_vector(weights.log_rate, heads), _cut_vector(weights.step_bias, heads)
-        parts = [
-            DeltaWeights(convolution=convolution, log_rate=rate, step_bias=bias)
-            for convolution, rate, bias in zip(convolutions, rates, biases, strict=True)
-        ]
-        constants: dict[str, Any] = {"weights": parts, "spec": shares.recurrence_specs(spec, self._ranks)}
-        return Placement([values], {"qkv": qkv, "a": heads, "b": heads}, constants)
+        return Placement(
+            [values], {"qkv": qkv, "a": heads, "b": heads}, self._cut_recurrence(node, qkv, heads)
+        )
+
+    def mamba(self, node: Node, wanted: Shares) -> Placement:
+        heads, keys, values = self._recurrent_shares(node)
+        vkq = np.hstack([values, keys, keys])
+        return Placement([values], {"vkq": vkq, "steps": heads}, self._cut_recurrence(node, vkq, heads))
+
+    def scale_columns(self, node: Node, wanted: Shares) -> Placement:
+        return Placement([wanted], {"x": wanted}, {"factors": _cut_vector(node.arguments["factors"], wanted)})
 
     def split(self, node: Node, *wanted: Shares) -> Placement:
         widths = np.transpose([part.sum(axis=1) for part in wanted]).tolist()
@@ -194,6 +220,25 @@ class Placer:
             return Placement([wanted], {"x": wanted})
         return self._by_column(node, wanted)
 
+    def _recurrent_shares(self, node: Node) -> tuple[Shares, Shares, Shares]:
+        """Of the value heads, of the columns of keys, and of the columns of values."""
+        spec = node.arguments["spec"]
+        heads, key_heads = shares.recurrence_heads(spec, self._ranks)
+        return heads, widen(key_heads, spec.key_dim), widen(heads, spec.value_dim)
+
+    def _cut_recurrence(self, node: Node, channels: Shares, heads: Shares) -> dict[str, Sequence[Any]]:
+        """The convolution's weights go by channel, and the others by head."""
+        weights = node.arguments["weights"]
+        cuts = {
+            name: _cut_vector(vector, channels if name.startswith("convolution") else heads)
+            for name, vector in vars(weights).items()
+        }
+        parts = [replace(weights, **{name: cuts[name][rank] for name in cuts}) for rank in range(self._ranks)]
+        return {"weights": parts, "spec": shares.recurrence_specs(node.arguments["spec"], self._ranks)}
+
+    def _latent_heads(self, node: Node) -> Shares:
+        return shares.grouped_heads(len(node.arguments["weights"]), 1, self._ranks)[0]
+
     def _in_groups(self, node: Node, wanted: Shares, group: int) -> Placement:
         columns = wanted if shares.keeps_groups(wanted, group) else self._whole(*node.outputs)
         return Placement([columns], {"x": columns})
@@ -201,11 +246,13 @@ class Placer:
     def _natural(self, rows: Rows) -> Shares:
         """The shares in which the ranks can make these rows without hearing from each other."""
         node = self._makers[rows]
-        if node.op in ("attention", "delta_net"):
+        if node.op in ("attention", "delta_net", "mamba"):
             return self.place(node, [self._whole(rows)]).gives[0]
+        if node.op == "linear_by_head":
+            return widen(self._latent_heads(node), node.arguments["weights"][0].shape[0])
         if node.op == "mul":
             return self._natural(node.inputs["x"])
-        if node.op in ("activate", "readout_rows", "rms_norm", "scale"):
+        if node.op in ("activate", "readout_rows", "rms_norm", "scale", "scale_columns"):
             for columns in map(self._natural, node.inputs.values()):
                 if not columns.all():
                     return columns

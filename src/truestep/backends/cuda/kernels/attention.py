@@ -36,9 +36,9 @@ class Tiles:
 
 @triton.jit(do_not_specialize=["splits"])
 def _attend(
-    q, k, v, out, partials, weights, tiles, blocks, q_stride, k_stride, v_stride, splits,
+    q, k, v, out, partials, weights, tiles, blocks, sinks, bias, q_stride, k_stride, v_stride, splits,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, SCALE: tl.constexpr,
-    WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+    WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, BLOCK_SIZE: tl.constexpr, REACH: tl.constexpr,
     TILE_ROWS: tl.constexpr, TILE_HEADS: tl.constexpr, TILE_KEYS: tl.constexpr, TILE_DIM: tl.constexpr,
 ):  # fmt: skip
     tile = tiles + tl.program_id(0) * TILE_FIELDS
@@ -60,10 +60,13 @@ def _attend(
     first = 0
     if blocks is None:
         base, end = tl.load(tile + SEGMENT_ROW), tl.load(tile + SEGMENT_ROWS)
+        position = tl.load(tile + ROW) - base
+        if WINDOW is not None:
+            end = tl.minimum(end, position + rows + WINDOW - 1)
     else:
         base, end = tl.load(tile + TABLE), position + rows
-        if WINDOW is not None:
-            first = tl.maximum(position - WINDOW + 1, 0)
+    if WINDOW is not None:
+        first = tl.maximum(position - WINDOW + 1, 0)
     begin = first // TILE_KEYS * TILE_KEYS
     if partials is not None:
         span = tl.maximum(tl.cdiv(end - begin, splits * TILE_KEYS) * TILE_KEYS, SHORTEST_SPLIT)
@@ -73,20 +76,24 @@ def _attend(
     best = tl.full((TILE_ROWS * TILE_HEADS,), LOWEST, tl.float32)
     total = tl.full((TILE_ROWS * TILE_HEADS,), 0, tl.float32)
     mixed = tl.full((TILE_ROWS * TILE_HEADS, TILE_DIM), 0, tl.float32)
+    if sinks is not None:  # the first split starts as if it had seen the sink
+        has_sink = live & (tl.program_id(2) == 0)
+        best = tl.where(has_sink, tl.load(sinks + head, live, 0) * LOG2_E, best)
+        total = tl.where(has_sink, 1.0, total)
     for start in range(begin, end, TILE_KEYS):
         keys = start + tl.arange(0, TILE_KEYS)
         # The rest of a block may hold anything, and a masked NaN times zero is still NaN.
         written = (keys >= first) & (keys < end)
         visible = written[None, :]
+        distance = (position + offset)[:, None] - keys[None, :]
         if blocks is None:
             slots = (base + keys).to(tl.int64)
         else:
             block = tl.load(blocks + base + keys // BLOCK_SIZE, written, 0)
             slots = block.to(tl.int64) * BLOCK_SIZE + keys % BLOCK_SIZE
-            distance = (position + offset)[:, None] - keys[None, :]
             visible = visible & (distance >= 0)
-            if WINDOW is not None:
-                visible = visible & (distance < WINDOW)
+        if WINDOW is not None:
+            visible = visible & (tl.abs(distance) < WINDOW)
         columns, readable = kv_head * DIM + dims, written[:, None] & (dims < DIM)
         seen = tl.load(k + slots[:, None] * k_stride + columns, readable, 0).to(queries.dtype)
         scores = tl.dot(queries, tl.trans(seen), input_precision="ieee")
@@ -94,6 +101,9 @@ def _attend(
             scores = (sigmoid(scores * (2 * SCALE / SOFTCAP)) * 2 - 1) * SOFTCAP * LOG2_E
         else:
             scores *= LOG2_E * SCALE
+        if bias is not None:
+            places = (head * (2 * REACH + 1) + REACH)[:, None] - distance
+            scores += tl.load(bias + places, live[:, None] & (tl.abs(distance) <= REACH), 0) * LOG2_E
         scores = tl.where(visible, scores, -float("inf"))
         higher = tl.maximum(best, tl.max(scores, 1))
         shares, fade = tl.exp2(scores - higher[:, None]), tl.exp2(best - higher)
@@ -131,7 +141,7 @@ def _merge(
 
 def attend(
     q: Tensor, k: Tensor, v: Tensor, out: Tensor, spec: Attention, tiles: Tiles,
-    blocks: Tensor | None, block_size: int,
+    blocks: Tensor | None, block_size: int, sinks: Tensor | None = None, bias: Tensor | None = None,
 ) -> None:  # fmt: skip
     """Fill the tiles' rows of `out`. With `blocks`, k and v are the cache's; else they are the batch's."""
     count, group = len(tiles.table), spec.heads // spec.kv_heads
@@ -150,9 +160,10 @@ def attend(
         partials = q.new_empty(parts, spec.head_dim, dtype=torch.float32)
         weights = q.new_empty(parts, 2, dtype=torch.float32)
     _attend[count, programs, splits](
-        q, k, v, out, partials, weights, tiles.table, blocks, q.stride(0), k.stride(0), v.stride(0), splits,
+        q, k, v, out, partials, weights, tiles.table, blocks, sinks, bias,
+        q.stride(0), k.stride(0), v.stride(0), splits,
         spec.heads, group, spec.head_dim, float(spec.scale), spec.window, spec.softcap or None, block_size,
-        tiles.rows, tile_heads, tile_keys, tile_dim,
+        0 if bias is None else len(bias) // spec.heads // 2, tiles.rows, tile_heads, tile_keys, tile_dim,
         num_warps=8 if tiles.rows * tile_heads > 64 else 4, num_stages=1 if q.itemsize == 4 else 2,
     )  # fmt: skip
     if splits > 1:

@@ -1,0 +1,299 @@
+"""Gemma 4's text model, dense or with experts, and the E sizes.
+
+Its full layers have wider heads than its sliding ones. In the E sizes, the last layers attend to the keys and
+values of earlier ones, and each layer is given an embedding of its own for each token.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import numpy as np
+
+from truestep.backends.cache import Attention
+from truestep.backends.protocol import Activation, Experts, Matrix, Ops, Rope, Rows, Vector
+from truestep.checkpoints.naming import Naming
+from truestep.errors import CheckpointError
+from truestep.models.blocks import (
+    Chain,
+    GatedMlp,
+    Linear,
+    Mlp,
+    RmsNorm,
+    RowWise,
+    Scale,
+    SelfAttention,
+    unchanged,
+)
+from truestep.models.checks import require_multiple, require_sizes
+from truestep.models.decoder import Decoder, Layer, SandwichLayer
+from truestep.models.dense import TEXT, layer_type, qkv_widths
+from truestep.models.family import Family
+from truestep.models.gemma2 import Gemma2
+from truestep.models.mixture import SoftmaxRouter, expert_counts, load_experts
+from truestep.models.rope import make_rope, proportional_rope
+
+TEXT_NAMING = Naming(
+    base="model.", table=("embed_tokens", "embed_tokens_per_layer"), exact=("*.router.proj",)
+)
+NAMING = replace(
+    TEXT_NAMING,
+    ignored=("vision_tower.*", "vision_embedder.*", "audio_tower.*", "embed_vision.*", "embed_audio.*"),
+)
+PER_LAYER_FIELDS = frozenset({"head_dim", "num_key_value_heads"})
+
+KeysAndValues = dict[Attention, tuple[Rows, Rows]]  # of the layers so far
+
+
+@dataclass(frozen=True, kw_only=True)
+class SharingAttention(SelfAttention):
+    """`qkv` gives queries, then keys unless they are an earlier layer's, then values unless keys serve."""
+
+    query_norm: RmsNorm
+    kv_norms: tuple[RmsNorm, RmsNorm] | None
+
+    def share(self, ops: Ops, x: Rows, angles: Rows, earlier: KeysAndValues) -> Rows:
+        spec, projected = self.spec, self.qkv(ops, x)
+        queries, keys, _ = qkv_widths(spec).values()
+        q, *kv = ops.split(projected, [queries] + [keys] * ((projected.width - queries) // keys))
+        if self.kv_norms:
+            k, v = self.kv_norms[0](ops, kv[0]), self.kv_norms[1](ops, kv[-1])
+            earlier[spec] = ops.rope(k, angles, spec.head_dim), v
+        # A layer that shares writes the same keys and values to the same place in the cache again.
+        return self.mix(ops, ops.rope(self.query_norm(ops, q), angles, spec.head_dim), *earlier[spec])
+
+
+@dataclass(frozen=True, kw_only=True)
+class BesideExperts:
+    """An MLP and a mixture side by side, each between norms of its own."""
+
+    mlp_norms: tuple[RowWise, RowWise]
+    mlp: Mlp
+    router_norm: RowWise
+    router: SoftmaxRouter
+    expert_scales: Vector
+    expert_norms: tuple[RowWise, RowWise]
+    experts: Experts
+
+    def __call__(self, ops: Ops, x: Rows, add: Rows | None = None) -> Rows:
+        dense = self.mlp_norms[1](ops, self.mlp(ops, self.mlp_norms[0](ops, x)))
+        chosen, shares = self.router(ops, self.router_norm(ops, x))
+        shares = ops.mul(shares, ops.gather(self.expert_scales, chosen))
+        sparse = ops.experts(self.expert_norms[0](ops, x), chosen, shares, self.experts)
+        total = ops.add(dense, self.expert_norms[1](ops, sparse))
+        return total if add is None else ops.add(total, add)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Injection:
+    """Adds a layer's own embedding of each token to the residual stream, through a gate."""
+
+    gate: Linear
+    activation: Activation
+    output: RowWise
+
+    def __call__(self, ops: Ops, x: Rows, own: Rows) -> Rows:
+        return ops.add(x, self.output(ops, ops.activate(self.gate(ops, x), self.activation, times=own)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gemma4Layer(SandwichLayer):
+    attention: SharingAttention
+    rope: Rope
+    injection: Injection | None
+    factor: float  # on the whole residual stream
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerEmbeddings:
+    table: Matrix
+    projection: RowWise  # of the token's main embedding
+    width: int  # for each layer
+
+    def __call__(self, ops: Ops, x: Rows) -> Sequence[Rows]:
+        both = ops.add(self.projection(ops, x), ops.scale(ops.embed(self.table), math.sqrt(self.width)))
+        return ops.split(ops.scale(both, math.sqrt(0.5)), [self.width] * (both.width // self.width))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gemma4Decoder(Decoder):
+    layers: Sequence[Gemma4Layer]
+    layer_embeddings: LayerEmbeddings | None
+
+    def forward(self, ops: Ops, layers: range | None = None) -> Rows:
+        if layers not in (None, range(len(self.layers))):
+            raise ValueError("Gemma 4's layers pass more than hidden states on, so they cannot be split")
+        with ops.scope("the embedding"):
+            x = self._embed(ops)
+            own = self.layer_embeddings(ops, x) if self.layer_embeddings else ()
+            angles = {
+                rope: ops.rope_angles(rope) for rope in dict.fromkeys(layer.rope for layer in self.layers)
+            }
+        earlier: KeysAndValues = {}
+        for index, layer in enumerate(self.layers):
+            with ops.scope(f"layer {index}"):
+                attended = layer.attention.share(
+                    ops, layer.attention_norm(ops, x), angles[layer.rope], earlier
+                )
+                needed = Ops.readout_rows if layer is self.layers[-1] else unchanged
+                x = layer.finish(ops, needed(ops, x), needed(ops, attended))
+                if layer.injection:
+                    x = layer.injection(ops, x, needed(ops, own[index]))
+                x = ops.scale(x, layer.factor)
+        with ops.scope("the final norm"):
+            return self.norm(ops, x)
+
+
+class Gemma4(Gemma2):
+    neutral: ClassVar = {"use_bidirectional_attention": "vision"}  # which is within images alone
+    norm_offset = 0
+
+    def text_config(self) -> Any:
+        """As the first layer sees it: transformers refuses to read a field that differs between layers."""
+        return self._layer_config(0)
+
+    def check(self) -> None:
+        super().check()
+        config = self.config
+        if not 0 <= config.num_kv_shared_layers < config.num_hidden_layers:
+            raise CheckpointError("num_kv_shared_layers must be from 0 to one less than num_hidden_layers")
+        if self._has_layer_embeddings and config.vocab_size_per_layer_input != config.vocab_size:
+            raise CheckpointError("vocab_size_per_layer_input must equal vocab_size")
+
+    def decoder(self) -> Decoder:
+        embeddings = self._layer_embeddings() if self._has_layer_embeddings else None
+        return Gemma4Decoder(**vars(super().decoder()), layer_embeddings=embeddings)
+
+    def layer(self, prefix: str, index: int) -> Layer:
+        config, sparse = self.config, getattr(self.config, "enable_moe_block", False)
+        before_mlp = self.norm(f"{prefix}.pre_feedforward_layernorm")
+        doubled = config.use_double_wide_mlp and self._source(index) != index
+        mlp = GatedMlp(
+            self.weights, f"{prefix}.mlp", self.width, self.inner * (2 if doubled else 1), self.activation
+        )
+        return Gemma4Layer(
+            attention_norm=self.norm(f"{prefix}.input_layernorm"),
+            attention=self._attention(f"{prefix}.self_attn", index),
+            after_attention=self.norm(f"{prefix}.post_attention_layernorm"),
+            rope=self._rope(index),
+            mlp_norm=unchanged if sparse else before_mlp,
+            mlp=self._beside_experts(prefix, before_mlp, mlp) if sparse else mlp,
+            after_mlp=self.norm(f"{prefix}.post_feedforward_layernorm"),
+            injection=self._injection(prefix) if self._has_layer_embeddings else None,
+            factor=self.weights.host_vector(f"{prefix}.layer_scalar", 1).item(),
+        )
+
+    def attention_spec(self, index: int) -> Attention:
+        own = self._layer_config(index)
+        require_sizes(own, "head_dim", "num_key_value_heads")
+        require_multiple(own, "num_attention_heads", "num_key_value_heads")
+        return Attention(
+            heads=own.num_attention_heads,
+            kv_heads=own.num_key_value_heads,
+            head_dim=own.head_dim,
+            scale=1.0,
+            layer=index,
+            window=self.window(index),
+        )
+
+    @property
+    def _has_layer_embeddings(self) -> bool:
+        return bool(getattr(self.config, "hidden_size_per_layer_input", 0))
+
+    def _layer_config(self, index: int) -> Any:
+        return self.whole_config.get_text_config().per_layer_config[index]
+
+    def _source(self, index: int) -> int:
+        """The layer whose keys and values this one attends to: the last of its type that has its own."""
+        kinds = self.config.layer_types
+        owners = range(min(index + 1, len(kinds) - self.config.num_kv_shared_layers))
+        if (source := max((owner for owner in owners if kinds[owner] == kinds[index]), default=None)) is None:
+            raise CheckpointError(f"num_kv_shared_layers leaves no {kinds[index]} layer with keys of its own")
+        return source
+
+    def _attention(self, prefix: str, index: int) -> SharingAttention:
+        weights, spec = self.weights, self.attention_spec(self._source(index))
+        widths, kv_norms = qkv_widths(spec), None
+        if spec.layer == index:
+            unscaled = weights.computed_vector(prefix, np.ones(spec.head_dim, np.float32))
+            kv_norms = self.norm(f"{prefix}.k_norm", spec.head_dim), RmsNorm(unscaled, self.eps)
+            if self.config.attention_k_eq_v and spec.window is None:
+                del widths["v_proj"]
+        else:
+            del widths["k_proj"], widths["v_proj"]
+            weights.skip(f"{prefix}.[kv]_*")  # published checkpoints have them all the same
+        return SharingAttention(
+            spec=spec,
+            qkv=Linear.load(weights, prefix, widths, self.width, self.attention_bias),
+            output=self.output(prefix, spec.heads * spec.head_dim),
+            query_norm=self.norm(f"{prefix}.q_norm", spec.head_dim),
+            kv_norms=kv_norms,
+        )
+
+    def _rope(self, index: int) -> Rope:
+        kind = layer_type(self.config, index, "sliding_attention")
+        if kind not in self.ropes:
+            parameters, width = self.config.rope_parameters[kind], self._layer_config(index).head_dim
+            if parameters.get("rope_type") == "proportional":
+                self.ropes[kind] = proportional_rope(parameters, width)
+            else:
+                self.rope_width(parameters)  # refuses a partial_rotary_factor
+                self.ropes[kind] = make_rope(parameters, width, self.config.max_position_embeddings)
+        return self.ropes[kind]
+
+    def _beside_experts(self, prefix: str, before_mlp: RowWise, mlp: Mlp) -> BesideExperts:
+        config, weights, width, router = self.config, self.weights, self.width, f"{prefix}.router"
+        count, top_k = expert_counts(config, chosen="top_k_experts")
+        require_sizes(config, "moe_intermediate_size")
+        router_norm = RmsNorm(weights.vector({f"{router}.scale": width}), self.eps)
+        return BesideExperts(
+            mlp_norms=(before_mlp, self.norm(f"{prefix}.post_feedforward_layernorm_1")),
+            mlp=mlp,
+            router_norm=Chain([router_norm, Scale(1 / math.sqrt(width))]),
+            router=SoftmaxRouter(Linear.load(weights, router, {"proj": count}, width, bias=False), top_k),
+            expert_scales=weights.vector({f"{router}.per_expert_scale": count}),
+            expert_norms=(
+                self.norm(f"{prefix}.pre_feedforward_layernorm_2"),
+                self.norm(f"{prefix}.post_feedforward_layernorm_2"),
+            ),
+            experts=load_experts(
+                weights, prefix, count, width, config.moe_intermediate_size, self.activation
+            ),
+        )
+
+    def _injection(self, prefix: str) -> Injection:
+        weights, own = self.weights, self.config.hidden_size_per_layer_input
+        output = Linear.load(weights, prefix, {"per_layer_projection": self.width}, own, bias=False)
+        return Injection(
+            gate=Linear.load(weights, prefix, {"per_layer_input_gate": own}, self.width, bias=False),
+            activation=self.activation,
+            output=Chain([output, self.norm(f"{prefix}.post_per_layer_input_norm")]),
+        )
+
+    def _layer_embeddings(self) -> LayerEmbeddings:
+        config, weights, prefix = self.config, self.weights, self.prefix
+        require_sizes(config, "hidden_size_per_layer_input")
+        own = config.hidden_size_per_layer_input
+        total = own * config.num_hidden_layers
+        projection = Linear.load(
+            weights, prefix, {"per_layer_model_projection": total}, self.width, bias=False
+        )
+        norm = self.norm(f"{prefix}.per_layer_projection_norm", own)
+        return LayerEmbeddings(
+            table=weights.table(f"{prefix}.embed_tokens_per_layer", config.vocab_size, total),
+            projection=Chain([projection, Scale(1 / math.sqrt(self.width)), norm]),
+            width=own,
+        )
+
+
+class Gemma4WithoutTowers(Gemma4):
+    """From a checkpoint that also sees images, and may hear."""
+
+    prefix = TEXT
+
+
+_TEXT_ALONE = Family(Gemma4.load, naming=TEXT_NAMING, per_layer_fields=PER_LAYER_FIELDS)
+_WHOLE = Family(Gemma4WithoutTowers.load, naming=NAMING, per_layer_fields=PER_LAYER_FIELDS)
+# A unified checkpoint differs only in how it takes images and sound.
+FAMILIES = {"gemma4_text": _TEXT_ALONE, "gemma4": _WHOLE, "gemma4_unified": _WHOLE}

@@ -1,0 +1,30 @@
+"""gpt-oss: attention with sinks, and experts with biases and a clamped SwiGLU."""
+
+from dataclasses import replace
+
+from truestep.backends.cache import Attention
+from truestep.backends.protocol import Clamp
+from truestep.checkpoints.naming import Naming
+from truestep.models.blocks import Linear, Mlp, SelfAttention
+from truestep.models.checks import require_positive
+from truestep.models.dense import Dense, window_by_type
+from truestep.models.mixture import Mixture, SoftmaxRouter, expert_counts, load_experts
+
+NAMING = Naming(base="model.", exact=("*.mlp.router",), interleaved_experts=True)
+
+
+class GptOss(Dense):
+    def window(self, index: int) -> int | None:
+        return window_by_type(self.config, index)
+
+    def attention(self, prefix: str, spec: Attention) -> SelfAttention:
+        sinks = self.weights.vector({f"{prefix}.sinks": spec.heads})
+        return replace(super().attention(prefix, spec), sinks=sinks)
+
+    def mlp(self, prefix: str, index: int) -> Mlp:
+        config, weights, (count, top_k) = self.config, self.weights, expert_counts(self.config)
+        require_positive(config, "swiglu_limit", "swiglu_alpha")
+        gate = Linear.load(weights, prefix, {"router": count}, self.width, bias=True)
+        experts = load_experts(weights, prefix, count, self.width, self.inner, "silu", bias=True)
+        clamp = Clamp(limit=config.swiglu_limit, slope=config.swiglu_alpha)
+        return Mixture(SoftmaxRouter(gate, top_k), replace(experts, clamp=clamp))
