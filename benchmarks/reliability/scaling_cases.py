@@ -7,6 +7,7 @@ from typing import Any
 from tests.server.pictures import asking
 from tests.support.tools import CLOCK, tool
 from tests.support.vision import random_image
+from truestep.text.reply_formats import HERMES, THINK, ReplyFormat
 from truestep.text.reply_parser import ReplyParser
 from truestep.text.reply_shape import ReplyShape
 from truestep.text.tools import read_functions
@@ -64,7 +65,10 @@ def images(count: int, side: int = 64) -> list[Call]:
 
 
 def parse(text: str, piece: int | None = None) -> None:
-    parser = ReplyParser(ReplyShape(functions=read_functions([CLOCK], 32), thinking="optional"))
+    format = ReplyFormat(HERMES, THINK)
+    parser = ReplyParser(
+        ReplyShape(format=format, functions=read_functions([CLOCK], 32), thinking="optional")
+    )
     for start in range(0, len(text), piece or len(text)):
         parser.push(text[start : start + (piece or len(text))])
     parser.push("", last=True)

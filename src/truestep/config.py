@@ -82,6 +82,7 @@ class EngineConfig(Settings):
     )
     max_model_len: Count | None = _model(None, "Tokens in a prompt plus its reply. Default: the model's.")
     truncate_inputs: bool = _model(False, "Cut an embedding model's long inputs, instead of refusing them.")
+    parse_special_tokens: bool = _model(False, "In chat, read special tokens in what users and tools wrote.")
     adapter_path: str | None = _model(None, "A PEFT LoRA adapter that applies to the served model.")
     lora_modules: Mapping[str, str] = _model({}, "PEFT LoRA adapters, chosen by name in a request.")
     enable_updates: bool = _model(False, "Leave room in memory for replacing the weights while serving.")

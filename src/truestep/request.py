@@ -65,6 +65,18 @@ class Constraint(Protocol):
         """The tokens that may come next, or None if these have left the grammar. It rolls back as needed."""
 
 
+class StopFinder(Protocol):
+    """Passes one choice's text through until a stop string ends it."""
+
+    matched: str | None
+
+    def push(self, text: str, armed: bool = True) -> str:
+        """The text that is now safe to send. Unless `armed`, a match that ends in `text` is plain text."""
+
+    def flush(self) -> str:
+        """Ends the text, and gives what was held back."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Pooling:
     """Asks for one vector from the prompt's hidden states: the modes' results, end to end."""
@@ -93,6 +105,9 @@ class Request:
     pooling: Pooling | None = None  # for an embedding model; sampling.max_tokens is then 0
     reranks: bool = False  # its pooling or its scoring is of a query and a document
     grammar: Callable[[], Constraint] | None = None  # sampling.structured_outputs, compiled
+    marker_ids: frozenset[int] = frozenset()  # special tokens that a reply's parser needs in the text
+    # Where stops apply to only part of a reply. It takes them, and whether a match stays in the text.
+    stop_finder: Callable[[Sequence[str], bool], StopFinder] | None = None
     adapter: str | None = None  # None is the served model
     priority: int = 0  # lower runs first
     cache_salt: str | None = None

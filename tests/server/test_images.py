@@ -137,7 +137,7 @@ def test_any_mode_or_shape_is_served_or_refused(seeing):
         ({"messages": asking("data:image/png;base64,@@")}, "base64"),
         ({"messages": asking("")}, "image_url"),
         ({"messages": [{"role": "user", "content": [{"type": "image", "image": [[1]]}]}]}, "image"),
-        ({"messages": asking(WIDE, text="an <image>")}, "placeholders"),
+        ({"messages": [{"role": "system", "content": "an <image>"}, *asking(WIDE)]}, "placeholders"),
         ({"messages": asking(*[WIDE] * 33)}, "--max-images"),
         ({"mm_processor_kwargs": {"do_splitting": False}}, "do_splitting"),
         ({"mm_processor_kwargs": {"size": {"longest_edge": 0}}}, "size.longest_edge"),
@@ -146,6 +146,16 @@ def test_any_mode_or_shape_is_served_or_refused(seeing):
 )
 def test_a_bad_image_request_is_refused_before_its_stream(seeing, body, words):
     assert words in seeing.refusal(CHAT, **{"messages": asking(WIDE), "stream": True} | body)["message"]
+
+
+def test_a_user_may_write_the_image_tag(seeing):
+    [placeholder] = seeing.tokenize("<image>")
+    texts = ["What does the <image> tag do in SVG?", "What does it do?"]
+    with_tag, without = (
+        seeing.post("/tokenize", messages=asking(WIDE, text=text))["tokens"] for text in texts
+    )
+    assert with_tag.count(placeholder) == without.count(placeholder)
+    assert texts[0] in seeing.post("/detokenize", tokens=with_tag)["prompt"]
 
 
 def test_a_text_model_refuses_images_on_every_route(api):

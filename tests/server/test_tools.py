@@ -111,6 +111,39 @@ def test_a_continued_reply_may_be_inside_its_thought(qwen, script):
     assert (message["reasoning_content"], message["content"]) == (" so.", "Yes")
 
 
+def test_a_stop_string_ends_the_answer_but_not_the_thought(qwen, script):
+    script(qwen, "<think>\nQuestion: rain?\n</think>\n\nNo. Question: and then a great deal more")
+    body = {"messages": QUESTION, "stop": ["Question:"], "seed": 0}
+    reply = qwen.post(CHAT, **body)
+    [choice] = reply["choices"]
+    assert (choice["message"]["reasoning_content"], choice["message"]["content"]) == (
+        "Question: rain?",
+        "No. ",
+    )
+    said = "<think>\nQuestion: rain?\n</think>\n\nNo. Question:"
+    assert (choice["stop_reason"], reply["usage"]["completion_tokens"]) == (
+        "Question:",
+        len(qwen.tokenize(said)),
+    )
+    check_resumes_anywhere(qwen, CHAT, every=4, **body)
+
+
+def test_a_model_calls_in_its_own_format(tiny_model, tmp_path, script):
+    with serve_with("qwen3_5_think", tiny_model, tmp_path) as api:
+        assert "tool calls qwen-xml" in api.engine.description
+        options = {"tool_choice": "required", "parallel_tool_calls": False, "reasoning_effort": "none"}
+        [forced] = api.post(CHAT, messages=QUESTION, tools=[WEATHER], seed=0, **options)["choices"]
+        assert json.loads(forced["message"]["tool_calls"][0]["function"]["arguments"]) in [
+            {"city": "Paris"},
+            {"city": "Zürich"},
+        ]
+        call = "<function=weather>\n<parameter=city>\nZürich\n</parameter>\n</function>"
+        script(api, f"Hm.\n</think>\n\n<tool_call>\n{call}\n</tool_call>")
+        [choice] = api.openai.chat.completions.create(model=NAME, messages=QUESTION, tools=TOOLS).choices
+        assert (choice.finish_reason, calls_of(choice.message)) == ("tool_calls", CALLS[:1])
+        check_resumes_anywhere(api, CHAT, every=5, messages=QUESTION, tools=TOOLS, seed=2)
+
+
 def test_a_format_applies_after_the_thought(qwen):
     body = {"messages": QUESTION, "structured_outputs": {"choice": ["yes"]}, "max_tokens": 200, "n": 4}
     [opener], [closer] = qwen.tokenize("<think>"), qwen.tokenize("</think>")
@@ -160,7 +193,6 @@ def test_with_a_format_the_model_answers_in_it_or_calls(llama):
         ({"tools": [tool("f", parameters={"type": "string"})]}, "tools[0].function.parameters"),
         ({"tools": [tool("f", parameters={"not": {"required": ["a"]}}, strict=True)]}, "tools"),
         ({"tools": [tool('f"')]}, "tools[0].function.name"),
-        ({"tools": [tool("f", arguments={})]}, "tools[0].function.arguments"),
         ({"tools": [CLOCK, CLOCK]}, "tools[1]"),
         ({"tools": [{"type": "custom"}]}, "tools[0]"),
         ({"tools": [CLOCK], "chat_template_kwargs": {"tools": [WEATHER]}}, "tools"),

@@ -90,7 +90,6 @@ def test_no_view_is_dropped_or_replaced_unasked(order, count, given, outcome):
         ({"response_ids": [-1]}, "response_ids has the token id -1"),
         ({"response_ids": ["a"]}, "response_ids"),
         ({"question": "why " * 300}, "256"),
-        ({"question": "<image>"}, "placeholders"),
         ({"question": None}, "question"),
         ({"temperature": 2}, "temperature"),
     ],

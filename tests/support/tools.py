@@ -4,11 +4,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+TRL_TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
+
 
 def real_template(name: str) -> str:
-    spec = find_spec("trl")
-    assert spec and spec.origin
-    return (Path(spec.origin).parent / "chat_templates" / f"{name}.jinja").read_text()
+    return (TRL_TEMPLATES / f"{name}.jinja").read_text()
 
 
 def tool(name: str, **fields: Any) -> dict[str, Any]:

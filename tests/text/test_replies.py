@@ -1,25 +1,42 @@
-"""Tool formats, and replies with thinking text and calls: how they are parsed, and what grammars allow."""
+"""Replies with thinking text and calls: how they are parsed, where stops apply, and what grammars allow."""
 
+import json
 import random
 from dataclasses import replace
 from functools import partial
 
 import pytest
 
-from tests.support.tools import TOOLS, real_template, tool
-from truestep.config import EngineConfig, Limits
-from truestep.engine.prompting import Prompter
-from truestep.text.chat import ChatRequest
-from truestep.text.events import Reply, ToolCall
+from tests.support.tools import TOOLS, tool
+from truestep.config import Limits
+from truestep.text.events import Arguments, CallStart, Reply
 from truestep.text.grammar import Grammars
-from truestep.text.reply_parser import ReplyParser
+from truestep.text.markers import write
+from truestep.text.reply_formats import CALL_FORMATS, HERMES, MARKUPS, THINK, ReplyFormat, Tags
+from truestep.text.reply_parser import AnswerStops, ReplyParser
 from truestep.text.reply_shape import ReplyShape
-from truestep.text.tools import HERMES, LLAMA3, read_functions
+from truestep.text.tools import read_functions
 
-FUNCTIONS = read_functions(TOOLS, 32)
-TAGGED = ReplyShape(functions=FUNCTIONS, thinking="optional")
-BARE = ReplyShape(functions=FUNCTIONS, format=LLAMA3)
+TYPES = {"text": "string", "count": "integer", "maybe": ["string", "null"], "list": "array"}
+TYPED = tool("f", parameters={"properties": {name: {"type": kind} for name, kind in TYPES.items()}})
+FUNCTIONS = read_functions([*TOOLS, TYPED, {"type": "custom", "custom": {"name": "sh"}}], 32)
+PLAIN = ReplyShape(format=ReplyFormat(HERMES, THINK))
 PARIS = '{"city": "Paris"}'
+
+
+def shaped(name, markup=THINK, thinking="optional"):
+    [format] = [format for format in CALL_FORMATS if format.name == name]
+    return ReplyShape(format=ReplyFormat(format, markup), functions=FUNCTIONS, thinking=thinking)
+
+
+TAGGED, BARE = shaped("hermes"), shaped("llama3", thinking="off")
+XML, GEMMA, PYTHON = map(shaped, ("qwen-xml", "gemma4", "lfm2"))
+HARMONY = shaped("harmony", MARKUPS[0])
+
+
+def xml(name, **arguments):
+    listed = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
+    return f"<tool_call>\n<function={name}>\n{listed}</function>\n</tool_call>"
 
 
 def tagged(name, arguments):
@@ -31,16 +48,16 @@ def bare(name, arguments):
 
 
 def parse(shape, pieces):
-    parser, reasoning, content, calls = ReplyParser(shape), "", "", []
-    for at, piece in enumerate(pieces, 1):
-        parsed = parser.push(piece, last=at == len(pieces))
-        reasoning, content = reasoning + parsed.reasoning, content + parsed.content
-        for call in parsed.calls:
-            if call.name:
-                calls.append([call.name, ""])
-            assert call.index == len(calls) - 1
-            calls[-1][1] += call.arguments
-    return reasoning, content, calls, parser.made_calls
+    parser = ReplyParser(shape)
+    reply = Reply.of(
+        [event for at, piece in enumerate(pieces, 1) for event in parser.push(piece, at == len(pieces))]
+    )
+    return (
+        reply.thinking,
+        reply.text,
+        [[call.name, call.arguments] for call in reply.calls],
+        parser.made_calls,
+    )
 
 
 TRICKY = r'{"a": ["}", {"b": "\"</tool_call>\\"}]}'
@@ -55,7 +72,7 @@ CASES = [
     *[(TAGGED, text, "", text, []) for text in [*UNCHANGED, "a\n<tool_call>b</tool_call>\n", ""]],
     (TAGGED, "\n<think>\nHm <b>.\n</think>\n\n Yes\n", "Hm <b>.", " Yes\n", []),
     (TAGGED, "<think>\nCut </thi", "Cut </thi", "", []),
-    (ReplyShape(thinking="begun"), f"{tagged('clock', '{}')}</think>A", tagged("clock", "{}"), "A", []),
+    (replace(PLAIN, thinking="begun"), f"{tagged('clock', '{}')}</think>A", tagged("clock", "{}"), "A", []),
     (TAGGED, f"Sure.\n{tagged('weather', PARIS)}\n", "", "Sure.", [["weather", PARIS]]),
     (
         TAGGED,
@@ -86,6 +103,43 @@ CASES = [
         (BARE, text, "", text, [])
         for text in ('{"name": "clock", "age": 3}', " {a}", f"Try {bare('clock', '{}')}")
     ],
+    *[
+        (XML, xml("f", **given), "", "", [["f", json.dumps(typed, ensure_ascii=False)]])
+        for given, typed in [
+            ({"text": '\n 7 "é" </p>\n', "count": " 7"}, {"text": '\n 7 "é" </p>\n', "count": 7}),
+            ({"text": "null", "maybe": "None"}, {"text": "null", "maybe": None}),
+            ({"maybe": "7", "count": "many", "other": "[1]"}, {"maybe": "7", "count": "many", "other": [1]}),
+            ({"list": "['a', True]", "count": "NaN"}, {"list": ["a", True], "count": "NaN"}),
+            ({"list": "[" * 5}, {"list": "[" * 5}),
+        ]
+    ],
+    (XML, f"So\n\n{xml('clock')}\n{xml('nobody')}", "", f"So\n{xml('nobody')}", [["clock", "{}"]]),
+    (XML, xml("sh", input='echo "\\n"\n🦩'), "", "", [["sh", 'echo "\\n"\n🦩']]),
+    (TAGGED, tagged("sh", r'{"input": "a\n\ud83e\udda9\ud83e\"\\u"}'), "", "", [["sh", 'a\n🦩\ufffd"\\u']]),
+    (TAGGED, tagged("sh", '{"command": "ls"}'), "", "", [["sh", '{"command": "ls"}']]),
+    (
+        GEMMA,
+        '<|tool_call>call:f{text:<|"|>a,"b"}\\<|"|>,list:[1.5,{a b:None}]}<tool_call|>',
+        "",
+        "",
+        [["f", r'{"text": "a,\"b\"}\\", "list": [1.5, {"a b": null}]}']],
+    ),
+    (
+        PYTHON,
+        r"""<|tool_call_start|>[f(text='it\'s "so"\x21\n', list=(True, "a"b",), ), clock()]""",
+        "",
+        "",
+        [["f", r"""{"text": "it's \"so\"\u0021\n", "list": [true, "a\"b"]}"""], ["clock", "{}"]],
+    ),
+    (
+        HARMONY,
+        "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>commentary<|message|>Wait<|end|>"
+        f"<|start|>assistant<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{PARIS}",
+        "Hm",
+        "Wait",
+        [["weather", PARIS]],
+    ),
+    (HARMONY, "<|channel|>final<|message|>Go to=it", "", "Go to=it", []),
 ]
 
 
@@ -96,79 +150,54 @@ def test_a_reply_is_split_alike_wherever_it_is_cut(shape, text, reasoning, conte
         assert parse(shape, pieces) == (reasoning, content, calls, bool(calls))
 
 
-def test_jumbled_replies_are_split_alike_too():
-    words = ["<think>", "</think>", "<tool_call>", "</tool_call>", "\n", " ", "a", ";", *'{}[]"\\<']
-    words += ['{"name": "clock"', ', "arguments": {', tagged("clock", "{}"), bare("clock", "{}")]
+@pytest.mark.parametrize("format", CALL_FORMATS, ids=lambda format: format.name)
+def test_jumbled_replies_are_split_alike_too(format):
     draw = random.Random(0)
-    for _ in range(1000):
-        text = "".join(draw.choices(words, k=draw.randrange(12)))
-        for shape in (TAGGED, BARE):
+    heads = [write(format.opener + format.whole_head, name=name, id="0") for name in ("f", "sh", "x")]
+    if isinstance(format.arguments, Tags):
+        heads += [heads[0] + write(format.arguments.start, key=key, id="0", string="true") for key in TYPES]
+    for markup in (THINK, draw.choice(MARKUPS)):
+        shape = shaped(format.name, markup)
+        fields = {"name": "f", "key": "count", "id": "0", "string": "false"}
+        words = [write(marker, **fields) for marker in shape.markers] + heads * 2
+        words += ["\n", " ", " " * 70, "a", "7", '{"input": "', "(a=", "{a:", *"{}[]()'\"\\<,;"]
+        for _ in range(25):
+            text = "".join(draw.choices(words, k=draw.randrange(12)))
             assert parse(shape, [*text, ""]) == parse(shape, [text]), text
 
 
-def test_arguments_stream_and_a_cut_call_is_not_made():
-    text = tagged("weather", PARIS).partition("ris")[0]
-    assert ReplyParser(TAGGED).push(text).calls[0].arguments == '{"city": "Pa'
-    assert parse(replace(TAGGED, must_call=True), [text[:20]]) == ("", "", [], False)
-    assert parse(TAGGED, [text]) == ("", "", [["weather", '{"city": "Pa']], False)
-
-
-def prompter(make_llama, name):
-    tokenizer, reference = make_llama(chat_template=real_template(name))
-    return Prompter(EngineConfig(model="unused"), tokenizer, None, 10**5, False, None), tokenizer, reference
-
-
-def calling(*arguments):
-    calls = [
-        {"id": f"id{i}", "type": "function", "function": {"name": "weather", "arguments": given}}
-        for i, given in enumerate(arguments)
-    ]
-    results = [{"role": "tool", "tool_call_id": call["id"], "content": f"sun{call['id']}"} for call in calls]
-    return [{"role": "user", "content": "Rain?"}, {"role": "assistant", "tool_calls": calls}, *results[::-1]]
-
-
 @pytest.mark.parametrize(
-    ("name", "format"),
+    ("shape", "text"),
     [
-        ("qwen2_5", HERMES),
-        ("qwen3", HERMES),
-        ("qwen3_vl", HERMES),
-        ("llama3_1", LLAMA3),
-        ("llama3_2", LLAMA3),
+        (TAGGED, tagged("f", '{"text": "Paris"}')),
+        (XML, xml("f", text="Paris")),
+        (GEMMA, '<|tool_call>call:f{text:<|"|>Paris'),
+        (PYTHON, "<|tool_call_start|>[f(text='Paris"),
     ],
 )
-def test_a_template_with_a_known_format_writes_the_prompt(make_llama, name, format):
-    ours, _, reference = prompter(make_llama, name)
-    expected = reference.apply_chat_template(
-        calling({"city": "Paris"}), tools=TOOLS, add_generation_prompt=True, return_dict=False
-    )
-    assert ours.tool_format == format
-    assert ours.chat(calling(PARIS), tools=TOOLS).ids == expected
-
-
-def test_llama_gets_parallel_calls_one_at_a_time(make_llama):
-    ours, tokenizer, _ = prompter(make_llama, "llama3_1")
-    text = tokenizer.decode(ours.chat(calling('{"n": 0}', '{"n": 1}'), tools=TOOLS).ids)
-    assert text.index('{"n": 1}') < text.index("sunid1") < text.index('{"n": 0}') < text.index("sunid0")
+def test_arguments_stream_and_a_cut_call_is_not_made(shape, text):
+    text = text.partition("ris")[0]
+    assert ReplyParser(shape).push(text) == [CallStart(0, "f"), Arguments(0, '{"text": "Pa')]
+    assert parse(replace(shape, must_call=True), [text[:15]]) == ("", "", [], False)
+    assert parse(shape, [text]) == ("", "", [["f", '{"text": "Pa']], False)
 
 
 @pytest.mark.parametrize(
-    "name", ["smollm2", "gemma", "gemma3", "phi3", "llama3", "qwen3_coder", "mistral_v3"]
+    ("text", "stop", "passed"),
+    [
+        ("<think>Q: why</think>\n\nSo. Q: more", "Q:", "<think>Q: why</think>\n\nSo. "),
+        ("<think>a\n\nb</think>\n\nc\n\nd", "\n\n", "<think>a\n\nb</think>\n\nc"),
+        ("<think>a</think>b <thi", "<th", "<think>a</think>b "),
+        ("a\n", "\n", "a"),
+        (f"So\n{xml('f', text='Q: a')}", "Q:", None),
+        (f"So\n{xml('f', text='a')}", "\n", None),
+    ],
 )
-def test_any_other_template_gets_everything_as_text(make_llama, name):
-    ours, tokenizer, _ = prompter(make_llama, name)
-    text = tokenizer.decode(ours.chat(calling(PARIS, "not JSON"), tools=TOOLS).ids)
-    assert not ours.tool_format.in_template
-    expected = [
-        "Today's weather",
-        "The time",
-        "Rain?",
-        tagged("weather", PARIS),
-        "not JSON",
-        "sunid1",
-        "sunid0",
-    ]
-    assert sorted(expected, key=text.index) == expected
+def test_stops_apply_to_the_answer_only(text, stop, passed):
+    for pieces in ([text], text):
+        stops = AnswerStops(XML, [stop])
+        assert "".join(map(stops.push, pieces)) + stops.flush() == (passed or text)
+        assert stops.matched == (passed and stop)
 
 
 @pytest.fixture(scope="module")
@@ -197,17 +226,6 @@ def test_grammars_hold_calls_to_their_schemas(fits, shape, call, between):
         assert list(filter(partial(fits, source), [one, two, "No.", "", one[:-1], *bad])) == good
 
 
-def test_only_strict_schemas_must_be_enforced_whole(fits):
-    parameters = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
-    shapes = [
-        ReplyShape(functions=read_functions([tool("f", parameters=parameters, strict=strict)], 32))
-        for strict in (False, True)
-    ]
-    assert fits(shapes[0].calls_source(False), tagged("f", '{"a": [1, 1]}'))
-    with pytest.raises(ValueError, match="uniqueItems"):
-        fits(shapes[1].calls_source(False), "")
-
-
 @pytest.mark.parametrize(
     ("thinking", "good"),
     [
@@ -217,13 +235,10 @@ def test_only_strict_schemas_must_be_enforced_whole(fits):
     ],
 )
 def test_a_grammar_starts_after_the_thought(fits, thinking, good):
-    source = ReplyShape(thinking=thinking).answer_source({"json_schema": {"type": "integer"}})
+    source = replace(PLAIN, thinking=thinking).answer_source({"json_schema": {"type": "integer"}})
     texts = ["7", "<think>a</think>\n\n7", "a</think>7", "<think>7", "<think></think>a</think>7"]
     assert list(filter(partial(fits, source), texts)) == good
 
 
-def test_a_prepared_chat_reads_its_replies_as_events(make_llama):
-    ours, _, _ = prompter(make_llama, "qwen3")
-    prepared = ours.prepare(ChatRequest(messages=calling(PARIS), tools=TOOLS))
-    events = prepared.parser().push(f"<think>Hm</think>So{tagged('weather', PARIS)}", last=True)
-    assert Reply.of(events) == Reply("So", "Hm", [ToolCall("weather", PARIS)])
+def test_a_thought_may_mention_a_call(fits):
+    assert fits(TAGGED.calls_source(or_text=True), "<think>Use <tool_call> tags?</think>No.")

@@ -175,9 +175,10 @@ class Output:
         self.queued = True  # until its first step
         self.last_token_time: float | None = None
         self._prompt_index, self._seq, self._weights_version = index, seq, weights_version
-        self._detokenizer = Detokenizer(spelling, seq.prompt_ids, seq.sampling.skip_special_tokens)
+        request, skip_special = call.requests[index], seq.sampling.skip_special_tokens
+        self._detokenizer = Detokenizer(spelling, seq.prompt_ids, skip_special, request.marker_ids)
         stops, kept = seq.sampling.stop, seq.sampling.include_stop_str_in_output
-        self._stops = StopMatcher(stops, keeps_match=kept) if stops else None
+        self._stops = (request.stop_finder or StopMatcher)(stops, kept) if stops else None
         self._stop_reason: str | int | None = None
         self._count = 0
         self._first = True
@@ -237,8 +238,8 @@ class Output:
             text += self._detokenizer.flush()
         if self._stops:
             text = self._stops.push(text, armed=self._count > sampling.min_tokens)
+            if self.finish_reason:
+                text += self._stops.flush()
             if self._stops.matched is not None:
                 self.finish_reason, self._stop_reason = "stop", self._stops.matched
-            elif self.finish_reason:
-                text += self._stops.flush()
         return text

@@ -111,7 +111,13 @@ class ServedModel:
                 image_width=decoder.image_width,
                 encoder_cache_bytes=parse_size(config.encoder_cache_size),
             )
-            self.grammars = Grammars(tokenizer, self.vocab_size, loader.eos_token_ids, config.limits)
+            self.grammars = Grammars(
+                tokenizer,
+                self.vocab_size,
+                loader.eos_token_ids,
+                config.limits,
+                lambda: self.prompter.marker_ids(),
+            )
             self.prompter = Prompter(
                 config, tokenizer, image_prompts, self.max_model_len, any_path, self.grammars
             )
@@ -356,6 +362,8 @@ class ServedModel:
             if isinstance(loader.model.decoder.cache_groups[-1], State):
                 held += f" and {loader.capacities[-1]} states"
             parts.append(f"cache {held} (up to {mebibytes(loader.cache_bytes)})")
+        if self.tokenizer.chat_template and not self._embedder:
+            parts.append(f"tool calls {self.prompter.reply_format.name}")
         return "; ".join(parts)
 
 

@@ -48,6 +48,8 @@ class Fingerprints:
         prompts = [tokenizer.fingerprint, tokenizer.chat_template, config.mm_processor_kwargs]
         if sampling_defaults:
             prompts.append(sampling_defaults)
+        if config.parse_special_tokens:
+            prompts.append("parse special tokens")
         lengths = [max_model_len, config.max_model_len, sorted(loader.eos_token_ids)]
         readout = recipe.summary() if recipe else library("llguidance")  # which tokens a grammar allows
         formulas = arithmetic(images.fingerprint if images else None)

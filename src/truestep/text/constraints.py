@@ -1,11 +1,12 @@
 """llguidance's matchers: compiling one, and following a choice's tokens through it."""
 
+import json
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import reduce
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from truestep.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
+
+T = TypeVar("T")
 
 # The compiler recurses along references, and a long chain would overflow a usual stack and end the process.
 # Each level has one of these marks, and was measured to take up to 3 KiB.
@@ -25,18 +28,41 @@ _MAX_CHARACTERS = 1_000_000
 _sizing_stack = threading.Lock()
 
 
+def check_size(source: str) -> None:
+    if len(source) > _MAX_CHARACTERS:
+        raise ValueError(f"it has {len(source)} characters, but the limit is {_MAX_CHARACTERS}")
+    if (marks := sum(map(source.count, _MARKS))) > _MAX_MARKS:
+        raise ValueError(f"it has {marks} brackets and colons, but the limit is {_MAX_MARKS}")
+
+
+def grammar_error(source: Sequence[Mapping[str, Any]]) -> str | None:
+    """Why a grammar would not compile, whatever the vocabulary."""
+    from llguidance import LLMatcher
+
+    text = json.dumps({"grammars": source})
+    return _on_large_stack(text, lambda: LLMatcher.validate_grammar(text)) or None
+
+
+def _on_large_stack(source: str, compile_source: Callable[[], T]) -> T:
+    marks = sum(map(source.count, _MARKS))
+    stack_bytes = (8 << 20) + (marks * _STACK_BYTES_A_MARK & -(1 << 16))  # in whole pages
+    with ThreadPoolExecutor(1, "truestep-compile") as thread, _sizing_stack:
+        usual = threading.stack_size(stack_bytes)
+        try:
+            compiling = thread.submit(compile_source)
+        finally:
+            threading.stack_size(usual)
+    return compiling.result()
+
+
 class Compiled:
     """Calling it starts a choice. All its choices share one lexer, which builds its states on demand."""
 
     def __init__(self, vocabulary: Vocabulary, source: str) -> None:
-        if len(source) > _MAX_CHARACTERS:
-            raise ValueError(f"it has {len(source)} characters, but the limit is {_MAX_CHARACTERS}")
-        if (marks := sum(map(source.count, _MARKS))) > _MAX_MARKS:
-            raise ValueError(f"it has {marks} brackets and colons, but the limit is {_MAX_MARKS}")
+        check_size(source)
         self.eos_token_ids = vocabulary.eos_token_ids
         self.dead_end: list[int] | None = None  # the last ids that even a new lexer could not follow
         self._vocabulary, self._source = vocabulary, source
-        self._stack_bytes = (8 << 20) + (marks * _STACK_BYTES_A_MARK & -(1 << 16))  # in whole pages
         self.renew()
         if self.matcher.is_error():
             cause = self.matcher.get_error().removesuffix("\n<non-verbose/>")
@@ -46,13 +72,7 @@ class Compiled:
         return Follower(self)
 
     def renew(self) -> None:
-        with ThreadPoolExecutor(1, "truestep-compile") as thread, _sizing_stack:
-            usual = threading.stack_size(self._stack_bytes)
-            try:
-                compiling = thread.submit(self._compile)
-            finally:
-                threading.stack_size(usual)
-        self.matcher: LLMatcher = compiling.result()
+        self.matcher: LLMatcher = _on_large_stack(self._source, self._compile)
 
     def _compile(self) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits

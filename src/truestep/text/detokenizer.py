@@ -1,7 +1,7 @@
 """Turns a reply's tokens into text as they come: each token's bytes, whole characters, then stop strings."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from truestep.text.pipeline import BYTE_ALPHABET, BYTE_TOKENS, steps
@@ -60,7 +60,15 @@ class Detokenizer:
     A character that the prompt starts and the reply finishes belongs to the reply.
     """
 
-    def __init__(self, spelling: Spelling, prompt_ids: Sequence[int], skip_special_tokens: bool) -> None:
+    def __init__(
+        self,
+        spelling: Spelling,
+        prompt_ids: Sequence[int],
+        skip_special_tokens: bool,
+        marker_ids: Collection[int] = (),
+    ) -> None:
+        """Special tokens among `marker_ids` are never skipped."""
+        self._marker_ids = marker_ids
         self._spelling = spelling
         self._skip_special = skip_special_tokens
         tail = b""
@@ -74,7 +82,8 @@ class Detokenizer:
         self._broken_prompt_end = self._pending.decode(errors="replace")
 
     def push(self, token_id: int) -> str:
-        piece = self._spelling.spell(token_id, skip_special=self._skip_special)
+        skip = self._skip_special and token_id not in self._marker_ids
+        piece = self._spelling.spell(token_id, skip_special=skip)
         if piece and not self._started:
             piece = self._spelling.spell(token_id, first=True)
             self._started = True

@@ -11,27 +11,22 @@ from truestep.config import Limits
 from truestep.errors import InvalidRequestError
 from truestep.request import Constraint
 from truestep.text.constraints import Compiled
-from truestep.text.schemas import Schema, check_schema
+from truestep.text.schemas import Schema, check_schema, enforceable
 from truestep.text.tokenizer import Tokenizer
 from truestep.text.vocabulary import Vocabulary
 
 Grammar = Callable[[], Constraint]
 # In llguidance's terms: {"lark_grammar": ...} or {"json_schema": ...}, with a "name" if another refers to it.
-Part = Mapping[str, Any]
-Source = Sequence[Part]  # the first part is the whole
+Subgrammar = Mapping[str, Any]
+Source = Sequence[Subgrammar]  # the first is the whole
 
 CACHED_GRAMMARS = 64
 # Between JSON's tokens: a space, or a line break and an indent. Without a bound, some models pad for ever.
 _WHITESPACE = r" |\n[ \t]{0,20}"
 
 
-def json_part(schema: Schema, **options: Any) -> Part:
-    return {"json_schema": {"x-guidance": {"whitespace_pattern": _WHITESPACE, **options}, **schema}}
-
-
-def literal(text: str) -> str:
-    """`text` in Lark's syntax."""
-    return json.dumps(text)
+def json_subgrammar(schema: Schema) -> Subgrammar:
+    return {"json_schema": {"x-guidance": {"whitespace_pattern": _WHITESPACE}, **schema}}
 
 
 @dataclass(frozen=True)
@@ -74,8 +69,15 @@ class Grammars:
     """Its methods block, but mostly without the GIL. Nothing is loaded before the first grammar."""
 
     def __init__(
-        self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: Collection[int], limits: Limits
+        self,
+        tokenizer: Tokenizer,
+        vocab_size: int,
+        eos_token_ids: Collection[int],
+        limits: Limits,
+        marker_ids: Callable[[], Collection[int]] = frozenset,
     ) -> None:
+        """`marker_ids` gives the special tokens that the model's reply format is written with."""
+        self._marker_ids = marker_ids
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._eos_token_ids = frozenset(eos_token_ids)
@@ -88,7 +90,7 @@ class Grammars:
         return self.compile_answer(AnswerFormat(structured_outputs, "structured_outputs"))
 
     def compile_answer(self, answer: AnswerFormat) -> Grammar:
-        return self.compile_source([self.part(answer.structured_outputs, answer.param)], answer.param)
+        return self.compile_source([self.subgrammar(answer)], answer.param)
 
     def compile_source(self, source: Source, param: str) -> Grammar:
         try:
@@ -96,17 +98,19 @@ class Grammars:
         except (TypeError, ValueError) as error:
             raise InvalidRequestError(f"{param} cannot be enforced: {error!s:.500}", param) from None
 
-    def part(self, structured_outputs: Mapping[str, Any], param: str) -> Part:
+    def subgrammar(self, answer: AnswerFormat) -> Subgrammar:
         from llguidance import grammar_from, regex_to_lark
 
+        structured_outputs, param = answer.structured_outputs, answer.param
         given = structured_outputs.items() if isinstance(structured_outputs, Mapping) else ()
         try:
             match [(kind, value) for kind, value in given if value is not None]:
                 case [("json", schema)]:
                     schema = json.loads(schema) if isinstance(schema, str) else schema
-                    return json_part(check_schema(schema, self._max_depth, param))
+                    schema = check_schema(schema, self._max_depth, param)
+                    return json_subgrammar(enforceable(schema, answer.strict, param, param))
                 case [("json_object", True)]:
-                    return json_part({"type": "object"})
+                    return json_subgrammar({"type": "object"})
                 case [("regex", str(pattern))] if pattern:
                     return {"lark_grammar": f"start: /{regex_to_lark(pattern, use_ascii='d')}/"}
                 case [("choice", [*texts])] if texts and all(isinstance(text, str) for text in texts):
@@ -129,5 +133,7 @@ class Grammars:
             raise ValueError("the model has no end-of-sequence token to end the reply with")
         with self._loading:
             if self._vocabulary is None:
-                self._vocabulary = Vocabulary(self._tokenizer, self._vocab_size, self._eos_token_ids)
+                self._vocabulary = Vocabulary(
+                    self._tokenizer, self._vocab_size, self._eos_token_ids, self._marker_ids()
+                )
             return self._vocabulary

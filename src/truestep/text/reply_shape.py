@@ -1,90 +1,82 @@
-"""What a chat reply may hold besides its answer, and the grammar that keeps it so."""
+"""What one chat reply may hold besides its answer, and the grammar that keeps it so."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
 
-from truestep.text.grammar import Part, Source, json_part, literal
-from truestep.text.tools import HERMES, Function, ToolFormat
-
-THINK, END_THINK = "<think>", "</think>"
-Thinking = Literal["off", "optional", "begun"]
-
-# With these, a schema may declare properties outside its own `properties`.
-_COMBINING = frozenset({"allOf", "anyOf", "oneOf", "$ref", "minProperties"})
-
-
-def thinking_after(prompt_end: str, template: str) -> Thinking:
-    """Some templates open the thought themselves, and some close it at once to turn thinking off."""
-    if (end := prompt_end.rstrip()).endswith(THINK):
-        return "begun"
-    return "optional" if END_THINK in template and not end.endswith(END_THINK) else "off"
-
-
-def thinking_within(unfinished_reply: str) -> Thinking:
-    return "begun" if unfinished_reply.rfind(THINK) > unfinished_reply.rfind(END_THINK) else "off"
+from truestep.text.argument_grammar import Rules, arguments_rule, enforces_lark
+from truestep.text.grammar import Source, Subgrammar
+from truestep.text.markers import lark
+from truestep.text.reply_formats import ReplyFormat, ThinkingState
+from truestep.text.tools import Function
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReplyShape:
-    thinking: Thinking = "off"
+    format: ReplyFormat
+    thinking: ThinkingState = "off"
     functions: Sequence[Function] = ()
-    format: ToolFormat = HERMES
     must_call: bool = False
     parallel: bool = True
+    needs_help: bool = False  # the model may write calls that are not in the format, or not in `functions`
+    answering: bool = False  # the prompt holds the start of the answer
 
     @property
-    def tags(self) -> list[str]:
-        thought = [THINK, END_THINK] if self.thinking != "off" else []
-        return thought + ([self.format.opener, self.format.closer] if self.functions else [])
+    def plain(self) -> bool:
+        return self.thinking == "off" and not self.functions and not self.format.markup.hidden
+
+    @property
+    def markers(self) -> list[str]:
+        thoughts = self.thinking != "off" or bool(self.format.markup.others)
+        return self.format.markers(thoughts, calls=bool(self.functions))
 
     @property
     def constrains_calls(self) -> bool:
-        strict = any(function.strict for function in self.functions)
-        # A model whose template lacks the format may never have seen it.
-        needs_help = not self.format.in_template
-        return bool(self.functions) and (self.must_call or strict or needs_help or not self.parallel)
+        format = self.format.calls
+        strict = any(f.strict or (f.lark and enforces_lark(format)) for f in self.functions)
+        return bool(self.functions) and (self.must_call or strict or self.needs_help or not self.parallel)
 
-    def answer_source(self, answer: Part) -> Source:
-        return [answer] if self.thinking == "off" else [self._start("@answer"), {"name": "answer", **answer}]
+    def answer_source(self, answer: Subgrammar) -> Source:
+        markup = self.format.markup
+        if self.thinking == "off" and not markup.answer_opener:
+            return [answer]
+        rules = Rules()
+        body = rules.subgrammar(answer)
+        if markup.answer_opener and not self.answering:
+            body = f"{rules.marker(markup.answer_opener)} {body}"
+        if markup.answer_closer:
+            body += f" {rules.marker(markup.answer_closer)}?"
+        return self._after_thought(rules, body)
 
-    def calls_source(self, or_text: bool) -> Source:
-        format = self.format
-        heads = [f'{{"name": "{function.name}", "{format.arguments_key}": ' for function in self.functions]
-        rules = ["function: " + " | ".join(f'{literal(head)} @f{i} "}}"' for i, head in enumerate(heads))]
-        if format.opener:
-            rules.append(rf'call: "\n"? function "\n"? {literal(format.closer)}')
-            rules.append(f"lead[lazy]: TEXT {literal(format.opener)}")
-        else:
-            rules.append("call: function")
-        arguments = [{"name": f"f{i}", **_arguments(function)} for i, function in enumerate(self.functions)]
-        return [self._start(self._text_or_calls() if or_text else self._only_calls(), *rules), *arguments]
+    def calls_source(self, or_text: bool, any_arguments: bool = False) -> Source:
+        """With `any_arguments`, only strict functions are held to their schemas."""
+        format, rules = self.format.calls, Rules()
+        arguments = {f.name: arguments_rule(rules, f, format, any_arguments) for f in self.functions}
 
-    def _only_calls(self) -> str:
-        opener = self.format.opener
-        first, later = (literal(opener), literal(f"\n{opener}")) if opener else ("", '"; "')
-        return f"{first} call" + f" ({later} call)*" * self.parallel
+        def call(before: str) -> str:
+            # The lexer cannot go back, so space is part of the terminal that follows it.
+            heads = {name: rules.marker(before + format.whole_head, name=name) for name in arguments}
+            choice = rules.rule(" | ".join(f"{heads[name]} {rule}" for name, rule in arguments.items()))
+            return f"{choice} {rules.marker(format.whole_tail)}"
 
-    def _text_or_calls(self) -> str:
-        if not self.format.opener:
-            return f"{self._only_calls()} | " + r"/\s*([^{\s](?s:.*))?/"
-        return "(lead call)* TEXT" if self.parallel else "lead call | TEXT"
+        further = f"({call(format.separator)})*" if self.parallel else ""
+        calls = rules.rule(f"{call('')} {further} {rules.marker(format.closer)}")
+        if not or_text:
+            return self._after_thought(rules, f"{rules.marker(format.opener)} {calls}")
+        # A thought may mention a call without making one.
+        thought = lark(self.format.markup.thought_opener)
+        no_thought = rf" & ~(/\s*/ {thought} TEXT)" if self.thinking == "optional" else ""
+        if not format.opener:
+            no_call = rf'~(/\s*/ {lark(format.head)} "{{" TEXT)'
+            return self._after_thought(rules, f"{calls} | {rules.terminal(f'TEXT & {no_call}{no_thought}')}")
+        text = rules.terminal(f"TEXT{no_thought}")
+        lead = rules.lazy(f"(TEXT {lark(format.opener.lstrip())}){no_thought}")
+        body = f"({lead} {calls})* {text}" if self.parallel else f"{lead} {calls} | {text}"
+        return self._after_thought(rules, body)
 
-    def _start(self, body: str, *rules: str) -> Part:
-        thought = r"thought /\n\n?/?"
-        before = {"off": "", "optional": f"({thought})?", "begun": thought}[self.thinking]
-        opening = literal(THINK) if self.thinking == "optional" else ""
-        common = ["TEXT: /(?s:.*)/", f"thought[lazy]: {opening} TEXT {literal(END_THINK)}"]
-        return {"lark_grammar": "\n".join([f"start: {before} ({body})", *common, *rules])}
-
-
-PLAIN = ReplyShape()
-
-
-def _arguments(function: Function) -> Part:
-    schema = {"type": "object", **function.parameters}
-    declared, required = schema.get("properties", {}), schema.get("required", [])
-    # JSON Schema allows other properties, but a function would choke on them.
-    if _COMBINING.isdisjoint(schema) and isinstance(declared, dict) and isinstance(required, list):
-        schema.setdefault("additionalProperties", any(str(name) not in declared for name in required))
-    return json_part(schema, lenient=not function.strict)
+    def _after_thought(self, rules: Rules, body: str) -> Source:
+        if self.thinking == "off":
+            return rules.source(body)
+        markup = self.format.markup
+        opener = lark(markup.thought_opener) if self.thinking == "optional" else ""
+        thought = rules.lazy(f"{opener} TEXT {lark(markup.thought_closer)}") + r" /\n\n?/?"
+        return rules.source(f"({thought})? ({body})" if opener else f"{thought} ({body})")

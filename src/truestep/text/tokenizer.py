@@ -14,6 +14,7 @@ from typing import Any
 
 from truestep.errors import CheckpointError, ConfigError, ContextLengthError, InvalidRequestError
 from truestep.text.chat import Message, normalize_messages
+from truestep.text.control_tokens import MARK, ControlTokens
 from truestep.text.detokenizer import Spelling
 from truestep.text.pipeline import KEPT_RUN, LengthBound, collapsible_runs
 
@@ -47,10 +48,10 @@ class Tokenizer:
         self._tokenizer = tokenizer
         # transformers reconfigures its Rust tokenizer on every call, which threads cannot share. We set
         # it up once and call it directly. Only sanitised chats need transformers to encode: see encode_chat.
-        self._sanitizes = bool(getattr(tokenizer, "sanitize_control_tokens", False))
+        self.sanitizes = bool(getattr(tokenizer, "sanitize_control_tokens", False))
         self._sanitizing = threading.Lock()
         backend = tokenizer.backend_tokenizer
-        self._backend = copy.deepcopy(backend) if self._sanitizes else backend
+        self._backend = copy.deepcopy(backend) if self.sanitizes else backend
         self._backend.no_truncation()
         self._backend.no_padding()
         self._backend.encode_special_tokens = tokenizer.split_special_tokens
@@ -115,6 +116,10 @@ class Tokenizer:
     def transformers(self) -> Any:
         """The wrapped tokenizer, to read its settings from."""
         return self._tokenizer
+
+    @cached_property
+    def control_tokens(self) -> ControlTokens:
+        return ControlTokens(self._backend)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -218,11 +223,12 @@ class Tokenizer:
                     **variables,
                 )
             except Exception as error:  # A template is a program, and can fail in any way.
-                raise InvalidRequestError(f"the chat template failed: {error!s:.300}", "messages") from error
+                cause = str(error).replace(MARK, "")
+                raise InvalidRequestError(f"the chat template failed: {cause:.300}", "messages") from error
 
         text = apply(tokenize=False)
-        self._check(text, max_tokens, "messages")
-        if self._sanitizes:
+        self._check(text.replace(MARK, ""), max_tokens, "messages")
+        if self.sanitizes:
             # This tokenizer reads control tokens inside messages as plain text, which `text` cannot express.
             with self._sanitizing:
                 return list(apply(tokenize=True, return_dict=False))
@@ -257,6 +263,8 @@ class Tokenizer:
         )
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        if MARK in text:
+            return self.control_tokens.encode(self._collapse_runs(text), add_special_tokens)
         return self._encode_all([text], add_special_tokens)[0]
 
     def _encode_all(self, texts: Sequence[str], add_special_tokens: bool) -> list[list[int]]:

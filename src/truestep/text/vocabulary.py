@@ -4,8 +4,6 @@ from collections.abc import Collection
 
 from truestep.text.tokenizer import Tokenizer
 
-# The tags of thinking text and tool calls are text to a grammar, even where they are special tokens.
-TAGS = (b"<think>", b"</think>", b"<tool_call>", b"</tool_call>")
 # Takes the space that sentencepiece puts before a text, and merges with nothing.
 _LEAD = "\x02"
 # Each mask asks for all the forced text that is left, but needs only its first token.
@@ -17,7 +15,10 @@ class Vocabulary:
 
     bos_token_id = None
 
-    def __init__(self, tokenizer: Tokenizer, size: int, eos_token_ids: Collection[int]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, size: int, eos_token_ids: Collection[int], marker_ids: Collection[int]
+    ) -> None:
+        """The markers of thoughts and calls are text to a grammar, even where they are special tokens."""
         from llguidance import LLTokenizer, TokenizerWrapper
 
         self._tokenizer = tokenizer
@@ -28,7 +29,9 @@ class Vocabulary:
             token
             for token, spelled in enumerate(self.tokens)
             if token in eos_token_ids
-            or (spelled and spelled not in TAGS and not tokenizer.spelling.spell(token, skip_special=True))
+            or (
+                spelled and token not in marker_ids and not tokenizer.spelling.spell(token, skip_special=True)
+            )
         ]
         self._special = frozenset(self.special_token_ids)
         self.compiled: LLTokenizer = LLTokenizer(TokenizerWrapper(self), eos_token=sorted(eos_token_ids))

@@ -105,6 +105,10 @@ class ImagePrompts:
         )
 
     @property
+    def chat_template(self) -> str | None:
+        return self._chat_template or self._tokenizer.chat_template
+
+    @property
     def fingerprint(self) -> str:
         """Of the checkpoint's settings for images, and its processor's chat template."""
         settings = json.dumps([json.loads(self._processor.to_json_string()), self._chat_template])
@@ -187,8 +191,7 @@ class ImagePrompts:
 
         The options are those of `Tokenizer.encode_chat`.
         """
-        template = self._chat_template or self._tokenizer.chat_template
-        ids = self._tokenizer.encode_chat(messages, processor_template=template, **options)
+        ids = self._tokenizer.encode_chat(messages, processor_template=self.chat_template, **options)
         if (found := ids.count(self._placeholder)) != len(images):
             cause = (
                 f"text may not contain {self._placeholder_text}, and each image part needs an image"
