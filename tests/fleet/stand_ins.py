@@ -48,7 +48,8 @@ class StandIn:
     Each request takes the next of `faults`: a status, a ready reply, or how to fail and after what event.
     """
 
-    def __init__(self, model="m", native=True, fingerprint="fp", key=None):
+    def __init__(self, model="m", native=True, fingerprint="fp", key=None, task=None):
+        self.task = task  # the first release lists none
         self.model, self.native, self.fingerprint, self.key = model, native, fingerprint, key
         self.faults, self.requests = [], []
         self.delay = 0.0
@@ -108,6 +109,8 @@ class StandIn:
         if not self.native:
             return card
         version, updated = self.versions[adapter]
+        if self.task:
+            card["task"] = self.task
         return card | {
             "owned_by": "truestep",
             "weights_id": self.versions[None][0],

@@ -57,6 +57,27 @@ def test_requests_go_by_model_or_alias(stand_in, gateway):
     assert api.http.get("/v1/models/nobody").status_code == 404
 
 
+def test_a_request_without_a_model_goes_by_task_and_its_error_names_that_model(stand_in, gateway):
+    chat, embedder, judge = (stand_in(name, task=name) for name in ("generate", "embed", "rerank"))
+    api = gateway(embedder, judge, retries=0, member_timeout=600)
+    member = {"role": "replica", "instance": "1", "model": "m"}
+    api.post("/fleet/join", url=chat.url, **member)
+    eventually(lambda: api.state(chat) == "live")
+    paths = ("/v1/chat/completions", "/v1/embeddings", "/v1/rerank")
+    assert [api.post(path)["by"] for path in paths] == [chat.url, embedder.url, judge.url]
+    assert [model.task for model in api.openai.models.list()] == ["embed", "rerank", "generate"]
+
+    def blames_only(api, name, **body):
+        message = api.refusal(paths[0], 503, **body)["message"]
+        return name in message and chat.url in message and embedder.url not in message
+
+    chat.stop()
+    assert blames_only(api, "'generate'")
+    api.post("/fleet/leave", url=chat.url, **member)
+    assert blames_only(api, "'generate'") and blames_only(api, "'generate'", model="generate")
+    assert blames_only(gateway(chat, embedder, retries=0), "this request")  # it has never said its name
+
+
 def test_odd_bodies_are_the_backend_s_to_judge_or_a_400(stand_in, gateway):
     a = stand_in()
     api = gateway(a, max_body_size=4000)
@@ -96,7 +117,6 @@ def test_odd_bodies_are_the_backend_s_to_judge_or_a_400(stand_in, gateway):
         b"{",
         b"[]",
         b'{"a": NaN}',
-        b'{"a": "\\ud800"}',
         b'{"a":' + b"[" * 999 + b"]" * 999 + b"}",
     ):
         assert api.http.post(PATH, content=content, headers=json_type).status_code == 400

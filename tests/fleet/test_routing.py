@@ -81,6 +81,29 @@ def test_conversations_and_images_return_to_their_backend():
     assert chat(story, "And then?") != first
 
 
+def test_conversations_return_to_their_backend_in_every_dialect():
+    def anthropic(story, turn):
+        note = {"type": "text", "text": f"x-anthropic-billing-header: {turn}"}
+        tool = {"name": "read", "cache_control": {"type": "ephemeral"}} if turn else {"name": "read"}
+        return {"tools": [tool], "system": [note, {"type": "text", "text": story}], "messages": more(turn)}
+
+    def more(turn):
+        return [{"role": "user", "content": "And then?"}] * turn
+
+    dialects = {
+        "/v1/messages": anthropic,
+        "/v1/responses": lambda story, turn: {"input": [{"content": story}, *more(turn)] if turn else story},
+        "/api/chat": lambda story, turn: {"messages": [{"content": "", "images": [story]}, *more(turn)]},
+        "/api/generate": lambda story, turn: {"system": story, "prompt": str(turn)},
+    }
+    stories = [f"Story {number}. " * 60 for number in range(4)]
+    for path, body in dialects.items():
+        fleet = Routed(4)
+        homes = [fleet.send(path, **body(story, 0)) for story in stories]
+        assert sorted(homes) == [0, 1, 2, 3]
+        assert [fleet.send(path, **body(story, 1)) for story in reversed(stories)] == homes[::-1]
+
+
 def test_load_is_shared_by_speed_and_an_unmeasured_backend_is_tried():
     fleet = Routed(3)
     measured(fleet.backends[0].latency, 1, 1)

@@ -20,6 +20,7 @@ class StandIn:
         self.url = ""
         self.bodies = []
         self.hung = False
+        self.listed = [{"id": "m"}, {"id": "other"}]
 
     async def answer(self, request, body):
         """Tests replace this."""
@@ -32,7 +33,7 @@ class StandIn:
     async def models(self, request):
         while self.hung:
             await asyncio.sleep(0.01)
-        return web.json_response({"data": [{"id": "m"}, {"id": "other"}]})
+        return web.json_response({"data": self.listed})
 
 
 @contextmanager

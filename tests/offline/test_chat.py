@@ -57,6 +57,14 @@ def test_the_history_grows_until_it_is_cleared(chat, server, capsys):
     assert capsys.readouterr() == ("Yes.\n" * 3, "Hm.\n" * 3)
 
 
+def test_the_model_is_picked_by_its_task(chat, server, capsys):
+    server.listed = [{"id": "vectors", "task": "embed"}, {"id": "talker", "task": "generate"}]
+    assert chat("Hi") == 0 and server.bodies[0]["model"] == "talker"
+    del server.listed[1]
+    assert chat("Hi") == 1 and len(server.bodies) == 1
+    assert "no chat model up; it serves vectors (embed)" in capsys.readouterr().err
+
+
 def test_a_saved_script_may_have_a_bom_and_quote_a_command(chat, server):
     assert chat('\ufeff"""\n/exit is what?\n"""\n"""/clear"""') == 0
     assert contents(server.bodies[-1]) == ["/exit is what?", "Yes.", "/clear"]

@@ -242,8 +242,9 @@ def metrics(servers):
     Image.new("RGB", (40, 30)).save(picture, "PNG")
     url = f"data:image/png;base64,{base64.b64encode(picture.getvalue()).decode()}"
     messages = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
-    body = {"messages": messages, "max_tokens": 4, "ignore_eos": True, "stream": True}
-    servers.gateway.post("/v1/chat/completions", json=body).raise_for_status()
+    body = {"messages": messages, "max_tokens": 4, "ignore_eos": True}
+    for stream in (True, False):  # so short a stream may not be measured
+        servers.gateway.post("/v1/chat/completions", json=body | {"stream": stream}).raise_for_status()
     described = {}
     for role, client in vars(servers).items():
         for family in text_string_to_metric_families(client.get("/metrics").text):

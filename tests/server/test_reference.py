@@ -127,7 +127,7 @@ def test_a_gateway_has_a_document_of_its_own(api, tmp_path):
                 check("/metrics", None, 401)
         finally:
             process.kill()
-    assert reference.document["paths"].keys() >= {"/v1/completions", "/v1/logprobs", "/fleet/join"}
+    assert reference.document["paths"].keys() >= Reference(api).document["paths"].keys()
 
 
 @pytest.mark.parametrize("mistake", [{"top_k": "1"}, {"best_of": 2}, {"prompt": None}])

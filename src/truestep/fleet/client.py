@@ -102,15 +102,15 @@ class Client:
     @overload
     def chat(self, messages: Messages, *, stream: Literal[True], **fields: Any) -> Chunks: ...
     def chat(self, messages: Messages, **fields: Any) -> Json | Chunks:
-        """`/v1/chat/completions`."""
-        return self._call("/v1/chat/completions", messages=messages, **fields).result()
+        """`/v1/chat/completions`. Like `Engine.chat`, it takes `tools`, `thinking` and `response_format`."""
+        return self._chat_call(messages, **fields).result()
 
     @overload
     async def achat(self, messages: Messages, *, stream: Literal[False] = ..., **fields: Any) -> Json: ...
     @overload
     async def achat(self, messages: Messages, *, stream: Literal[True], **fields: Any) -> Chunks: ...
     async def achat(self, messages: Messages, **fields: Any) -> Json | Chunks:
-        return await self._call("/v1/chat/completions", messages=messages, **fields).aresult()
+        return await self._chat_call(messages, **fields).aresult()
 
     @overload
     def complete(self, prompt: Prompts, *, stream: Literal[False] = ..., **fields: Any) -> Json: ...
@@ -143,6 +143,9 @@ class Client:
     ) -> Json:
         call = self._call("/v1/logprobs", prompt=prompt, responses=responses, **fields)
         return _whole(await call.aresult())
+
+    def _chat_call(self, messages: Messages, thinking: bool | None = None, **fields: Any) -> ClientCall:
+        return self._call("/v1/chat/completions", messages=messages, **{"enable_thinking": thinking} | fields)
 
     def _call(self, path: str, /, **fields: Any) -> ClientCall:
         try:

@@ -15,13 +15,21 @@ from truestep.errors import (
     OverloadedError,
     TruestepError,
     UnknownModelError,
+    UnknownResponseError,
 )
 from truestep.fleet.registry import Candidate, Catalog, Registry
 from truestep.fleet.replica import LoadSnapshot, Replica, steps_in
-from truestep.fleet.requests import OPENAI_PATHS, RoutedRequest
+from truestep.fleet.requests import RoutedRequest
 from truestep.fleet.routing import Router
 from truestep.fleet.settings import FleetConfig
-from truestep.fleet.streams import BusyError, DeclinedError, MissingModelError, Transcript, check_reply
+from truestep.fleet.streams import (
+    BusyError,
+    DeclinedError,
+    MissingModelError,
+    NotStoredError,
+    Transcript,
+    check_reply,
+)
 from truestep.net.http import open_session
 from truestep.net.peers import Attempt
 from truestep.net.replies import DiedError, HttpReply, Json, PeerError, UnreachableError
@@ -31,7 +39,7 @@ SENDER_HEADER = "truestep-sender"
 # A stream is measured this often, so that one that crawls need not end before it is noticed.
 LAP_SECONDS = 2.0
 
-# One whole reply, or a stream's chunks as they come.
+# One whole reply, or a stream's events as they come.
 Answer = AsyncGenerator[HttpReply | list[Json], None]
 
 # Between the rounds of a search. The first three outlast a heartbeat, so a restarted gateway refuses nobody.
@@ -66,7 +74,7 @@ class Fleet:
 
     async def answer(self, request: RoutedRequest) -> Answer:
         """A replica's refusal of a bad request is an answer too. It raises when no replica gives one."""
-        search, transcript = ReplicaSearch(self.registry, self.config, request), Transcript(request)
+        search, transcript = ReplicaSearch(self.registry, self.config, request), Transcript.of(request)
         await self.registry.wake()
         while not self._stopped:
             candidate, uncached = self.router.choose(request, await search.options(transcript.fingerprint))
@@ -81,7 +89,7 @@ class Fleet:
                 _blame(replica, error)
                 if transcript.complete:
                     return
-                if transcript.chunks and not transcript.resumable:
+                if transcript.events and not transcript.resumable:
                     raise BrokenStreamError("the stream broke off", {replica.url: str(error)}) from None
                 if transcript.tokens > delivered:
                     search.advanced()
@@ -99,8 +107,10 @@ class Fleet:
             Attempt(candidate.replica, self.config.reply_timeout) as attempt,
             LoadMeter(self.registry.catalog, candidate, request, uncached) as meter,
         ):
-            if await attempt.send(request.path, payload, request.headers):
-                self.resumed_streams += transcript.chunks > 0
+            streams = await attempt.send(request.path, payload, request.headers)
+            request.reply_headers = attempt.reply_headers
+            if streams:
+                self.resumed_streams += transcript.events > 0
                 async with aclosing(transcript.relay(attempt)) as batches:
                     async for batch in batches:
                         arrived = meter.tokens_came(transcript.tokens)
@@ -110,7 +120,7 @@ class Fleet:
                 return
             reply = await attempt.whole_reply()
             check_reply(reply, resuming=transcript.fingerprint is not None)
-            if reply.status == 200 and request.runs_model:
+            if reply.status == 200 and request.route.task:
                 meter.reply_came(reply.body)
         yield reply
 
@@ -212,12 +222,13 @@ class ReplicaSearch:
         while True:
             if self._registry.members:  # the first to rejoin may be one that has missed an update
                 await self._registry.gathered()
-            self._names = self._names or self._catalog.resolve(self._request.model)
+            self._names = self._names or self._catalog.resolve(self._request.model, self._request.route.task)
             able = self._able(fingerprint)
             untried = [c for c in able if c.replica.usable and c.replica not in self._tried]
             spent = self._failures > self._config.retries
             if untried and (not spent or self._config.try_every_replica):
                 return untried
+            self._check_stored(able)
             if not able and not fingerprint and not self._catalog.expects(self._names):
                 if refreshed:
                     raise self._unknown_model()
@@ -233,7 +244,7 @@ class ReplicaSearch:
         self._tried.add(replica)
         self._outdated = isinstance(error, MissingModelError)
         # The count limits the harm of a request that brings servers down, so only those that saw it count.
-        if isinstance(error, DiedError) or not isinstance(error, UnreachableError):
+        if isinstance(error, DiedError) or not isinstance(error, UnreachableError | NotStoredError):
             self._failures += 1
 
     def advanced(self) -> None:
@@ -241,14 +252,17 @@ class ReplicaSearch:
         self._failures = self._rounds = 0
         self._tried.clear()
 
+    def _check_stored(self, able: Sequence[Candidate]) -> None:
+        """If no replica that answers has the response that the request continues, waiting will not help."""
+        errors = [self._errors.get(replica) for replica, _ in able if replica.usable]
+        if errors and all(isinstance(error, NotStoredError) for error in errors):
+            raise UnknownResponseError(str(errors[0]), "previous_response_id")
+
     def _able(self, fingerprint: str | None) -> list[Candidate]:
         if fingerprint:
             return [c for c in self._catalog.candidates(self._names) if c.info.fingerprint == fingerprint]
         candidates = self._catalog.current(self._names)
-        if self._request.path in OPENAI_PATHS:
-            return candidates
-        # Other servers lack the remaining routes, or mean something else by them.
-        return [candidate for candidate in candidates if candidate.info.native] or candidates
+        return [candidate for candidate in candidates if self._request.suits(candidate.info)] or candidates
 
     async def _refresh(self) -> None:
         await self._registry.gathered()
@@ -258,12 +272,11 @@ class ReplicaSearch:
         await asyncio.sleep(min(FIRST_PAUSE * 2 ** min(self._rounds, 8), LONGEST_PAUSE))
         self._rounds += 1
         self._tried.clear()
-        await self._registry.probe(self._concerned())
+        await self._registry.probe(self._concerned() or self._registry.peers.values())
 
     def _concerned(self) -> list[Replica]:
-        """Those that serve the model, or might. Failing that, all of them."""
-        replicas = list(self._registry.peers.values())
-        return [r for r in replicas if not r.models or r.models.keys() & self._names] or replicas
+        """The replicas that serve the model, or have not yet said what they serve."""
+        return [r for r in self._registry.peers.values() if not r.models or r.models.keys() & self._names]
 
     def _unknown_model(self) -> UnknownModelError:
         served = [name for name in self._catalog.names() if self._catalog.current([name])]
@@ -288,7 +301,13 @@ class ReplicaSearch:
             return "it has no such route" if replica in current else "it has missed an update"
 
         causes = {replica.url: cause(replica) for replica in (*self._errors, *self._concerned())}
-        wanted = "this request" if self._request.model is None else f"{self._request.model!r:.200}"
+        if not causes:
+            last_seen = (
+                self._catalog.seen[name].replica for name in self._names if name in self._catalog.seen
+            )
+            causes = {replica.url: "it served this model, but no longer does" for replica in last_seen}
+        name = self._request.model or next(iter(self._names), None)
+        wanted = "this request" if name is None else f"{name!r:.200}"
         others_serve = fingerprint and any(replica.usable for replica in current - able)
         kind = BrokenStreamError if others_serve else FleetUnavailableError
         error = kind(f"no server could serve {wanted}", causes)

@@ -3,11 +3,9 @@
 import socket
 import time
 from collections.abc import Sequence
-from contextlib import aclosing
 
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import ValidationError
-from pydantic_core import to_json
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -17,21 +15,20 @@ from starlette.types import Receive, Scope, Send
 
 from truestep.errors import ConfigError, InvalidRequestError, UnknownModelError
 from truestep.fleet import reports
-from truestep.fleet.failover import SENDER_HEADER, Answer, Fleet, open_fleet
+from truestep.fleet.failover import SENDER_HEADER, Fleet, open_fleet
 from truestep.fleet.joining import JOIN_PATH, LEAVE_PATH, LONGEST_INTERVAL, Heartbeat, Welcome
 from truestep.fleet.registry import Member, Registry
-from truestep.fleet.requests import MODEL_PATHS, TOKENIZER_PATHS, RoutedRequest
+from truestep.fleet.relay import Relay, json_body, whole_response
+from truestep.fleet.requests import ROUTES
 from truestep.fleet.settings import FleetConfig, GatewaySettings
 from truestep.fleet.updates import UPDATE_PATHS, Updates
 from truestep.net.addresses import base_url, host_of, is_local, is_wildcard
-from truestep.net.replies import HttpReply, Json
-from truestep.server.bodies import read_json
+from truestep.net.replies import Json
+from truestep.server.catalog import ollama_tags, ollama_version
 from truestep.server.draining import DrainingServer
-from truestep.server.errors import error_reply, explain
+from truestep.server.errors import error_reply, wrong_path
 from truestep.server.middleware import POLLED_PATHS, has_key, standard_middleware
 from truestep.server.page import page_routes
-
-_STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-store")]
 
 # A member is dropped once it has missed about this many heartbeats.
 HEARTBEATS_PER_TIMEOUT = 5
@@ -85,103 +82,54 @@ def create_gateway_app(
             await reports.metrics(fleet, settings.key_for_replicas), media_type=CONTENT_TYPE_LATEST
         )
 
+    def models() -> list[Json]:
+        return reports.listed_models(fleet.registry.catalog)
+
     async def list_models(request: Request) -> Response:
-        return JSONResponse({"object": "list", "data": reports.listed_models(fleet.registry.catalog)})
+        return JSONResponse({"object": "list", "data": models()})
 
     async def get_model(request: Request) -> Response:
         name = request.path_params["model"]
-        for info in reports.listed_models(fleet.registry.catalog):
-            if info["id"] == name:
-                return JSONResponse(info)
+        for entry in models():
+            if entry["id"] == name:
+                return JSONResponse(entry)
         raise UnknownModelError(f"the model {name[:200]!r} is not served here: see /v1/models", "model")
 
+    async def list_for_ollama(request: Request) -> Response:
+        return JSONResponse(ollama_tags(models()))
+
+    async def version_for_ollama(request: Request) -> Response:
+        return JSONResponse(ollama_version())
+
     async def update(request: Request) -> Response:
-        model = request.query_params.get("model")
-        return _response(
-            await updates.apply(request.scope["path"], await json_body(request, settings), model)
-        )
+        body, model = await json_body(request, settings), request.query_params.get("model")
+        return whole_response(await updates.apply(request.scope["path"], body, model))
+
+    async def not_found(scope: Scope, receive: Receive, send: Send) -> None:
+        raise wrong_path(scope["path"], [route.path for route in routes])
 
     relay = Relay(fleet, settings)
-    return Starlette(
-        routes=[
-            *(
-                Route(path, relay, methods=["GET" if path == "/tokenizer_info" else "POST"])
-                for path in (*MODEL_PATHS, *TOKENIZER_PATHS)
-            ),
-            *(Route(path, update, methods=["POST"]) for path in UPDATE_PATHS),
-            Route("/health", health),
-            Route("/metrics", metrics),
-            Route("/v1/models", list_models),
-            Route("/v1/models/{model:path}", get_model),
-            Route(JOIN_PATH, joining.join, methods=["POST"]),
-            Route(LEAVE_PATH, joining.leave, methods=["POST"]),
-            *page_routes(),
-            *more_routes,
-        ],
+    routes = [
+        *(Route(path, relay, methods=["GET" if path == "/tokenizer_info" else "POST"]) for path in ROUTES),
+        *(Route(path, update, methods=["POST"]) for path in UPDATE_PATHS),
+        Route("/health", health),
+        Route("/metrics", metrics),
+        Route("/v1/models", list_models),
+        Route("/v1/models/{model:path}", get_model),
+        Route("/v1/responses/{response_id}", relay.stored_response, methods=["GET", "DELETE"]),
+        Route("/api/tags", list_for_ollama),
+        Route("/api/ps", list_for_ollama),
+        Route("/api/version", version_for_ollama),
+        Route(JOIN_PATH, joining.join, methods=["POST"]),
+        Route(LEAVE_PATH, joining.leave, methods=["POST"]),
+    ]
+    app = Starlette(
+        routes=[*routes, *page_routes(), *more_routes],
         middleware=standard_middleware(settings, POLLED_PATHS | {JOIN_PATH}),
         exception_handlers={HTTPException: _refuse},
     )
-
-
-class Relay:
-    """Passes a request on. Nothing is sent before a replica has answered, so a failure has its own status."""
-
-    def __init__(self, fleet: Fleet, settings: GatewaySettings) -> None:
-        self._fleet = fleet
-        self._settings = settings
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = Request(scope, receive)
-        headers = {"x-request-id": scope["request_id"]}
-        routed = RoutedRequest(
-            scope["path"],
-            await json_body(request, self._settings),
-            request.query_params.get("model"),
-            headers,
-        )
-        async with aclosing(self._fleet.answer(routed)) as answer:
-            first = await anext(answer)
-            if isinstance(first, HttpReply):
-                await anext(answer, None)
-                await _response(first)(scope, receive, send)
-                return
-            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-            await send({"type": "http.response.body", "body": _events(first), "more_body": True})
-            ending = await _send_rest(answer, send)
-        await send({"type": "http.response.body", "body": ending + b"data: [DONE]\n\n"})
-
-
-async def _send_rest(answer: Answer, send: Send) -> bytes:
-    """Returns an error event if the stream fails: clients take one that just ends for a finished one."""
-    try:
-        async for chunks in answer:
-            assert isinstance(chunks, list)
-            await send({"type": "http.response.body", "body": _events(chunks), "more_body": True})
-    except Exception as error:
-        return _events([dict(explain(error).body())])
-    return b""
-
-
-async def json_body(request: Request, settings: GatewaySettings) -> Json:
-    """Within the limits that a server has. An empty body is an empty object."""
-    if not await request.body():
-        return {}
-    body = await read_json(request, settings)
-    # Any web page may post the other types to a gateway on its reader's machine.
-    kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
-    if not isinstance(body, dict) or not (kind == "application/json" or kind.endswith("+json")):
-        raise InvalidRequestError("the body must be a JSON object, sent with Content-Type: application/json")
-    return body
-
-
-def _events(chunks: list[Json]) -> bytes:
-    return b"".join([b"data: %s\n\n" % to_json(chunk) for chunk in chunks])
-
-
-def _response(reply: HttpReply) -> Response:
-    # A replica's page must not run as one of ours.
-    kind = "application/json" if reply.content_type == "application/json" else "text/plain"
-    return Response(reply.body, reply.status, {"Cache-Control": "no-store"}, kind)
+    app.router.default = not_found
+    return app
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

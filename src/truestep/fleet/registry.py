@@ -48,7 +48,7 @@ class Catalog:
 
     def __init__(self, replicas: Collection[Replica], aliases: Mapping[str, Sequence[str]]) -> None:
         self.aliases = aliases
-        self.seen: set[str] = set()  # models that have been served, and so may come back
+        self.seen: dict[str, Candidate] = {}  # where each model was last served: it may come back
         self._replicas = replicas  # a live view
         self._updates: dict[str, Update] = {}  # those that we sent, which outlast the replicas that took them
 
@@ -59,15 +59,29 @@ class Catalog:
     def names(self) -> list[str]:
         return list(dict.fromkeys([*self.models(), *(name for r in self._replicas for name in r.models)]))
 
-    def resolve(self, model: str | None) -> Sequence[str]:
-        """The replicas' own names for what a request asks for."""
+    def resolve(self, model: str | None, task: str | None = None) -> Sequence[str]:
+        """The replicas' own names for what a request asks for. With no name, it is the task's model."""
         if model is not None:
             return self.aliases.get(model, [model])
         if DEFAULT in self.aliases:
             return self.aliases[DEFAULT]
-        if len(models := self.models()) > 1:
+        models = self._models_for(task) if task else self.models()
+        if len(models) > 1:
             raise InvalidRequestError(f"give a model: there are several, {models!r:.500}", "model")
         return models
+
+    def _models_for(self, task: str) -> list[str]:
+        served = self.models()
+        if fit := [name for name in served if self.candidates([name])[0].info.task in (task, None)]:
+            return fit
+        if gone := [name for name, (_, info) in self.seen.items() if info.task == task]:
+            return gone[-1:]
+        # If all replicas have answered, none is for this task, and one of them can say so best.
+        return [] if self._awaits_replicas else served
+
+    @property
+    def _awaits_replicas(self) -> bool:
+        return not self._replicas or any(not r.models and not r.usable for r in self._replicas)
 
     def candidates(self, names: Iterable[str]) -> list[Candidate]:
         return [Candidate(r, r.models[name]) for name in names for r in self._replicas if name in r.models]
@@ -84,9 +98,7 @@ class Catalog:
 
     def expects(self, names: Sequence[str]) -> bool:
         """Whether these may be served some day, rather than being a mistake."""
-        if not self._replicas or any(not replica.models and not replica.usable for replica in self._replicas):
-            return True
-        return any(map(self._exists, names))
+        return self._awaits_replicas or any(map(self._exists, names))
 
     def record_update(self, name: str, version: str | None, incarnations: Collection[int]) -> None:
         """With no version and no incarnations, it is an adapter's unloading."""
@@ -180,7 +192,9 @@ class Registry(PeerPool[Replica]):
 
     async def probe_one(self, peer: Replica) -> None:
         await peer.probe()
-        self.catalog.seen.update(info.name for info in peer.models.values() if info.is_model)
+        self.catalog.seen |= {
+            name: Candidate(peer, info) for name, info in peer.models.items() if info.is_model
+        }
 
     def tick(self) -> None:
         now = time.monotonic()

@@ -32,6 +32,7 @@ class ModelInfo:
     name: str
     parent: str | None  # an adapter's model
     native: bool  # it comes from truestep
+    task: str | None  # other servers, and the first release, do not say
     version: str | None  # of the weights, or of the adapter
     updated: float  # when it was loaded, if that was after start-up; else 0
     fingerprint: str | None  # equal ones give the same bits
@@ -46,6 +47,7 @@ class ModelInfo:
             name=entry["id"],
             parent=parent,
             native=native,
+            task=_text(ours, "task"),
             version=_text(ours, "adapter_version" if parent else "weights_id"),
             updated=updated if isinstance(updated, int | float) else 0,
             fingerprint=_text(ours, "system_fingerprint"),

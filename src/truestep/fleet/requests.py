@@ -2,7 +2,8 @@
 
 from array import array
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 from zlib import crc32
 
 from pydantic_core import to_json
@@ -10,12 +11,6 @@ from pydantic_core import to_json
 from truestep.errors import InvalidRequestError
 from truestep.fleet.replica import ModelInfo
 from truestep.net.replies import Json
-
-GENERATION_PATHS = ("/v1/completions", "/v1/chat/completions")
-RERANK_PATHS = ("/v1/rerank", "/v2/rerank", "/rerank")
-OPENAI_PATHS = (*GENERATION_PATHS, "/v1/embeddings")
-MODEL_PATHS = (*OPENAI_PATHS, *RERANK_PATHS, "/v1/logprobs", "/score", "/generate", "/inference/v1/generate")
-TOKENIZER_PATHS = ("/tokenize", "/detokenize", "/tokenizer_info")
 
 # Most replies end long before their limit.
 USUAL_REPLY_TOKENS = 256
@@ -28,8 +23,46 @@ IMAGE_TOKENS = 256
 SHORTEST_STRIDE = 16 * BYTES_PER_TOKEN
 STRIDES_PER_DOUBLING = 16
 
-_PROMPT_FIELDS = ("tools", "messages", "prompt", "token_ids", "input_ids", "text", "question")
-_IMAGE_FIELDS = ("image_paths", "image_data")
+_IMAGE_FIELDS = ("image_paths", "image_data", "images")
+_BATCH_FIELDS = ("prompt", "responses", "input_ids", "input", "text", "documents")
+_LIMIT_FIELDS = ("max_completion_tokens", "max_tokens", "max_new_tokens", "max_output_tokens", "num_predict")
+# Claude Code opens its system prompt with this line, which differs in each request. Replicas drop it.
+_BILLING_NOTE = "x-anthropic-billing-header:"
+
+
+@dataclass(frozen=True)
+class RelayedRoute:
+    task: str | None = None  # of the models that can serve it; None if it runs no model
+    prompt: tuple[str, ...] = ()  # the fields that its prompt is made of, in order
+    generates: bool = False
+    stream: Literal["chunks", "envelopes"] | None = None  # how a replica reports a stream's progress
+    # Which servers have it: all that follow OpenAI, all truestep's, or those that list their model's task.
+    needs: Literal["openai", "truestep", "task"] = "truestep"
+
+
+ROUTES = {
+    "/v1/completions": RelayedRoute("generate", ("prompt",), True, "chunks", "openai"),
+    "/v1/chat/completions": RelayedRoute("generate", ("tools", "messages"), True, "chunks", "openai"),
+    "/v1/embeddings": RelayedRoute("embed", needs="openai"),
+    "/v1/responses": RelayedRoute("generate", ("tools", "instructions", "input"), True, "envelopes", "task"),
+    "/v1/messages": RelayedRoute("generate", ("tools", "system", "messages"), True, "envelopes", "task"),
+    "/v1/messages/count_tokens": RelayedRoute(needs="task"),
+    "/api/chat": RelayedRoute("generate", ("tools", "messages"), True, "envelopes", "task"),
+    "/api/generate": RelayedRoute("generate", ("system", "prompt"), True, "envelopes", "task"),
+    "/api/embed": RelayedRoute("embed", needs="task"),
+    "/api/embeddings": RelayedRoute("embed", needs="task"),
+    "/api/show": RelayedRoute(needs="task"),
+    **dict.fromkeys(
+        ("/v1/rerank", "/v2/rerank", "/rerank"), RelayedRoute("rerank", ("query",), needs="task")
+    ),
+    "/v1/logprobs": RelayedRoute("generate", ("tools", "messages", "prompt")),
+    "/score": RelayedRoute("generate", ("question",)),
+    "/generate": RelayedRoute("generate", ("input_ids", "text"), True),
+    "/inference/v1/generate": RelayedRoute("generate", ("token_ids",), True),
+    "/tokenize": RelayedRoute(),
+    "/detokenize": RelayedRoute(),
+    "/tokenizer_info": RelayedRoute(),
+}
 
 
 class RoutedRequest:
@@ -38,43 +71,54 @@ class RoutedRequest:
     ) -> None:
         """`model` applies if the body names none."""
         self.path = path
+        self.route = route = ROUTES[path]
         self.body = body
         self.headers = headers or {}
+        self.reply_headers: Mapping[str, str] = {}  # of the replica that answered last
         adapter = body.get("lora_path") if path == "/generate" else None
         named = next((name for name in (adapter, body.get("model"), model) if name is not None), None)
         if not isinstance(named, str | None):
             raise InvalidRequestError("model must be a string", "model")
         self.model = named
-        self.runs_model = path in MODEL_PATHS
-        self.hashes, self.prompt_tokens = prefix_hashes(body if self.runs_model else {}, named or "")
-        sampling = given if isinstance(given := body.get("sampling_params"), dict) else body
-        self.choices = _count(sampling.get("n"), 1) * max(
-            map(self._many, ("prompt", "responses", "input_ids", "input", "text"))
+        self.hashes, self.prompt_tokens = prefix_hashes(body, route.prompt, named or "")
+        sampling = body.get("sampling_params", body.get("options"))
+        if not isinstance(sampling, dict):
+            sampling = body
+        self.choices = 1
+        if route.stream != "envelopes":  # those routes have one choice, and their `input` is one conversation
+            self.choices = _count(sampling.get("n"), 1) * max(_length(body.get(x)) for x in _BATCH_FIELDS)
+        self.load = min(self.choices, HEAVIEST_LOAD) if route.task else 0
+        limit = next((sampling[name] for name in _LIMIT_FIELDS if sampling.get(name) is not None), None)
+        self.reply_tokens = (
+            min(_count(limit, USUAL_REPLY_TOKENS), USUAL_REPLY_TOKENS) if route.generates else 0
         )
-        self.load = min(self.choices, HEAVIEST_LOAD) if self.runs_model else 0
-        limits = (sampling.get(name) for name in ("max_completion_tokens", "max_tokens", "max_new_tokens"))
-        scores_only = path in ("/v1/logprobs", "/score", "/v1/embeddings", *RERANK_PATHS)
-        limit = _count(next((x for x in limits if x is not None), None), USUAL_REPLY_TOKENS)
-        self.reply_tokens = 0 if scores_only else min(limit, USUAL_REPLY_TOKENS)
 
     @property
     def streams(self) -> bool:
-        return self.body.get("stream") is True
+        given = self.body.get("stream")
+        return self.path.startswith("/api/") if given is None else given is True  # Ollama streams by default
 
-    @property
-    def wants_usage(self) -> bool:
-        options = self.body.get("stream_options")
-        return isinstance(options, dict) and bool(options.get("include_usage"))
+    def suits(self, info: ModelInfo) -> bool:
+        """Whether that server is known to have the route. Others may lack it, or mean something else."""
+        return {"openai": True, "truestep": info.native, "task": info.task is not None}[self.route.needs]
 
     def payload(self, info: ModelInfo, resume: Json | None) -> bytes | None:
         """The body for one replica, which names the model as that does."""
         if self.path == "/tokenizer_info":
             return None
         body = {**self.body, "model": info.name}
-        if self.streams and self.path in GENERATION_PATHS:
+        if self.streams and self.route.stream:
             body.pop("resume", None)
             if resume is not None:
                 body["resume"] = resume
+        variables = body.get("chat_template_kwargs") or {}
+        if "enable_thinking" in body and info.task is None and isinstance(variables, dict):
+            # The first release, vLLM and llama.cpp read it among the template's variables.
+            body["chat_template_kwargs"] = {"enable_thinking": body["enable_thinking"], **variables}
+            if info.native:
+                del body["enable_thinking"]
+        if not info.native and body.pop("includes_history", None):
+            body.pop("previous_response_id", None)
         if self.path == "/generate" and info.parent:
             body["lora_path"] = info.name
         if self.path == "/score" and info.parent:
@@ -83,14 +127,14 @@ class RoutedRequest:
             del body["model"]  # only a gateway reads it there
         return to_json(body)
 
-    def _many(self, name: str) -> int:
-        """The length of a list of texts or id lists; 1 for a single one."""
-        value = self.body.get(name)
-        return len(value) if isinstance(value, list) and value and not isinstance(value[0], int) else 1
+
+def _length(value: Any) -> int:
+    """Of a list of texts or id lists; 1 for a single one."""
+    return len(value) if isinstance(value, list) and value and not isinstance(value[0], int) else 1
 
 
 def _count(value: Any, default: int) -> int:
-    return max(value, 1) if isinstance(value, int) else default
+    return max(value, 1) if isinstance(value, int) and value >= 0 else default
 
 
 class PrefixHash(NamedTuple):
@@ -98,15 +142,16 @@ class PrefixHash(NamedTuple):
     tokens: int  # what a replica that holds it is spared, beyond the shorter prefixes
 
 
-def prefix_hashes(body: Json, model: str) -> tuple[list[PrefixHash], int]:
-    """The hashes of a request's first prompt, and about how many tokens that has."""
+def prefix_hashes(body: Json, fields: tuple[str, ...], model: str) -> tuple[list[PrefixHash], int]:
+    """Names the starts of a request's first prompt, with no tokenizer. Also returns about how long it is."""
+    if not fields:
+        return [], 0
     running = crc32(to_json([model, body.get("cache_salt")]))
-    images = [image for name in _IMAGE_FIELDS for image in _listed(body.get(name))]
-    pieces = [*images, *(piece for name in _PROMPT_FIELDS for piece in _pieces(body.get(name)))]
+    pieces: list[bytes | int] = [image for name in _IMAGE_FIELDS for image in _image_hashes(body.get(name))]
+    pieces += [piece for name in fields for piece in _pieces(body.get(name))]
     # An image's embeddings are cached on their own, so it has a hash wherever in the prompt it stands.
-    hashes = [
-        PrefixHash(piece, IMAGE_TOKENS) for piece in dict.fromkeys(p for p in pieces if isinstance(p, int))
-    ]
+    images = dict.fromkeys(piece for piece in pieces if isinstance(piece, int))
+    hashes = [PrefixHash(image, IMAGE_TOKENS) for image in images]
     text = b"".join(p.to_bytes(BYTES_PER_TOKEN) * IMAGE_TOKENS if isinstance(p, int) else p for p in pieces)
     start = 0
     while (end := start + max(SHORTEST_STRIDE, start // STRIDES_PER_DOUBLING)) <= len(text):
@@ -116,15 +161,16 @@ def prefix_hashes(body: Json, model: str) -> tuple[list[PrefixHash], int]:
     return hashes, len(text) // BYTES_PER_TOKEN
 
 
-def _listed(images: Any) -> list[int]:
-    many = images.values() if isinstance(images, dict) else images if isinstance(images, list) else [images]
-    return [crc32(to_json(image)) for image in many if image]
+def _image_hashes(images: Any) -> list[int]:
+    if isinstance(images, dict):
+        images = list(images.values())
+    return [crc32(to_json(image)) for image in (images if isinstance(images, list) else [images]) if image]
 
 
 def _pieces(value: Any) -> Iterator[bytes | int]:
     """Text and ids as bytes, and each image as its hash. The replica judges whether they are valid."""
     match value:
-        case str():
+        case str() if not value.startswith(_BILLING_NOTE):
             yield value.encode()
         case [int(), *_]:
             try:
@@ -136,9 +182,12 @@ def _pieces(value: Any) -> Iterator[bytes | int]:
                 yield from _pieces(item)
         case [first, *_]:
             yield from _pieces(first)
+        case {"cache_control": _, **rest}:  # Anthropic's clients move this mark in every turn
+            yield from _pieces(rest)
         case {"type": "image_url" | "image" | "input_image"}:
             yield crc32(to_json(value))
         case {"content": content}:
+            yield from _image_hashes(value.get("images"))
             yield from _pieces(content)
         case {"text": text}:
             yield from _pieces(text)

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 from annotated_types import Interval
 
-from truestep.declarations import NonNegative, Port, Seconds, flag, setting
+from truestep.declarations import NonNegative, Port, Seconds, Size, flag, setting
 from truestep.errors import ConfigError
 from truestep.net.addresses import base_url, check_key, host_of, is_local, is_loopback, is_wildcard
 from truestep.server.settings import DEEPEST_JSON, HttpSettings
@@ -44,6 +44,7 @@ class GatewaySettings(HttpSettings):
     max_json_depth: Annotated[int, Interval(ge=1, le=DEEPEST_JSON)] = setting(
         DEEPEST_JSON, "Nested arrays and objects in a request body.", "Limits"
     )
+    response_store_size: Size = _fleet("256MiB", "Responses kept for previous_response_id; 0 keeps none.")
     backend: Sequence[str] = _fleet(
         (), "The URL of an OpenAI-compatible server. Its variable is TRUESTEP_BACKENDS."
     )

@@ -40,6 +40,7 @@ LONGEST_PAUSE = {"down": 4.0, "slow": 30.0, "failing": 30.0}
 # After this long without trouble, the pauses start from the shortest again.
 FORGIVEN_SECONDS = 60.0
 
+_STREAM_TYPES = ("text/event-stream", "application/x-ndjson")
 _INCARNATIONS = count()
 
 
@@ -263,7 +264,12 @@ class Attempt:
             self._sending = None
         self._heard()
         self._check_interruption()
-        return self._response.status == 200 and self._response.content_type == "text/event-stream"
+        return self._response.status == 200 and self._response.content_type in _STREAM_TYPES
+
+    @property
+    def reply_headers(self) -> Mapping[str, str]:
+        assert self._response
+        return self._response.headers
 
     async def whole_reply(self) -> HttpReply:
         response = self._response

@@ -70,8 +70,7 @@ async def read_json(request: Request, settings: HttpSettings) -> Any:
     return _parse(body, settings)
 
 
-async def read_body(request: Request, kind: type[BaseModel], settings: HttpSettings) -> tuple[Any, list[str]]:
-    """The body, and the names of the fields in it that we do not know."""
+async def read_object(request: Request, settings: HttpSettings) -> dict[str, Any]:
     is_json = bool(_JSON_TYPE.match(request.headers.get("content-type", "")))
     # A web page may send other types to any address, loopback included, without asking first.
     if not dialect_of(request.scope["path"]).labels_json and "origin" not in request.headers:
@@ -79,6 +78,12 @@ async def read_body(request: Request, kind: type[BaseModel], settings: HttpSetti
     value = await read_json(request, settings) if is_json else None
     if not isinstance(value, dict):
         raise InvalidRequestError("the body must be a JSON object, sent with Content-Type: application/json")
+    return value
+
+
+async def read_body(request: Request, kind: type[BaseModel], settings: HttpSettings) -> tuple[Any, list[str]]:
+    """The body, and the names of the fields in it that we do not know."""
+    value = await read_object(request, settings)
     unknown: list[str] = []
     try:
         if len(await request.body()) > LARGE_BODY:

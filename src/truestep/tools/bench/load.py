@@ -112,7 +112,9 @@ class BenchClient:
 
     async def first_model(self) -> str:
         async with self._request("/v1/models") as reply:
-            return str(from_json(await reply.read())["data"][0]["id"])
+            models = from_json(await reply.read())["data"]
+            generators = [entry for entry in models if entry.get("task", "generate") == "generate"]
+            return str((generators or models)[0]["id"])
 
     async def complete(
         self,

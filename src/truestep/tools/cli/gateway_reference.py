@@ -6,16 +6,16 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
 from truestep.fleet.joining import JOIN_PATH, LEAVE_PATH, Heartbeat, Welcome
-from truestep.fleet.requests import MODEL_PATHS, TOKENIZER_PATHS
+from truestep.fleet.requests import ROUTES
 from truestep.fleet.updates import UPDATE_PATHS
 from truestep.server.reference import Operation
 
 
-class Reply(BaseModel):
+class Documented(BaseModel):
     model_config = ConfigDict(use_attribute_docstrings=True)
 
 
-class Replica(Reply):
+class ReplicaHealth(Documented):
     url: str
     state: Literal["starting", "live", "slow", "failing", "down"]
     problem: str | None
@@ -30,24 +30,24 @@ class Replica(Reply):
     seconds_per_token: float | None
 
 
-class Encoder(Reply):
+class EncoderHealth(Documented):
     url: str
     model: str
     state: Literal["live"]
 
 
-class FleetHealth(Reply):
+class FleetHealth(Documented):
     ok: bool
     gateway: Literal[True]
     live_replicas: int
     live_encoders: int
     models: list[str] = Field(default_factory=list)
     """This and the lists below need the key, if there is one."""
-    replicas: list[Replica] = Field(default_factory=list)
-    encoders: list[Encoder] = Field(default_factory=list)
+    replicas: list[ReplicaHealth] = Field(default_factory=list)
+    encoders: list[EncoderHealth] = Field(default_factory=list)
 
 
-class Nothing(Reply):
+class Nothing(Documented):
     pass
 
 
@@ -79,15 +79,14 @@ _OWN = [
 
 
 def gateway_operations() -> list[Operation]:
-    from truestep.server.app import (
-        server_operations,  # brings in numpy, which a gateway otherwise never needs
-    )
+    from truestep.server.app import server_operations  # brings in the engine, which a gateway seldom needs
 
-    relayed = {*MODEL_PATHS, *TOKENIZER_PATHS, *UPDATE_PATHS}
+    relayed = {*ROUTES, *UPDATE_PATHS}
+    alike = ("/v1/models", "/v1/responses/", "/api/tags", "/api/ps", "/api/version")
     theirs = server_operations()
     return [
         *(_as_relayed(operation) for operation in theirs if operation.path in relayed),
-        *(operation for operation in theirs if operation.path.startswith("/v1/models")),
+        *(operation for operation in theirs if operation.path.startswith(alike)),
         *_OWN,
     ]
 

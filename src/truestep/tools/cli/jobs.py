@@ -177,12 +177,11 @@ def chat(
 
 async def _choose_model(endpoint: Endpoint, wanted: str | None) -> str:
     try:
-        names = list(await endpoint.models(wanted))
+        return await endpoint.chat_model(wanted)
     except PeerError as error:
         raise ConfigError(f"{endpoint.name} is not answering ({error})") from None
     finally:
         await endpoint.disconnect()
-    return wanted or names[0]
 
 
 @with_flags(*flags_of(EngineConfig, only=("revision", "threads", "isa")))

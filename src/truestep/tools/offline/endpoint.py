@@ -64,6 +64,15 @@ class Endpoint(ABC):
             raise ConfigError(f"{self.name} serves {excerpt(', '.join(models))}, not {wanted}")
         return models
 
+    async def chat_model(self, wanted: str | None) -> str:
+        """Without a name, the first that generates. Other servers do not say, so any of theirs will do."""
+        models = await self.models(wanted)
+        able = [name for name, entry in models.items() if entry.get("task") in ("generate", None)]
+        if wanted is None and not able:
+            served = ", ".join(f"{name} ({entry['task']})" for name, entry in models.items())
+            raise ConfigError(f"{self.name} has no chat model up; it serves {excerpt(served)}")
+        return wanted or able[0]
+
 
 class RemoteEndpoint(Endpoint):
     """A server or a gateway, over HTTP."""

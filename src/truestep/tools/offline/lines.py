@@ -12,7 +12,14 @@ from pydantic_core import from_json, to_json
 from truestep.errors import ConfigError
 from truestep.textfiles import NOT_UNICODE, is_damaged, read_lines
 
-ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/logprobs")
+ROUTES = (
+    "/v1/chat/completions",
+    "/v1/completions",
+    "/v1/embeddings",
+    "/v1/logprobs",
+    "/v1/responses",
+    "/v1/rerank",
+)
 ID_PREFIX = "batch_req_"
 
 _TABLES = """
@@ -32,7 +39,7 @@ WINDOW_LINES = 4096
 WINDOW_CHARACTERS = 32 << 20
 
 # What picks a tree of the prefix cache, then what a prompt is made of, in order.
-_PREFIX_FIELDS = ("model", "cache_salt", "tools", "messages", "prompt", "input")
+_PREFIX_FIELDS = ("model", "cache_salt", "tools", "instructions", "messages", "prompt", "input", "query")
 
 
 class Problem(NamedTuple):
