@@ -118,7 +118,7 @@ class OllamaChatBody(OllamaFields):
     messages: Annotated[list[OllamaTurn], FAIL_FAST] = option([], "A conversation.")
     tools: Objects = option([], 'What the model may call: `{"type": "function", "function": {...}}`.')
 
-    def read(self, context: RequestContext) -> ChatRequest:
+    def read(self) -> ChatRequest:
         conversation = Conversation()
         # Most clients send no ids: results then answer the calls in order.
         unanswered: deque[str] = deque()
@@ -147,7 +147,7 @@ class OllamaGenerateBody(OllamaFields):
     raw: bool = option(False, "Use no chat template.")
     suffix: str = option("", "Write what belongs between the prompt and this text.")
 
-    def read(self, context: RequestContext) -> ChatRequest:
+    def read(self) -> ChatRequest:
         conversation = Conversation()
         if self.system:
             conversation.say("system", self.system)
