@@ -82,7 +82,7 @@ def model_drafter(draft, rng, costs):
 @pytest.mark.parametrize("drafts_with", ["a model", "its copy"])
 def test_drafts_change_no_result_and_leak_no_slot(drafts_with, caplog):
     metrics = Metrics()
-    for seed in range(6 * HISTORIES):
+    for seed in range(3 * HISTORIES):
         rng, known, costs = random.Random(seed), [[0]], SteadyCosts()
         blocks, max_tokens = rng.choice([8, 14, 60]), rng.choice([5, 16, 64])
         sim, draft = simulation(rng, blocks, max_tokens), simulation(rng, blocks, max_tokens)

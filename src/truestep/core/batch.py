@@ -26,24 +26,24 @@ def random_key(seed: int, choice: int, position: int) -> int:
 
 
 class Step:
-    """The scheduler makes it, and the runner packs it, launches it and gives it its result."""
+    """One run of the model. The scheduler makes it; the runner packs it and gives it its result."""
 
     result: StepResult
     token_ids: list[int]  # of the result, one for each readout
     wait: Callable[[], StepResult]
 
     def __init__(self, rows: dict[Sequence, range], cache: CacheManager) -> None:
-        self.rows = rows  # the positions that each sequence computes. One that is removed meanwhile leaves
+        self.rows = rows  # the positions that each sequence computes; `Scheduler.remove` deletes entries
         self.size = sum(map(len, rows.values()))
         self.started = time.perf_counter()
-        self.seconds = 0.0  # that the back end took
+        self.seconds = 0.0  # how long the back end took
         self.blocks, self.table_starts, self.state_slots = cache.tables(rows)
         self.copies_before, self.copies_after = cache.take_copies(rows)
         # Each sequence's readouts in the batch: those of its prompt's rows, and those that sample.
         self.prompt_readouts: dict[Sequence, slice] = {}
         self.samples: dict[Sequence, slice] = {}
         self.errors: dict[Sequence, BaseException] = {}
-        self._order = list(rows)
+        self._order = list(rows)  # the batch's segments, whatever is deleted from `rows`
 
     def pack(self, vocab_size: int) -> Batch:
         token_ids: list[int] = []

@@ -17,7 +17,7 @@ from truestep.core.groups import Copy, Group, open_groups
 from truestep.core.sequence import PromptScores, Sequence
 from truestep.scores import Ints, Scores
 
-WORTH_WAITING = 4  # tokens that another sequence is about to compute
+WORTH_WAITING = 4  # the fewest shared tokens for which a sequence lets another compute them
 
 
 @dataclass(slots=True)
@@ -149,7 +149,7 @@ class CacheManager:
         in_reply = entry.published >= len(seq.prompt_ids)
         if in_reply and entry.published // self._size == seq.computed // self._size:
             return  # a reply is published as its blocks fill, and when it ends
-        # Before publishing, which may swap in twins that these logits say nothing about.
+        # Trust first: publishing may swap a block for its twin, which these logits say nothing about.
         for index in reversed(range(finite // self._size)):
             if entry.blocks[index].trusted:
                 break
@@ -259,7 +259,7 @@ class CacheManager:
             group.commit(seq, entry.blocks, changed)
 
     def _link(self, seq: Sequence, entry: _Entry, index: int, stop: int, final: bool = False) -> None:
-        """Put a block in the tree. If it will not change again and has a twin there, use that instead."""
+        """Put a block in the tree. A finished one gives way to a twin there, which has the same tokens."""
         block, parent = entry.blocks[index], entry.blocks[index - 1] if index else None
         start = index * self._size
         tokens = tuple(seq.keys(start, min(start + self._size, stop)))

@@ -20,7 +20,6 @@ from truestep.core.sequence import Pooler, PromptScores, Sequence
 from truestep.errors import EngineStoppedError, NumericalError, OverloadedError, TruestepError
 from truestep.images import PromptImages
 from truestep.metrics import Metrics
-from truestep.request import Constraint
 from truestep.text.detokenizer import Spelling
 
 T = TypeVar("T")
@@ -73,17 +72,17 @@ class EngineCore:
         self.speculation: Speculation | None = None
         self.images: ImageEncoding | None = None
         self.overlaps = False  # whether a step is launched before the last one's result is in
-        self.stopped: str | None = None  # why
+        self.stopped: str | None = None  # the reason, once the engine has closed or died
         self._config, self._spelling, self._eos_token_ids = config, spelling, eos_token_ids
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._lock = threading.Lock()  # guards `stopped` and the next two
+        self._lock = threading.Lock()  # guards `stopped`, `_calls` and `_futures`
         self._calls: set[Call] = set()  # submitted, and not yet ended
         self._futures: set[Future[Any]] = set()
-        self._started: dict[Call, None] = {}
+        self._started: dict[Call, None] = {}  # the calls that have sequences, as an ordered set
         self._outputs: dict[Sequence, Output] = {}
-        self._news: set[Call] = set()  # whose readers to wake
+        self._news: set[Call] = set()  # calls with new deltas or an end, whose readers to wake
         self._idle_job: tuple[Future[Any], Callable[[], Any]] | None = None  # see `when_idle`
-        self._held: dict[Call, None] = {}  # those that arrive meanwhile
+        self._held: dict[Call, None] = {}  # calls that wait for the idle job
         self._mask_threads = ThreadPoolExecutor(config.max_num_seqs, "truestep-mask")
         self._closing = False
         self._thread = threading.Thread(target=self._run, name="truestep-engine", daemon=True)
@@ -128,7 +127,7 @@ class EngineCore:
         self._inbox.put(action)
 
     def between_steps(self, action: Callable[[], T]) -> Future[T]:
-        """The same, but its result or error goes to the future, which is resolved even if the engine dies."""
+        """Like `post`, but the result or error goes to a future, which fails if the engine stops first."""
         future: Future[T] = self._new_future()
         self.post(partial(_resolve, future, action))
         return future
@@ -155,7 +154,7 @@ class EngineCore:
         return unfinished - len(self.scheduler.running)
 
     def forget_all(self) -> None:
-        """Only on the engine's thread."""
+        """Drop all that is cached from earlier requests. Only on the engine's thread."""
         for part in (self.scheduler.cache, self.speculation, self.images):
             if part is not None:
                 part.forget_all()
@@ -203,7 +202,7 @@ class EngineCore:
             self.metrics.preemptions.inc(self.scheduler.preemptions - preemptions)
         self.metrics.record_stage("schedule", time.perf_counter() - started)
         if not step and any(seq.grammar and not seq.grammar.busy for seq in self.scheduler.running):
-            self._wake()  # it was admitted just now without a mask, and no job is left to wake this thread
+            self._wake()  # a newcomer lacks its mask, and no mask job is left to wake this thread
         return step
 
     def _deliver(self, step: Step, gained: dict[Sequence, list[int]]) -> None:
@@ -277,6 +276,7 @@ class EngineCore:
         eos_ids = frozenset() if sampling.ignore_eos else self._eos_token_ids
         scores = PromptScores(request.scoring, len(prompt_ids)) if request.scoring else None
         has_images = request.images or request.rope_positions is not None
+        grammar = request.grammar if sampling.max_tokens != 0 else None
         return Sequence(
             prompt_ids=prompt_ids,
             output_ids=list(request.resumed[choice]) if request.resumed else [],
@@ -288,19 +288,14 @@ class EngineCore:
             namespace=(self.weights_version, slot.adapter.digest if slot else None, request.cache_salt),
             images=PromptImages(request.images, request.rope_positions) if has_images else None,
             readout=Pooler(request.pooling, len(prompt_ids)) if request.pooling else scores,
-            grammar=self._new_masks(request.grammar)
-            if request.grammar and sampling.max_tokens != 0
-            else None,
+            grammar=GrammarMasks(grammar, self._mask_threads, self._wake) if grammar else None,
         )
-
-    def _new_masks(self, grammar: Callable[[], Constraint]) -> GrammarMasks:
-        return GrammarMasks(grammar, self._mask_threads, self._wake)
 
     def _wake(self) -> None:
         self.post(lambda: None)
 
     def _enqueue(self, call: Call, seq: Sequence) -> None:
-        """It joins the scheduler's queue once it has its images' embeddings."""
+        """The sequence joins the scheduler's queue once it has its images' embeddings."""
         if self.images and seq.images and seq.images.placed:
             self.images.acquire(seq, call.adapter, partial(self.scheduler.add, seq), partial(self._end, call))
         else:
@@ -322,7 +317,7 @@ class EngineCore:
                 self._end(self._outputs[seq].call, seq.grammar.error)
 
     def _pause(self, call: Call) -> None:
-        """Its sequences give up their blocks and embeddings. As in preemption, they lose nothing."""
+        """For a slow reader: its sequences give up their blocks and embeddings, but keep their tokens."""
         self._withdraw(call.sequences)
         call.paused = True
         call.when_caught_up(partial(self.post, partial(self._resume, call)))

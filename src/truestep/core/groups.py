@@ -19,7 +19,7 @@ class SlotPool:
     def __init__(self, capacity: int) -> None:
         self.capacity = self.untouched = capacity
         self.cached: dict[Block, int] = {}
-        self._owners: dict[int, Block] = {}  # the same, the other way round
+        self._owners: dict[int, Block] = {}  # `cached`, by slot
         self._users: dict[int, int] = {}
         self._empty: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()  # the next to be evicted comes first
@@ -71,7 +71,10 @@ class SlotPool:
 
 
 class Group(ABC):
-    """What `CacheManager` asks of each kind. `path` is a prefix's blocks in the tree."""
+    """What `CacheManager` asks of each kind; its methods of the same names say what these are for.
+
+    `path` is a prefix's blocks in the tree.
+    """
 
     rewinds_in_place = True  # rows may be computed again without a `rewind`
 
@@ -87,19 +90,26 @@ class Group(ABC):
         """The last position, up to this one, that computing can start from."""
 
     @abstractmethod
-    def cached_slots(self, path: list[Block], position: int) -> list[int]:
-        """The slots that it takes to start from a `resumable` position."""
+    def needed_at(self, position: int) -> range:
+        """The blocks of a path whose slots it takes to start from this position."""
 
-    @abstractmethod
+    def cached_slots(self, path: list[Block], position: int) -> list[int]:
+        return [self.slots.cached[path[index]] for index in self.needed_at(position)]
+
     def restore(self, path: list[Block], position: int) -> list[int]:
         """Make a position resumable. Returns new `cached_slots`, which the caller must fill."""
+        slots = {self.slots.allocate(): path[index] for index in self.needed_at(position)}
+        for slot, block in slots.items():
+            self.slots.attach(slot, block)
+            self.slots.release(slot)
+        return list(slots)
 
     @abstractmethod
     def fits(self, seq: Sequence, path: list[Block], start: int) -> bool: ...
 
     def admit(self, seq: Sequence, path: list[Block], start: int, matched: int) -> None:
-        # Where it left the cache; where its responses part; and a little before its prompt's end, which the
-        # next turn's template may write differently.
+        # Its forks: where its hit ended; where scoring starts, as other responses to its prompt will; and a
+        # little before its prompt's end, which the next turn's template may write differently.
         responses = seq.readout.wanted.start if isinstance(seq.readout, PromptScores) else 0
         self._forks[seq] = {min(matched, seq.goal - 1), responses, len(seq.prompt_ids) - self._size}
 
@@ -146,7 +156,7 @@ class WindowGroup(Group):
         super().__init__(index, capacity, block_size, copies)
         self._window, self._step_tokens = window, step_tokens
         self._tables: dict[Sequence, array[int]] = {}  # entries behind the window are stale, and never read
-        self._first_held: dict[Sequence, int] = {}
+        self._first_held: dict[Sequence, int] = {}  # the first entry of each table that is not stale
 
     @staticmethod
     def most_slots(window: int, step_tokens: int, block_size: int) -> int:
@@ -155,24 +165,18 @@ class WindowGroup(Group):
 
     def resumable(self, path: list[Block], position: int) -> int:
         index = -(-position // self._size) - 1
-        while index >= self._seen_from(position).start:
+        while index >= self.needed_at(position).start:
             if path[index] not in self.slots.cached:
                 position = index * self._size
             index -= 1
         return position
 
-    def cached_slots(self, path: list[Block], position: int) -> list[int]:
-        return [self.slots.cached[path[index]] for index in self._seen_from(position)]
-
-    def restore(self, path: list[Block], position: int) -> list[int]:
-        slots = {self.slots.allocate(): path[index] for index in self._seen_from(position)}
-        for slot, block in slots.items():
-            self.slots.attach(slot, block)
-            self.slots.release(slot)
-        return list(slots)
+    def needed_at(self, position: int) -> range:
+        """Those with earlier tokens that the row at this position attends to."""
+        return range(max(position - self._window + 1, 0) // self._size, -(-position // self._size))
 
     def fits(self, seq: Sequence, path: list[Block], start: int) -> bool:
-        seen = self._seen_from(start)
+        seen = self.needed_at(start)
         most = self.most_slots(self._window, self._step_tokens, self._size)
         shared = self.cached_slots(path, start)[: start // self._size - seen.start]
         needed = min(-(-seq.goal // self._size) - seen.start, most) - sum(map(self.slots.in_use, shared))
@@ -180,7 +184,7 @@ class WindowGroup(Group):
 
     def admit(self, seq: Sequence, path: list[Block], start: int, matched: int) -> None:
         super().admit(seq, path, start, matched)
-        slots, first = self.cached_slots(path, start), self._seen_from(start).start
+        slots, first = self.cached_slots(path, start), self.needed_at(start).start
         partial = slots.pop() if start % self._size else None
         table = self._tables[seq] = array("i", [0] * first + [self.slots.acquire(slot) for slot in slots])
         self._first_held[seq] = first
@@ -199,10 +203,10 @@ class WindowGroup(Group):
             tables[-1] += self._tables[seq][:count]
 
     def commit(self, seq: Sequence, path: list[Block], changed: range) -> None:
-        table, first = self._tables[seq], self._seen_from(seq.computed).start
+        table, first = self._tables[seq], self.needed_at(seq.computed).start
         for index in range(max(changed.start, self._first_held[seq]), changed.stop):
             self.slots.attach(table[index], path[index])
-        near_forks = [range(self._seen_from(fork).start, fork // self._size + 2) for fork in self._forks[seq]]
+        near_forks = [range(self.needed_at(fork).start, fork // self._size + 2) for fork in self._forks[seq]]
         for index in range(self._first_held[seq], first):
             # So that one long prompt does not flush what other conversations will go on from.
             self.slots.release(table[index], evict_first=not any(index in near for near in near_forks))
@@ -212,10 +216,6 @@ class WindowGroup(Group):
         super().release(seq)
         for slot in reversed(self._tables.pop(seq)[self._first_held.pop(seq) :]):
             self.slots.release(slot)
-
-    def _seen_from(self, position: int) -> range:
-        """The blocks with earlier tokens that the row at this position attends to."""
-        return range(max(position - self._window + 1, 0) // self._size, -(-position // self._size))
 
     def _grow(self, table: "array[int]", tokens: int) -> bool:
         while len(table) * self._size < tokens:
@@ -240,7 +240,7 @@ class StateGroup(Group):
         self._states: dict[Sequence, int] = {}  # the slot that each one's rows advance
         self._taken: dict[Sequence, dict[int, int]] = {}  # by position: snapshots whose rows are unconfirmed
         self._marks: dict[Sequence, tuple[int, int]] = {}  # the position and slot that `rewind` goes back to
-        self._reply_ends: dict[Sequence, Block] = {}
+        self._reply_ends: dict[Sequence, Block] = {}  # a reply keeps only its latest snapshot
 
     def resumable(self, path: list[Block], position: int) -> int:
         blocks = position // self._size
@@ -248,15 +248,8 @@ class StateGroup(Group):
             blocks -= 1
         return blocks * self._size
 
-    def cached_slots(self, path: list[Block], position: int) -> list[int]:
-        return [self.slots.cached[path[position // self._size - 1]]] if position else []
-
-    def restore(self, path: list[Block], position: int) -> list[int]:
-        slots = [self.slots.allocate()] if position else []
-        for slot in slots:
-            self.slots.attach(slot, path[-1])
-            self.slots.release(slot)
-        return slots
+    def needed_at(self, position: int) -> range:
+        return range(position // self._size)[-1:]
 
     def fits(self, seq: Sequence, path: list[Block], start: int) -> bool:
         return self.slots.available > 0

@@ -29,7 +29,7 @@ class Adjuster:
         self.needs_last_token = self._penalizes or any(self._ban_lengths)
         self.mask = _mask_of(sampling.allowed_token_ids) if sampling.allowed_token_ids else None
         self._sampling = sampling
-        self._places: dict[int, int] = {}  # of each token in the next two
+        self._places: dict[int, int] = {}  # each token's index in `_tokens` and `_counts`
         self._tokens, self._counts = array("i"), array("i")
         self._counted = 0
         self._prompted = len(self._place_all(set(prompt_ids) if sampling.repetition_penalty != 1 else ()))
@@ -111,9 +111,9 @@ class GrammarMasks:
         self._start, self._threads, self._on_done = start, threads, on_done
         self._constraint: Constraint | None = None
         self._job: Future[None] | None = None
-        self._seconds = 0.0  # that the last mask took
-        self._outputs = -1  # how many output tokens come before the masks in the next
-        self._masks: dict[tuple[int, ...], Mask | None] = {}  # by the draft tokens that follow those
+        self._seconds = 0.0  # how long the last mask took
+        self._outputs = -1  # the length of the output that `_masks` follow
+        self._masks: dict[tuple[int, ...], Mask | None] = {}  # by the draft tokens after that output
 
     @property
     def busy(self) -> bool:

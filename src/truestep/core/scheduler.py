@@ -27,7 +27,7 @@ class Scheduler:
         self._max_sequences = max_sequences
         self._max_tokens = max_tokens
         self._arrivals = count()
-        self._updated = 0.0  # when the last step was
+        self._updated = 0.0  # when `update` last ran
         # Waiting sequences that let a running one compute the tokens that they share, up to a position.
         self._leaders: dict[Sequence, tuple[Sequence, int]] = {}
 
@@ -59,17 +59,14 @@ class Scheduler:
         if not shares:
             return None
         rows = {}
-        for seq in sorted(
-            shares, key=lambda seq: seq.adapter_slot
-        ):  # an adapter's rows are multiplied together
-            start = seq.scheduled
-            rows[seq] = range(start, start + shares[seq])
+        for seq in sorted(shares, key=lambda seq: seq.adapter_slot):  # an adapter's rows make one product
+            rows[seq] = range(seq.scheduled, seq.scheduled + shares[seq])
             seq.in_flight += shares[seq]
         self.in_flight.append(Step(rows, self.cache))
         return self.in_flight[-1]
 
     def update(self, step: Step) -> dict[Sequence, list[int]]:
-        """Take in the oldest step's result, and return the tokens gained. Those with errors must go next."""
+        """Take in the oldest step's result, and return the tokens gained. `remove` its `errors` next."""
         assert step is self.in_flight.popleft()
         self._pace(step)
         gained = {}
@@ -99,7 +96,7 @@ class Scheduler:
         self.preemptions += 1
 
     def _advance(self, seq: Sequence, rows: range, step: Step) -> list[int]:
-        finite = 0  # the tokens that have been shown to give a finite output
+        finite = 0  # how many of its tokens are known to hold no NaN or Inf
         if (own := step.prompt_readouts.get(seq)) and own.stop > own.start:
             if isinstance(seq.readout, PromptScores):
                 seq.readout.add(step.result.scores[own])
@@ -146,7 +143,7 @@ class Scheduler:
             return
         prompts = [seq for seq in self.running if not seq.decoding and seq.computed < seq.goal]
         backlog = sum(seq.goal - seq.scheduled for seq in prompts)
-        followers = 0  # they stay at the head of the queue, and each keeps a seat
+        followers = 0  # those waiting for a leader stay first in the queue, and count as running
         while followers < len(self.waiting):
             seq = self.waiting[followers]
             seated = len(self.running) + followers < self._max_sequences
@@ -167,7 +164,7 @@ class Scheduler:
                 break
 
     def _hit_or_follow(self, seq: Sequence, prompts: list[Sequence]) -> Hit | None:
-        """None if the sequence should wait for a running one, so that what they share is computed once."""
+        """None if it should wait for a running sequence, its leader, to compute what they share."""
         if seq in self._leaders:
             leader, position = self._leaders[seq]
             if leader in self.cache and leader.computed < position:

@@ -85,13 +85,13 @@ class Sequence:
     readout: PromptScores | Pooler | None = None  # what is wanted of the prompt's own rows
     grammar: GrammarMasks | None = None
 
-    # Progress. Only the scheduler changes it, but for the draft tokens that speculation proposes.
+    # Progress. Only the scheduler changes it, and speculation while it drafts.
     output_ids: list[int] = field(default_factory=list)
     # Unconfirmed tokens after the output: draft tokens, or a placeholder for one that is being sampled.
     draft_ids: list[int] = field(default_factory=list)
     computed: int = 0  # positions before this one are in the cache, and their results are in
     in_flight: int = 0  # positions after those, in steps that have been launched
-    arrival: int = 0
+    arrival: int = 0  # its number in the order of joining the queue
     cached_tokens: int | None = None  # the prompt tokens that its first admission did not have to compute
 
     def __lt__(self, other: "Sequence") -> bool:

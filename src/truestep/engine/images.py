@@ -17,7 +17,7 @@ from truestep.vision.protocol import Encoder, Encoding, TowerAdapter
 
 
 class ImageEmbeddings:
-    """Only the engine's thread uses it, but for `encoder`."""
+    """Only the engine's thread uses it. Other threads may use `encoder`."""
 
     def __init__(self, loader: Loader, core: EngineCore, prompts: ImagePrompts) -> None:
         self._loader, self._core = loader, core
