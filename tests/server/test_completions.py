@@ -111,3 +111,28 @@ def test_a_large_reply_arrives_whole(api):
     reply = api.http.post(PATH, json={"prompt": list(range(300, 400)), "prompt_logprobs": 100})
     assert reply.headers["transfer-encoding"] == "chunked"
     assert [len(row) >= 100 for row in reply.json()["choices"][0]["prompt_logprobs"][1:]] == [True] * 99
+
+
+def test_vllms_rules_for_tokens(api):
+    def choice(**body):
+        return api.complete("Hi", max_tokens=6, seed=0, return_token_ids=True, **body)["choices"][0]
+
+    [cat], [dog] = api.tokenize(" cat"), api.tokenize(" dog")
+    assert set(choice(allowed_token_ids=[cat, dog])["token_ids"]) == {cat, dog}
+    assert choice(allowed_token_ids=[cat, dog], bad_words=["cat"])["text"] == " dog" * 6
+    assert choice(allowed_token_ids=[cat], stop="t c", include_stop_str_in_output=True)["text"] == " cat c"
+
+
+def test_chosen_tokens_are_scored_like_a_response(api):
+    messages = [{"role": "user", "content": "Hi"}]
+    [scored] = api.post("/v1/logprobs", messages=messages, responses=[[300]])["data"]
+    body = {"max_tokens": 1, "logprob_token_ids": [300], "return_tokens_as_token_ids": True}
+    [text] = api.complete(api.post("/tokenize", messages=messages)["tokens"], **body)["choices"]
+    [chat] = api.post("/v1/chat/completions", messages=messages, **body)["choices"]
+    [alternative] = chat["logprobs"]["content"][0]["top_logprobs"]
+    assert alternative["token"] == "token_id:300"
+    assert (
+        [alternative["logprob"]]
+        == [text["logprobs"]["top_logprobs"][0]["token_id:300"]]
+        == scored["token_logprobs"]
+    )

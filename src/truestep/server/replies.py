@@ -6,7 +6,7 @@ A reply's type is a `TypedDict`, which both mypy and the OpenAPI document read.
 import asyncio
 import base64
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Annotated, Any, Generic, NamedTuple, NotRequired, TypeVar
 
 import numpy as np
@@ -138,7 +138,8 @@ def floored(logprobs: Floats) -> Floats:
     return np.fmax(logprobs, np.float32(FLOOR))
 
 
-def rows(scores: Scores | None, top_k: int | None = None) -> Iterator[Row]:
+def rows(scores: Scores | None, top_k: int | None = None, candidates: Sequence[int] = ()) -> Iterator[Row]:
+    """`candidates` names the columns of `candidate_logprobs`, which join the top tokens."""
     if scores is None:
         return
     chosen = zip(
@@ -146,7 +147,11 @@ def rows(scores: Scores | None, top_k: int | None = None) -> Iterator[Row]:
     )
     for at, (token, logprob, rank) in enumerate(chosen):
         ids, logprobs = scores.top_ids[at, :top_k], floored(scores.top_logprobs[at, :top_k])
-        yield Row(token, logprob, rank, list(zip(ids.tolist(), logprobs.tolist(), strict=True)))
+        top = list(zip(ids.tolist(), logprobs.tolist(), strict=True))
+        if candidates:
+            asked = zip(candidates, floored(scores.candidate_logprobs[at]).tolist(), strict=True)
+            top = sorted(dict([*top, *asked]).items(), key=lambda entry: -entry[1])
+        yield Row(token, logprob, rank, top)
 
 
 class Alternative(TypedDict):
@@ -164,8 +169,8 @@ class ChatLogprobs(TypedDict):
     content: Iterable[ScoredToken]
 
 
-def scored_tokens(scores: Scores | None, entry: Callable[[int, float], Alternative]) -> Iterator[ScoredToken]:
-    for row in rows(scores):
+def scored_tokens(scored: Iterable[Row], entry: Callable[[int, float], Alternative]) -> Iterator[ScoredToken]:
+    for row in scored:
         yield {**entry(row.token, row.logprob), "top_logprobs": [entry(*other) for other in row.top]}
 
 

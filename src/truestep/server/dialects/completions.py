@@ -52,7 +52,8 @@ class CompletionBody(ChoicesBody):
 
     def prompt_top_k(self) -> int | None:
         """The prompt is scored once, widely enough for both `echo` and `prompt_logprobs`."""
-        wanted = [k for k in (self.prompt_logprobs, self.logprobs if self.echo else None) if k is not None]
+        for_echo = 0 if self.logprobs is None and self.logprob_token_ids else self.logprobs
+        wanted = [k for k in (self.prompt_logprobs, for_echo if self.echo else None) if k is not None]
         # A negative count is the one that the engine must see, and refuse.
         return max(wanted, key=lambda k: (k < 0, k), default=None)
 
@@ -80,6 +81,7 @@ async def complete(
     sampling = body.sampling(
         max_tokens=body.max_tokens,
         logprobs=body.logprobs,
+        logprob_token_ids=body.logprob_token_ids or None,
         prompt_logprobs=body.prompt_top_k(),
         **body.recommended(context),
     )
@@ -164,7 +166,7 @@ class TextGeneration(ChoicesGeneration[TextChoice]):
             if echoed is not None:
                 yield None  # nothing predicts the first token
                 yield from rows(delta.prompt_scores, top_k)
-            yield from rows(delta.scores, top_k)
+            yield from rows(delta.scores, top_k, self.body.logprob_token_ids)
 
         return {
             "tokens": Lazy(map(self.spell, tokens)),

@@ -15,7 +15,7 @@ from truestep.errors import ContextLengthError, InvalidRequestError
 from truestep.images import Prompt
 from truestep.request import Delta, Request
 from truestep.scores import Scores
-from truestep.server.bodies import Body, idle_values, must_be, option, other_names
+from truestep.server.bodies import Body, Ids, idle_values, must_be, option, other_names
 from truestep.server.context import RequestContext
 from truestep.server.errors import spelled_as
 from truestep.server.fields import (
@@ -39,6 +39,7 @@ from truestep.server.replies import (
     doc,
     json_pieces,
     prompt_logprobs,
+    rows,
     scored_tokens,
     token_usage,
 )
@@ -64,6 +65,7 @@ class ChoicesBody(SamplingFields, StructureFields, TargetFields, StreamFields):
 
     stream_options: StreamOptions = option(StreamOptions(), "Where a stream reports its usage.")
     prompt_logprobs: int | None = option(None, "Score the prompt, with this many alternatives.")
+    logprob_token_ids: Ids = option([], "Add these tokens to the alternatives at each new position.")
     return_token_ids: bool = option(False, "Add the ids of the prompt and of each choice.")
     return_tokens_as_token_ids: bool = option(False, "Spell scored tokens as `token_id:<n>`.")
     truncate_prompt_tokens: int | None = option(None, "Keep the last K tokens; -1 keeps as many as fit.")
@@ -140,7 +142,7 @@ class ChoicesGeneration(Generation[Choices[Spelled], Choices[Spelled]]):
         super().__init__(context, body, requests, chat)
         self.options = body
         self.spell = "token_id:{}".format if body.return_tokens_as_token_ids else context.tokenizer.token_text
-        self.scored = requests[0].sampling.logprobs is not None
+        self.scored = requests[0].sampling.logprobs is not None or bool(body.logprob_token_ids)
 
     @abstractmethod
     def fill(self, choice: Choice, delta: Delta, opening: bool) -> Spelled:
@@ -291,6 +293,7 @@ async def chat(body: ChatBody, context: RequestContext) -> Choices[ChatChoice] |
     sampling = body.sampling(
         max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
         logprobs=body.top_logprobs if body.logprobs else None,
+        logprob_token_ids=body.logprob_token_ids or None,
         prompt_logprobs=body.prompt_logprobs,
         **body.recommended(context),
     )
@@ -333,7 +336,8 @@ class ChatGeneration(ChoicesGeneration[ChatChoice]):
         filled["delta" if self.streams else "message"] = answer
         filled["logprobs"] = None
         if self.scored:
-            filled["logprobs"] = {"content": Lazy(scored_tokens(delta.scores, self._alternative))}
+            scored = rows(delta.scores, None, self.options.logprob_token_ids)
+            filled["logprobs"] = {"content": Lazy(scored_tokens(scored, self._alternative))}
         return filled
 
     async def streamed(self, deltas: AsyncIterable[Delta]) -> AsyncIterator[Delta]:

@@ -80,7 +80,7 @@ async def generate_tokens(body: TokenGenerateBody, context: RequestContext) -> T
         [completion] = await context.complete([request])
 
     def written(index: int, choice: Choice) -> TokenChoice:
-        scored = ChatLogprobs(content=Lazy(scored_tokens(choice.scores, _alternative)))
+        scored = ChatLogprobs(content=Lazy(scored_tokens(rows(choice.scores), _alternative)))
         return {
             "index": index,
             "token_ids": choice.token_ids,
