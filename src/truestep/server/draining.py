@@ -7,11 +7,13 @@ import signal
 import socket
 import threading
 from collections.abc import Callable, Coroutine, Generator
+from functools import partial
 from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
 
+from truestep.server.connections import GuardedProtocol, IdleConnections
 from truestep.server.listener import listen, url_of
 from truestep.server.settings import HttpSettings
 
@@ -29,8 +31,11 @@ class DrainingServer(uvicorn.Server):
     def __init__(
         self, app: ASGIApp, close: Callable[[], None], settings: HttpSettings, listener: socket.socket
     ) -> None:
+        self._idle = IdleConnections(settings.read_timeout)
+        protocol: Any = partial(GuardedProtocol, self._idle)
         config = uvicorn.Config(
             app,
+            http=protocol,
             lifespan="off",
             ws="none",
             log_config=None,
@@ -93,5 +98,6 @@ class DrainingServer(uvicorn.Server):
         self._loop.call_later(self.settings.drain_seconds, self._end_calls)
 
     def _end_calls(self) -> None:
+        self._idle.close_all()  # an upload that has stalled would hold up the exit
         # Closing the engine fails each call with an error that its client can read.
         self._loop.run_in_executor(None, self._close)

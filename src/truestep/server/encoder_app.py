@@ -43,7 +43,7 @@ def create_encoder_app(worker: EncoderWorker, settings: EncoderSettings) -> Star
         return Response(status_code=204)
 
     def limited(max_bytes: int, flag: str) -> list[Middleware]:
-        return [Middleware(Admit, worker), Middleware(FollowClient, max_bytes, flag)]
+        return [Middleware(Admit, worker), Middleware(FollowClient, max_bytes, settings.read_timeout, flag)]
 
     image = limited(worker.config.limits.max_image_bytes, "--max-image-bytes")
     adapter = limited(parse_size(settings.max_adapter_size), "--max-adapter-size")

@@ -7,6 +7,7 @@ import logging
 import re
 import time
 import uuid
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from urllib.parse import quote
 
@@ -32,11 +33,15 @@ IGNORED_HEADER = "truestep-ignored-fields"
 WARNING_HEADER = "truestep-warning"
 # nginx's status for a client that left before its reply began.
 CLIENT_LEFT = 499
+# Only so many bodies are read past this size at once, which bounds the memory that stalled ones hold.
+_LARGE_UPLOADS, _LARGE_UPLOAD_BYTES = 4, 1 << 20
+_SLOWEST_BYTES_A_SECOND = 4096
 
 
 def standard_middleware(settings: HttpSettings, polled: frozenset[str] = POLLED_PATHS) -> list[Middleware]:
     """The layers around the routes of a server or a gateway, outermost first."""
-    return [*outer_middleware(settings, polled), Middleware(FollowClient, parse_size(settings.max_body_size))]
+    reading = Middleware(FollowClient, parse_size(settings.max_body_size), settings.read_timeout)
+    return [*outer_middleware(settings, polled), reading]
 
 
 def outer_middleware(settings: HttpSettings, polled: frozenset[str] = POLLED_PATHS) -> list[Middleware]:
@@ -156,23 +161,22 @@ def has_key(scope: Scope, key: str) -> bool:
 class FollowClient:
     """Reads the body, up to a limit, then runs the route for as long as the client stays."""
 
-    def __init__(self, app: ASGIApp, max_bytes: int, flag: str = "--max-body-size") -> None:
+    def __init__(self, app: ASGIApp, max_bytes: int, timeout: float, flag: str = "--max-body-size") -> None:
         self.app = app
         self.max_bytes = max_bytes
+        self.timeout = timeout
         self.flag = flag
+        self._large_uploads = asyncio.Semaphore(_LARGE_UPLOADS)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._check_size(int(Headers(scope=scope).get("content-length", 0)))
         inbox: asyncio.Queue[Message] = asyncio.Queue()
-        size, more = 0, True
-        while more:
-            message = await receive()
-            if message["type"] == "http.disconnect":
+        try:
+            if not await self._read(receive, inbox):
                 return
-            size += len(message.get("body", b""))
-            self._check_size(size)
-            inbox.put_nowait(message)
-            more = message.get("more_body", False)
+        except TimeoutError:
+            message = f"the body stalled for {self.timeout:g} s (--read-timeout)"
+            raise HTTPException(408, message, {"Connection": "close"}) from None
 
         route = asyncio.ensure_future(self.app(scope, inbox.get, send))
         # After the body, the only message left is the disconnect.
@@ -185,6 +189,27 @@ class FollowClient:
         await asyncio.wait((route,))
         if not route.cancelled():
             route.result()
+
+    async def _read(self, receive: Receive, inbox: asyncio.Queue[Message]) -> bool:
+        """Returns whether the client has stayed. Its bytes buy it time, so a trickle counts as a stall."""
+        size, now = 0, asyncio.get_running_loop().time
+        deadline = now() + self.timeout
+        async with AsyncExitStack() as turn:
+            while True:
+                async with asyncio.timeout_at(deadline):
+                    message = await receive()
+                if message["type"] == "http.disconnect":
+                    return False
+                added = len(message.get("body", b""))
+                size += added
+                self._check_size(size)
+                inbox.put_nowait(message)
+                if not message.get("more_body", False):
+                    return True
+                deadline = min(deadline + added / _SLOWEST_BYTES_A_SECOND, now() + self.timeout)
+                if size - added <= _LARGE_UPLOAD_BYTES < size:
+                    await turn.enter_async_context(self._large_uploads)
+                    deadline = now() + self.timeout
 
     def _check_size(self, size: int) -> None:
         if size > self.max_bytes:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, NoReturn
 
 from annotated_types import Interval
 
-from truestep.declarations import Count, Port, PositiveSize, Settings, Size, flag, setting
+from truestep.declarations import Count, Port, PositiveSize, Seconds, Settings, Size, flag, setting
 from truestep.errors import ConfigError
 
 # The JSON parser goes no deeper.
@@ -35,6 +35,7 @@ class HttpSettings(Settings):
     drain_seconds: Annotated[float, Interval(ge=0)] = _server(
         30.0, "How long running requests may go on after SIGTERM."
     )
+    read_timeout: Seconds = _limit(30.0, "How long a client may take over its headers, or stall in its body.")
     access_log: bool = _server(True, "Log a line for each request, without its content.")
     allowed_origins: Sequence[str] = _server((), "Let web pages from these origins call the API; * is any.")
     ssl_certfile: str | None = _tls(None, "Serve HTTPS with the certificate chain in this PEM file.")
