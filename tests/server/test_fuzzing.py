@@ -6,6 +6,7 @@ For a longer search, from new seeds: FUZZ_EXAMPLES=300 pytest tests/server/test_
 import json
 import os
 
+import pytest
 import schemathesis
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
@@ -38,6 +39,55 @@ WORKING = {
     "/tokenize": {"messages": LOOK},
     "/v1/embeddings": {"input": "Hi"},
 }
+OTHER_DIALECTS = ("/v1/responses", "/v1/messages", "/api/")
+CALL = {"name": "f", "arguments": "{}"}
+SCHEMA = {"type": "object", "properties": {}}
+# Each has every kind of block, since schemathesis cannot guess what a list of plain objects should hold.
+CONVERSATIONS = {
+    "/v1/responses": {
+        "input": [
+            {"role": "user", "content": [{"type": "input_image", "image_url": IMAGE}, {"text": "?"}]},
+            {"type": "reasoning", "summary": [{"text": "Hm"}]},
+            {"type": "message", "role": "assistant", "content": "So"},
+            {"type": "function_call", "call_id": "c", "namespace": "n", **CALL},
+            {"type": "function_call_output", "call_id": "c", "output": "1"},
+        ],
+        "tools": [
+            {"type": "namespace", "name": "n", "tools": [{"type": "function", "name": "f", "strict": True}]},
+            {
+                "type": "custom",
+                "name": "g",
+                "format": {"type": "grammar", "syntax": "regex", "definition": "a"},
+            },
+        ],
+        "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"name": "g"}]},
+        "text": {"format": {"type": "json_schema", "schema": SCHEMA}},
+        "max_output_tokens": 1,
+    },
+    "/v1/messages": {
+        "system": [{"type": "text", "text": "Be"}],
+        "messages": [
+            {"role": "user", "content": [{"type": "document", "source": {"type": "text", "data": "?"}}]},
+            {"role": "assistant", "content": [{"type": "tool_use", "id": "c", "name": "f", "input": {}}]},
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": "1"}]},
+        ],
+        "tools": [{"type": "custom", "name": "f", "input_schema": SCHEMA}],
+        "tool_choice": {"type": "tool", "name": "f"},
+        "output_config": {"format": {"type": "json_schema", "schema": SCHEMA}},
+        "max_tokens": 1,
+    },
+    "/api/chat": {
+        "messages": [
+            {"role": "user", "content": "?", "images": [IMAGE.partition(",")[2]]},
+            {"role": "assistant", "thinking": "Hm", "tool_calls": [{"function": CALL}]},
+            {"role": "tool", "tool_name": "f", "content": "1"},
+        ],
+        "tools": [{"type": "function", "function": {"name": "f"}}],
+        "format": SCHEMA,
+        "think": "low",
+        "options": {"num_predict": 1},
+    },
+}
 
 
 def variants(path, body):
@@ -50,7 +100,7 @@ def variants(path, body):
                 yield working | {"sampling_params": working["sampling_params"] | {name: value}}
 
 
-def fuzz(api):
+def fuzz(api, other_dialects=False):
     """Returns the routes that answered 200 at some point."""
     schema, served = schemathesis.openapi.from_dict(api.http.get("/openapi.json").json()), set()
 
@@ -65,6 +115,8 @@ def fuzz(api):
                 served.add(case.path)
 
     for operation in (result.ok() for result in schema.get_all_operations()):
+        if operation.path.startswith(OTHER_DIALECTS) != other_dialects:
+            continue
         modes = GenerationMode if operation.body else [GenerationMode.POSITIVE]
         cases = st.one_of([operation.as_strategy(generation_mode=mode) for mode in modes])
         SEARCH(given(cases)(check))()
@@ -73,6 +125,32 @@ def fuzz(api):
 
 def test_a_vision_server(seeing):
     assert WORKING.keys() - fuzz(seeing) == {"/v1/embeddings"}
+
+
+@pytest.mark.slow
+def test_the_other_dialects(seeing):
+    assert "/api/tags" in fuzz(seeing, other_dialects=True)
+
+
+def with_one_part_changed(value):
+    yield from (None, 7, "", "x", [], [[]], {}, [{}])
+    if isinstance(value, dict):
+        for name, inner in value.items():
+            yield {other: kept for other, kept in value.items() if other != name}
+            yield from (value | {name: changed} for changed in with_one_part_changed(inner))
+    elif isinstance(value, list):
+        for at, inner in enumerate(value):
+            yield from ([*value[:at], changed, *value[at + 1 :]] for changed in with_one_part_changed(inner))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", CONVERSATIONS)
+def test_no_part_of_a_conversation_can_cause_a_server_error(seeing, path):
+    reply = seeing.http.post(path, json=CONVERSATIONS[path])
+    assert reply.status_code == 200, reply.text
+    for body in with_one_part_changed(CONVERSATIONS[path]):
+        reply = seeing.http.post(path, json=body)
+        assert reply.status_code < 500 and "the server failed" not in reply.text, body
 
 
 def test_an_embedding_server(tmp_path):

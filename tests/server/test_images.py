@@ -187,10 +187,9 @@ def small(vlm):
 
 def test_image_tokens_count_towards_the_context(small):
     count = small.post("/tokenize", messages=asking(WIDE))["count"]
-    for total in (63, 64):
-        small.post(CHAT, messages=asking(WIDE), max_tokens=total - count)
-    message = small.refusal(CHAT, messages=asking(WIDE), max_tokens=65 - count)["message"]
-    assert all(str(number) in message for number in (count, 64, 65))
+    for total in (63, 64, 65):
+        reply = small.post(CHAT, messages=asking(WIDE), max_tokens=total - count, ignore_eos=True)
+        assert reply["usage"]["total_tokens"] == min(total, 64)
     count = small.post("/tokenize", messages=asking(*[WIDE] * 12))["count"]
     error = small.refusal(CHAT, messages=asking(*[WIDE] * 12))
     assert error["param"] == "messages" and f"{count} tokens" in error["message"] and "64" in error["message"]

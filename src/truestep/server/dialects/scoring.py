@@ -9,7 +9,7 @@ from typing_extensions import TypedDict
 
 from truestep.errors import ContextLengthError, InvalidRequestError
 from truestep.request import Completion
-from truestep.server.bodies import FAIL_FAST, Body, IdLists, Ids, TextOrIds, must_be, option
+from truestep.server.bodies import FAIL_FAST, Body, IdLists, Ids, TextOrIds, idle_values, must_be, option
 from truestep.server.context import RequestContext
 from truestep.server.errors import spelled_as
 from truestep.server.fields import PromptFields, TargetFields
@@ -124,6 +124,8 @@ def _entry(index: int, completion: Completion, body: ScoringBody) -> ScoredRespo
 
 
 class ViewsBody(Body):
+    unsupported = idle_values(temperature=(1,))
+
     question: str = option(..., "The text after the images.")
     image_paths: Annotated[dict[str, str], must_be("an object from view names to paths")] = option(
         ..., "From each view's name to a file below `--media-root`."
