@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from tests.embeddings.test_reranking import save_cross_encoder
+from tests.fleet.stand_ins import gateway_for
 from tests.support.server import NAME, serving
 
 MESSAGES = [{"role": "user", "content": "Hi"}]
@@ -54,6 +56,26 @@ def test_a_batch_embeds(job, tiny_model):
         assert job.run("--url", embedder.url) == 0
         [row] = job.rows()
         assert row["response"]["body"] == embedder.post("/v1/embeddings", input=["One", "Two"])
+
+
+def test_a_batch_takes_responses_and_reranks(api, job, tmp_path):
+    ask, rank = {"input": "Hi", "max_output_tokens": 5, "seed": 1}, {"query": "One", "documents": ["a", "b"]}
+    urls = {"/v1/responses": ask, "/v1/rerank": rank}
+    job.write([{"custom_id": url, "url": url, "body": body} for url, body in urls.items()])
+    with (
+        serving(
+            save_cross_encoder(tmp_path / "judge", "bert"), served_model_name="judge", kv_cache_tokens=None
+        ) as judge,
+        gateway_for(api, judge, backend_api_key="k") as gateway,
+    ):
+        assert job.run("--url", gateway.url) == 0
+        replies = {row["custom_id"]: row["response"]["body"] for row in job.rows()}
+        assert replies["/v1/rerank"]["results"] == judge.post("/v1/rerank", **rank)["results"]
+    ours, theirs = (
+        reply["output"][0]["content"]
+        for reply in (replies["/v1/responses"], api.post("/v1/responses", **ask))
+    )
+    assert ours == theirs
 
 
 def test_a_chat_in_process_says_what_the_server_says(api, tiny_model):

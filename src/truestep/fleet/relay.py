@@ -126,7 +126,7 @@ class Relay:
             body["includes_history"] = True
         return items
 
-    def _store(self, history: list[Any], response: object) -> None:
+    def _store(self, history: list[Any], response: Any) -> None:
         match response:
             case {"id": str(), "output": list()}:
                 self._conversations.put(history, response)

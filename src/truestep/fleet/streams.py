@@ -243,7 +243,7 @@ class ChunkTranscript(Transcript):
                 self.resumable = False
                 self.tokens += 1
         if not self.events:
-            self._head = {name: event[name] for name in ("id", "created") if name in event}
+            self._head: Json = {name: event[name] for name in ("id", "created") if name in event}
         if self.resumable:
             event.update(self._head)  # so that every replica's chunks look like the first one's
             self.fingerprint = self.fingerprint or event.get("system_fingerprint")
