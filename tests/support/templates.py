@@ -159,6 +159,7 @@ def check_round_trip(tokenizer):
     if "{'" in reply:  # the template prints objects as Python does, but a grammar asks for JSON
         reply = reply.replace(repr(ARGUMENTS["options"]), json.dumps(ARGUMENTS["options"]))
     reply = reply.replace(json.dumps("é: [🦩]")[1:-1], "é: [🦩]")  # nor does it allow needless escapes
+    whole = parse(prepared, [reply])
 
     # The turn ends somewhere after the last argument, and the grammar must allow the reply up to there.
     reply = reply if reply.startswith(" to=") else reply.lstrip()

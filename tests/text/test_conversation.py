@@ -33,6 +33,14 @@ def test_a_template_that_takes_several_gets_them_as_they_are():
     assert text_of("qwen3", messages).count("<|im_start|>system") == 3
 
 
+def test_a_template_that_is_not_for_chat_gets_its_messages_as_they_are():
+    tokenizer = byte_tokenizer(
+        "{% for m in messages if m.role in ('system', 'query') %}{{ m.role }}{% endfor %}"
+    )
+    ids = make_prompter(tokenizer).chat([say("system", "a"), say("query", "b")]).ids
+    assert tokenizer.decode(ids) == "systemquery"
+
+
 def test_a_later_system_message_keeps_its_place():
     start = [say("system", "One"), QUESTION, say("assistant", "Done")]
     expected = text_of("qwen3_8", [*start, say("user", "Two\n\nAgain")])

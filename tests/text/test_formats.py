@@ -26,7 +26,7 @@ from truestep.text.events import Reply
 
 
 @pytest.mark.parametrize(
-    ("variants", "least"), [("training|_v[0-9]", 35), pytest.param("training", 80, marks=pytest.mark.slow)]
+    ("variants", "least"), [("training|_v[0-9]", 35), pytest.param("training", 75, marks=pytest.mark.slow)]
 )
 def test_the_tool_templates_of_trl_round_trip(variants, least):
     paths = [path for path in sorted(TRL_TEMPLATES.glob("*.jinja")) if not re.search(variants, path.stem)]

@@ -67,6 +67,7 @@ UNCHANGED = [
     "<thin",
     tagged("unknown", "{}"),
     '<tool_call>{"name": "clo',
+    r'<tool_call>{"\"' * 40,
 ]
 CASES = [
     *[(TAGGED, text, "", text, []) for text in [*UNCHANGED, "a\n<tool_call>b</tool_call>\n", ""]],

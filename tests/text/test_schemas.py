@@ -250,6 +250,16 @@ def test_many_tools_and_many_arguments(prepare, tokenizer):
     ]
 
 
+@pytest.mark.parametrize("syntax", ["hermes", "gemma4"])
+def test_deep_schemas_and_long_chains_cost_little(prepare, syntax):
+    deep = {"type": "null"}
+    for _ in range(15):
+        deep = holding(deep)
+    chain = {f"{i}": {"type": "array", "items": {"$ref": f"#/$defs/{i + 1}"}} for i in range(400)}
+    wide = {"properties": {name: {"$ref": f"#/$defs/{name}"} for name in chain}, "$defs": chain | {"400": {}}}
+    assert prepare(syntax, tool("deep", parameters=deep), tool("wide", parameters=wide)).grammar()
+
+
 def freeform(**format):
     return {"type": "custom", "custom": {"name": "f", "format": {"type": "grammar", "grammar": format}}}
 

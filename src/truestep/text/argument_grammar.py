@@ -8,7 +8,7 @@ import json
 from collections.abc import Callable, Iterator
 
 from truestep.errors import InvalidRequestError
-from truestep.text.constraints import grammar_error
+from truestep.text.constraints import MAX_CHARACTERS, grammar_error
 from truestep.text.grammar import Source, Subgrammar, json_subgrammar
 from truestep.text.markers import lark, literal
 from truestep.text.reply_formats import CallFormat, Literals, Tags
@@ -16,6 +16,7 @@ from truestep.text.schemas import Schema, enforceable, type_of, with_definitions
 from truestep.text.tools import Function
 
 _TRACKED_KEYS = 64  # a rule's parameter has this many bits
+_MAX_BRANCHES = 1000  # unions within unions multiply
 _JSON_SPACE = r"/( |\n[ \t]{0,20})?/"
 _JSON_TYPES = ("string", "number", "boolean", "null", "array", "object")
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
@@ -55,13 +56,14 @@ class Rules:
         self._lines = ["TEXT: /(?s:.*)/"]
         self._names: dict[tuple[str, str], str] = {}
         self._subgrammars: dict[str, Subgrammar] = {}
-        self._count = 0
+        self._count = self._size = 0
 
     def new_name(self, prefix: str = "r") -> str:
         self._count += 1
         return f"{prefix}{self._count}"
 
     def define(self, name: str, body: str) -> None:
+        self._grow(body)
         self._lines.append(f"{name}: {body}")
 
     def rule(self, body: str) -> str:
@@ -81,11 +83,18 @@ class Rules:
     def subgrammar(self, grammar: Subgrammar) -> str:
         key = json.dumps(grammar, default=repr)
         if key not in self._subgrammars:
+            self._grow(key)
             self._subgrammars[key] = {"name": self.new_name("g"), **grammar}
         return f"@{self._subgrammars[key]['name']}"
 
     def source(self, start: str) -> Source:
         return [{"lark_grammar": "\n".join([f"start: {start}", *self._lines])}, *self._subgrammars.values()]
+
+    def _grow(self, text: str) -> None:
+        """Definitions are copied into each subgrammar that needs them, so rules can far outgrow a schema."""
+        self._size += len(text)
+        if self._size > MAX_CHARACTERS:
+            raise InvalidRequestError(f"tools need a grammar of over {MAX_CHARACTERS} characters", "tools")
 
     def _named(self, prefix: str, body: str, options: str = "") -> str:
         if (prefix, body) not in self._names:
@@ -120,6 +129,8 @@ class _Arguments:
         self._rules, self._function, self._format, self._schema = rules, function, format, schema
         self._definitions: dict[str, Schema] = schema.get("$defs", {})
         self._references: dict[str, str] = {}  # each definition's rule
+        self._values: dict[str, str] = {}  # each schema's rule
+        self._json_values: dict[str, str] = {}  # each schema's subgrammar
         self._unwritten: list[str] = []
         syntax = format.arguments
         # Values are JSON, except where strings are quoted in another way.
@@ -189,6 +200,11 @@ class _Arguments:
 
     def _value(self, schema: Schema, where: str) -> str:
         """A value within brackets."""
+        if (key := json.dumps(schema)) not in self._values:
+            self._values[key] = self._new_value(schema, where)
+        return self._values[key]
+
+    def _new_value(self, schema: Schema, where: str) -> str:
         if self._quote is None and not self._has_choice_of_order(schema):
             return self._json(schema)
         if schema.keys() == {"$ref"}:
@@ -337,14 +353,22 @@ class _Arguments:
                 options = schema.get(combining[0], []) if len(combining) == 1 else []
             # An option can take the other keywords along, unless it has other values for them.
             clash = any(plain.get(key, value) != value for option in options for key, value in option.items())
-            if options and not clash and (combining != ["allOf"] or len(options) == 1):
+            if (
+                options
+                and not clash
+                and len(seen) < _MAX_BRANCHES
+                and (combining != ["allOf"] or len(options) == 1)
+            ):
                 waiting += [{**plain, **option} for option in reversed(options)]
             elif where is not None:
                 self._give_up(set(combining), where)
                 waiting.append(_roughly_all([plain, *options]) if combining == ["allOf"] else plain)
 
     def _json(self, schema: Schema) -> str:
-        return self._rules.subgrammar(json_subgrammar(with_definitions(schema, self._definitions)))
+        if (key := json.dumps(schema)) not in self._json_values:
+            whole = with_definitions(schema, self._definitions)
+            self._json_values[key] = self._rules.subgrammar(json_subgrammar(whole))
+        return self._json_values[key]
 
     def _give_up(self, keywords: set[str], where: str) -> None:
         if keywords and self._function.strict:

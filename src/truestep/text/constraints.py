@@ -24,13 +24,13 @@ _MARKS = "{[(:"
 _STACK_BYTES_A_MARK = 6 << 10
 _MAX_MARKS = 50_000
 # Compiling takes about a hundred times its size in memory, and the last grammars are kept.
-_MAX_CHARACTERS = 1_000_000
+MAX_CHARACTERS = 1_000_000
 _sizing_stack = threading.Lock()
 
 
 def check_size(source: str) -> None:
-    if len(source) > _MAX_CHARACTERS:
-        raise ValueError(f"it has {len(source)} characters, but the limit is {_MAX_CHARACTERS}")
+    if len(source) > MAX_CHARACTERS:
+        raise ValueError(f"it has {len(source)} characters, but the limit is {MAX_CHARACTERS}")
     if (marks := sum(map(source.count, _MARKS))) > _MAX_MARKS:
         raise ValueError(f"it has {marks} brackets and colons, but the limit is {_MAX_MARKS}")
 

@@ -28,14 +28,14 @@ class ControlTokens:
         return frozenset(i for i, token in self._added.items() if token.special and token.content in text)
 
     def protector(self, template: str, but: Collection[str] = ()) -> "Protector":
-        """For the special tokens and the template's other added tokens, except those that occur in `but`."""
+        """For the special tokens and the template's added tags, except those that occur in `but`."""
         allowed = "\0".join(but)
         return Protector(
             [
                 token.content
                 for token in self._added.values()
-                if (token.special or token.content in template) and token.content not in allowed
-                if len(token.content.strip()) > 1
+                if token.special or (token.content in template and not token.content.strip().isalnum())
+                if len(token.content.strip()) > 1 and token.content not in allowed
             ]
         )
 

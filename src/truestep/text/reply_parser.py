@@ -26,6 +26,7 @@ Match: TypeAlias = "regex.Match[str]"
 
 _SPACE = regex.compile(rf"\s{{0,{MAX_SPACE}}}")
 _ENVELOPE_HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"]{1,128})"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')
+_MAX_REREAD = 512  # a longer text that proves to be no call is not searched for one again
 _ENVELOPE_KEYS = {"name", "arguments", "parameters", "type", "id"}
 _WORD = regex.compile(r"[^\s,:=(){}\[\]<][^,:=(){}\[\]<]{0,255}")
 _ESCAPE = regex.compile(r"\\(?:u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|[^ux])")
@@ -165,7 +166,7 @@ class ReplyParser:
         brackets, length = _Brackets(), start
         while length == start or brackets.depth:
             if not (yield from self._wait(length + 1)):
-                return False
+                break
             length = brackets.advance(self._text, self._at + length) - self._at
             if brackets.depth == 2 and self._text[self._at + length - 1] == "{":
                 head = _ENVELOPE_HEAD.fullmatch(self._text, self._at + start, self._at + length)
@@ -177,9 +178,11 @@ class ReplyParser:
                     yield from self._read_json(brackets, 0, lambda text: None)
                     return True
         call = _load(self._text[self._at + start : self._at + length])
-        if not (isinstance(call, dict) and call.keys() <= _ENVELOPE_KEYS):
-            return False
-        if not (function := self._functions.get(str(call.get("name")))):
+        is_call = isinstance(call, dict) and call.keys() <= _ENVELOPE_KEYS
+        function = self._functions.get(str(call.get("name"))) if is_call else None
+        if function is None:
+            if length > _MAX_REREAD:
+                self._say(length)
             return False
         self._take(length)
         self._open(function)

@@ -209,8 +209,14 @@ class ChatTemplate:
         return self._render([_QUESTION], **variables)
 
     def _shows(self, *messages: Message) -> bool:
-        text = self._render(messages)
-        return all(message["content"] in text for message in messages)
+        """Whether the system messages among these do no harm. Some templates are not for chat at all."""
+
+        def shows_all(some: Sequence[Message]) -> bool:
+            text = self._render(some)
+            return all(message["content"] in text for message in some)
+
+        turns = [message for message in messages if message["role"] in ("user", "assistant")]
+        return shows_all(messages) or not shows_all(turns)
 
     def _render(self, messages: Sequence[Message], **options: Any) -> str:
         return self._apply(self.with_thoughts(messages), **options)
