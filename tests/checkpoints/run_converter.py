@@ -22,7 +22,8 @@ def any_splitting(model, tokenizer):
 
 
 base.TextModel.get_vocab_base_pre = any_splitting
-for needs_sentencepiece in (gemma.GemmaModel, gemma.Gemma2Model, phi.Phi3MiniModel):
+base.TextModel._set_vocab_glm = base.TextModel._set_vocab_gpt2
+for needs_sentencepiece in (gemma.GemmaModel, gemma.Gemma2Model, gemma.Gemma4Model, phi.Phi3MiniModel):
     needs_sentencepiece.set_vocab = base.TextModel._set_vocab_gpt2
 
 logging.disable()

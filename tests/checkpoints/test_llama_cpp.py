@@ -4,14 +4,19 @@ LLAMA_CPP names a copy of its source, and `llama-quantize` must be on the PATH.
 """
 
 import json
+import math
 import os
+import random
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 from huggingface_hub import snapshot_download
 from numpy.testing import assert_allclose
 from safetensors.torch import load_file
@@ -20,7 +25,7 @@ from tests.checkpoints.compressing import save_compressed
 from tests.checkpoints.editing import edit_json, edit_tensors
 from tests.models.harness import Chunk, LoadedModel, random_ids
 from tests.support import embedders, families, vision
-from truestep import Engine
+from truestep import CheckpointError, Engine
 from truestep.backends.eager.backend import EagerBackend
 from truestep.backends.native.backend import NativeBackend
 from truestep.checkpoints.gguf.file import GgufFile
@@ -59,9 +64,20 @@ TEXT = {
     "olmo3": {},
     "granite": {},
     "ministral3": NO_WINDOW | {"rope_parameters": YARN},
+    "gemma4_text": {},
+    "gemma4": {},
+    "gpt_oss": {"swiglu_limit": 7.0},
+    "deepseek_v3": {"rope_parameters": families.YARN | {"mscale": 0.8, "mscale_all_dim": 0.8}},
+    "glm4_moe_lite": {"rope_interleave": True, "first_k_dense_replace": 1},
+    "glm4_moe": {},
+    "minimax_m2": {},
+    "nemotron_h": {"hybrid_override_pattern": "M*EME", "mamba_head_dim": 32, "num_hidden_layers": 5},
+    "granitemoehybrid": {},
+    "lfm2": {},
 }
 EMBEDDER_FIELDS = {
     "roberta": {"hidden_act": "gelu"},
+    "gemma3_text": {"layer_types": ["sliding_attention"] * 2},
     # The converter reads the fields of the checkpoint's own code.
     "nomic_bert": {
         "n_positions": 2048,
@@ -116,12 +132,46 @@ def quantize(source, path, kind):
     return path
 
 
+def assert_damage_is_named(path, load):
+    """With one key or one tensor of the file spoilt, the model loads, or is refused by that file's name."""
+    parse, generator, faults = GgufFile._parse, random.Random(0), []
+
+    def spoil(file, fields):
+        tensors = parse(file, fields)
+        if file.path != path:
+            return tensors
+        if generator.random() < 0.7:
+            key = generator.choice(
+                [key for key in file.metadata if not key.startswith(("general", "tokenizer"))]
+            )
+            file.metadata[key] = generator.choice([None, 0, -1, 1, 3, 2**30, 0.5, "x", [], [1, "x"], [2] * 9])
+            damage[:] = key, file.metadata[key]
+        else:
+            name, tensor = generator.choice(list(tensors.items()))
+            shapes = [None, tensor.shape[::-1], (1, *tensor.shape), (math.prod(tensor.shape),)]
+            damage[:] = name, (shape := generator.choice(shapes))
+            tensors = {**tensors, name: shape and replace(tensor, shape=shape)}
+        return {name: tensor for name, tensor in tensors.items() if tensor}
+
+    with mock.patch.object(GgufFile, "_parse", spoil):
+        for _ in range(30):
+            damage = []
+            try:
+                load()
+            except Exception as error:
+                if not isinstance(error, CheckpointError) or path.name not in str(error):
+                    faults.append(f"{damage}: {error!r}")
+    assert not faults, "\n".join(faults)
+
+
 def save(folder, family, **config):
     families.save_family(folder, family, **TEXT[family] | config)
-    if family == "gemma3_text":  # the converter cuts the table to the tokenizer's size
+    if family.startswith(("gemma3", "gemma4")):  # the converter cuts the table to the tokenizer's size
         tokenizer = json.loads((folder / "tokenizer.json").read_text())
         tokenizer["model"]["vocab"] |= {f"x{id}": id for id in range(259, families.VOCAB)}
         (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    if family == "granitemoehybrid":  # the converter knows only the published names
+        edit_json(folder / "config.json", layer_types=["mamba", "attention", "mamba"])
     return folder
 
 
@@ -131,6 +181,7 @@ def test_a_file_scores_as_its_folder(convert, native, tmp_path, family):
     assert_allclose(
         scores(native, convert(folder, tmp_path / "model.gguf")), scores(native, folder), atol=2e-4
     )
+    assert_damage_is_named(tmp_path / "model.gguf", lambda: LoadedModel(native, tmp_path / "model.gguf"))
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "qwen3_5_moe_text"])
@@ -172,6 +223,40 @@ def test_a_quantised_file_scores_as_its_values(convert, native, tmp_path, family
     assert np.median(np.abs(scores(native, quantized) - expected)) < 0.08 * expected.std()
 
 
+def test_gpt_oss_in_mxfp4_from_both_kinds_of_file(convert, native, tmp_path):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    plain = save(tmp_path / "plain", "gpt_oss", hidden_size=96, intermediate_size=64)
+    packed, generator = shutil.copytree(plain, tmp_path / "packed"), torch.Generator().manual_seed(0)
+    for name, tensor in load_file(plain / "model.safetensors").items():
+        if tensor.ndim == 3:
+            shape = (len(tensor), tensor.shape[2], tensor.shape[1] // 32)
+            blocks = torch.randint(256, (*shape, 16), generator=generator).byte()
+            scales = torch.randint(121, 124, shape, generator=generator).byte()
+            edit_tensors(
+                packed / "model.safetensors", {name: None, f"{name}_blocks": blocks, f"{name}_scales": scales}
+            )
+            edit_tensors(plain / "model.safetensors", {name: convert_moe_packed_tensors(blocks, scales)})
+    edit_json(packed / "config.json", quantization_config={"quant_method": "mxfp4"})
+    expected = families.logprobs(families.load_reference(plain), IDS)
+    assert_allclose(scores(EagerBackend(threads=1), packed), expected, atol=5e-4)
+    assert_allclose(
+        scores(native, convert(packed, tmp_path / "model.gguf")), scores(native, packed), atol=0.02
+    )
+
+
+def test_a_reranker_gives_the_folders_scores(convert, tmp_path):
+    folder, results = embedders.save_cross_encoder(tmp_path / "folder", "xlm-roberta"), []
+    # As RoBERTa, for which the converter needs no sentencepiece model.
+    edit_json(
+        folder / "config.json", model_type="roberta", architectures=["RobertaForSequenceClassification"]
+    )
+    for model in (folder, convert(folder, tmp_path / "model.gguf")):
+        with Engine(model, threads=2) as engine:
+            results.append(engine.rerank("Cats", embedders.TEXTS[1:3]))
+    assert_allclose(results[1], results[0], atol=1e-5)
+
+
 def test_nvfp4_keeps_its_factors(convert, tmp_path):
     compressed, _ = save_compressed(save(tmp_path / "folder", "qwen3", **WIDE), tmp_path, "NVFP4")
     path, eager = convert(compressed, tmp_path / "model.gguf"), EagerBackend(threads=1)
@@ -180,7 +265,7 @@ def test_nvfp4_keeps_its_factors(convert, tmp_path):
 
 
 @pytest.mark.parametrize("family", vision.CONFIGS)
-def test_a_tower_gives_the_folders_reply(convert, tmp_path, family):
+def test_a_tower_gives_the_folders_reply(convert, native, tmp_path, family):
     tower = {"qwen2_5_vl": {"window_size": 112}, "qwen2_vl": {"depth": 3}}.get(family, {})
     text = {"mlp_only_layers": []} if family == "qwen3_vl_moe" else {}
     if not family.startswith("qwen"):
@@ -204,9 +289,10 @@ def test_a_tower_gives_the_folders_reply(convert, tmp_path, family):
             )
     assert replies[0].token_ids == replies[1].token_ids
     assert_allclose(*(reply.choices[0].scores.token_logprobs for reply in replies), atol=3e-3)
+    assert_damage_is_named(path.with_name("mmproj-model.gguf"), lambda: LoadedModel(native, path))
 
 
-@pytest.mark.parametrize("family", ["MiniLM", "roberta", "nomic_bert", "qwen3"])
+@pytest.mark.parametrize("family", ["MiniLM", "roberta", "nomic_bert", "modernbert", "gemma3_text", "qwen3"])
 def test_an_embedder_gives_the_folders_vectors(convert, tmp_path, family):
     minilm = Path(
         snapshot_download(embedders.MINILM, allow_patterns=["*.json", "vocab.txt", "model.safetensors"])
@@ -218,6 +304,13 @@ def test_an_embedder_gives_the_folders_vectors(convert, tmp_path, family):
         for name in ("tokenizer.json", "tokenizer_config.json", "modules.json"):
             shutil.copyfile(minilm / name, folder / name)
         shutil.copytree(minilm / "1_Pooling", folder / "1_Pooling")
+    elif family == "gemma3_text":
+        folder = embedders.save_tiny_embedder(tmp_path / "folder", family, ["mean"], dense=True)
+        # GGUF holds no bias and no activation for these.
+        edit_json(
+            folder / "3_Dense/config.json", bias=False, activation_function="torch.nn.modules.linear.Identity"
+        )
+        edit_tensors(folder / "3_Dense/model.safetensors", {"linear.bias": None})
     else:
         folder = embedders.save_tiny_embedder(
             tmp_path / "folder", family, ["lasttoken" if family == "qwen3" else "cls"]
@@ -225,7 +318,7 @@ def test_an_embedder_gives_the_folders_vectors(convert, tmp_path, family):
     if family in EMBEDDER_FIELDS:
         edit_json(folder / "config.json", **EMBEDDER_FIELDS[family])
     texts, vectors = [text for text in embedders.TEXTS if "<pad>" not in text], []
-    for model in (folder, convert(folder, tmp_path / "model.gguf")):
+    for model in (folder, convert(folder, tmp_path / "model.gguf", "--sentence-transformers-dense-modules")):
         with Engine(model, threads=2) as engine:
             vectors.append(engine.embed(texts))
     assert_allclose(vectors[1], vectors[0], atol=1e-5)

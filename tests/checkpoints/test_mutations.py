@@ -11,6 +11,7 @@ import random
 import pytest
 
 from tests.checkpoints import mutations
+from tests.checkpoints.compressing import save_compressed
 from tests.checkpoints.gguf_files import save_gguf
 from tests.checkpoints.packers import save_packed
 from tests.support.families import load_reference, save_family
@@ -82,6 +83,17 @@ def test_a_packed_checkpoint(tmp_path, method):
     folder, _ = save_packed(
         source, tmp_path, quant_method=method, bits=4, group_size=32, desc_act=method == "gptq"
     )
+    for name in ("config.json", "model.safetensors"):
+        survive(folder / name, lambda: serve(folder))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("preset", ["W8A16", "FP8_DYNAMIC", "NVFP4", "MXFP4"])
+def test_a_compressed_checkpoint(tmp_path, preset):
+    source = save_family(
+        tmp_path / "source", "llama", **SMALL | {"hidden_size": 128, "intermediate_size": 128, "head_dim": 64}
+    )
+    folder, _ = save_compressed(source, tmp_path, preset)
     for name in ("config.json", "model.safetensors"):
         survive(folder / name, lambda: serve(folder))
 

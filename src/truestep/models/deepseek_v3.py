@@ -5,12 +5,18 @@ to the queries and the results instead, so that all heads attend to the latent, 
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 
 from truestep.backends.cache import Attention
 from truestep.backends.protocol import Matrix, Ops, Rows
+from truestep.checkpoints.gguf.architecture import Architecture, Settings
+from truestep.checkpoints.gguf.file import GgufFile
+from truestep.checkpoints.gguf.tensors import computed
+from truestep.checkpoints.tensors import StoredTensor
 from truestep.errors import CheckpointError
 from truestep.models import glm4_moe
 from truestep.models.blocks import Chain, Linear, RmsNorm, RowWise, unchanged
@@ -117,3 +123,57 @@ class Glm4MoeLite(DeepSeekV3):
         if len(self.config.mlp_layer_types) != self.config.num_hidden_layers:
             raise CheckpointError("mlp_layer_types must have an entry for each layer")
         return bool(self.config.mlp_layer_types[index] == "sparse")
+
+
+class DeepSeekGguf(Architecture):
+    name, model_type = "deepseek2", "deepseek_v3"
+    layer_modules: ClassVar = {
+        **glm4_moe.Glm4MoeGguf.layer_modules,
+        **{f"attn_{part}": f"self_attn.{part}_proj" for part in ("q_a", "q_b", "kv_b")},
+        **{f"attn_{part}_norm": f"self_attn.{part}_layernorm" for part in ("q_a", "kv_a")},
+        "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa",
+    }
+    end_tokens = glm4_moe.Glm4MoeGguf.end_tokens  # for GLM-4.7-Flash
+
+    def __init__(self, file: GgufFile, tensors: Mapping[str, StoredTensor]) -> None:
+        super().__init__(file, tensors)
+        keys = self.keys
+        self.rank, turning = keys.size("attention.kv_lora_rank"), keys.size("rope.dimension_count")
+        self.plain = keys.size("attention.key_length_mla", self.head_dim, least=turning + 1) - turning
+        self.value_dim = keys.size("attention.value_length_mla", keys.get("attention.value_length"))
+        self.head_dim, self.kv_heads = turning, self.heads
+        for layer in range(self.layers):
+            halves = [f"blk.{layer}.attn_{part}_b.weight" for part in "kv"]
+            if all(name in self.stored for name in halves):
+                self.stored[f"blk.{layer}.attn_kv_b.weight"] = self._join(*map(self.stored.pop, halves))
+
+    def settings(self) -> Settings:
+        return (
+            super().settings()
+            | self.sigmoid_experts()
+            | {
+                "q_lora_rank": self.keys.size("attention.q_lora_rank", 0, least=0) or None,
+                "kv_lora_rank": self.rank,
+                "v_head_dim": self.value_dim,
+                "rope_interleave": True,
+                "qk_rope_head_dim": self.head_dim,
+                "qk_nope_head_dim": self.plain,
+            }
+        )
+
+    def rope(self) -> Settings:
+        """The file has a tenth of mscale_all_dim, and mscale is taken to be the same."""
+        mscale = round(10 * self.keys.number("rope.scaling.yarn_log_multiplier", 0), 6)
+        return super().rope() | ({"mscale": mscale, "mscale_all_dim": mscale} if mscale else {})
+
+    def _join(self, keys: StoredTensor, values: StoredTensor) -> StoredTensor:
+        """The converter cuts `kv_b_proj` in two, and turns each head's part for keys round."""
+        heads, rank = self.heads, self.rank
+        keys.require_shape(heads, rank, self.plain)
+        values.require_shape(heads, self.value_dim, rank)
+
+        def join() -> Floats:
+            k, v = (x.cut(x.name, 0, heads * x.shape[1]).read().reshape(x.shape) for x in (keys, values))
+            return np.concatenate([k.swapaxes(1, 2), v], axis=1).reshape(-1, rank)
+
+        return computed(keys, (heads * (self.plain + self.value_dim), rank), join)

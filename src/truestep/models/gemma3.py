@@ -45,3 +45,11 @@ class Gemma3Gguf(Gemma2Gguf):
     def rope(self) -> Settings:
         sliding = {"rope_type": "default", "rope_theta": self.keys.get("rope.freq_base_swa", 10000.0)}
         return {"full_attention": super().rope(), "sliding_attention": sliding}
+
+
+class EmbeddingGemmaGguf(Gemma3Gguf):
+    name = "gemma-embedding"
+
+    def settings(self) -> Settings:
+        self.keys.require("attention.causal", False)
+        return super().settings() | {"use_bidirectional_attention": True}

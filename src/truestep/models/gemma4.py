@@ -5,7 +5,7 @@ values of earlier ones, and each layer is given an embedding of its own for each
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -13,7 +13,18 @@ import numpy as np
 
 from truestep.backends.cache import Attention
 from truestep.backends.protocol import Activation, Experts, Matrix, Ops, Rope, Rows, Vector
+from truestep.checkpoints.gguf.architecture import (
+    LAYER_MODULES,
+    MLP,
+    MODULES,
+    ROPE_DIVISORS,
+    SANDWICH_NORMS,
+    Architecture,
+    Settings,
+)
+from truestep.checkpoints.gguf.tensors import split_rows
 from truestep.checkpoints.naming import Naming
+from truestep.checkpoints.tensors import StoredTensor
 from truestep.errors import CheckpointError
 from truestep.models.blocks import (
     Chain,
@@ -297,3 +308,85 @@ _TEXT_ALONE = Family(Gemma4.load, naming=TEXT_NAMING, per_layer_fields=PER_LAYER
 _WHOLE = Family(Gemma4WithoutTowers.load, naming=NAMING, per_layer_fields=PER_LAYER_FIELDS)
 # A unified checkpoint differs only in how it takes images and sound.
 FAMILIES = {"gemma4_text": _TEXT_ALONE, "gemma4": _WHOLE, "gemma4_unified": _WHOLE}
+
+
+class Gemma4Gguf(Architecture):
+    name, model_type = "gemma4", "gemma4_text"
+    modules: ClassVar = MODULES | {
+        "per_layer_token_embd": "model.embed_tokens_per_layer",
+        "per_layer_model_proj": "model.per_layer_model_projection",
+        "per_layer_proj_norm": "model.per_layer_projection_norm",
+    }
+    layer_modules: ClassVar = (
+        LAYER_MODULES
+        | SANDWICH_NORMS
+        | {
+            "layer_output_scale.weight": "layer_scalar",
+            "inp_gate": "per_layer_input_gate",
+            "proj": "per_layer_projection",
+            "post_norm": "post_per_layer_input_norm",
+            "ffn_gate_inp": "router.proj",
+            "ffn_gate_inp.scale": "router.scale",
+            "ffn_down_exps.scale": "router.per_expert_scale",
+            **{f"ffn_{part}_exps": f"experts.*.{part}_proj" for part in MLP},
+            **{
+                f"{x}_ffw_norm_{n}": f"{x}_feedforward_layernorm_{n}" for x in ("pre", "post") for n in (1, 2)
+            },
+        }
+    )
+    rope_theta = 1e6
+    end_tokens = frozenset({"<eos>", "<turn|>", "<|tool_response>"})
+
+    def settings(self) -> Settings:
+        keys, settings = self.keys, super().settings() | self.windows(period=6)
+        if "full_attention" not in settings["layer_types"]:
+            raise keys.unsupported("attention.sliding_window_pattern")
+        full = settings["layer_types"].index("full_attention")
+        settings |= {
+            "head_dim": keys.size("attention.key_length_swa"),
+            "global_head_dim": self.head_dim,
+            "num_global_key_value_heads": self._kv_heads(full),
+            "attention_k_eq_v": not any(f"blk.{full}.attn_{x}.weight" in self.stored for x in ("v", "qkv")),
+            "num_kv_shared_layers": keys.size("attention.shared_kv_layers", 0, least=0),
+            "use_double_wide_mlp": isinstance(keys.get("feed_forward_length"), list),
+            "hidden_size_per_layer_input": keys.size("embedding_length_per_layer_input", 0, least=0),
+            "vocab_size_per_layer_input": settings["vocab_size"],
+            "final_logit_softcapping": keys.get("final_logit_softcapping") or None,
+        }
+        keys.require("rope.dimension_count_swa", settings["head_dim"])
+        if keys.get("expert_count"):
+            experts = self.experts()
+            settings |= {
+                "enable_moe_block": True,
+                "top_k_experts": experts.pop("num_experts_per_tok"),
+            } | experts
+        return settings
+
+    def rope(self) -> Settings:
+        """A pair that does not turn has a huge divisor."""
+        divisors = self.take_numbers(ROPE_DIVISORS, self.head_dim // 2) or [1.0]
+        full = super().rope() | {"rope_type": "proportional", "partial_rotary_factor": self._share(divisors)}
+        sliding = {"rope_type": "default", "rope_theta": self.keys.get("rope.freq_base_swa", 10000.0)}
+        return {"full_attention": full, "sliding_attention": sliding}
+
+    def unfuse(self, layer: int, module: str, tensor: StoredTensor) -> Mapping[str, StoredTensor]:
+        if module != "attn_qkv":
+            return {module: tensor}
+        kv_heads = self._kv_heads(layer)
+        head_dim = tensor.shape[0] // (self.heads + 2 * kv_heads)
+        parts = split_rows(tensor, *(count * head_dim for count in (self.heads, kv_heads, kv_heads)))
+        return dict(zip(("attn_q", "attn_k", "attn_v"), parts, strict=True))
+
+    def _kv_heads(self, layer: int) -> int:
+        key = "attention.head_count_kv"
+        return (
+            self.keys.numbers(key, layer + 1)[layer]
+            if isinstance(self.keys.get(key), list)
+            else self.kv_heads
+        )
+
+    def _share(self, divisors: list[float]) -> float:
+        turning = divisors.count(1)
+        if not all(divisor > 1e20 for divisor in divisors[turning:]):
+            raise CheckpointError(f"{ROPE_DIVISORS} in {self.keys.file.name} must be ones, then huge numbers")
+        return min((turning + 0.5) / len(divisors), 1.0)  # half a pair more, so that it never rounds down

@@ -1,8 +1,10 @@
 """GLM-4.5 to 4.7: rope on half of each head, and DeepSeek's mixture after the first layers."""
 
+from collections.abc import Mapping
 from typing import ClassVar
 
 from truestep.backends.cache import Attention
+from truestep.checkpoints.gguf.architecture import LAYER_MODULES, MLP, Architecture, Settings
 from truestep.checkpoints.naming import Naming
 from truestep.models.blocks import GatedMlp, Linear, Mlp, SelfAttention
 from truestep.models.checks import require_sizes
@@ -54,3 +56,23 @@ class Glm4Moe(SigmoidMixtures):
             ),
             qk_norms=self.qk_norms(prefix, spec) if self.config.use_qk_norm else None,
         )
+
+
+class Glm4MoeGguf(Architecture):
+    name, model_type = "glm4moe", "glm4_moe"
+    layer_modules: ClassVar[Mapping[str, str]] = LAYER_MODULES | {
+        "post_attention_norm": "post_attention_layernorm",
+        "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
+        **{f"ffn_{part}_shexp": f"mlp.shared_experts.{part}_proj" for part in MLP},
+    }
+    end_tokens = frozenset({"<|endoftext|>", "<|user|>", "<|observation|>"})
+
+    def settings(self) -> Settings:
+        return (
+            super().settings()
+            | self.sigmoid_experts()
+            | {"use_qk_norm": "blk.0.attn_q_norm.weight" in self.stored}
+        )
+
+    def rope(self) -> Settings:
+        return super().rope() | self.rope_share()

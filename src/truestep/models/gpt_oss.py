@@ -1,9 +1,11 @@
 """gpt-oss: attention with sinks, and experts with biases and a clamped SwiGLU."""
 
 from dataclasses import replace
+from typing import ClassVar
 
 from truestep.backends.cache import Attention
 from truestep.backends.protocol import Clamp
+from truestep.checkpoints.gguf.architecture import LAYER_MODULES, Architecture, Settings
 from truestep.checkpoints.naming import Naming
 from truestep.models.blocks import Linear, Mlp, SelfAttention
 from truestep.models.checks import require_positive
@@ -28,3 +30,24 @@ class GptOss(Dense):
         experts = load_experts(weights, prefix, count, self.width, self.inner, "silu", bias=True)
         clamp = Clamp(limit=config.swiglu_limit, slope=config.swiglu_alpha)
         return Mixture(SoftmaxRouter(gate, top_k), replace(experts, clamp=clamp))
+
+
+class GptOssGguf(Architecture):
+    name, model_type = "gpt-oss", "gpt_oss"
+    layer_modules: ClassVar = LAYER_MODULES | {
+        "post_attention_norm": "post_attention_layernorm",
+        "attn_sinks.weight": "self_attn.sinks",
+        "ffn_gate_inp": "mlp.router",
+    }
+    end_tokens = frozenset({"<|return|>", "<|call|>", "<|endoftext|>"})  # <|end|> only closes a message
+
+    def settings(self) -> Settings:
+        experts = {
+            "num_local_experts": self.expert_count,
+            "num_experts_per_tok": self.keys.size("expert_used_count"),
+        }
+        return super().settings() | self.windows(period=2) | experts
+
+    def rope(self) -> Settings:
+        rope = super().rope()
+        return {"truncate": False} | rope if rope["rope_type"] == "yarn" else rope  # older files do not say

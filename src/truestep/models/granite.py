@@ -1,19 +1,23 @@
 """Granite: constant factors on embeddings, attention scores, residual branches and logits."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import ClassVar
 
 from truestep.backends.cache import Attention, Recurrence
 from truestep.backends.protocol import Rope
-from truestep.checkpoints.gguf.architecture import Architecture, Settings
+from truestep.checkpoints.gguf.architecture import LAYER_MODULES, MLP, Architecture, Settings
+from truestep.checkpoints.gguf.file import GgufFile
+from truestep.checkpoints.gguf.tensors import join_rows
 from truestep.checkpoints.naming import Naming
+from truestep.checkpoints.tensors import StoredTensor
 from truestep.models.blocks import Chain, GatedMlp, Linear, Mlp, Scale
 from truestep.models.checks import require_multiple, require_neutral, require_positive, require_sizes
 from truestep.models.decoder import Decoder, Layer, Mixer, SandwichLayer
 from truestep.models.dense import layer_type
 from truestep.models.llama import Llama
 from truestep.models.mixture import Mixture, SoftmaxRouter, expert_counts, load_experts
-from truestep.models.recurrent import SENSITIVE, Mamba, require_attention
+from truestep.models.recurrent import SENSITIVE, Mamba, MambaGguf, mamba_modules, require_attention
 
 FACTORS = ("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling")
 MAMBA_SIZES = ("mamba_n_heads", "mamba_d_head", "mamba_n_groups", "mamba_d_state", "mamba_d_conv")
@@ -100,4 +104,47 @@ class GraniteGguf(Architecture):
         keys = ("embedding_scale", "attention.scale", "residual_scale", "logit_scale")
         return super().settings() | {
             name: self.keys.number(key, 1) for name, key in zip(FACTORS, keys, strict=True)
+        }
+
+
+class GraniteHybridGguf(GraniteGguf, MambaGguf):
+    name, model_type = "granitehybrid", "granitemoehybrid"
+    layer_modules: ClassVar = (
+        LAYER_MODULES
+        | mamba_modules("mamba")
+        | {
+            "ffn_gate_inp": "block_sparse_moe.router",
+            **{f"ffn_{part}_exps": f"block_sparse_moe.experts.*.{part}_proj" for part in MLP},
+            **{
+                f"ffn_{part}{shared}": f"shared_mlp.{part}_proj"
+                for part in ("gate_up", "down")
+                for shared in ("", "_shexp")
+            },
+        }
+    )
+
+    def __init__(self, file: GgufFile, tensors: Mapping[str, StoredTensor]) -> None:
+        super().__init__(file, tensors)
+        for gate in [
+            name for name in tensors if name.endswith((".ffn_gate.weight", ".ffn_gate_shexp.weight"))
+        ]:
+            if (up := gate.replace("_gate", "_up")) in tensors:
+                self.stored[gate.replace("_gate", "_gate_up")] = join_rows(
+                    [self.stored.pop(gate), self.stored.pop(up)]
+                )
+
+    def settings(self) -> Settings:
+        keys, spec, layers = self.keys, self.recurrence, range(self.layers)
+        return super().settings() | {
+            "layer_types": ["linear_attention" if self.is_recurrent(x) else "full_attention" for x in layers],
+            "position_embedding_type": "rope" if keys.get("rope.scaling.finetuned", True) else "nope",
+            "mamba_n_groups": spec.key_heads,
+            "mamba_n_heads": spec.value_heads,
+            "mamba_d_conv": spec.taps,
+            "mamba_d_state": spec.key_dim,
+            "mamba_d_head": spec.value_dim,
+            "mamba_expand": spec.value_heads * spec.value_dim // self.width,
+            "num_local_experts": keys.size("expert_count", 0, least=0),
+            "num_experts_per_tok": keys.size("expert_used_count", 0, least=0),
+            "shared_intermediate_size": keys.size("expert_shared_feed_forward_length", self.inner()),
         }

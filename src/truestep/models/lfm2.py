@@ -3,7 +3,10 @@
 from typing import ClassVar
 
 from truestep.backends.cache import Recurrence
+from truestep.checkpoints.gguf.architecture import LAYER_MODULES, MODULES, Architecture, Settings
+from truestep.checkpoints.gguf.tensors import reshaped
 from truestep.checkpoints.naming import Naming
+from truestep.checkpoints.tensors import StoredTensor
 from truestep.models.checks import require_positive, require_sizes
 from truestep.models.decoder import Mixer
 from truestep.models.dense import Dense, layer_type
@@ -56,3 +59,28 @@ class Lfm2(Dense):
         require_sizes(config, "block_multiple_of")
         multiple: int = config.block_multiple_of
         return -(-int(config.block_ffn_dim_multiplier * (2 * inner // 3)) // multiple) * multiple
+
+
+class Lfm2Gguf(Architecture):
+    name = model_type = "lfm2"
+    modules: ClassVar = MODULES | {"token_embd_norm": "model.norm"}  # despite its name, it is the last
+    layer_modules: ClassVar = LAYER_MODULES | {
+        f"shortconv.{x}": f"conv.{x}" for x in ("conv", "in_proj", "out_proj")
+    }
+
+    def settings(self) -> Settings:
+        settings = super().settings()
+        convolves = [f"blk.{layer}.shortconv.conv.weight" in self.stored for layer in range(self.layers)]
+        return settings | {
+            "layer_types": ["conv" if each else "full_attention" for each in convolves],
+            "conv_L_cache": self.keys.size("shortconv.l_cache"),
+            "norm_eps": settings["rms_norm_eps"],
+            "block_auto_adjust_ff_dim": False,
+        }
+
+    def restore(self, module: str, tensor: StoredTensor) -> StoredTensor:
+        return (
+            reshaped(tensor, self.width, 1, self.keys.size("shortconv.l_cache"))
+            if module == "shortconv.conv"
+            else tensor
+        )

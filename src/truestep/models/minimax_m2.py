@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import ClassVar
 
+from truestep.checkpoints.gguf.architecture import LAYER_MODULES, SIGMOID, Architecture, Settings
 from truestep.models import mixtral
 from truestep.models.blocks import Linear, Mlp
 from truestep.models.dense import Dense
@@ -31,3 +32,16 @@ class MiniMaxM2(Dense):
             top_k=top_k,
         )
         return Mixture(router, load_experts(weights, prefix, count, self.width, self.inner, self.activation))
+
+
+class MiniMaxM2Gguf(Architecture):
+    name, model_type = "minimax-m2", "minimax_m2"
+    layer_modules: ClassVar = LAYER_MODULES | {"exp_probs_b.bias": "mlp.e_score_correction_bias"}
+
+    def settings(self) -> Settings:
+        self.keys.require("expert_gating_func", SIGMOID)
+        top_k = self.keys.size("expert_used_count")
+        return super().settings() | {"num_local_experts": self.expert_count, "num_experts_per_tok": top_k}
+
+    def rope(self) -> Settings:
+        return super().rope() | self.rope_share()

@@ -1,11 +1,12 @@
 """ModernBERT: an encoder with norms before each branch, rope, gated MLPs, and a window in most layers."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from truestep.backends.protocol import Rope
+from truestep.checkpoints.gguf.architecture import Architecture, Settings
 from truestep.checkpoints.naming import Naming
 from truestep.checkpoints.weights import Weights
 from truestep.models.bert import SIZES
@@ -79,3 +80,37 @@ def _norm(config: Any, weights: Weights, module: str) -> LayerNorm:
         return LayerNorm.load(weights, module, width, config.norm_eps)
     no_bias = weights.computed_vector(module, np.zeros(width, np.float32))
     return LayerNorm(weights.vector({f"{module}.weight": width}), no_bias, config.norm_eps)
+
+
+class ModernBertGguf(Architecture):
+    name, model_type = "modern-bert", "modernbert"
+    modules: ClassVar = {
+        "token_embd": "embeddings.tok_embeddings",
+        "token_embd_norm": "embeddings.norm",
+        "output_norm": "final_norm",
+    }
+    layer_modules: ClassVar = {
+        "attn_norm": "attn_norm",
+        "attn_qkv": "attn.Wqkv",
+        "attn_output": "attn.Wo",
+        "ffn_norm": "mlp_norm",
+        "ffn_up": "mlp.gate_up_proj",
+        "ffn_down": "mlp.down_proj",
+    }
+    rope_theta = 160000.0
+
+    def settings(self) -> Settings:
+        keys, settings = self.keys, super().settings()
+        keys.require("attention.causal", False)
+        period = keys.size("attention.sliding_window_pattern", 3)
+        sliding = {"rope_type": "default", "rope_theta": keys.get("rope.freq_base_swa", 10000.0)}
+        return settings | {
+            "layer_types": [
+                "sliding_attention" if x % period else "full_attention" for x in range(self.layers)
+            ],
+            "local_attention": keys.size("attention.sliding_window"),
+            "rope_parameters": {"full_attention": settings["rope_parameters"], "sliding_attention": sliding},
+            "norm_eps": keys.get("attention.layer_norm_epsilon", settings["rms_norm_eps"]),
+            "hidden_activation": keys.get("hidden_activation", "gelu"),
+            **dict.fromkeys(("eos_token_id", "pad_token_id", "cls_token_id", "sep_token_id")),
+        }

@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from truestep.backends.cache import Recurrence
 from truestep.backends.protocol import Ops, Rows
+from truestep.checkpoints.gguf.architecture import Settings
 from truestep.checkpoints.naming import Naming
 from truestep.errors import CheckpointError
 from truestep.models.blocks import Linear, Mlp, RowWise, unchanged
@@ -13,7 +14,7 @@ from truestep.models.checks import require_multiple, require_sizes
 from truestep.models.decoder import Layer, Mixer
 from truestep.models.dense import Dense
 from truestep.models.mixture import Mixture, SigmoidRouter, load_experts
-from truestep.models.recurrent import SENSITIVE, Mamba, require_attention
+from truestep.models.recurrent import SENSITIVE, Mamba, MambaGguf, mamba_modules, require_attention
 
 NAMING = Naming(
     base="model.",
@@ -147,3 +148,52 @@ class NemotronH(Dense):
 
     def _linear(self, prefix: str, name: str, outputs: int, inputs: int) -> Linear:
         return Linear.load(self.weights, prefix, {name: outputs}, inputs, bias=False)
+
+
+class NemotronHGguf(MambaGguf):
+    name = model_type = "nemotron_h"
+    layer_modules: ClassVar = mamba_modules("mixer") | {
+        "attn_norm": "norm",
+        "attn_output": "mixer.o_proj",
+        "ffn_gate_inp": "mixer.gate",
+        **{f"attn_{part}": f"mixer.{part}_proj" for part in "qkv"},
+        **{f"ffn_{part}": f"mixer.{part}_proj" for part in ("up", "down")},
+        **{f"ffn_{part}_exps": f"mixer.experts.*.{part}_proj" for part in ("up", "down")},
+        **{f"ffn_{part}_shexp": f"mixer.shared_experts.{part}_proj" for part in ("up", "down")},
+        "ffn_latent_down": "mixer.fc1_latent_proj",
+        "ffn_latent_up": "mixer.fc2_latent_proj",
+        "exp_probs_b.bias": "mixer.gate.e_score_correction_bias",
+    }
+    paired_rope = True  # the converter moves the rows, though there is no rope
+
+    def settings(self) -> Settings:
+        settings, spec = super().settings(), self.recurrence
+        del settings["rope_parameters"], settings["num_hidden_layers"]
+        self.keys.get("rope.dimension_count")  # of no use without rope
+        return settings | {
+            "layers_block_type": [self._kind(layer) for layer in range(self.layers)],
+            "layer_norm_epsilon": settings["rms_norm_eps"] or self.keys.get("attention.layer_norm_epsilon"),
+            "n_groups": spec.key_heads,
+            "mamba_num_heads": spec.value_heads,
+            "conv_kernel": spec.taps,
+            "ssm_state_size": spec.key_dim,
+            "mamba_head_dim": spec.value_dim,
+        }
+
+    def _kind(self, layer: int) -> str:
+        kinds = {"ssm_out": "linear_attention", "attn_output": "full_attention", "ffn_gate_inp": "moe"}
+        return next((kinds[x] for x in kinds if f"blk.{layer}.{x}.weight" in self.stored), "mlp")
+
+
+class NemotronHMoeGguf(NemotronHGguf):
+    name = "nemotron_h_moe"
+
+    def settings(self) -> Settings:
+        return (
+            super().settings()
+            | self.sigmoid_experts()
+            | {
+                "moe_shared_expert_intermediate_size": self.keys.size("expert_shared_feed_forward_length"),
+                "moe_latent_size": self.keys.size("moe_latent_size", 0, least=0) or None,
+            }
+        )

@@ -2,12 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
 
-from truestep.backends.cache import Recurrence
 from truestep.checkpoints.gguf.architecture import LAYER_MODULES, MLP, Architecture, Settings
 from truestep.checkpoints.gguf.tensors import GgufTensor, log_of_negated, require_rows, reshaped, split_rows
 from truestep.checkpoints.tensors import StoredTensor
@@ -36,26 +34,8 @@ class Qwen35Gguf(Architecture):
     # transformers lists all of one key head's value heads together. The converter deals them out in turn.
     value_heads_in_turn = True
 
-    @cached_property
-    def spec(self) -> Recurrence:
-        keys = self.keys
-        key_heads, value_heads = keys.size("ssm.group_count"), keys.size("ssm.time_step_rank")
-        if value_heads % key_heads or keys.size("ssm.inner_size") % value_heads:
-            raise keys.unsupported("ssm.time_step_rank")
-        return Recurrence(
-            key_heads=key_heads,
-            value_heads=value_heads,
-            key_dim=keys.size("ssm.state_size"),
-            value_dim=keys.size("ssm.inner_size") // value_heads,
-            taps=keys.size("ssm.conv_kernel"),
-            layer=0,
-        )
-
-    def is_recurrent(self, layer: int) -> bool:
-        return f"blk.{layer}.ssm_out.weight" in self.stored
-
     def settings(self) -> Settings:
-        spec, layers = self.spec, range(self.layers)
+        spec, layers = self.recurrence, range(self.layers)
         return super().settings() | {
             "layer_types": ["linear_attention" if self.is_recurrent(x) else "full_attention" for x in layers],
             "linear_num_key_heads": spec.key_heads,
@@ -69,7 +49,7 @@ class Qwen35Gguf(Architecture):
         return super().rope() | self.rope_share()
 
     def unfuse(self, layer: int, module: str, tensor: StoredTensor) -> Mapping[str, StoredTensor]:
-        spec = self.spec
+        spec = self.recurrence
         if module == "attn_qkv" and self.is_recurrent(layer):
             return {"ssm_qkv": tensor}
         if module == "attn_qkv_gate":
@@ -81,7 +61,7 @@ class Qwen35Gguf(Architecture):
         return super().unfuse(layer, module, tensor)
 
     def restore(self, module: str, tensor: StoredTensor) -> StoredTensor:
-        spec = self.spec
+        spec = self.recurrence
         if module in ("ssm_alpha", "ssm_beta", "ssm_dt", "ssm_a"):
             tensor = self._regroup(tensor, 0, 1)
             return log_of_negated(tensor) if module == "ssm_a" else tensor
@@ -99,19 +79,19 @@ class Qwen35Gguf(Architecture):
 
     @property
     def _is_rearranged(self) -> bool:
-        return self.value_heads_in_turn and 1 < self.spec.key_heads < self.spec.value_heads
+        return self.value_heads_in_turn and 1 < self.recurrence.key_heads < self.recurrence.value_heads
 
     def _regroup(self, tensor: StoredTensor, before: int, head_rows: int) -> StoredTensor:
         """Its value heads, which follow `before` other rows, in transformers' order."""
-        require_rows(tensor, before + self.spec.value_heads * head_rows)
+        require_rows(tensor, before + self.recurrence.value_heads * head_rows)
         if not self._is_rearranged:
             return tensor
         return tensor.take(np.concatenate([np.arange(before), before + self._places(head_rows)]))
 
     def _places(self, head_rows: int) -> Ints:
         """Where the file has each row of the value heads."""
-        rows = np.arange(self.spec.value_heads * head_rows, dtype=np.int32)
-        return rows.reshape(-1, self.spec.key_heads, head_rows).swapaxes(0, 1).ravel()
+        rows = np.arange(self.recurrence.value_heads * head_rows, dtype=np.int32)
+        return rows.reshape(-1, self.recurrence.key_heads, head_rows).swapaxes(0, 1).ravel()
 
 
 class Qwen35MoeGguf(Qwen35Gguf):
@@ -131,7 +111,7 @@ class Qwen3NextGguf(Qwen35MoeGguf):
     value_heads_in_turn = False
 
     def unfuse(self, layer: int, module: str, tensor: StoredTensor) -> Mapping[str, StoredTensor]:
-        spec, group = self.spec, self.spec.value_heads // self.spec.key_heads
+        spec, group = self.recurrence, self.recurrence.value_heads // self.recurrence.key_heads
         if module == "ssm_ba":
             beta, alpha = self._by_key_head(tensor, group, group)
             return {"ssm_beta": tensor.take(beta), "ssm_alpha": tensor.take(alpha)}
@@ -141,5 +121,5 @@ class Qwen3NextGguf(Qwen35MoeGguf):
         return super().unfuse(layer, module, tensor)
 
     def _by_key_head(self, tensor: StoredTensor, *widths: int) -> list[Ints]:
-        require_rows(tensor, self.spec.key_heads * sum(widths))
-        return columns_by_head(self.spec.key_heads, list(widths))
+        require_rows(tensor, self.recurrence.key_heads * sum(widths))
+        return columns_by_head(self.recurrence.key_heads, list(widths))

@@ -7,6 +7,9 @@ import numpy as np
 
 from truestep.backends.cache import Recurrence
 from truestep.backends.protocol import DeltaWeights, MambaWeights, Ops, Rows
+from truestep.checkpoints.gguf.architecture import Architecture
+from truestep.checkpoints.gguf.tensors import computed, log_of_negated, reshaped
+from truestep.checkpoints.tensors import StoredTensor
 from truestep.checkpoints.weights import Weights
 from truestep.errors import CheckpointError
 from truestep.models.blocks import Linear, RmsNorm
@@ -96,3 +99,26 @@ def require_attention(config: Any) -> None:
     """The cache counts a sequence's length in blocks of keys and values."""
     if "full_attention" not in config.layer_types:
         raise CheckpointError("layer_types must have at least one full_attention layer")
+
+
+def mamba_modules(prefix: str) -> dict[str, str]:
+    """By their names in GGUF."""
+    names = {"ssm_in": "in_proj", "ssm_conv1d": "conv1d", "ssm_norm": "norm", "ssm_out": "out_proj"}
+    names |= {"ssm_dt.bias": "dt_bias", "ssm_a": "A_log", "ssm_d": "D"}
+    return {stored_as: f"{prefix}.{name}" for stored_as, name in names.items()}
+
+
+class MambaGguf(Architecture):
+    """For the architectures with Mamba-2 layers."""
+
+    def restore(self, module: str, tensor: StoredTensor) -> StoredTensor:
+        if not module.startswith("ssm_"):
+            return super().restore(module, tensor)
+        spec = self.recurrence
+        if module in ("ssm_a", "ssm_d"):
+            vector = reshaped(tensor, spec.value_heads)
+            return log_of_negated(vector) if module == "ssm_a" else vector
+        if module == "ssm_norm":  # it has a row for each group
+            return computed(tensor, (math.prod(tensor.shape),), lambda: tensor.read().ravel())
+        is_kernel = module == "ssm_conv1d" and len(tensor.shape) > 1
+        return reshaped(tensor, spec.channels, 1, spec.taps) if is_kernel else tensor

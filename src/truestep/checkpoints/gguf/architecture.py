@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar
 
+from truestep.backends.cache import Recurrence
 from truestep.checkpoints.gguf.file import GgufFile
 from truestep.checkpoints.gguf.tensors import Nvfp4Tensor, mapped, reshaped, split_rows, unpair
 from truestep.checkpoints.tensors import StoredTensor
@@ -33,6 +34,7 @@ SANDWICH_NORMS = {
     "post_ffw_norm": "post_feedforward_layernorm",
 }
 TENSOR_NAME = re.compile(r"(?:blk\.(?P<layer>\d{1,6})\.)?(?P<module>[\w.]+?)(?P<kind>\.weight|\.bias)?")
+LARGEST = 2**31 - 1
 ROPE_DIVISORS = "rope_freqs.weight"
 YARN = {
     "original_context_length": "original_max_position_embeddings",
@@ -41,6 +43,7 @@ YARN = {
     "yarn_attn_factor": "attention_factor",
     "yarn_truncate": "truncate",
 }
+SIGMOID = 2  # as an expert_gating_func
 # Keys that change the maths. Unless the architecture reads one, it must have this value or be absent.
 NEUTRAL = {
     **dict.fromkeys(
@@ -71,8 +74,14 @@ class Keys:
         self.unread.discard(key)
         return self.file.metadata.get(self.prefix + key, default)
 
-    def size(self, key: str, default: int | None = None, least: int = 1, most: int = 2**31 - 1) -> int:
+    def size(self, key: str, default: int | None = None, least: int = 1, most: int = LARGEST) -> int:
         return check_checkpoint.integer(self._where(key), self.get(key, default), least, most)
+
+    def by_layer(self, key: str, default: int | None = None) -> int:
+        """A size that may be listed for each layer: that of the first layer to have one."""
+        if isinstance(sizes := self.get(key), list):
+            return check_checkpoint.integer(self._where(key), next(filter(None, sizes), 0), 1, LARGEST)
+        return self.size(key, default)
 
     def number(self, key: str, default: float | None = None) -> float:
         return check_checkpoint.number(self._where(key), self.get(key, default), ge=0)
@@ -122,16 +131,12 @@ class Architecture:
         self.layers = self.blocks - keys.size(
             "nextn_predict_layers", 0, 0, self.blocks - 1
         )  # less the draft's
-        self.heads = self.head_count("attention.head_count", None)
-        self.kv_heads = self.head_count("attention.head_count_kv", self.heads)
+        self.heads = keys.by_layer("attention.head_count")
+        self.kv_heads = keys.by_layer("attention.head_count_kv", self.heads)
         self.head_dim = keys.size("attention.key_length", self.width // self.heads)
-
-    def head_count(self, key: str, default: int | None) -> int:
-        return self.keys.size(key, default)
 
     def settings(self) -> Settings:
         """As in config.json."""
-        self.keys.require("attention.value_length", self.head_dim)
         return {
             "model_type": self.model_type,
             "vocab_size": self.stored["token_embd.weight"].shape[0],
@@ -150,7 +155,7 @@ class Architecture:
         }
 
     def inner(self) -> int:
-        return self.keys.size("feed_forward_length", self.keys.get("expert_feed_forward_length"))
+        return self.keys.by_layer("feed_forward_length", self.keys.get("expert_feed_forward_length"))
 
     def rope(self) -> Settings:
         keys = self.keys
@@ -182,9 +187,45 @@ class Architecture:
             "moe_intermediate_size": self.keys.size("expert_feed_forward_length", self.inner()),
         }
 
+    def sigmoid_experts(self) -> Settings:
+        """With DeepSeek V3's router, and under its names."""
+        keys, experts = self.keys, self.experts()
+        keys.require("expert_gating_func", SIGMOID)
+        return (
+            {"n_routed_experts": experts.pop("num_experts")}
+            | experts
+            | {
+                "n_shared_experts": keys.size("expert_shared_count", 1),
+                "n_group": keys.size("expert_group_count", 1),
+                "topk_group": keys.size("expert_group_used_count", 1),
+                "norm_topk_prob": bool(keys.get("expert_weights_norm")),
+                "routed_scaling_factor": keys.number("expert_weights_scale", 1),
+                "first_k_dense_replace": keys.size("leading_dense_block_count", 0, least=0),
+            }
+        )
+
     @cached_property
     def expert_count(self) -> int:
         return self.keys.size("expert_count")
+
+    @cached_property
+    def recurrence(self) -> Recurrence:
+        """The sizes of a delta net, or of Mamba-2."""
+        keys = self.keys
+        key_heads, value_heads = keys.size("ssm.group_count"), keys.size("ssm.time_step_rank")
+        if value_heads % key_heads or keys.size("ssm.inner_size") % value_heads:
+            raise keys.unsupported("ssm.time_step_rank")
+        return Recurrence(
+            key_heads=key_heads,
+            value_heads=value_heads,
+            key_dim=keys.size("ssm.state_size"),
+            value_dim=keys.size("ssm.inner_size") // value_heads,
+            taps=keys.size("ssm.conv_kernel"),
+            layer=0,
+        )
+
+    def is_recurrent(self, layer: int) -> bool:
+        return f"blk.{layer}.ssm_out.weight" in self.stored
 
     def windows(self, period: int) -> Settings:
         """Unless the file lists them, the last layer in each `period` is the one that does not slide."""
@@ -207,7 +248,8 @@ class Architecture:
 
     def refuse_unread_keys(self) -> None:
         """After `settings`."""
-        keys, neutral = self.keys, NEUTRAL | {"rope.dimension_count": self.head_dim}
+        keys = self.keys
+        neutral = NEUTRAL | dict.fromkeys(("rope.dimension_count", "attention.value_length"), self.head_dim)
         for key in sorted(keys.unread - {"rope.scaling.finetuned"}):
             if key in neutral or key.startswith("rope.scaling."):
                 keys.require(key, neutral.get(key))

@@ -10,6 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import safetensors.numpy
+
 from truestep.checkpoints.gguf.architecture import Architecture, Settings
 from truestep.checkpoints.gguf.file import GgufFile
 from truestep.checkpoints.gguf.locations import Location
@@ -21,6 +23,7 @@ from truestep.hardware import mebibytes
 
 log = logging.getLogger("truestep")
 
+IDENTITY = "torch.nn.modules.linear.Identity"
 POOLING_MODES = {1: "mean", 2: "cls", 3: "lasttoken"}  # by pooling_type
 SAMPLING = {
     "temp": "temperature",
@@ -46,8 +49,8 @@ class GgufReader:
         self._tokens: list[str] = tokens
         self.settings = {"eos_token_id": self._read_end_tokens(architecture)} | architecture.settings()
         architecture.refuse_unread_keys()
-        self.tensors = _by_name(architecture.tensors())
         self._small_files = _pooling_files(architecture)
+        self.tensors = _by_name(architecture.tensors())
         if found := self._find_tower(location, architecture):
             self._add_tower(*found, architecture)
         self.source = replace(location.source, folder=self._write_small_files(), root=None, complete=True)
@@ -128,7 +131,9 @@ class GgufReader:
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         for name, content in self._small_files.items():
             (folder / name).parent.mkdir(exist_ok=True)
-            (folder / name).write_text(json.dumps(content))
+            (folder / name).write_bytes(
+                content if isinstance(content, bytes) else json.dumps(content).encode()
+            )
         return folder
 
 
@@ -166,10 +171,14 @@ def _pooling_files(architecture: Architecture) -> dict[str, object]:
     kind = architecture.keys.get("pooling_type")
     if not isinstance(kind, int) or kind not in POOLING_MODES:
         return {}
-    paths = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
-    return {
-        "modules.json": [
-            {"type": f"sentence_transformers.models.{name}", "path": paths[name]} for name in paths
-        ],
-        "1_Pooling/config.json": {"pooling_mode": POOLING_MODES[kind]},
-    }
+    files: dict[str, object] = {"pooling/config.json": {"pooling_mode": POOLING_MODES[kind]}}
+    modules = {"": "Transformer", "pooling": "Pooling"}
+    for name in ("dense_2", "dense_3"):  # EmbeddingGemma's projections of the pooled vector
+        if tensor := architecture.stored.pop(f"{name}.weight", None):
+            modules[name] = "Dense"
+            sizes = {"in_features": tensor.shape[-1], "out_features": tensor.shape[0]}
+            files[f"{name}/config.json"] = sizes | {"bias": False, "activation_function": IDENTITY}
+            files[f"{name}/model.safetensors"] = safetensors.numpy.save({"linear.weight": tensor.read()})
+    modules["normalize"] = "Normalize"
+    listed = [{"type": f"sentence_transformers.models.{modules[path]}", "path": path} for path in modules]
+    return files | {"modules.json": listed}

@@ -37,7 +37,12 @@ class GgufTensor(StoredTensor):
     def _read_bytes(self, rows: slice) -> Bytes:
         if not self.parts:
             return super()._read_bytes(rows)
-        return np.concatenate([part._read_bytes(slice(0, part.shape[0])) for part in self.parts])[rows]
+        height, pieces = self.parts[0].shape[0], []
+        for index, part in enumerate(self.parts):
+            start, stop = max(rows.start - index * height, 0), min(rows.stop - index * height, height)
+            if start < stop:
+                pieces.append(part._read_bytes(slice(start, stop)))
+        return np.concatenate(pieces)
 
 
 class BlockTensor(QuantizedTensor, GgufTensor):
