@@ -22,7 +22,8 @@ from tests.support.templates import (
 )
 from tests.support.tools import TRL_TEMPLATES, real_template
 from truestep.text.chat import ChatRequest
-from truestep.text.events import Reply
+from truestep.text.detokenizer import Detokenizer
+from truestep.text.events import Reply, ToolCall
 
 
 @pytest.mark.parametrize(
@@ -91,3 +92,26 @@ def test_a_template_without_tools_gets_everything_as_text(name):
     call = '<tool_call>\n{"name": "edit", "arguments": {"text": "x"}}\n</tool_call>'
     expected = ["Edits less", "Rests", "Mend it", call, "<tool_response>\nIt is done\n</tool_response>"]
     assert prompter.reply_format.name == "built-in" and sorted(expected, key=text.index) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "reply"),
+    [
+        ("gemma4", '<|channel>thought\nHm<channel|><|tool_call>call:edit{text:<|"|>x<|"|>}<tool_call|>'),
+        (
+            "gptoss",
+            "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant"
+            '<|channel|>commentary to=functions.edit <|constrain|>json<|message|>{"text": "x"}',
+        ),
+        ("mistral_medium_3_5", '[THINK]Hm[/THINK][TOOL_CALLS]edit[ARGS]{"text": "x"}'),
+    ],
+)
+def test_special_tokens_that_are_markers_reach_the_grammar_and_the_parser(name, reply):
+    special = re.findall(r"<[^<>]*>|\[[/A-Z_]*\]", reply)
+    tokenizer = byte_tokenizer(real_template(name), special=[*special, "<pad>"])
+    chat = ChatRequest(messages=[QUESTION], tools=TOOLS, tool_choice="required")
+    prepared = make_prompter(tokenizer).prepare(chat)
+    assert accepts(prepared.grammar(), tokenizer.encode(reply))
+    detokenizer = Detokenizer(tokenizer.spelling, prepared.prompt.ids, True, prepared.marker_ids)
+    pieces = [detokenizer.push(token) for token in tokenizer.encode(reply.replace("Hm", "H<pad>m"))]
+    assert parse(prepared, pieces) == Reply("", "Hm", [ToolCall("edit", '{"text": "x"}')])
