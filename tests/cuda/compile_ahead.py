@@ -73,6 +73,13 @@ def launch_each():
 
 
 def launch_variants():
+    x, codes = empty(1, 4096), empty(4096, 2048, dtype=torch.int8)
+    for small_floats in (
+        linear.Stored(empty(4096, 4096, dtype=torch.uint8), 4096, 8, 128, floats(4096, 32)),
+        linear.Stored(codes, 4096, 4, 32, empty(4096, 128, dtype=torch.uint8)),
+        linear.Stored(codes, 4096, 4, 16, empty(4096, 256, dtype=torch.int8), column_scales=floats(4096)),
+    ):
+        linear.linear(x, small_floats, x, False)
     attend(64, 0)
     attend(64, 0, paged=False, head_dim=72, kv_heads=32)
     attend(64, 0, head_dim=256, window=512, softcap=50.0)

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from tests.checkpoints.gguf_files import encode
 from tests.cuda.support import (
     DTYPES,
     ON_GPU,
@@ -20,6 +21,7 @@ from tests.models.harness import BLOCK_SIZE, Chunk, LoadedModel, make_batch, ope
 from truestep.backends.cache import Attention, Recurrence, group_layers
 from truestep.backends.cuda.ops import fuse
 from truestep.backends.eager.ops import ACTIVATIONS
+from truestep.backends.formats import BLOCK_FORMATS, Blocks, nvfp4_blocks
 from truestep.backends.protocol import DeltaWeights, Experts, LowRank, Rope, trace
 from truestep.backends.quantized import Quantized
 from truestep.errors import ConfigError
@@ -170,6 +172,42 @@ def quantized(backend, name, outputs, inputs, bits, group, offsets=False, order=
             values, codes=np.where(values.codes & 127 == 127, 0, values.codes), scales=scales, e4m3=True
         )
     return backend.quantized_matrix(name, (outputs, inputs), [values[:3], values[3:]])
+
+
+@pytest.mark.parametrize("name", ["MXFP4", "NVFP4"])
+def test_four_bit_floats_keep_their_size(name):
+    """The halves of the second expert's matrices have different factors."""
+
+    def rows(count, inputs, seed):
+        random = np.random.default_rng(seed)
+        if name == "MXFP4":
+            return Blocks(BLOCK_FORMATS[name], encode(normal(count, inputs, seed=seed) / 12, name))
+        codes = random.integers(0, 256, (count, inputs // 16, 8), np.uint8)
+        return nvfp4_blocks(codes, random.integers(0, 48, codes.shape[:2], np.uint8), 0.1 + seed // 2 / 50)
+
+    def build(backend):
+        def stacked(count, inputs, seed):
+            halves = [rows(count // 2, inputs, seed + half) for half in range(2)]
+            return backend.quantized_matrix(f"matrix{seed}", (count, inputs), halves)
+
+        table = stacked(70, 160, 0)
+        if parts := getattr(table, "parts", None):
+            assert sum(part.values.nbytes + part.scales.nbytes for part in parts) <= 70 * 160 * 4.5 / 8
+        gate_up, down = (
+            [stacked(*shape, 2 + index) for index in range(2)] for shape in [(64, 160), (160, 32)]
+        )
+        experts, router = (
+            Experts(gate_up=gate_up, down=down, activation="silu"),
+            matrix(backend, "router", 2, 160),
+        )
+
+        def forward(ops):
+            x = ops.scale(ops.embed(table), 9)
+            return ops.linear(ops.experts(x, *ops.route(ops.linear(x, router), 1, False), experts, x), table)
+
+        return backend.compile(forward, None, None)
+
+    assert_matches_eager(build, [make_batch(Chunk([69, 0, 7, 40]))])
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

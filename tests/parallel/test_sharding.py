@@ -7,6 +7,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from tests.checkpoints.compressing import save_compressed
 from tests.checkpoints.gguf_files import save_gguf
 from tests.checkpoints.packers import save_packed
 from tests.models.harness import WIDE, Chunk, LoadedModel, random_ids
@@ -61,6 +62,13 @@ def test_quantised_checkpoints(ranks, wide_model, tmp_path, case):
     else:
         model, _ = save_gguf(source, tmp_path, GGUF_TYPES[case])
     assert_matches_one_rank(ranks(2), text_scores, model, adapter)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("preset", ["FP8_BLOCK", "FP8_DYNAMIC", "NVFP4", "W4A16_ASYM"])
+def test_compressed_checkpoints(ranks, wide_model, tmp_path, preset):
+    source, adapter = wide_model
+    assert_matches_one_rank(ranks(2), text_scores, save_compressed(source, tmp_path, preset)[0], adapter)
 
 
 def test_an_update_that_cannot_be_cut_alike_is_refused(ranks, wide_model, tmp_path):

@@ -4,8 +4,9 @@ A format's `unpack` is its reference: it turns `[blocks, bytes]` into codes, sca
 native kernels read the same bytes through a struct of the same name, in native/kernels/formats.h.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -198,6 +199,20 @@ def nvfp4_blocks(codes: Bytes, scales: Bytes, factor: float, order: Ints | None 
     return Blocks(NVFP4, data.reshape(rows, -1), order, padding=16 * spare)
 
 
+def fp4_runs(rows: Blocks) -> Iterator[tuple[Bytes, NDArray[Any], float | None]]:
+    """For each run of rows that share a factor: a byte for each code, one for each scale, and any factor."""
+    blocks = rows.data.reshape(-1, rows.format.bytes)
+    if rows.format is not NVFP4:
+        yield _fields(blocks[:, 1:], 4, 16).reshape(len(rows), -1), blocks[:, 0].reshape(len(rows), -1), None
+        return
+    codes = _fields(blocks[:, 12:], 4, 8).reshape(len(rows), -1)[:, : rows.inputs]
+    scales = blocks[:, 4:12].reshape(len(rows), -1)[:, : rows.inputs // 16]
+    factors = rows.data[:, :4].view(np.float32)[:, 0]
+    for start, stop in pairwise([0, *(np.flatnonzero(np.diff(factors)) + 1), len(rows)]):
+        yield codes[start:stop], scales[start:stop], 2 * float(factors[start])
+
+
+FP4_FORMATS = ("MXFP4", "NVFP4")
 BLOCK_FORMATS = {
     entry.name: entry
     for entry in (

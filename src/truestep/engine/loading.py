@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.progress import DownloadColumn, Progress
 
 from truestep.backends.cache import Cache
+from truestep.backends.formats import FP4_FORMATS
 from truestep.backends.selection import open_backend
 from truestep.checkpoints.checkpoint import Checkpoint, with_types
 from truestep.checkpoints.quantization import OnlineQuantization
@@ -25,7 +26,7 @@ from truestep.core.runner import Runner
 from truestep.declarations import check_checkpoint, declarations, flag
 from truestep.engine.memory import MemoryBudget, cache_spec, warm_up
 from truestep.errors import CheckpointError, ConfigError
-from truestep.hardware import mebibytes, thread_count
+from truestep.hardware import thread_count
 from truestep.metrics import Metrics
 from truestep.models import (
     Model,
@@ -136,14 +137,12 @@ class Loader:
         weight_bytes = bytes_to_load(checkpoint, **self._parts)
         draft_bytes = bytes_to_load(draft, tower=False) if draft else 0
         held = (weight_bytes, draft_bytes)
-        if config.tensor_parallel_size > 1 or config.gpus:  # these have no kernels for block formats
+        if config.tensor_parallel_size > 1:  # ranks have no kernels for block formats
             held = (
                 bytes_to_load(checkpoint, **self._parts, widened=True),
                 bytes_to_load(draft, tower=False, widened=True) if draft else 0,
             )
-            if held[0] > weight_bytes:
-                sizes = mebibytes(weight_bytes), mebibytes(held[0])
-                log.warning("on GPUs and across ranks, these weights are widened from %s to %s", *sizes)
+        _announce_widening(config, checkpoint)
         memory = MemoryBudget(config, backend, *held, promised)
         with progress_bar(weight_bytes + draft_bytes, show) as progress:  # compiling may still read weights
             weights = Weights(checkpoint, backend, progress)
@@ -193,6 +192,18 @@ class Loader:
     def _compile_draft(self, decoder: TextModel, cache: Cache, size: float) -> DraftModel:
         program = self.backend.compile(decoder.forward, decoder.head, cache)
         return DraftModel(decoder, Runner(program, cache, decoder.vocab_size), size)
+
+
+def _announce_widening(config: EngineConfig, checkpoint: Checkpoint) -> None:
+    sharded = config.tensor_parallel_size > 1
+    if not sharded and not config.gpus:
+        return
+    wider = {x.type_name for x in checkpoint.tensors.values() if x.widened_bytes > x.loaded_bytes}
+    if kinds := sorted(wider if sharded else wider - {*FP4_FORMATS}):
+        where = "with --tensor-parallel-size" if sharded else "on a GPU"
+        log.warning(
+            "%s weights have no kernel %s: they are widened, and take more memory", ", ".join(kinds), where
+        )
 
 
 def _layout(decoder: TextModel, sites: dict[str, Site]) -> dict[str, object]:

@@ -19,7 +19,7 @@ from truestep.backends.cuda.program import CudaProgram
 from truestep.backends.cuda.weights import CudaMatrix
 from truestep.backends.eager.backend import EagerBackend
 from truestep.backends.eager.weights import QuantizedMatrix
-from truestep.backends.formats import QuantizedRows, widen
+from truestep.backends.formats import QuantizedRows
 from truestep.backends.graph import Graph
 from truestep.backends.protocol import Head, LowRank, Matrix, Program, Vector
 from truestep.config import EngineConfig
@@ -81,9 +81,9 @@ class CudaBackend(EagerBackend):
         return Matrix(CudaMatrix(name, [stored]))
 
     def quantized_matrix(self, name: str, shape: tuple[int, int], rows: Iterable[QuantizedRows]) -> Matrix:
-        values = widen(QuantizedMatrix.collect(name, shape, rows).values)
+        values = QuantizedMatrix.collect(name, shape, rows).values
         with self._context.allocating(name):
-            return Matrix(CudaMatrix(name, [weights.quantized(values, shape[1], self.device)]))
+            return Matrix(CudaMatrix(name, weights.quantized(values, shape[1], self.device)))
 
     def stack(self, name: str, parts: Sequence[Matrix]) -> Matrix:
         return Matrix(CudaMatrix(name, [each for part in parts for each in cast(CudaMatrix, part).parts]))

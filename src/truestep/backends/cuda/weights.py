@@ -12,7 +12,7 @@ from torch import Tensor
 from truestep.backends.cuda.device import Gpu
 from truestep.backends.cuda.kernels.linear import Stored, linear
 from truestep.backends.eager.weights import torch_dtype
-from truestep.backends.quantized import Quantized
+from truestep.backends.formats import FP4_FORMATS, Blocks, QuantizedRows, fp4_runs, widen
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,20 +42,39 @@ def dense(
     return Stored(values, shape[1])
 
 
-def quantized(rows: Quantized, inputs: int, device: torch.device) -> Stored:
-    codes: NDArray[Any] = rows.codes.view(np.uint8) if rows.e4m3 else rows.codes
+def quantized(rows: QuantizedRows, inputs: int, device: torch.device) -> list[Stored]:
+    def upload(array: NDArray[Any] | None) -> Any:
+        return None if array is None else torch.tensor(np.ascontiguousarray(array), device=device)
+
+    if isinstance(rows, Blocks) and rows.format.name in FP4_FORMATS:
+        parts = []
+        for codes, scales, factor in fp4_runs(rows):
+            values, group = (codes[:, 0::2] | codes[:, 1::2] << 4).view(np.int8), inputs // scales.shape[1]
+            factors = None if factor is None else np.full(inputs, factor, np.float32)
+            scales = scales if factor is None else scales.view(np.int8)
+            parts.append(
+                Stored(
+                    upload(values),
+                    inputs,
+                    4,
+                    group,
+                    upload(scales),
+                    None,
+                    upload(rows.order),
+                    upload(factors),
+                )
+            )
+        return parts
+    rows = widen(rows)
+    packed: NDArray[Any] = rows.codes.view(np.uint8) if rows.e4m3 else rows.codes
     if rows.bits == 4:
-        raised = (codes + 8).astype(np.uint8)
-        codes = raised[:, 0::2] | raised[:, 1::2] << 4
-    factors = rows.input_scales
-    if factors is not None and rows.order is not None:
-        factors = factors[rows.order]
-    values, scales, offsets, order, column_scales = (
-        None if array is None else torch.tensor(np.ascontiguousarray(array), device=device)
-        for array in (codes, rows.scales, rows.offsets, rows.order, factors)
-    )
-    assert values is not None
-    return Stored(values, inputs, rows.bits, rows.group, scales, offsets, order, column_scales)
+        raised = (packed + 8).astype(np.uint8)
+        packed = raised[:, 0::2] | raised[:, 1::2] << 4
+    by_column = rows.input_scales
+    if by_column is not None and rows.order is not None:
+        by_column = by_column[rows.order]
+    others = map(upload, (rows.scales, rows.offsets, rows.order, by_column))
+    return [Stored(upload(packed), inputs, rows.bits, rows.group, *others)]
 
 
 def multiply(

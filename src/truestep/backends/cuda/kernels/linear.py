@@ -16,13 +16,13 @@ LOOK_UP_ROWS, LOOK_UP_COLUMNS = 8, 256
 class Stored:
     """Rows of weights in one format. Quantised ones are as in `Quantized`."""
 
-    # 4-bit codes are raised by 8, and come two to a byte, the first in the low half. 8-bit codes are int8,
-    # or uint8 if they are E4M3 floats.
+    # 4-bit codes come two to a byte, the first in the low half: as uint8 integers raised by 8, or as int8
+    # E2M1 floats. 8-bit codes are int8 integers, or uint8 E4M3 floats.
     values: Tensor
     inputs: int
     bits: int = 0  # 0 is dense
     group: int = 0
-    scales: Tensor | None = None
+    scales: Tensor | None = None  # floats; or MXFP4's exponents as uint8, or NVFP4's E4M3 as int8
     offsets: Tensor | None = None
     order: Tensor | None = None
     column_scales: Tensor | None = None  # the input scales, in the order of the columns
@@ -57,6 +57,17 @@ def tiling(rows: int, x: Tensor, batch_invariant: bool) -> dict[str, int]:
 
 
 @triton.jit
+def _small_floats(codes, EXPONENT: tl.constexpr, MANTISSA: tl.constexpr):
+    """Their bits, moved into a float16, give a smaller number. So no GPU needs FP8 or FP4 instructions."""
+    SIGN: tl.constexpr = 1 << (EXPONENT + MANTISSA)
+    wide = codes.to(tl.int32)
+    halves = (wide & SIGN) << (15 - EXPONENT - MANTISSA) | (wide & (SIGN - 1)) << (10 - MANTISSA)
+    return halves.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * (
+        1 << (16 - (1 << (EXPONENT - 1)))
+    )
+
+
+@triton.jit
 def _load_weights(
     values, scales, offsets, column_scales, rows, live, step, inputs, stride, groups,
     BITS: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -66,17 +77,20 @@ def _load_weights(
     columns = step * STORED + tl.arange(0, STORED)[None, :]
     tile = tl.load(values + rows[:, None] * stride + columns, live[:, None] & (columns < stride), 0)
     if BITS == 4:
-        tile = tl.interleave(tile & 15, tile >> 4).to(tl.float32) - 8
+        tile = tl.interleave(tile & 15, tile >> 4 & 15)
+        tile = _small_floats(tile, 2, 1) if values.dtype.element_ty == tl.int8 else tile.to(tl.float32) - 8
     elif values.dtype.element_ty == tl.uint8:
-        # These are the bits of a float16 that is 256 times smaller, so no GPU needs FP8 instructions.
-        wide = tile.to(tl.uint16)
-        halves = ((wide & 128) << 8 | (wide & 127) << 7).to(tl.uint16).to(tl.float16, bitcast=True)
-        tile = halves.to(tl.float32) * 256
+        tile = _small_floats(tile, 4, 3)
     if BITS > 0:
         group = (step * COLUMNS + tl.arange(0, COLUMNS // RUN)[None, :] * RUN) // GROUP
         at, present = rows[:, None] * groups + group, live[:, None] & (group < groups)
         runs = tl.reshape(tile.to(tl.float32), (ROWS, COLUMNS // RUN, RUN))
-        runs *= tl.load(scales + at, present, 0).to(tl.float32)[:, :, None]
+        factors = tl.load(scales + at, present, 0)
+        if scales.dtype.element_ty == tl.uint8:
+            factors = (factors.to(tl.uint32) << 23).to(tl.float32, bitcast=True)
+        elif scales.dtype.element_ty == tl.int8:
+            factors = _small_floats(factors, 4, 3)
+        runs *= factors.to(tl.float32)[:, :, None]
         if offsets is not None:
             runs += tl.load(offsets + at, present, 0)[:, :, None]
         tile = tl.reshape(runs, (ROWS, COLUMNS))
