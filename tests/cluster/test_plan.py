@@ -5,14 +5,14 @@ import sys
 import pytest
 
 from truestep.errors import ConfigError
-from truestep.fleet.cluster.actors import Node
+from truestep.fleet.cluster.actors import ClusterNode
 from truestep.fleet.cluster.rollout import choose_address, shortage
 from truestep.fleet.cluster.spec import ActorName, GatewayAddress, members, read_spec
 from truestep.tools.cli.main import main
 
 REPLICAS = '[[replicas]]\nmodel = "org/name"\n'
 ADDRESS = GatewayAddress("127.0.0.1", 8080, "http://127.0.0.1:8080", worker_host="127.0.0.1")
-HEAD, OTHER = Node("10.0.0.1", True, 4, 0), Node("10.0.0.2", False, 4, 2)
+HEAD, OTHER = ClusterNode("10.0.0.1", True, 4, 0), ClusterNode("10.0.0.2", False, 4, 2)
 
 
 @pytest.fixture
@@ -115,7 +115,7 @@ def test_other_nodes_need_a_reachable_gateway_with_a_key(read):
     everywhere = read(REPLICAS + '[gateway]\nhost = "0.0.0.0"')
     assert choose_address(everywhere, [HEAD, OTHER], {}, "key").url == address.url
     named = read(REPLICAS + '[gateway]\nhost = "10.0.0.1"')
-    assert choose_address(named, [Node("127.0.0.1", True, 4, 0)], {}, "key").worker_host == "10.0.0.1"
+    assert choose_address(named, [ClusterNode("127.0.0.1", True, 4, 0)], {}, "key").worker_host == "10.0.0.1"
     with pytest.raises(ConfigError, match="set TRUESTEP_API_KEY"):
         choose_address(spec, [HEAD, OTHER], {}, None)
     with pytest.raises(ConfigError, match="other nodes cannot reach"):

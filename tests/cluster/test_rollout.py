@@ -4,7 +4,7 @@ import pytest
 
 from truestep.errors import ConfigError
 from truestep.fleet.cluster import rollout
-from truestep.fleet.cluster.actors import Node
+from truestep.fleet.cluster.actors import ClusterNode
 from truestep.fleet.cluster.spec import read_spec
 from truestep.fleet.cluster.supervisor import Report
 
@@ -20,7 +20,7 @@ class OneNode:
         return sorted(self.members)
 
     def nodes(self):
-        return [Node("127.0.0.1", True, 2, 0)]
+        return [ClusterNode("127.0.0.1", True, 2, 0)]
 
     def start(self, member):
         self.members[member.name] = member

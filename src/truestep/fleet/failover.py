@@ -17,7 +17,7 @@ from truestep.errors import (
     UnknownModelError,
     UnknownResponseError,
 )
-from truestep.fleet.registry import Candidate, Catalog, Registry
+from truestep.fleet.registry import Candidate, ModelCatalog, Registry
 from truestep.fleet.replica import LoadSnapshot, Replica, steps_in
 from truestep.fleet.requests import RoutedRequest
 from truestep.fleet.routing import Router
@@ -131,7 +131,9 @@ class LoadMeter:
     A stream is measured in laps, from its first token on, so that the queue is left out.
     """
 
-    def __init__(self, catalog: Catalog, candidate: Candidate, request: RoutedRequest, uncached: int) -> None:
+    def __init__(
+        self, catalog: ModelCatalog, candidate: Candidate, request: RoutedRequest, uncached: int
+    ) -> None:
         self.reader_seconds = 0.0  # of this lap, spent waiting for the caller to read
         self._catalog = catalog
         self._candidate = candidate

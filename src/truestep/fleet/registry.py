@@ -31,7 +31,7 @@ class Candidate(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Update:
+class LatestUpdate:
     """The latest update of a model or an adapter."""
 
     time: float
@@ -43,14 +43,16 @@ class Update:
         return has_version or candidate.replica.incarnation in self.incarnations
 
 
-class Catalog:
+class ModelCatalog:
     """Replicas report when they were updated, so every gateway and client can tell who has missed out."""
 
     def __init__(self, replicas: Collection[Replica], aliases: Mapping[str, Sequence[str]]) -> None:
         self.aliases = aliases
         self.seen: dict[str, Candidate] = {}  # where each model was last served: it may come back
         self._replicas = replicas  # a live view
-        self._updates: dict[str, Update] = {}  # those that we sent, which outlast the replicas that took them
+        self._updates: dict[
+            str, LatestUpdate
+        ] = {}  # those that we sent, which outlast the replicas that took them
 
     def models(self) -> list[str]:
         """The names of the served models, without adapters."""
@@ -103,7 +105,7 @@ class Catalog:
     def record_update(self, name: str, version: str | None, incarnations: Collection[int]) -> None:
         """With no version and no incarnations, it is an adapter's unloading."""
         latest = self._latest(name, self.candidates([name]))
-        self._updates[name] = Update(latest.time if latest else 0, version, incarnations)
+        self._updates[name] = LatestUpdate(latest.time if latest else 0, version, incarnations)
         if not (version or incarnations or self.candidates([name])):
             del self._updates[name]  # nobody has missed it
 
@@ -118,11 +120,11 @@ class Catalog:
         latest = self._latest(name, candidates)
         return list(filter(latest.reached, candidates)) if latest else candidates
 
-    def _latest(self, name: str, candidates: Sequence[Candidate]) -> Update | None:
+    def _latest(self, name: str, candidates: Sequence[Candidate]) -> LatestUpdate | None:
         ours = self._updates.get(name)
         newest = max((info for _, info in candidates), key=lambda info: info.updated, default=None)
         if newest and newest.updated > (ours.time if ours else 0):
-            return Update(newest.updated, newest.version)
+            return LatestUpdate(newest.updated, newest.version)
         return ours
 
 
@@ -140,7 +142,7 @@ class Registry(PeerPool[Replica]):
     def __init__(self, http: ClientSession, config: FleetConfig) -> None:
         super().__init__()
         self.members: dict[str, Member] = {}
-        self.catalog = Catalog(self.peers.values(), config.aliases)
+        self.catalog = ModelCatalog(self.peers.values(), config.aliases)
         self._http = http
         self._config = config
         self._used_at = self._gathered_at = time.monotonic()

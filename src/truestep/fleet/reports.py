@@ -11,7 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from truestep.fleet.failover import Fleet
-from truestep.fleet.registry import Catalog, Registry
+from truestep.fleet.registry import ModelCatalog, Registry
 from truestep.fleet.replica import Replica
 from truestep.net.addresses import authorization
 from truestep.net.http import fetch
@@ -22,7 +22,7 @@ _COMMENT = re.compile(r"# (HELP|TYPE) ([a-zA-Z_:][\w:]*) .*")
 _SAMPLE = re.compile(r"([a-zA-Z_:][\w:]*)(?:\{(.*)\})? +(\S+)(?: +\d+)?")
 
 
-def listed_models(catalog: Catalog) -> list[Json]:
+def listed_models(catalog: ModelCatalog) -> list[Json]:
     """Models, adapters and aliases that can be served now."""
 
     def entry(name: str, names: Sequence[str]) -> Json | None:

@@ -49,7 +49,7 @@ class EmbeddingCache:
         self._entries: dict[Hashable, Entry] = {}
         self._idle: OrderedDict[Entry, None] = OrderedDict()  # least recently used first
         self._idle_size = 0
-        self._waiting: deque[Claim] = deque()  # for room
+        self._waiting: deque[Claim] = deque()  # claims that wait for room
 
     def acquire(self, claim: Claim) -> None:
         """One of the claim's callbacks follows, later. The claim must fit an empty cache."""
@@ -84,9 +84,9 @@ class EmbeddingCache:
                 return
             self._waiting.popleft()
             for entry in held:  # first, so that making room for the others does not evict them
-                self._use(entry)
+                self._take_from_idle(entry)
             claim.entries = [self._entry(encoding, claim) for encoding in claim.encodings]
-            self._post(partial(self._check, claim))
+            self._post(partial(self._serve_if_ready, claim))
 
     def _entry(self, encoding: Encoding, claim: Claim) -> Entry:
         entry = self._entries.get(encoding.key)
@@ -96,12 +96,12 @@ class EmbeddingCache:
                 self._drop(next(iter(self._idle)))
             entry = self._entries[encoding.key] = Entry(encoding.key, encoding.size, self._submit(encoding))
             self.size += entry.size
-            settle = partial(self._settle, entry, encoding.shape)
-            entry.future.add_done_callback(lambda _: self._post(settle))
+            on_encoded = partial(self._on_encoded, entry, encoding.shape)
+            entry.future.add_done_callback(lambda _: self._post(on_encoded))
         entry.claims[claim] = None
         return entry
 
-    def _settle(self, entry: Entry, shape: tuple[int, int]) -> None:
+    def _on_encoded(self, entry: Entry, shape: tuple[int, int]) -> None:
         if not entry.claims:
             return
         error = entry.future.exception() or _defect(entry.future.result(), shape)
@@ -113,21 +113,21 @@ class EmbeddingCache:
             if error and claim.entries:
                 claim.on_error(error)
             else:
-                self._check(claim)
+                self._serve_if_ready(claim)
 
-    def _check(self, claim: Claim) -> None:
+    def _serve_if_ready(self, claim: Claim) -> None:
         values = [entry.value for entry in claim.entries if entry.value is not None]
         if values and len(values) == len(claim.entries) and not claim.served:
             claim.served = True
             claim.on_ready(values)
 
-    def _use(self, entry: Entry) -> None:
+    def _take_from_idle(self, entry: Entry) -> None:
         if entry in self._idle:
             del self._idle[entry]
             self._idle_size -= entry.size
 
     def _drop(self, entry: Entry) -> None:
-        self._use(entry)
+        self._take_from_idle(entry)
         if self._entries.get(entry.encoding_key) is entry:
             del self._entries[entry.encoding_key]
             self.size -= entry.size

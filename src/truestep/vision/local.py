@@ -19,7 +19,8 @@ Pixels = Mapping[str, NDArray[Any]]
 Slices = Generator[None, None, list[Floats]]
 Task = tuple[Encoding, Future[Floats]]
 
-# Larger images gain nothing from company, and their pixels take much memory.
+# A batch holds at most this many tokens: larger images gain nothing from batching, and
+# their pixels take much memory.
 _BATCH_TOKENS = 1024
 
 

@@ -43,7 +43,7 @@ class Actor(Supervisor):
 
 
 @dataclass(frozen=True)
-class Node:
+class ClusterNode:
     address: str
     is_head: bool
     cpus: float
@@ -64,9 +64,9 @@ class Actors:
     def names(self) -> list[ActorName]:
         return sorted(self._handles)
 
-    def nodes(self) -> list[Node]:
+    def nodes(self) -> list[ClusterNode]:
         return [
-            Node(node["NodeManagerAddress"], HEAD in has, has.get("CPU", 0), has.get("GPU", 0))
+            ClusterNode(node["NodeManagerAddress"], HEAD in has, has.get("CPU", 0), has.get("GPU", 0))
             for node in self._ray.nodes()
             if node["Alive"] and (has := node["Resources"])
         ]

@@ -1,4 +1,4 @@
-"""Brings the running fleet to what a spec asks for, and keeps serving while it does."""
+"""Brings the running fleet to what the cluster file asks for, and keeps serving while it does."""
 
 import socket
 import time
@@ -7,7 +7,7 @@ from contextlib import suppress
 from urllib.parse import urlsplit
 
 from truestep.errors import ConfigError
-from truestep.fleet.cluster.actors import Actors, Node
+from truestep.fleet.cluster.actors import Actors, ClusterNode
 from truestep.fleet.cluster.local import LOOPBACK
 from truestep.fleet.cluster.spec import ActorName, ClusterSpec, GatewayAddress, ServerSpec, members
 from truestep.fleet.cluster.supervisor import Report
@@ -42,7 +42,7 @@ def take_down(actors: Actors) -> None:
     _drain(actors, actors.names)
 
 
-def shortage(spec: ClusterSpec, nodes: Sequence[Node]) -> str | None:
+def shortage(spec: ClusterSpec, nodes: Sequence[ClusterNode]) -> str | None:
     """Why these nodes cannot hold the spec, if that is plain without placing it."""
     groups = [group for group in (spec.gateway, *spec.workers) if group.count]
     for resource in ("cpus", "gpus"):
@@ -56,7 +56,7 @@ def shortage(spec: ClusterSpec, nodes: Sequence[Node]) -> str | None:
 
 
 def choose_address(
-    spec: ClusterSpec, nodes: Sequence[Node], reports: Mapping[ActorName, Report], api_key: str | None
+    spec: ClusterSpec, nodes: Sequence[ClusterNode], reports: Mapping[ActorName, Report], api_key: str | None
 ) -> GatewayAddress:
     head = next(node.address for node in nodes if node.is_head)
     one_machine = all(node.address == head for node in nodes)
@@ -75,7 +75,7 @@ def choose_address(
 
 
 def _drain(actors: Actors, names: Sequence[ActorName]) -> None:
-    """In this order, so that running requests can finish."""
+    """Replicas stop before their encoders and the gateway, so that running requests can finish."""
     for role in ("replica", "encoder", "gateway"):
         actors.stop([name for name in names if name.role == role])
 
@@ -90,7 +90,7 @@ def _running_port(reports: Mapping[ActorName, Report]) -> int | None:
 
 
 def _free_port() -> int:
-    """Chosen here, not by the gateway, because it must come back on the same one."""
+    """Chosen here, because a gateway that restarts must come back on the same port."""
     with socket.create_server((LOOPBACK, 0)) as probe:
         return int(probe.getsockname()[1])
 
@@ -139,7 +139,7 @@ class _Rollout:
         _drain(self._actors, names)
 
     def _make_room(self) -> None:
-        """Not for a spec that would not fit even then: the old servers are all that the fleet has."""
+        """Stop one old server, unless the new ones would not fit even then: the old are all that we have."""
         if not shortage(self._spec, self._actors.nodes()):
             self.retire(sorted(self.surplus, key=lambda name: (name.role == "gateway", -name.number))[:1])
 

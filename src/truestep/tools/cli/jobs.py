@@ -26,7 +26,7 @@ from truestep.tools.bench.load import PRESETS, BenchClient, Workload, parse_serv
 from truestep.tools.cli.flags import flags_of, from_flags, names_from, with_flags
 from truestep.tools.cli.servers import loaded, prepare_process, read_flags
 from truestep.tools.offline.batch import BatchRun, ProgressLine
-from truestep.tools.offline.endpoint import Endpoint, LocalEndpoint, RemoteEndpoint
+from truestep.tools.offline.endpoint import ApiEndpoint, LocalEndpoint, RemoteEndpoint
 from truestep.tools.offline.lines import Ledger, grouped
 from truestep.tools.offline.results import Results
 
@@ -66,7 +66,7 @@ class Target:
         self.model_name = self._settings.served_model_name or model
 
     @contextmanager
-    def open(self) -> Iterator[Endpoint]:
+    def open(self) -> Iterator[ApiEndpoint]:
         if self.config is None:
             yield self._remote
             return
@@ -166,16 +166,16 @@ def chat(
 ) -> None:
     """Chat with a model in the terminal."""
     # Pillow is slow to import for every other command.
-    from truestep.tools.offline.chat import Conversation, TerminalChat
+    from truestep.tools.offline.chat import ChatSession, TerminalChat
 
     target = Target(ctx, model, url, api_key, flags)
     with target.open() as endpoint, asyncio.Runner() as runner:
         name = runner.run(_choose_model(endpoint, target.model_name))
         options = {"model": name, "temperature": temperature, "max_tokens": max_tokens}
-        TerminalChat(Conversation(endpoint, system, options), runner).run()
+        TerminalChat(ChatSession(endpoint, system, options), runner).run()
 
 
-async def _choose_model(endpoint: Endpoint, wanted: str | None) -> str:
+async def _choose_model(endpoint: ApiEndpoint, wanted: str | None) -> str:
     try:
         return await endpoint.chat_model(wanted)
     except PeerError as error:

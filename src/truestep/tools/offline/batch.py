@@ -16,7 +16,7 @@ from pydantic_core import to_json
 
 from truestep.errors import ConfigError, excerpt
 from truestep.net.replies import HttpReply, Json, PeerError
-from truestep.tools.offline.endpoint import Endpoint
+from truestep.tools.offline.endpoint import ApiEndpoint
 from truestep.tools.offline.lines import Line, Problem
 from truestep.tools.offline.results import Results
 
@@ -80,7 +80,12 @@ class BatchRun:
     """A line gets a row only from an answer. One that got none stays open, for the next run."""
 
     def __init__(
-        self, endpoint: Endpoint, results: Results, progress: ProgressLine, model: str | None, patience: float
+        self,
+        endpoint: ApiEndpoint,
+        results: Results,
+        progress: ProgressLine,
+        model: str | None,
+        patience: float,
     ) -> None:
         self._endpoint = endpoint
         self._results = results

@@ -14,7 +14,7 @@ from pydantic_core import to_json
 
 from truestep.errors import InvalidRequestError, TruestepError, printable
 from truestep.net.replies import EventReader, Json, PeerError, error_in
-from truestep.tools.offline.endpoint import Endpoint
+from truestep.tools.offline.endpoint import ApiEndpoint
 
 FENCE = '"""'
 HELP = f"""\
@@ -25,10 +25,10 @@ HELP = f"""\
 Ctrl-C              stop a reply"""
 
 
-class Conversation:
+class ChatSession:
     """A chat's history, and the request that continues it."""
 
-    def __init__(self, endpoint: Endpoint, system: str | None, options: Json) -> None:
+    def __init__(self, endpoint: ApiEndpoint, system: str | None, options: Json) -> None:
         self.endpoint = endpoint
         self.options = options
         self._opening: list[Json] = [] if system is None else [{"role": "system", "content": system}]
@@ -84,7 +84,7 @@ class Conversation:
 
 
 class TerminalChat:
-    def __init__(self, conversation: Conversation, runner: asyncio.Runner) -> None:
+    def __init__(self, conversation: ChatSession, runner: asyncio.Runner) -> None:
         self._conversation = conversation
         self._runner = runner
         self._interactive = sys.stdin.isatty()

@@ -28,7 +28,7 @@ class OpenReply(NamedTuple):
     pieces: AsyncIterator[bytes]
 
 
-class Endpoint(ABC):
+class ApiEndpoint(ABC):
     name: str
 
     @abstractmethod
@@ -74,7 +74,7 @@ class Endpoint(ABC):
         return wanted or able[0]
 
 
-class RemoteEndpoint(Endpoint):
+class RemoteEndpoint(ApiEndpoint):
     """A server or a gateway, over HTTP."""
 
     def __init__(self, url: str, api_key: str | None) -> None:
@@ -101,7 +101,7 @@ class RemoteEndpoint(Endpoint):
             await http.close()
 
 
-class LocalEndpoint(Endpoint):
+class LocalEndpoint(ApiEndpoint):
     """An engine in this process, reached through the server's own routes but no socket."""
 
     name = "the engine"
