@@ -100,6 +100,24 @@ def test_hosted_tools_are_left_out_and_named_and_a_namespace_is_kept(tool_server
     assert raw.headers["truestep-ignored-fields"] == "tools.web_search"
 
 
+def test_a_free_form_tool_goes_there_and_back(tool_server):
+    patch, client = '*** Begin "Patch"\n+hi', tool_server.openai
+    body = {"model": NAME, "tools": [{"type": "custom", "name": "patch"}]}
+    with scripted(tool_server.engine, lambda _: call("patch", input=patch)) as prompts:
+        with client.responses.stream(input=ASKED, **body) as stream:
+            pieces = [e.delta for e in stream if e.type == "response.custom_tool_call_input.delta"]
+            [made] = stream.get_final_response().output
+        result = {"type": "custom_tool_call_output", "call_id": made.call_id, "output": "Done"}
+        client.responses.create(input=[*ASKED, made, result], **body)
+
+        body["tools"] = [{"type": "custom", "custom": {"name": "patch"}}]
+        said = client.chat.completions.create(messages=ASKED, **body).choices[0].message
+        result = {"role": "tool", "tool_call_id": said.tool_calls[0].id, "content": "Done"}
+        client.chat.completions.create(messages=[*ASKED, said, result], **body)
+    assert made.input == "".join(pieces) == said.tool_calls[0].custom.input == patch
+    assert prompts[1] == prompts[3] and call("patch", input=patch) in prompts[1]
+
+
 def test_anthropic_streams_a_tool_loop(agent, claude):
     body = {"model": NAME, "max_tokens": 32000, "tools": ANTHROPIC_TOOLS, "system": "Be brief"}
     with claude.messages.stream(messages=ASKED, **body) as stream:

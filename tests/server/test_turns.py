@@ -162,15 +162,14 @@ def test_the_store_forgets_what_was_used_longest_ago():
     ],
 )
 def test_a_streamed_token_runs_through_two_of_the_servers_files(qwen, path, dialect):
-    """The files whose functions are called more often for a longer reply."""
+    """The files whose frames are entered or woken more often for a longer reply."""
 
     def calls_by_file(tokens):
-        counts, begun = {}, set()
+        counts = {}
 
         def count(frame, event, _):
             found = re.search(r"truestep/server/(.*)", frame.f_code.co_filename)
-            if event == "call" and found and frame not in begun:
-                begun.add(frame)  # a coroutine that wakes is not called again
+            if event == "call" and found:
                 counts[found[1]] = counts.get(found[1], 0) + 1
 
         def profile_with(function):

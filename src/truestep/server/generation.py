@@ -27,6 +27,7 @@ from truestep.request import Completion, Delta, Request
 from truestep.server.bodies import FAIL_FAST, Body, Ids, option
 from truestep.server.context import RequestContext
 from truestep.server.errors import Failure, dialect_of, error_event, explain
+from truestep.server.middleware import Visit
 from truestep.server.replies import PIECE_BYTES
 from truestep.text.events import Arguments, CallStart, Event, Text, Thinking
 
@@ -203,14 +204,18 @@ class Stream(Response, Generic[Chunk]):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        visit, pause_at = scope["visit"], PIECE_BYTES
+        # In a task of its own, or each token would wake every frame from the router down.
+        await asyncio.create_task(self._send_writes(scope["visit"]))
+        await send({"type": "http.response.body", "body": b""})
+
+    async def _send_writes(self, visit: Visit) -> None:
+        pause_at = PIECE_BYTES
         async for data in self._writes:
             await visit.send({"type": "http.response.body", "body": data, "more_body": True})
             visit.bytes_sent += len(data)
             if visit.bytes_sent >= pause_at:  # `send` suspends only for a client that reads slowly
                 pause_at = visit.bytes_sent + PIECE_BYTES
                 await asyncio.sleep(0)
-        await send({"type": "http.response.body", "body": b""})
 
 
 class Generation(ABC, Generic[Whole, Chunk]):

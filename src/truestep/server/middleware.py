@@ -102,7 +102,7 @@ class Envelope:
                     "%s %s %s %d %.3fs %dB id=%s%s%s",
                     (scope.get("client") or "-")[0],
                     scope["method"],
-                    harmless_text(scope["path"]),
+                    harmless_text(scope["path"], safe="/"),
                     status,
                     time.perf_counter() - started,
                     visit.bytes_sent,
@@ -112,9 +112,9 @@ class Envelope:
                 )
 
 
-def harmless_text(value: object) -> str:
+def harmless_text(value: object, safe: str = "/:[]") -> str:
     """For a log line or a header, which it can then neither forge nor flood."""
-    return quote(str(value)[:200], safe="/:[]", errors="replace")
+    return quote(str(value)[:200], safe, errors="replace")
 
 
 class ErrorReplies:

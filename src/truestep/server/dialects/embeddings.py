@@ -26,7 +26,7 @@ _LANGCHAIN = (
 
 class EmbeddingBody(TargetFields):
     harmless = frozenset({"user"})
-    unsupported = idle_values(add_special_tokens=(True,))
+    unsupported = idle_values(add_special_tokens=(True,), normalize=(), embed_dtype=("float32",))
 
     input: Prompts = option(..., "Text, token ids, or a list of either.")
     encoding_format: Literal["float", "base64"] = option("float", "`base64` packs little-endian float32.")

@@ -227,6 +227,7 @@ class ChatBody(ChoicesBody, TemplateFields):
         audio=(),
         chat_template=(),
         documents=([],),
+        include_reasoning=(True,),
         echo=(False,),
         add_special_tokens=(False,),
     )

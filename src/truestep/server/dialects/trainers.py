@@ -115,7 +115,7 @@ ImageData = Annotated[
 
 
 class SglangSampling(SamplingFields):
-    unsupported = idle_values(json_schema=(), regex=(), ebnf=())
+    unsupported = idle_values(json_schema=(), regex=(), ebnf=(), stop_regex=([],))
 
     max_new_tokens: int = option(128, "The most tokens in a choice.")
     min_new_tokens: int | None = option(None, "The same as `min_tokens`.")
@@ -128,6 +128,11 @@ class SglangBody(Body):
     unsupported = idle_values(
         stream=(False,),
         token_ids_logprob=([],),
+        input_embeds=(),
+        audio_data=([],),
+        video_data=([],),
+        custom_logit_processor=(),
+        session_params=({},),
         return_hidden_states=(False,),
         return_routed_experts=(False,),
     )

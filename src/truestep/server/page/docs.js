@@ -1,7 +1,7 @@
 // The page at /docs: the server's OpenAPI document, as tables.
 import { $, element, muted, pill, row } from "./dom.js";
 
-const MEDIA = { "text/event-stream": "Each event of a stream" };
+const MEDIA = { "text/event-stream": "Each event of a stream", "application/x-ndjson": "Each line of a stream" };
 let schemas = {};
 
 const code = (text, className = "") => element("code", { className }, text);
