@@ -202,7 +202,8 @@ def test_a_gateway_shows_its_replicas_and_relays_the_playground(page, tiny_model
 
 def test_the_reference_lists_routes_fields_and_replies(page, api):
     page.goto(f"{api.url}/docs")
-    expect(page.locator("nav a")).to_have_count(len(api.http.get("/openapi.json").json()["paths"]))
+    paths = api.http.get("/openapi.json").json()["paths"]
+    expect(page.locator("nav a")).to_have_count(sum(map(len, paths.values())))
     chat = page.locator(f'[id="post{CHAT}"]')
     expect(chat.locator("tr", has_text="repetition_penalty")).to_contain_text("default 1")
     chat.get_by_text("Each event of a stream").click()

@@ -76,8 +76,5 @@ def ollama_tags(cards: Iterable[Mapping[str, Any]]) -> OllamaModels:
     return {"models": [ollama_model(card) for card in cards]}
 
 
-ollama_ps = ollama_tags  # every served model is loaded
-
-
 def ollama_version() -> OllamaVersion:
     return {"version": _OLLAMA_VERSION}
