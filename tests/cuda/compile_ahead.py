@@ -84,7 +84,7 @@ def launch_variants():
     attend(64, 0, paged=False, head_dim=72, kv_heads=32)
     attend(64, 0, head_dim=256, window=512, softcap=50.0)
     attend(64, 0, head_dim=512, kv_heads=4)
-    attend(64, 0, head_dim=576, kv_heads=1)
+    attend(16, 0, head_dim=576, kv_heads=1)
     attend(4, 2048, head_dim=576, kv_heads=1)
     attend(4, 2048, head_dim=64, window=128, sinks=floats(32))
     attend(64, 0, paged=False, window=65, bias=floats(32 * 1029))

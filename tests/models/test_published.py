@@ -72,3 +72,16 @@ def test_a_special_token_beyond_the_vocabulary(tmp_path):
     tokenizer.save_pretrained(folder)
     with pytest.raises(CheckpointError, match="has 261 tokens, but the model's vocabulary has only 259"):
         Engine(folder, **SETTINGS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["allenai/OLMo-2-0425-1B-Instruct", "HuggingFaceTB/SmolLM3-3B"])
+def test_real_weights_score_as_in_transformers(name):
+    """The reference is in float32: for the larger model, that takes 13 GB."""
+    with Engine(name, **SETTINGS) as engine:
+        reply = engine.generate("The capital of France is", max_tokens=5, temperature=0, logprobs=0)
+    assert "Paris" in reply.text
+    start = len(reply.prompt_token_ids) - 1
+    expected = logprobs(load_reference(name), reply.prompt_token_ids + reply.token_ids[:-1])[start:]
+    assert expected.argmax(1).tolist() == reply.token_ids
+    assert_allclose(reply.choices[0].scores.token_logprobs, expected.max(1), atol=1e-3, rtol=0)

@@ -112,6 +112,10 @@ def check_supported(config: Any) -> None:
             f"the architecture {architecture} (model_type {config.model_type!r} in {CONFIG}) "
             f"is not supported; supported: {', '.join(FAMILIES)}"
         )
+    if isinstance(config.get_text_config(), dict):
+        raise CheckpointError(
+            f"{CONFIG} has a text_config, which its model_type {config.model_type!r} does not take"
+        )
     for part in (config, config.get_text_config()):
         varying = part.per_layer_attributes if getattr(part, "is_heterogeneous", False) else None
         if varying is not None and not (varying and varying <= FAMILIES[config.model_type].per_layer_fields):

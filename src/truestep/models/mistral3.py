@@ -4,8 +4,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from truestep.backends.cache import Attention
 from truestep.backends.protocol import Matrix, Ops, Rows
 from truestep.checkpoints.gguf.architecture import Architecture, Settings
@@ -20,14 +18,10 @@ from truestep.models.rope import query_scales
 
 @dataclass(frozen=True, kw_only=True)
 class GrowingAttention(SelfAttention):
-    """Rope by an angle of zero multiplies a head by the cosines, so a row's scale takes their place."""
-
     scales: Matrix  # [positions, 1]
-    spread: Matrix  # [head_dim, 1]: ones for the cosines, then zeros for the sines
 
     def mix(self, ops: Ops, q: Rows, k: Rows, v: Rows) -> Rows:
-        stretch = ops.linear(ops.embed_positions(self.scales), self.spread)
-        return super().mix(ops, ops.rope(q, stretch, self.spec.head_dim), k, v)
+        return super().mix(ops, ops.mul(q, ops.embed_positions(self.scales)), k, v)
 
 
 class Ministral3(Mistral):
@@ -35,17 +29,12 @@ class Ministral3(Mistral):
         return shared_window(self.config)
 
     def attention(self, prefix: str, spec: Attention) -> SelfAttention:
-        scales, spread = self._tables
-        return GrowingAttention(**vars(super().attention(prefix, spec)), scales=scales, spread=spread)
+        return GrowingAttention(**vars(super().attention(prefix, spec)), scales=self._scales)
 
     @cached_property
-    def _tables(self) -> tuple[Matrix, Matrix]:
+    def _scales(self) -> Matrix:
         scales = query_scales(self.config.rope_parameters, self.config.max_position_embeddings)
-        spread = np.array([1, 0], np.float32).repeat(self.head_dim // 2)
-        return (
-            self.weights.computed_table(f"{self.prefix}.query_scales", scales[:, None]),
-            self.weights.computed_table(f"{self.prefix}.query_spread", spread[:, None]),
-        )
+        return self.weights.computed_table(f"{self.prefix}.query_scales", scales[:, None])
 
 
 def load_without_tower(config: Any, weights: Weights) -> Decoder:

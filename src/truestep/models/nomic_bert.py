@@ -9,6 +9,7 @@ import numpy as np
 from truestep.backends.protocol import Rope
 from truestep.checkpoints.gguf.architecture import LAYER_MODULES, Settings
 from truestep.checkpoints.weights import Weights
+from truestep.declarations import check_checkpoint
 from truestep.models.bert import Bert, BertGguf, PostNormLayer, naming_of
 from truestep.models.blocks import GatedMlp, Linear, SelfAttention, bidirectional, find_activation, unchanged
 from truestep.models.checks import require_neutral
@@ -49,6 +50,8 @@ class NomicBert(Bert):
         require_neutral(config, NEUTRAL | {"head_dim": head_dim, "rotary_emb_base": theta})
 
     def learned_positions(self, tables: str) -> Floats:
+        """It has none, but its token type is added from a table with a row for each position."""
+        check_checkpoint.integer("max_position_embeddings", self.config.max_position_embeddings, 1, 1 << 17)
         return np.zeros((self.config.max_position_embeddings, self.width), np.float32)
 
     def layer(self, index: int) -> Layer:

@@ -91,6 +91,8 @@ def query_scales(parameters: Parameters, max_positions: int) -> Floats:
     """By position. Queries grow a step each time that the original context length is passed."""
     original = math.ceil(_positive(parameters, "original_max_position_embeddings"))
     beta = _positive(parameters, "llama_4_scaling_beta", default=0, above=-1)
+    if max_positions > min(1 << 24, original << 12):  # the table is built whole
+        raise CheckpointError(f"max_position_embeddings={max_positions} is too far above the original length")
     steps = [1 + beta * _log(1 + passed) for passed in range(math.ceil(max_positions / original))]
     return np.array(steps, np.float32)[np.arange(max_positions) // original]
 

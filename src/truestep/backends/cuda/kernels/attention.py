@@ -150,7 +150,7 @@ def attend(
     tile_dim = max(16, triton.next_power_of_2(spec.head_dim))
     head_bytes = tile_dim * max(q.itemsize, k.itemsize)
     tile_keys = min(max((16 << 10) // head_bytes, 16), 64)
-    most_lanes = 128 if tiles.rows >= 64 and head_bytes <= 256 else 64
+    most_lanes = 128 if tiles.rows >= 64 and head_bytes <= 256 else 64 if head_bytes <= 1024 else 16
     tile_heads = max(min(triton.next_power_of_2(group), most_lanes // tiles.rows), 16 // tiles.rows, 1)
     programs = spec.kv_heads * triton.cdiv(group, tile_heads)
     splits = min(max(tiles.programs // (count * programs), 1), MOST_SPLITS)
