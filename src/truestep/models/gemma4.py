@@ -245,7 +245,10 @@ class Gemma4(Gemma2):
     def _rope(self, index: int) -> Rope:
         kind = layer_type(self.config, index, "sliding_attention")
         if kind not in self.ropes:
-            parameters, width = self.config.rope_parameters[kind], self._layer_config(index).head_dim
+            parameters, width = (
+                self.config.rope_parameters.get(kind) or {},
+                self._layer_config(index).head_dim,
+            )
             if parameters.get("rope_type") == "proportional":
                 self.ropes[kind] = proportional_rope(parameters, width)
             else:
