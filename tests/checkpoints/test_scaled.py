@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import shutil
 
 import numpy as np
@@ -13,6 +14,7 @@ from safetensors.torch import load_file, save_file
 from tests.checkpoints.compressing import save_compressed
 from tests.checkpoints.editing import assert_same_values, edit_json, edit_tensors, load
 from tests.models.harness import Chunk, LoadedModel, random_ids
+from tests.support.families import save_family
 from tests.support.models import reference_logprobs
 from truestep.backends.native.backend import NativeBackend
 from truestep.checkpoints.checkpoint import Checkpoint
@@ -97,6 +99,27 @@ def test_fp8_blocks_that_overhang_as_transformers_names_them(folder):
     edit_json(folder / "config.json", quantization_config=config)
     expected = codes.float() * torch.kron(scales, torch.ones(32, 32))[:100, :72]
     assert_array_equal(load(folder).sites[UP].stored.read(), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_text", "deepseek_v3", "minimax_m2", "nemotron_h"])
+def test_a_family_in_fp8_has_the_bits_of_its_values_in_float32(tmp_path, family, request):
+    plain = save_family(tmp_path / "plain", family)
+    packed, values, codes = shutil.copytree(plain, tmp_path / "packed"), {}, {}
+    for name, tensor in load_file(plain / "model.safetensors").items():
+        if tensor.ndim == 2 and re.search(r"(_proj(_qkv|_z|_with_mqa)?|\.w\d)\.weight", name):
+            scales = torch.rand([-(-size // 32) for size in tensor.shape]) / 400 + 1 / 400
+            spread = torch.kron(scales, torch.ones(32, 32))[: len(tensor), : tensor.shape[1]]
+            codes |= {name: (tensor / spread).clamp(-448, 448).to(E4M3), f"{name}_scale_inv": scales}
+            values[name] = codes[name].float() * spread
+    edit_tensors(plain / "model.safetensors", values)
+    edit_tensors(packed / "model.safetensors", codes)
+    edit_json(
+        packed / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [32, 32]}
+    )
+    backend = NativeBackend(threads=2)
+    request.addfinalizer(backend.close)
+    assert_array_equal(*(LoadedModel(backend, x).logprobs(Chunk(random_ids(30))) for x in (packed, plain)))
 
 
 def test_modelopt_multiplies_by_its_factor(saved, copy):
