@@ -207,5 +207,5 @@ def test_the_reference_lists_routes_fields_and_replies(page, api):
     chat = page.locator(f'[id="post{CHAT}"]')
     expect(chat.locator("tr", has_text="repetition_penalty")).to_contain_text("default 1")
     chat.get_by_text("Each event of a stream").click()
-    chat.locator("summary", has_text="ChatChunk").click()
+    chat.locator("summary", has_text="Choices_ChatChoice").click()
     expect(chat).to_contain_text("chat.completion.chunk")

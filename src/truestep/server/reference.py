@@ -162,8 +162,8 @@ class _Schemas(GenerateJsonSchema):
             fields[name] = field | {key: x for key, x in shared.items() if isinstance(x, str | int | float)}
         for name in sorted(kind.harmless):
             fields[name] = {"description": "Accepted, and without effect", "x-idle": True}
-        for name, ours in kind.synonyms.items():
-            fields.setdefault(name, {"description": f"Another server's name for `{ours}`."})
+        for name in kind.synonyms:
+            fields.setdefault(name, {"description": "Other names for the fields above", "x-idle": True})
         for name, values in kind.unsupported.items():
             description = "Not supported: refused unless they ask for nothing"
             fields.setdefault(name, {"description": description, "enum": [*values, None], "x-idle": True})

@@ -111,11 +111,12 @@ class Choice(TypedDict):
 
 
 Spelled = TypeVar("Spelled", bound=Choice)
+ObjectName = Literal["text_completion", "chat.completion", "chat.completion.chunk"]
 
 
 class Choices(FromWeights, Generic[Spelled]):
     id: str
-    object: str
+    object: ObjectName
     created: int
     system_fingerprint: Annotated[str | None, doc("Equal ones give a seeded request the same bits.")]
     choices: Iterable[Spelled]
@@ -128,8 +129,8 @@ class ChoicesGeneration(Generation[Choices[Spelled], Choices[Spelled]]):
     """A whole reply is spelled like a chunk in which each choice has one large delta."""
 
     id_prefix: ClassVar[str]
-    whole_object: ClassVar[str]
-    chunk_object: ClassVar[str]
+    whole_object: ClassVar[ObjectName]
+    chunk_object: ClassVar[ObjectName]
     stream_end = b"data: [DONE]\n\n"
 
     def __init__(
