@@ -158,3 +158,16 @@ def test_a_reply_continues_within_or_after_its_thought(name, last, end, reply):
     text = tokenizer.decode(prepared.prompt.ids)
     assert text.endswith(end) and text.count("<think>") == 1
     assert parse(prepared, ["so</think>Yes"]) == reply
+
+
+@pytest.mark.parametrize("field", ["content", "reasoning_content"])
+def test_a_thought_that_is_continued_cannot_end_its_turn(field):
+    tokenizer = byte_tokenizer(real_template("qwen3"), **QWEN_TOKENS)
+    [end] = tokenizer.encode("<|im_end|>")
+    messages = [QUESTION, {"role": "assistant", field: "<think>a<|im_end|>b"}]
+    ours, parsed = (
+        make_prompter(tokenizer, parse_special_tokens=parses).chat(messages, continue_final_message=True).ids
+        for parses in (False, True)
+    )
+    assert (ours.count(end), parsed.count(end)) == (1, 2)
+    assert tokenizer.decode(ours) == tokenizer.decode(parsed)

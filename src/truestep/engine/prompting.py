@@ -232,12 +232,15 @@ class Prompter:
 
     def _continued(self, prompt: Prompt, thought: str) -> tuple[Prompt, ReplyShape]:
         markup, end = self.reply_format.markup, self._end_of(prompt)
+        closed = reader(markup.thought_closer).search(thought) is not None
+        if not self._parses_special_tokens:
+            _, but_markers = self._protectors
+            thought = but_markers(thought)
         if markup.thinking_after(end) != "begun":
             text = write(markup.thought_opener) + thought
         else:
             text = thought.removeprefix("\n") if end.endswith("\n") else thought
         ids = [*prompt.ids, *self._tokenizer.encode(text, add_special_tokens=False, max_tokens=self._context)]
-        closed = reader(markup.thought_closer).search(thought) is not None
         shape = ReplyShape(format=self.reply_format, thinking="off" if closed else "begun", answering=closed)
         return replace(prompt, ids=ids), shape
 
