@@ -43,4 +43,16 @@ def test_formats_and_named_tools_are_enforced(engine):
     reply = engine.chat(ASKED, tools=[*TOOLS, clock], tool_choice=clock, thinking=False, seed=0)
     assert reply.message["tool_calls"][0]["function"]["name"] == "clock"
     with pytest.raises(InvalidRequestError, match="tool_choice"):
-        engine.chat(ASKED, tools=TOOLS, tool_choice="any")
+        engine.chat(ASKED, tools=TOOLS, tool_choice="some")
+
+
+def test_any_means_required_and_a_hosted_tool_is_never_among_those_allowed(engine):
+    clock = {"type": "function", "function": {"name": "clock"}}
+    allowed = {"mode": "required", "tools": [{"type": "web_search"}, clock]}
+    options = {"parallel_tool_calls": False, "thinking": False, "seed": 0}
+    for tools, choice in (
+        ([clock], "any"),
+        ([*TOOLS, clock], {"type": "allowed_tools", "allowed_tools": allowed}),
+    ):
+        [made] = engine.chat(ASKED, tools=tools, tool_choice=choice, **options).message["tool_calls"]
+        assert made["function"]["name"] == "clock"

@@ -197,7 +197,7 @@ def test_with_a_format_the_model_answers_in_it_or_calls(llama):
         ({"tools": [{"type": "custom"}]}, "tools[0]"),
         ({"tools": [CLOCK], "chat_template_kwargs": {"tools": [WEATHER]}}, "tools"),
         ({"tools": [CLOCK], "tool_choice": tool("weather")}, "tool_choice"),
-        ({"tools": [CLOCK], "tool_choice": "any"}, "tool_choice"),
+        ({"tools": [CLOCK], "tool_choice": "some"}, "tool_choice"),
         ({"tool_choice": "required"}, "tool_choice"),
     ],
 )

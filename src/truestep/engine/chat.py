@@ -6,7 +6,7 @@ thinking, calls and their arguments; a `Finish` and the `Usage` follow them.
 
 import hashlib
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, Self
@@ -26,13 +26,20 @@ def read_tool_choice(choice: object, parallel_tool_calls: bool | None) -> dict[s
     match choice:
         case "auto" | "none" | "required":
             return {"tool_choice": choice, "parallel_tool_calls": parallel_tool_calls}
+        case "any":  # Mistral's and Anthropic's word
+            return read_tool_choice("required", parallel_tool_calls)
         case {
             "type": "allowed_tools",
             "allowed_tools": {"mode": "auto" | "required" as mode, "tools": [*tools]},
         }:
-            names = [_tool_name(tool) for tool in tools]
+            names = [_tool_name(tool) for tool in tools if not _is_hosted(tool)]
             return {"tool_choice": mode, "allowed_tools": names, "parallel_tool_calls": parallel_tool_calls}
     return {"tool_choice": "required", "allowed_tools": [_tool_name(choice)], "parallel_tool_calls": False}
+
+
+def _is_hosted(tool: object) -> bool:
+    """Whether it is one that another provider runs, which the model is never shown."""
+    return isinstance(tool, Mapping) and tool.get("type", "function") not in ("function", "custom")
 
 
 def _tool_name(tool: object) -> str:
