@@ -221,3 +221,9 @@ def test_a_mistake_is_one_line(tmp_path, capsys, monkeypatch, flags, file, compl
     assert main(["gateway", "--config", str(tmp_path / "f.toml"), *flags.split()]) != 0
     [line] = capsys.readouterr().err.splitlines()
     assert complaint in line and "secret" not in line
+
+
+def test_the_log_names_the_model_that_answered(stand_in, gateway, caplog):
+    caplog.set_level("INFO", "truestep")
+    gateway(stand_in("m"), alias={"short": "m"}).post(PATH, prompt="Hi", model="short")
+    eventually(lambda: any(PATH in line and line.endswith(" model=m") for line in caplog.messages))

@@ -108,7 +108,7 @@ class Fleet:
             LoadMeter(self.registry.catalog, candidate, request, uncached) as meter,
         ):
             streams = await attempt.send(request.path, payload, request.headers)
-            request.reply_headers = attempt.reply_headers
+            request.reply_headers, request.served_name = attempt.reply_headers, candidate.info.name
             if streams:
                 self.resumed_streams += transcript.events > 0
                 async with aclosing(transcript.relay(attempt)) as batches:

@@ -53,6 +53,7 @@ class Relay:
         routed = RoutedRequest(path, body, request.query_params.get("model"), headers)
         async with aclosing(self._fleet.answer(routed)) as answer:
             first = await anext(answer)
+            scope["visit"].notes["model"] = routed.served_name
             if isinstance(first, HttpReply):
                 await anext(answer, None)
                 if history is not None and first.status == 200:

@@ -74,7 +74,9 @@ class RoutedRequest:
         self.route = route = ROUTES[path]
         self.body = body
         self.headers = headers or {}
-        self.reply_headers: Mapping[str, str] = {}  # of the replica that answered last
+        # Of the replica that answered last.
+        self.reply_headers: Mapping[str, str] = {}
+        self.served_name: str | None = None
         adapter = body.get("lora_path") if path == "/generate" else None
         named = next((name for name in (adapter, body.get("model"), model) if name is not None), None)
         if not isinstance(named, str | None):
