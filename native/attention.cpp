@@ -110,7 +110,7 @@ int tile_height(const Machine& machine, const AttentionShape& shape, std::span<c
 
 void attention(Machine& machine, const Step& step, Rows q, Rows k, Rows v, const AttentionShape& shape,
                const CacheLayer& cache, std::span<const float> sinks, std::span<const float> distance_bias,
-               Rows out) {
+               bool looks_ahead, Rows out) {
   require((cache.group + 1) * step.group_blocks <= step.blocks.size(), "a cache group has no block tables");
   const std::span<const int32_t> blocks =
       step.blocks.subspan(cache.group * step.group_blocks, step.group_blocks);
@@ -122,6 +122,9 @@ void attention(Machine& machine, const Step& step, Rows q, Rows k, Rows v, const
     require(!distances || (!cache.base && segment.rows <= distances / 2 + 1),
             "a segment outruns its distance bias");
   }
+  const auto lookahead = looks_ahead ? step.lookahead : std::span<const int32_t>{};
+  require(lookahead.empty() || (lookahead.size() == size_t(q.count) && all_below(lookahead, q.count)),
+          "a lookahead is outside the batch");
   const auto start_of = [&](const Segment& segment) { return cache.base ? segment.position : 0; };
 
   // A task fills one page of every head, so that it reads whole rows and shares no line with another.
@@ -172,7 +175,8 @@ void attention(Machine& machine, const Step& step, Rows q, Rows k, Rows v, const
         __builtin_prefetch(tile.out[i] + j, 1);
       }
       tile.begin[i] = shape.window ? std::max(0, position + 1 - shape.window) : 0;
-      const int reach = shape.causal ? 1 : shape.window ? shape.window : segment.rows;
+      const int later = lookahead.empty() ? 0 : lookahead[segment.row + offset];
+      const int reach = shape.causal ? 1 + later : shape.window ? shape.window : segment.rows;
       tile.end[i] = std::min(position + reach, start_of(segment) + segment.rows);
     }
     return tile;

@@ -83,6 +83,7 @@ void run(Plan& plan, nb::handle batch, nb::handle result, std::optional<Array<in
   step.rope_positions = values<const int32_t>(batch, "rope_positions", rows * kRopeAxes).data();
   step.adapter_slots = values<const int32_t>(batch, "adapter_slots", rows).data();
   step.segments = records<Segment>(batch, "segments");
+  step.lookahead = values<const int32_t>(batch, "lookahead");
   step.blocks = values<const int32_t>(batch, "blocks");
   step.group_blocks = columns<const int32_t>(batch, "blocks");
   step.state_slots = values<const int32_t>(batch, "state_slots");
@@ -152,6 +153,7 @@ void bind_plan(nb::module_& m) {
       .def("read_out", &Plan::read_out)
       .def("run", &run, nb::arg(), nb::arg(), nb::arg().none().noconvert());
   bind_op(plan, "embed", embed);
+  bind_op(plan, "embed_tokens", embed_tokens);
   bind_op(plan, "embed_positions", embed_positions);
   bind_op(plan, "inputs", inputs);
   bind_op(plan, "add_embeddings", add_embeddings);
@@ -160,6 +162,7 @@ void bind_plan(nb::module_& m) {
   bind_op(plan, "mul", mul);
   bind_op(plan, "scale", scale);
   bind_op(plan, "scale_columns", scale_columns);
+  bind_op(plan, "clip", clip);
   bind_op(plan, "concat", concat);
   bind_op(plan, "linear_by_head", linear_by_head);
   bind_op(plan, "route", route);

@@ -63,7 +63,8 @@ struct Step {
   const int32_t *rope_positions, *adapter_slots;
   std::span<const Segment> segments;
   std::span<const int32_t> blocks, state_slots, readout_rows, embedded_rows;
-  size_t group_blocks;  // in the tables of each cache group
+  std::span<const int32_t> lookahead;  // for each row, or for none
+  size_t group_blocks;                 // in the tables of each cache group
   Rows embeddings;
   Readouts readouts;
   Rows hidden;            // receives the output of a plan without a head
@@ -151,7 +152,8 @@ struct CacheLayer {
 };
 
 void attention(Machine&, const Step&, Rows q, Rows k, Rows v, const AttentionShape&, const CacheLayer&,
-               std::span<const float> sinks, std::span<const float> distance_bias, Rows out);
+               std::span<const float> sinks, std::span<const float> distance_bias, bool looks_ahead,
+               Rows out);
 
 // One layer's part of every state slot.
 struct StateLayer {
@@ -170,6 +172,7 @@ void delta_net(Machine&, const Step&, Rows qkv, Rows a, Rows b, const float* con
                const float* log_rate, const float* step_bias, const DeltaShape&, const StateLayer&, Rows out);
 
 void embed(Machine&, const Step&, const Matrix& table, Rows out);
+void embed_tokens(Machine&, const Step&, const Matrix& table, int stand_in, Rows out);
 void embed_positions(Machine&, const Step&, const Matrix& table, Rows out);
 void inputs(Machine&, const Step&, int width, Rows out);
 void add_embeddings(Machine&, const Step&, Rows x, int part, Rows out);
@@ -178,6 +181,7 @@ void add(Machine&, Rows x, Rows y, Rows out);
 void mul(Machine&, Rows x, Rows y, Rows out);
 void scale(Machine&, Rows x, float factor, Rows out);
 void scale_columns(Machine&, Rows x, const float* factors, Rows out);
+void clip(Machine&, Rows x, float least, float most, Rows out);
 void concat(Machine&, Rows x, Rows y, Rows out);
 void rms_norm(Machine&, Rows x, std::span<const float> weight, float eps, Rows out);
 void layer_norm(Machine&, Rows x, const float* weight, const float* bias, float eps, Rows out);

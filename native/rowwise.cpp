@@ -25,6 +25,17 @@ void embed(Machine& machine, const Step& step, const Matrix& table, Rows out) {
   place_embeddings(step, out);
 }
 
+void embed_tokens(Machine& machine, const Step& step, const Matrix& table, int stand_in, Rows out) {
+  require(all_below(step.embedded_rows, step.tokens.size()), "an embedded row is outside the batch");
+  std::vector<int32_t> tokens(step.tokens.begin(), step.tokens.end());
+  for (const int row : step.embedded_rows) tokens[row] = stand_in;
+  Step plain = step;
+  plain.tokens = tokens;
+  plain.embedded_rows = {};
+  plain.embeddings.count = 0;
+  embed(machine, plain, table, out);
+}
+
 void embed_positions(Machine& machine, const Step& step, const Matrix& table, Rows out) {
   std::vector<int32_t> positions(out.count);
   for (int row = 0; row < out.count; ++row) positions[row] = step.rope_positions[row * kRopeAxes];
@@ -80,6 +91,13 @@ void scale(Machine& machine, Rows x, float factor, Rows out) {
 void scale_columns(Machine& machine, Rows x, const float* factors, Rows out) {
   for_rows(machine, out,
            [&](int row) { std::transform(x[row], x[row] + x.width, factors, out[row], std::multiplies{}); });
+}
+
+void clip(Machine& machine, Rows x, float least, float most, Rows out) {
+  for_rows(machine, out, [&](int row) {
+    std::transform(x[row], x[row] + x.width, out[row],
+                   [=](float value) { return std::min(std::max(value, least), most); });  // NaN stays
+  });
 }
 
 void concat(Machine& machine, Rows x, Rows y, Rows out) {

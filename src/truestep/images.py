@@ -26,6 +26,8 @@ class Image:
 class PlacedImage:
     image: Image
     positions: Ints  # the prompt positions that take its embeddings, in order
+    # Runs of those positions whose tokens attend to each other both ways, so that no step may end inside one.
+    spans: Sequence[range] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +65,21 @@ class PromptImages:
                 first, last = np.searchsorted(placed.positions, (start, stop))
                 found.append((placed.positions[first:last] - start, embeddings[first:last]))
         return found
+
+    def span_across(self, position: int) -> range | None:
+        """The span with tokens both before this position and from it on."""
+        spans = (span for placed in self.placed for span in placed.spans)
+        return next((span for span in spans if span.start < position < span.stop), None)
+
+    def lookahead(self, start: int, stop: int) -> Ints:
+        """How many later tokens each of these positions attends to."""
+        counts = np.zeros(stop - start, np.int32)
+        for placed in self.placed:
+            for span in placed.spans:
+                if span.start < stop and start < span.stop:
+                    first = max(span.start, start)
+                    counts[first - start : span.stop - start] = np.arange(span.stop - first)[::-1]
+        return counts
 
     def rope(self, start: int, stop: int) -> Ints | None:
         given = self.rope_positions

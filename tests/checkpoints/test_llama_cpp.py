@@ -25,6 +25,7 @@ from tests.checkpoints.compressing import save_compressed
 from tests.checkpoints.editing import edit_json, edit_tensors
 from tests.models.harness import Chunk, LoadedModel, random_ids
 from tests.support import embedders, families, vision
+from tests.support.gemma import save_gemma
 from truestep import CheckpointError, Engine
 from truestep.backends.eager.backend import EagerBackend
 from truestep.backends.native.backend import NativeBackend
@@ -288,6 +289,29 @@ def test_a_tower_gives_the_folders_reply(convert, native, tmp_path, family):
                 engine.chat([{"role": "user", "content": content}], max_tokens=4, seed=0, logprobs=0)
             )
     assert replies[0].token_ids == replies[1].token_ids
+    assert_allclose(*(reply.choices[0].scores.token_logprobs for reply in replies), atol=3e-3)
+    assert_damage_is_named(path.with_name("mmproj-model.gguf"), lambda: LoadedModel(native, path))
+
+
+def test_gemma3s_tower_gives_the_folders_reply(convert, native, tmp_path):
+    tower = {"image_size": 48, "patch_size": 4, "vision_use_head": False} | vision.SIGLIP
+    text = families.SHARED | families.TEXT_CONFIGS["gemma3"] | GEMMA3 | {"vocab_size": 270}
+    # The converter takes only the published pooling, over 4 × 4 patches.
+    folder = save_gemma(
+        tmp_path / "folder", "gemma3", text_config=text, vision_config=tower, mm_tokens_per_image=9
+    )
+    half = [0.5] * 3
+    edit_json(folder / "preprocessor_config.json", image_seq_length=9, image_mean=half, image_std=half)
+    path = convert(folder, tmp_path / "files" / "model.gguf")
+    convert(folder, path.with_name("mmproj-model.gguf"), "--mmproj")
+    chat, replies = (
+        [{"role": "user", "content": [{"type": "image", "image": vision.random_image(70, 45)}]}],
+        [],
+    )
+    for model in (folder, path):
+        with Engine(model, threads=2, kv_cache_tokens=1024) as engine:
+            replies.append(engine.chat(chat, max_tokens=4, seed=0, logprobs=0))
+    assert replies[0].prompt_token_ids == replies[1].prompt_token_ids
     assert_allclose(*(reply.choices[0].scores.token_logprobs for reply in replies), atol=3e-3)
     assert_damage_is_named(path.with_name("mmproj-model.gguf"), lambda: LoadedModel(native, path))
 

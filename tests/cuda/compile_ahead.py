@@ -31,12 +31,14 @@ def words(*shape):
     return empty(*shape, dtype=torch.int32)
 
 
-def attend(tile_rows, programs, dtype=torch.bfloat16, paged=True, sinks=None, bias=None, **changes):
+def attend(
+    tile_rows, programs, dtype=torch.bfloat16, paged=True, sinks=None, bias=None, ahead=None, **changes
+):
     spec = Attention(**LLAMA | changes)
     q = empty(1, spec.heads * spec.head_dim, dtype=dtype)
     k, v = empty(64, 2, spec.kv_heads, spec.head_dim, dtype=dtype).unbind(1)
     tiles = attention.Tiles(words(1, 6), tile_rows, programs)
-    attention.attend(q, k, v, q, spec, tiles, words(4) if paged else None, 16, sinks, bias)
+    attention.attend(q, k, v, q, spec, tiles, words(4) if paged else None, 16, sinks, bias, ahead)
 
 
 def stored(bits, dtype=torch.bfloat16, order=None):
@@ -83,6 +85,7 @@ def launch_variants():
     attend(64, 0)
     attend(64, 0, paged=False, head_dim=72, kv_heads=32)
     attend(64, 0, head_dim=256, window=512, softcap=50.0)
+    attend(64, 0, head_dim=256, window=1024, ahead=words(64))
     attend(64, 0, head_dim=512, kv_heads=4)
     attend(16, 0, head_dim=576, kv_heads=1)
     attend(4, 2048, head_dim=576, kv_heads=1)

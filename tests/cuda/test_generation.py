@@ -13,6 +13,7 @@ from tests.engine.helpers import assert_idle, edited_copy, metric, paused, reque
 from tests.models.harness import Chunk, LoadedModel, make_batch, random_ids
 from tests.support import embedders, families
 from tests.support.embedders import save_tiny_model
+from tests.support.gemma import save_gemma
 from tests.support.vision import random_image
 from truestep import Engine
 from truestep.backends.batch import READOUT, SAMPLE
@@ -173,6 +174,20 @@ def test_an_image(start, tmp_path, family):
             [{"role": "user", "content": content}], max_tokens=2, **SAMPLED
         )
         for settings in ({"cudagraph_capture_sizes": [1]}, PLAIN)
+    )
+    assert_same(got, expected)
+
+
+@SLOW_ON_CPU
+@pytest.mark.parametrize(
+    ("kind", "attention"), [("gemma3", "triton"), ("gemma3", "sdpa"), ("gemma4 E", "sdpa")]
+)
+def test_an_image_whose_tokens_look_ahead(start, tmp_path, kind, attention):
+    save_gemma(tmp_path, kind)
+    chat = [{"role": "user", "content": [{"type": "image", "image": random_image(40, 30)}]}]
+    got, expected = (
+        start(tmp_path, max_num_batched_tokens=70, **settings).chat(chat, max_tokens=2, **SAMPLED)
+        for settings in ({"attention_backend": attention}, PLAIN)
     )
     assert_same(got, expected)
 

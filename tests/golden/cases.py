@@ -12,6 +12,7 @@ import numpy as np
 from tests.golden import model_cases
 from tests.golden.families import BIDIRECTIONAL_GEMMA, DECODERS, ENCODERS
 from tests.golden.files import GGUF_FACTORS
+from tests.golden.gemma_towers import GEMMA_TOWERS
 from tests.golden.mixtures import MIXTURES
 from tests.golden.model_cases import PACKINGS, WIDE, decoder, encoder, gguf, packed
 from tests.golden.op_cases import OPS
@@ -41,7 +42,10 @@ def _rounded(quantization):
 GROUPS = {
     "float": {
         **{f"op {case.__name__}": partial(_on_backend, case) for case in OPS},
-        **{f"family {name}": partial(decoder, model=model) for name, model in (DECODERS | MIXTURES).items()},
+        **{
+            f"family {name}": partial(decoder, model=model)
+            for name, model in (DECODERS | MIXTURES | GEMMA_TOWERS).items()
+        },
         **{f"family {name}": partial(encoder, model=model) for name, model in ENCODERS.items()},
         "bidirectional gemma": partial(encoder, model=BIDIRECTIONAL_GEMMA),
         **{case.__name__: case for case in SHARED_PARTS},

@@ -86,6 +86,7 @@ def save_adapter(folder, model, **config):
     """LoRA on every linear layer but the head, routers and experts."""
     rank, tensors, targets = 3, {}, []
     left_out = ("embed", "wte", "wpe", "lm_head", "experts", "gate.weight", "kv_b_proj", "attention_bias")
+    left_out += ("mm_input_projection_weight",)  # which is no module
     for name, shape in model.shapes.items():
         if len(shape) == 2 and not any(part in name for part in left_out):
             targets.append(module := name.removesuffix(".weight"))

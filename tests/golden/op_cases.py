@@ -1,5 +1,6 @@
 """A case for each op, and for the readout, on the native back end. Each yields named results."""
 
+from dataclasses import replace
 from typing import get_args
 
 import numpy as np
@@ -53,6 +54,17 @@ def embed(backend):
 def embed_positions(backend):
     for name, table, batch in look_ups(backend):
         yield name, backend.compile(lambda ops, t=table: ops.embed_positions(t), None, None).run(batch).hidden
+
+
+def embed_tokens(backend):
+    given = {"embedded_rows": np.int32([3, 4]), "embeddings": floats("given", 2, 5)}
+    for name, table, batch in look_ups(backend):
+        program = backend.compile(lambda ops, t=table: ops.embed_tokens(t, 7), None, None)
+        yield name, program.run(replace(batch, **given)).hidden
+
+
+def clip(backend):
+    yield "all", run(backend, lambda ops, x: ops.clip(x, -0.3, 2), of_every_size("x", 40, 37))
 
 
 def add_embeddings(backend):
@@ -288,4 +300,5 @@ OPS = [
     *(rms_norm, layer_norm, activate),
     *(rope_angles, rope, attention, delta_net, readout),
     *(concat, scale_columns, linear_by_head, sigmoid_route, gather, causal_conv, mamba),
+    *(embed_tokens, clip),
 ]

@@ -79,6 +79,9 @@ class Batch:
     # Rows whose input is given, in order, in place of their token's embedding.
     embedded_rows: Ints = field(default_factory=lambda: _none(np.int32))
     embeddings: Floats = field(default_factory=lambda: _none(np.float32, 2))
+    # [rows], or none if all are 0: how many later rows of its segment a row sees, in layers that look ahead.
+    # No row sees further than the next one does.
+    lookahead: Ints = field(default_factory=lambda: _none(np.int32))
 
 
 @dataclass(frozen=True, kw_only=True)

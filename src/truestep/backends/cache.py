@@ -19,6 +19,7 @@ class Attention:
     layer: int | None  # its place in the cache; None is bidirectional within a segment, with no cache
     window: int | None = None  # a token sees those that are fewer than this many positions away
     softcap: float | None = None  # scaled scores become `softcap * tanh(scores / softcap)`
+    looks_ahead: bool = False  # rows also see their `Batch.lookahead`, which the window does not limit
 
 
 @dataclass(frozen=True, kw_only=True)

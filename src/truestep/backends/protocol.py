@@ -107,6 +107,11 @@ class Ops:
         """Each token's row of the table, unless the batch gives that row's embedding (its first columns)."""
         return self._append("embed", _shape(table)[1], table=table)
 
+    def embed_tokens(self, table: Matrix, stand_in: int) -> Rows:
+        """Each token's row of the table. A row whose embedding the batch gives counts as token `stand_in`."""
+        _require("embed_tokens", 0 <= stand_in < _shape(table)[0])
+        return self._append("embed_tokens", _shape(table)[1], table=table, stand_in=stand_in)
+
     def embed_positions(self, table: Matrix) -> Rows:
         """The table's row for each token's first rope position."""
         return self._append("embed_positions", _shape(table)[1], table=table)
@@ -159,6 +164,9 @@ class Ops:
     def scale_columns(self, x: Rows, factors: Vector) -> Rows:
         _require("scale_columns", x.width == _length(factors))
         return self._append("scale_columns", x.width, x=x, factors=factors)
+
+    def clip(self, x: Rows, least: float, most: float) -> Rows:
+        return self._append("clip", x.width, x=x, least=float(least), most=float(most))
 
     def route(self, logits: Rows, top_k: int, renormalize: bool) -> Sequence[Rows]:
         """The indices of each row's `top_k` highest logits, and their shares by softmax.

@@ -134,6 +134,18 @@ class Weights:
     def host_vector(self, name: str, length: int) -> Floats:
         return self._read([self._take(name, length)])
 
+    def host_array(self, name: str, *shape: int) -> Floats:
+        """A tensor that the model works on by itself. It is zeros if its part is not selected."""
+        tensor = self._take(name, *shape)
+        return self._read([tensor]) if self._selection.includes(name) else np.zeros(shape, np.float32)
+
+    def host_number(self, name: str) -> float:
+        """A tensor with no dimensions. It may be infinite."""
+        tensor = self._take(name)
+        if self._selection.includes(name):
+            self._progress(tensor.loaded_bytes)
+        return float(tensor.read_array("F32", "F16", "BF16"))
+
     def computed_vector(self, name: str, values: Floats) -> Vector:
         """One that the model worked out, for the part of it that has this name."""
         return self._backend.vector(values) if self._selection.includes(name) else Vector(None)

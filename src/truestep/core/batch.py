@@ -80,6 +80,7 @@ class Step:
             masks=readouts.mask_table(),
             embedded_rows=embedded_rows,
             embeddings=embeddings,
+            lookahead=self._lookahead() if len(embedded_rows) else np.zeros(0, np.int32),
         )
 
     def unpack(self, result: StepResult) -> None:
@@ -95,6 +96,15 @@ class Step:
         # When debugging, a sequence fails as soon as an op goes wrong, even if it has no readout.
         for segment, op in result.anomalies.items():
             self.errors[self._order[segment]] = NumericalError(f"NaN or Inf came from {op}")
+
+    def _lookahead(self) -> Ints:
+        counts = np.concatenate(
+            [
+                seq.images.lookahead(rows.start, rows.stop) if seq.images else np.zeros(len(rows), np.int32)
+                for seq, rows in self.rows.items()
+            ]
+        )
+        return counts if counts.any() else counts[:0]
 
     def _place_images(self, first_rows: list[int], rope_positions: Ints) -> tuple[Ints, Floats]:
         """Set the rope positions that images change. Returns the rows that they fill, and their inputs."""

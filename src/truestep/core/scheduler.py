@@ -10,6 +10,7 @@ from truestep.backends.batch import pending_token
 from truestep.core.batch import Step
 from truestep.core.cache import CacheManager, Hit
 from truestep.core.sequence import Pooler, PromptScores, Sequence
+from truestep.images import PromptImages
 
 PACED_SECONDS = 0.25  # that prompts may add to a step while any sequence decodes
 LEAST_PACED_TOKENS = 32  # smaller steps wait on memory, and would slow prompts for little gain
@@ -213,7 +214,14 @@ class Scheduler:
         # Half goes to the oldest prompt and the rest to the shortest, so that neither kind starves.
         shortest = sorted(prompts, key=lambda seq: (seq.priority, seq.goal - seq.scheduled))
         for seq, most in [(prompts[0], (budget + 1) // 2), *((seq, budget) for seq in shortest)]:
-            if (rows := min(self._rows_ready(seq) - shares.get(seq, 0), most, budget)) > 0:
+            rows = min(self._rows_ready(seq) - shares.get(seq, 0), most, budget)
+            if rows > 0 and seq.images:
+                start, must_advance = (
+                    seq.scheduled + shares.get(seq, 0),
+                    seq is prompts[0] and seq not in shares,
+                )
+                rows = _stop_outside_spans(seq.images, start, start + rows, must_advance) - start
+            if rows > 0:
                 shares[seq] = shares.get(seq, 0) + rows
                 budget -= rows
         return shares
@@ -240,3 +248,14 @@ class Scheduler:
         if step.size >= LEAST_PACED_TOKENS and self._updated > began:
             measured = PACED_SECONDS * step.size / (self._updated - began)
             self.paced_tokens = max((self.paced_tokens + measured) / 2, LEAST_PACED_TOKENS)
+
+
+def _stop_outside_spans(images: PromptImages, start: int, stop: int, must_advance: bool) -> int:
+    """Tokens that attend to later ones wait for a step with room for those, or take it beyond its budget.
+
+    Starting among them is safe: the cached ones before `start` saw all the rest, of the same image.
+    """
+    span = images.span_across(stop)
+    if span is None:
+        return stop
+    return span.stop if must_advance and span.start <= start else max(span.start, start)

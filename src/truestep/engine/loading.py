@@ -87,6 +87,7 @@ class Loader:
         self.worker_exit: Future[None] = Future()  # fails if the back end loses a worker process
         self.backend = open_backend(config, self.worker_exit.set_exception)
         self._metrics = metrics
+        self._serves_images = has_tower(checkpoint.config)
         self._parts = {"tower": not config.remote_encoders, "head": config.task != "embed"}
         try:
             draft = four_bit_copy(checkpoint, config) if config.speculate == SELF else draft
@@ -109,6 +110,7 @@ class Loader:
 
     def load_replacement(self, checkpoint: Checkpoint) -> LoadedModel:
         """Load other weights for the same model, beside those in use."""
+        checkpoint.config.serves_images = self._serves_images  # whichever processor files came with them
         copy = four_bit_copy(checkpoint, self.config) if self.config.speculate == SELF else None
         weights = Weights(checkpoint, self.backend, require_finite=True)
         parts = self._load(checkpoint, weights)
@@ -349,7 +351,13 @@ def load_image_prompts(
         defaults = config.mm_processor_kwargs or {}
         template = None if config.chat_template is None else tokenizer.chat_template
         return ImagePrompts.load(
-            checkpoint.folder, checkpoint.config, tokenizer, defaults, config.limits, template
+            checkpoint.folder,
+            checkpoint.config,
+            tokenizer,
+            defaults,
+            config.limits,
+            template,
+            config.max_num_batched_tokens,
         )
     for name in ("mm_processor_kwargs", "encoder_url"):
         if getattr(config, name):

@@ -70,7 +70,7 @@ FAMILIES = {
     "gemma": Family(Gemma.load),
     "gemma2": Family(Gemma2.load),
     "gemma3_text": Family(gemma3.Gemma3.load),
-    "gemma3": Family(gemma3.Gemma3WithoutTower.load, naming=WITHOUT_TOWER),
+    "gemma3": gemma3.WITH_IMAGES,
     **gemma4.FAMILIES,
     "gpt_oss": Family(gpt_oss.GptOss.load, naming=gpt_oss.NAMING),
     "glm4_moe": Family(glm4_moe.Glm4Moe.load, naming=glm4_moe.NAMING),
@@ -126,6 +126,24 @@ def has_tower(config: Any) -> bool:
     return _family(config).load_tower is not None
 
 
+def settle_images(checkpoint: Checkpoint) -> None:
+    """Tell the config whether a family that can do without images has here what it takes to see them."""
+    config, family = checkpoint.config, FAMILIES[checkpoint.config.model_type]
+    if family.without_images:
+        config.serves_images = (
+            config.vision_config is not None
+            and _has_image_processor(checkpoint)
+            and any(map(family.naming.in_tower, checkpoint.tensors))
+        )
+
+
+def _has_image_processor(checkpoint: Checkpoint) -> bool:
+    """transformers 5 saves its settings inside the whole processor's."""
+    if (checkpoint.folder / "preprocessor_config.json").exists():
+        return True
+    return "image_processor" in checkpoint.source.read_json("processor_config.json")
+
+
 def generates(config: Any) -> bool:
     return _family(config).generates
 
@@ -179,4 +197,7 @@ def _family(config: Any) -> Family:
     check_supported(config)
     if config.model_type in BIDIRECTIONAL and config.use_bidirectional_attention:
         return BIDIRECTIONAL[config.model_type]
-    return FAMILIES[config.model_type]
+    family = FAMILIES[config.model_type]
+    if family.without_images and not getattr(config, "serves_images", False):
+        return family.without_images
+    return family

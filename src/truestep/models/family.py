@@ -38,3 +38,5 @@ class Family:
     naming: Naming = field(default_factory=lambda: Naming(base="model."))
     generates: bool = True
     per_layer_fields: frozenset[str] = frozenset()  # those of its config that may differ between layers
+    # What a checkpoint is served as, if it came without its tower or without its image processor.
+    without_images: "Family | None" = None

@@ -1,4 +1,4 @@
-"""Gemma 3's text model: Gemma 2 with norms on queries and keys, and another rope for the sliding layers."""
+"""Gemma 3: Gemma 2 with norms on queries and keys, and another rope for the sliding layers."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -7,8 +7,10 @@ from typing import ClassVar
 from truestep.backends.cache import Attention
 from truestep.backends.protocol import Rope
 from truestep.checkpoints.gguf.architecture import Settings
-from truestep.models.dense import TEXT
+from truestep.models.dense import TEXT, WITHOUT_TOWER
+from truestep.models.family import Family
 from truestep.models.gemma2 import Gemma2, Gemma2Gguf
+from truestep.models.gemma_vision import PROJECTOR, VISION, load_gemma3_tower
 
 
 class Gemma3(Gemma2):
@@ -31,15 +33,35 @@ class EmbeddingGemma(Gemma3):
         return replace(spec, layer=None, window=spec.window and spec.window + 1)
 
 
-class Gemma3WithoutTower(Gemma3):
-    """From a checkpoint that also sees images."""
+class Gemma3Vl(Gemma3):
+    """From a checkpoint that also sees images, whose tokens attend to each other both ways."""
 
     prefix = TEXT
     neutral: ClassVar = {"attn_logit_softcapping": None, "final_logit_softcapping": None}
 
+    def attention_spec(self, index: int) -> Attention:
+        return replace(super().attention_spec(index), looks_ahead=True)
+
+
+NAMING = replace(
+    WITHOUT_TOWER,
+    tower=(f"{VISION}.", f"{PROJECTOR}."),
+    replaced={
+        "vision_tower.vision_model.": "vision_tower.",
+        "mm_input_projection_weight": "mm_input_projection.weight",
+    },
+    ignored=("vision_tower.head.*",),
+    exact=("*.mm_input_projection",),
+    transposed=("*.mm_input_projection.weight",),
+)
+WITH_IMAGES = Family(
+    Gemma3Vl.load, load_gemma3_tower, NAMING, without_images=Family(Gemma3Vl.load, naming=WITHOUT_TOWER)
+)
+
 
 class Gemma3Gguf(Gemma2Gguf):
     name, model_type = "gemma3", "gemma3_text"
+    towers: ClassVar[Mapping[str, str]] = {"gemma3": "gemma3"}
     rope_theta, window_period, layers_of_27b = 1e6, 6, 62
 
     def rope(self) -> Settings:
@@ -49,6 +71,7 @@ class Gemma3Gguf(Gemma2Gguf):
 
 class EmbeddingGemmaGguf(Gemma3Gguf):
     name = "gemma-embedding"
+    towers: ClassVar = {}
 
     def settings(self) -> Settings:
         self.keys.require("attention.causal", False)

@@ -42,6 +42,7 @@ from truestep.models.decoder import Decoder, Layer, SandwichLayer
 from truestep.models.dense import TEXT, layer_type, qkv_widths
 from truestep.models.family import Family
 from truestep.models.gemma2 import Gemma2
+from truestep.models.gemma_vision import EMBEDDER, VISION, Gemma4Tower
 from truestep.models.mixture import SoftmaxRouter, expert_counts, load_experts
 from truestep.models.rope import make_rope, proportional_rope
 
@@ -49,8 +50,10 @@ TEXT_NAMING = Naming(
     base="model.", table=("embed_tokens", "embed_tokens_per_layer"), exact=("*.router.proj",)
 )
 NAMING = replace(
-    TEXT_NAMING,
-    ignored=("vision_tower.*", "vision_embedder.*", "audio_tower.*", "embed_vision.*", "embed_audio.*"),
+    TEXT_NAMING, tower=(f"{VISION}.", f"{EMBEDDER}."), ignored=("audio_tower.*", "embed_audio.*")
+)
+WITHOUT_TOWERS = replace(
+    TEXT_NAMING, ignored=("vision_tower.*", "vision_embedder.*", "embed_vision.*", *NAMING.ignored)
 )
 PER_LAYER_FIELDS = frozenset({"head_dim", "num_key_value_heads"})
 
@@ -121,9 +124,11 @@ class LayerEmbeddings:
     table: Matrix
     projection: RowWise  # of the token's main embedding
     width: int  # for each layer
+    padding: int  # the token that stands for an image's rows
 
     def __call__(self, ops: Ops, x: Rows) -> Sequence[Rows]:
-        both = ops.add(self.projection(ops, x), ops.scale(ops.embed(self.table), math.sqrt(self.width)))
+        projected, looked_up = self.projection(ops, x), ops.embed_tokens(self.table, self.padding)
+        both = ops.add(projected, ops.scale(looked_up, math.sqrt(self.width)))
         return ops.split(ops.scale(both, math.sqrt(0.5)), [self.width] * (both.width // self.width))
 
 
@@ -206,6 +211,8 @@ class Gemma4(Gemma2):
             scale=1.0,
             layer=index,
             window=self.window(index),
+            # An image's tokens see each other in the sliding layers alone.
+            looks_ahead=own.use_bidirectional_attention == "vision" and self.window(index) is not None,
         )
 
     @property
@@ -298,19 +305,21 @@ class Gemma4(Gemma2):
             table=weights.table(f"{prefix}.embed_tokens_per_layer", config.vocab_size, total),
             projection=Chain([projection, Scale(1 / math.sqrt(self.width)), norm]),
             width=own,
+            padding=config.pad_token_id or 0,
         )
 
 
-class Gemma4WithoutTowers(Gemma4):
+class Gemma4Vl(Gemma4):
     """From a checkpoint that also sees images, and may hear."""
 
     prefix = TEXT
 
 
 _TEXT_ALONE = Family(Gemma4.load, naming=TEXT_NAMING, per_layer_fields=PER_LAYER_FIELDS)
-_WHOLE = Family(Gemma4WithoutTowers.load, naming=NAMING, per_layer_fields=PER_LAYER_FIELDS)
+_WITHOUT_IMAGES = Family(Gemma4Vl.load, naming=WITHOUT_TOWERS, per_layer_fields=PER_LAYER_FIELDS)
+_WHOLE = replace(_WITHOUT_IMAGES, load_tower=Gemma4Tower.load, naming=NAMING, without_images=_WITHOUT_IMAGES)
 # A unified checkpoint differs only in how it takes images and sound.
-FAMILIES = {"gemma4_text": _TEXT_ALONE, "gemma4": _WHOLE, "gemma4_unified": _WHOLE}
+FAMILIES = {"gemma4_text": _TEXT_ALONE, "gemma4": _WHOLE, "gemma4_unified": _WITHOUT_IMAGES}
 
 
 class Gemma4Gguf(Architecture):

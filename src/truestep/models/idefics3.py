@@ -13,7 +13,16 @@ from truestep.errors import CheckpointError, InvalidRequestError
 from truestep.models.blocks import LayerNorm, Linear, PlainMlp, SelfAttention, bidirectional, find_activation
 from truestep.models.checks import require_multiple, require_sizes
 from truestep.models.llama import Llama
-from truestep.models.tower import Patches, Pixels, Tower, TowerLayer, chain_stage, merge_order, patch_stage
+from truestep.models.tower import (
+    Patches,
+    Pixels,
+    Stage,
+    Tower,
+    TowerLayer,
+    chain_stage,
+    merge_order,
+    patch_stage,
+)
 from truestep.scores import Floats
 
 VISION, CONNECTOR = "model.vision_model", "model.connector"
@@ -36,37 +45,46 @@ class Idefics3(Llama):
 
 
 def load_tower(config: Any, weights: Weights) -> Tower:
-    vision = config.vision_config
-    require_sizes(vision, *SIZES)
     require_sizes(config, "scale_factor")
-    require_multiple(vision, "hidden_size", "num_attention_heads")
-    width, patch, merge = vision.hidden_size, vision.patch_size, config.scale_factor
-    side, merged, outputs = vision.image_size // patch, width * merge**2, config.text_config.hidden_size
-    kernel = (vision.num_channels, patch, patch)
-    convolution = Linear.load_convolution(
-        weights, f"{VISION}.embeddings.patch_embedding", width, kernel, True
-    )
-    positions = weights.host_table(f"{VISION}.embeddings.position_embedding", side**2, width)
-    layers = [_load_layer(vision, weights, index).stage() for index in range(vision.num_hidden_layers)]
-    norm = LayerNorm.load(weights, f"{VISION}.post_layernorm", width, vision.layer_norm_eps)
+    vision, merge, outputs = config.vision_config, config.scale_factor, config.text_config.hidden_size
+    cutter, stages = load_siglip(vision, weights, VISION, merge)
+    merged = vision.hidden_size * merge**2
     projection = Linear.load(weights, f"{CONNECTOR}.modality_projection", {"proj": outputs}, merged, False)
     return Tower(
         width=outputs,
-        patch_width=width,
-        tile_patches=side**2,
+        patch_width=vision.hidden_size,
+        tile_patches=cutter.table_side**2,
         patches_per_token=merge**2,
-        cut=TileCutter(patch, merge, side, positions),
-        stages=[
-            patch_stage(convolution, vision.num_channels * patch**2, width),
-            *layers,
-            chain_stage(width, norm),
-            chain_stage(merged, projection, part=0),
-        ],
+        cut=cutter,
+        stages=[*stages, chain_stage(merged, projection, part=0)],
     )
 
 
-def _load_layer(vision: Any, weights: Weights, index: int) -> TowerLayer:
-    prefix, width, eps = f"{VISION}.encoder.layers.{index}", vision.hidden_size, vision.layer_norm_eps
+def load_siglip(vision: Any, weights: Weights, prefix: str, merge: int) -> tuple["TileCutter", list[Stage]]:
+    """Up to its last norm. The `merge` × `merge` patches of each token come together."""
+    require_sizes(vision, *SIZES)
+    require_multiple(vision, "hidden_size", "num_attention_heads")
+    width, patch = vision.hidden_size, vision.patch_size
+    side, kernel = vision.image_size // patch, (vision.num_channels, patch, patch)
+    convolution = Linear.load_convolution(
+        weights, f"{prefix}.embeddings.patch_embedding", width, kernel, True
+    )
+    positions = weights.host_table(f"{prefix}.embeddings.position_embedding", side**2, width)
+    layers = [
+        _load_layer(vision, weights, f"{prefix}.encoder.layers.{index}").stage()
+        for index in range(vision.num_hidden_layers)
+    ]
+    norm = LayerNorm.load(weights, f"{prefix}.post_layernorm", width, vision.layer_norm_eps)
+    stages = [
+        patch_stage(convolution, vision.num_channels * patch**2, width),
+        *layers,
+        chain_stage(width, norm),
+    ]
+    return TileCutter(patch, merge, side, positions), stages
+
+
+def _load_layer(vision: Any, weights: Weights, prefix: str) -> TowerLayer:
+    width, eps = vision.hidden_size, vision.layer_norm_eps
     qkv = dict.fromkeys(("q_proj", "k_proj", "v_proj"), width)
     widths, activation = (width, vision.intermediate_size, width), find_activation(vision.hidden_act)
     return TowerLayer(

@@ -33,6 +33,7 @@ from truestep.models import (
     qwen3,
     qwen3_5_gguf,
     qwen3_moe,
+    settle_images,
     smollm3,
 )
 
@@ -57,4 +58,6 @@ def open_checkpoint(
     quantization: OnlineQuantization | None = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> Checkpoint:
-    return Checkpoint.open(model, revision, root, quantization, overrides, CATALOG)
+    checkpoint = Checkpoint.open(model, revision, root, quantization, overrides, CATALOG)
+    settle_images(checkpoint)
+    return checkpoint

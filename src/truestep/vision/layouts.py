@@ -20,6 +20,7 @@ _ALIASES = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
 # Idefics3's processor never resizes to a longer side than this.
 MAX_SIDE = 4096
 _BORDER = "<fake_token_around_image>"
+_BUDGETS = (70, 140, 280, 560, 1120)  # the values of max_soft_tokens that Gemma 4's processor takes
 _LAST_FILTER = 5  # Pillow numbers its resampling filters from 0
 
 _check = Checker(
@@ -32,6 +33,10 @@ class Layout(Protocol):
 
     defaults: Options  # the checkpoint's, with every option present
     fewer_patches: str  # what a caller can do about too many
+    marker: int | None = None  # what the chat template writes for an image, unless that is a placeholder
+    margin: str = ""  # newlines on both sides of an expansion, which merge with those of the text beside it
+    bidirectional: bool = False  # in the decoder, the tokens of a run attend to each other both ways
+    text_through_processor: bool = True  # else the tokenizer's own template writes a chat without images
 
     def override(self, options: Options, changes: Options) -> Options:
         """`options` with a caller's `changes`, checked, and spelled in one way."""
@@ -52,7 +57,7 @@ class Layout(Protocol):
         """See `Prompt.rope_positions`."""
 
 
-class GridLayout:
+class GridLayout(Layout):
     """Qwen-VL: one placeholder for each cell of a grid, with rope positions in time, height and width."""
 
     fewer_patches = "lower max_pixels (and min_pixels, if it is higher) in mm_processor_kwargs"
@@ -134,7 +139,7 @@ class GridLayout:
         return height // self._cell, width // self._cell
 
 
-class TileLayout:
+class TileLayout(Layout):
     """SmolVLM and Idefics3: square tiles row by row, then the whole image shrunk to one more tile."""
 
     fewer_patches = "this model's tiles have one size, so raise the limit"
@@ -226,6 +231,100 @@ class TileLayout:
         return -(-pixels // self._tile)
 
 
+class SquareLayout(Layout):
+    """Gemma 3: any image is stretched to one square."""
+
+    fewer_patches = "this model's images have one size, so raise the limit"
+    margin, bidirectional, text_through_processor = "\n\n", True, False
+
+    def __init__(self, processor: Any, config: Any, tokenizer: Tokenizer) -> None:
+        side = config.vision_config.image_size
+        if not processor.do_resize or dict(processor.size) != {"height": side, "width": side}:
+            raise ValueError(f"it must resize images to the tower's {side}×{side}")
+        self.marker = config.boi_token_id
+        self._tokens: int = config.mm_tokens_per_image
+        self._expansion = _between_markers(config, self._tokens)
+        self._patches: int = (side // config.vision_config.patch_size) ** 2
+        self.defaults: Options = {"do_pan_and_scan": False, "resample": int(processor.resample)}
+
+    def override(self, options: Options, changes: Options) -> Options:
+        _refuse_unknown(changes, list(self.defaults))
+        merged = {**options, **changes}
+        if _check.boolean("do_pan_and_scan", merged["do_pan_and_scan"]):
+            raise _check.error("do_pan_and_scan", "false (send crops as images of their own)", True)
+        return {**merged, "resample": _check.integer("resample", merged["resample"], 0, _LAST_FILTER)}
+
+    def runs(self, image: Image) -> tuple[int, int]:
+        return 1, self._tokens
+
+    def patches(self, image: Image) -> int:
+        return self._patches
+
+    def scaled_down(self, options: Options, patches: int) -> Options:
+        return options
+
+    def expansion(self, image: Image) -> list[int]:
+        return self._expansion
+
+    def rope_positions(self, length: int, images: Sequence[PlacedImage]) -> None:
+        return None
+
+
+class BudgetLayout(Layout):
+    """Gemma 4: an image keeps its shape, and is scaled to fill a budget of tokens."""
+
+    fewer_patches = "lower max_soft_tokens in mm_processor_kwargs"
+    text_through_processor = False
+
+    def __init__(self, processor: Any, config: Any, tokenizer: Tokenizer) -> None:
+        if not processor.do_resize:
+            raise ValueError("it must resize images")
+        self.bidirectional = config.text_config.use_bidirectional_attention == "vision"
+        self._config = config
+        self._patch: int = processor.patch_size
+        self._merge: int = processor.pooling_kernel_size
+        self.defaults: Options = {
+            "max_soft_tokens": processor.max_soft_tokens,
+            "resample": int(processor.resample),
+        }
+
+    def override(self, options: Options, changes: Options) -> Options:
+        _refuse_unknown(changes, list(self.defaults))
+        merged = {**options, **changes}
+        if (budget := merged["max_soft_tokens"]) not in _BUDGETS:
+            raise _check.error("max_soft_tokens", f"one of {', '.join(map(str, _BUDGETS))}", budget)
+        return {
+            "max_soft_tokens": int(budget),
+            "resample": _check.integer("resample", merged["resample"], 0, _LAST_FILTER),
+        }
+
+    def runs(self, image: Image) -> tuple[int, int]:
+        return 1, self.patches(image) // self._merge**2
+
+    def patches(self, image: Image) -> int:
+        from transformers.models.gemma4.image_processing_pil_gemma4 import get_aspect_ratio_preserving_size
+
+        most = image.options["max_soft_tokens"] * self._merge**2
+        height, width = get_aspect_ratio_preserving_size(
+            image.height, image.width, self._patch, most, self._merge
+        )
+        return int(height * width // self._patch**2)
+
+    def scaled_down(self, options: Options, patches: int) -> Options:
+        fitting = (budget for budget in _BUDGETS if budget * self._merge**2 <= patches)
+        return {**options, "max_soft_tokens": max(fitting, default=_BUDGETS[0])}
+
+    def expansion(self, image: Image) -> list[int]:
+        return _between_markers(self._config, self.runs(image)[1])
+
+    def rope_positions(self, length: int, images: Sequence[PlacedImage]) -> None:
+        return None
+
+
+def _between_markers(config: Any, tokens: int) -> list[int]:
+    return [config.boi_token_id, *[config.image_token_id] * tokens, config.eoi_token_id]
+
+
 def _resized(height: int, width: int, size: Mapping[str, int]) -> tuple[int, int]:
     if "longest_edge" not in size:
         return size["height"], size["width"]
@@ -254,6 +353,8 @@ def _refuse_unknown(changes: Options, known: Sequence[str]) -> None:
 
 # For each `model_type`: the name of transformers' image processor, and the layout that is made from it.
 LAYOUTS: dict[str, tuple[str, Callable[[Any, Any, Tokenizer], Layout]]] = {
+    "gemma3": ("Gemma3ImageProcessorPil", SquareLayout),
+    "gemma4": ("Gemma4ImageProcessorPil", BudgetLayout),
     "idefics3": ("Idefics3ImageProcessorPil", TileLayout),
     "smolvlm": ("SmolVLMImageProcessorPil", TileLayout),
     "qwen2_vl": ("Qwen2VLImageProcessorPil", GridLayout),

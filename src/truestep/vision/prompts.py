@@ -21,7 +21,7 @@ from truestep.vision.layouts import LAYOUTS, Layout, Options
 
 # Files whose content is remembered, at about 300 bytes each.
 MEMO_FILES = 4096
-_SIZE_OPTIONS = ("size", "min_pixels", "max_pixels")
+_SIZE_OPTIONS = ("size", "min_pixels", "max_pixels", "max_soft_tokens")
 
 
 class _Content(NamedTuple):
@@ -51,12 +51,16 @@ class ImagePrompts:
         chat_template: str | None,
         defaults: Options,
         limits: Limits,
+        step_tokens: int | None = None,
     ) -> None:
+        """`step_tokens` is the most that a step of the decoder takes."""
         self._processor = processor
         self._layout = layout
         self._tokenizer = tokenizer
         self._placeholder = placeholder
         self._placeholder_text = tokenizer.token_text(placeholder)
+        self._marker = placeholder if layout.marker is None else layout.marker
+        self._step_tokens = step_tokens
         self._chat_template = chat_template
         self._max_pixels, self._max_patches = limits.max_image_pixels, limits.max_image_patches
         self._memo: OrderedDict[bytes, _Content] = OrderedDict()
@@ -76,6 +80,7 @@ class ImagePrompts:
         defaults: Options,
         limits: Limits,
         chat_template: str | None = None,
+        step_tokens: int | None = None,
     ) -> "ImagePrompts":
         """`model_config` is transformers' config of the whole model, not only of its decoder."""
         import transformers
@@ -102,6 +107,7 @@ class ImagePrompts:
             chat_template=template.get("default") if isinstance(template, dict) else template,
             defaults=defaults,
             limits=limits,
+            step_tokens=step_tokens,
         )
 
     @property
@@ -145,6 +151,12 @@ class ImagePrompts:
                 f"the limit is {self._max_patches} (--max-image-patches): {self._layout.fewer_patches}",
                 "mm_processor_kwargs",
             )
+        length = self._layout.runs(image)[1]
+        if self._layout.bidirectional and self._step_tokens and length > self._step_tokens:
+            raise InvalidRequestError(
+                f"the image has {length} tokens that must be computed in one step, but the limit is "
+                f"{self._step_tokens} (--max-num-batched-tokens)"
+            )
         return image
 
     def token_count(self, image: Image) -> int:
@@ -161,6 +173,8 @@ class ImagePrompts:
         """`ids` may hold one placeholder for each image, or all of them already."""
         if not images:
             return Prompt(ids)
+        if self._placeholder not in ids:
+            ids = [self._placeholder if token_id == self._marker else token_id for token_id in ids]
         found = self._find_placeholders(ids)
         needed = sum(map(self.token_count, images))
         if len(found) not in (len(images), needed):
@@ -174,6 +188,8 @@ class ImagePrompts:
             ids = self._splice(ids, found, images)
             found = self._find_placeholders(ids)
         _check_length(len(ids), needed, max_tokens)
+        if self._layout.bidirectional and ids[-1] == self._placeholder:  # scoring leaves the last token out
+            raise InvalidRequestError("the prompt may not end inside an image: add its end marker", "prompt")
         placed = self._place(found, images)
         return Prompt(ids, placed, self._layout.rope_positions(len(ids), placed))
 
@@ -191,10 +207,13 @@ class ImagePrompts:
 
         The options are those of `Tokenizer.encode_chat`.
         """
+        if not (images or self._layout.text_through_processor) and self._tokenizer.chat_template:
+            return Prompt(self._tokenizer.encode_chat(messages, **options))
         ids = self._tokenizer.encode_chat(messages, processor_template=self.chat_template, **options)
-        if (found := ids.count(self._placeholder)) != len(images):
+        if (found := ids.count(self._marker)) != len(images):
+            marker = self._tokenizer.token_text(self._marker)
             cause = (
-                f"text may not contain {self._placeholder_text}, and each image part needs an image"
+                f"text may not contain {marker}, and each image part needs an image"
                 if found > len(images)
                 else "each image needs an image part, in a message where the chat template shows images"
             )
@@ -227,11 +246,31 @@ class ImagePrompts:
 
     def _splice(self, ids: Sequence[int], found: Sequence[int], images: Sequence[Image]) -> list[int]:
         expanded: list[int] = []
-        start = 0
+        start, margin = 0, self._layout.margin
         for position, image in zip(found, images, strict=True):
-            expanded += [*ids[start:position], *self._layout.expansion(image)]
+            expanded += self._with_margins(ids[start:position], margin if start else "", margin)
+            expanded += self._layout.expansion(image)
             start = position + 1
-        return [*expanded, *ids[start:]]
+        return [*expanded, *self._with_margins(ids[start:], margin, "")]
+
+    def _with_margins(self, ids: Sequence[int], before: str, after: str) -> list[int]:
+        """A run of newlines is tokenised as a whole, so those at the ends of `ids` are tokenised again."""
+        tokenizer, first, last = self._tokenizer, 0, len(ids)
+        while before and first < last and self._is_newlines(ids[first]):
+            first += 1
+        while after and first < last and self._is_newlines(ids[last - 1]):
+            last -= 1
+        before, after = before + tokenizer.decode(ids[:first]), tokenizer.decode(ids[last:]) + after
+        if first == last:
+            before, after = before + after, ""
+        head, tail = (tokenizer.encode(text, add_special_tokens=False) for text in (before, after))
+        return [*head, *ids[first:last], *tail]
+
+    def _is_newlines(self, token_id: int) -> bool:
+        """The ids of a caller's prompt have not been checked yet."""
+        return 0 <= token_id < self._tokenizer.size and set(self._tokenizer.token_bytes(token_id)) == set(
+            b"\n"
+        )
 
     def _place(self, found: Sequence[int], images: Sequence[Image]) -> list[PlacedImage]:
         placed = []
@@ -245,7 +284,8 @@ class ImagePrompts:
                     f"{self._placeholder_text} tokens in {runs} unbroken runs of {length}",
                     "prompt",
                 )
-            placed.append(PlacedImage(image, positions))
+            starts = positions[::length].tolist() if self._layout.bidirectional else []
+            placed.append(PlacedImage(image, positions, [range(start, start + length) for start in starts]))
         return placed
 
 

@@ -64,6 +64,7 @@ class Inputs:
     long_tiles: Tensor
     embedded_rows: Tensor
     embeddings: Tensor  # the bits of float32
+    lookahead: Tensor  # only for a batch with images, which no graph takes
     blocks: Tensor  # the groups' tables, end to end
 
 
@@ -92,6 +93,7 @@ def describe(
         "long_tiles": _by_group(_tiles(batch.segments[~short], long_rows), batch),
         "embedded_rows": batch.embedded_rows,
         "embeddings": batch.embeddings.astype(np.float32, copy=False),
+        "lookahead": batch.lookahead,
         "blocks": batch.blocks.ravel(),
     }
 

@@ -124,6 +124,10 @@ class CudaOps(EagerOps):
             x[self._inputs.embedded_rows] = self._embeddings(0, x.shape[1])
         return x
 
+    def embed_tokens(self, table: Matrix, stand_in: int) -> Tensor:
+        tokens, rows = self._inputs.token_ids, self._inputs.embedded_rows
+        return self._look_up(table, tokens.index_fill(0, rows.long(), stand_in) if len(rows) else tokens)
+
     def embed_positions(self, table: Matrix) -> Tensor:
         return self._look_up(table, self._inputs.rope_positions[0])
 
@@ -205,20 +209,21 @@ class CudaOps(EagerOps):
             q = rowwise.rope_and_cache(q, k, v, angles, store, inputs.cache_slots[group])
             k, v = store.unbind(1)
         out = q.new_empty(q.shape)
+        ahead = inputs.lookahead if spec.looks_ahead and len(inputs.lookahead) else None
         if context.sdpa:
             if sinks is not None or distance_bias is not None:
                 raise ConfigError(
                     "this model's attention has sinks or a bias, which --attention-backend sdpa lacks"
                 )
             tables = None if blocks is None else blocks[group * self._batch.blocks.shape[1] :]
-            sdpa.attend(q, k, v, out, spec, self._batch.segments, tables, block_size)
+            sdpa.attend(q, k, v, out, spec, self._batch.segments, tables, block_size, ahead)
             return out
         short_rows, long_rows = tile_rows(context.batch_invariant)
         programs = 0 if context.batch_invariant else PROGRAMS_PER_PROCESSOR * context.gpu.processors
         short = attention.Tiles(inputs.short_tiles[group], short_rows, programs)
         for tiles in (short, attention.Tiles(inputs.long_tiles[group], long_rows)):
             if len(tiles.table):
-                attention.attend(q, k, v, out, spec, tiles, blocks, block_size, sinks, distance_bias)
+                attention.attend(q, k, v, out, spec, tiles, blocks, block_size, sinks, distance_bias, ahead)
         return out
 
     def delta_net(self, qkv: Tensor, a: Tensor, b: Tensor, weights: DeltaWeights, spec: Recurrence) -> Tensor:

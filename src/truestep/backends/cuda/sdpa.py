@@ -16,7 +16,7 @@ KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBacken
 
 def attend(
     q: Tensor, k: Tensor, v: Tensor, out: Tensor, spec: Attention, segments: Records,
-    blocks: Tensor | None, block_size: int,
+    blocks: Tensor | None, block_size: int, lookahead: Tensor | None = None,
 ) -> None:  # fmt: skip
     """With `blocks`, k and v are the cache's; else they are the batch's."""
     if spec.softcap:
@@ -32,11 +32,12 @@ def attend(
         window = spec.window or position + rows
         for start in range(0, rows, TILE_QUERIES):
             stop = min(start + TILE_QUERIES, rows)
-            keys = torch.arange(max(0, position + start - window + 1), position + stop, device=q.device)
-            slots = blocks[table + keys // block_size].long() * block_size + keys % block_size
-            distance = keys[start - stop :, None] - keys
-            visible = (distance >= 0) & (distance < window) if stop - start > 1 else None
             own = slice(row + start, row + stop)
+            ahead, end = (0, stop) if lookahead is None else (lookahead[own, None], rows)
+            keys = torch.arange(max(0, position + start - window + 1), position + end, device=q.device)
+            slots = blocks[table + keys // block_size].long() * block_size + keys % block_size
+            distance = keys[start - end :][: stop - start, None] - keys
+            visible = (distance >= -ahead) & (distance < window) if end - start > 1 else None
             out[own] = _attend(q[own], k[slots], v[slots], spec, visible)
 
 

@@ -26,7 +26,9 @@ def causal_attention(
     for row, rows, position, table in segments:
         slots = cache.token_slots(blocks[table:], position, position + rows)
         store[slots] = kv[row : row + rows].to(store.dtype)
-    result = torch.zeros_like(q)
+    result, lookahead = torch.zeros_like(q), torch.zeros(len(q), dtype=torch.int32)
+    if spec.looks_ahead and len(batch.lookahead):
+        lookahead = torch.tensor(batch.lookahead)
     for row, rows, position, table in segments:
         window = spec.window or position + rows
         first = max(0, position - window + 1)
@@ -36,10 +38,10 @@ def causal_attention(
         step = TILE_QUERIES if rows > 1 and seen.isfinite().all() else 1
         for start in range(0, rows, step):
             stop = min(start + step, rows)
-            begin, end = max(0, position + start - window + 1), position + stop
-            distance = torch.arange(position + start, end)[:, None] - torch.arange(begin, end)
-            masked = (distance < 0) | (distance >= window)
             tile = slice(row + start, row + stop)
+            begin, end = max(0, position + start - window + 1), position + stop + int(lookahead[tile][-1])
+            distance = torch.arange(position + start, position + stop)[:, None] - torch.arange(begin, end)
+            masked = (distance < -lookahead[tile, None]) | (distance >= window)
             result[tile] = _attend(q[tile], seen[begin - first : end - first], spec, masked, sinks)
     return result
 

@@ -86,6 +86,11 @@ class EagerOps:
             x[torch.tensor(batch.embedded_rows)] = torch.tensor(batch.embeddings[:, : x.shape[1]])
         return x
 
+    def embed_tokens(self, table: Matrix, stand_in: int) -> Tensor:
+        tokens = self._batch.token_ids.copy()
+        tokens[self._batch.embedded_rows] = stand_in
+        return _look_up(table, tokens)
+
     def embed_positions(self, table: Matrix) -> Tensor:
         return _look_up(table, self._batch.rope_positions[:, 0])
 
@@ -127,6 +132,9 @@ class EagerOps:
 
     def scale_columns(self, x: Tensor, factors: Tensor) -> Tensor:
         return (x * factors).to(x.dtype)
+
+    def clip(self, x: Tensor, least: float, most: float) -> Tensor:
+        return x.clamp(least, most)
 
     def route(self, logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
         chosen = logits.argsort(dim=1, descending=True, stable=True)[:, :top_k]

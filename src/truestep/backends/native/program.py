@@ -97,6 +97,9 @@ class Lowering:
 
     embed_positions = embed
 
+    def embed_tokens(self, table: PackedMatrix, stand_in: int) -> Sequence[Any]:
+        return *table.parts, stand_in
+
     def linear(
         self,
         x: Rows,
@@ -139,7 +142,7 @@ class Lowering:
         )
         cache = self._required_cache().layers[spec] if causal else _core.CacheLayer()
         vectors = (np.empty(0, np.float32) if each is None else each for each in (sinks, distance_bias))
-        return q, k, v, shape, cache, *vectors
+        return q, k, v, shape, cache, *vectors, spec.looks_ahead
 
     def delta_net(self, qkv: Rows, a: Rows, b: Rows, weights: Any, spec: Recurrence) -> Sequence[Any]:
         vectors = _by_tap(weights.convolution, spec), weights.log_rate, weights.step_bias

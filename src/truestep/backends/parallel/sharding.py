@@ -119,6 +119,8 @@ class Placer:
         tables = [table.held] * self._ranks if table.cut.outputs.all() else parts
         return Placement([self._whole(*node.outputs)], {}, {"table": tables})
 
+    embed_tokens = embed
+
     def embed_positions(self, node: Node, wanted: Shares) -> Placement:
         table = self._loader.load(node.arguments["table"]).held
         return Placement([self._whole(*node.outputs)], {}, {"table": [table] * self._ranks})

@@ -111,6 +111,35 @@ class Idefics3Projector(Projector):
         }
 
 
+class Gemma3Projector(Idefics3Projector):
+    tokens: ClassVar = {
+        "image_token_index": "<image_soft_token>",
+        "boi_token_index": "<start_of_image>",
+        "eoi_token_index": "<end_of_image>",
+    }
+    modules: Mapping[str, str] = {
+        "v.patch_embd": "model.vision_tower.embeddings.patch_embedding",
+        "v.position_embd": "model.vision_tower.embeddings.position_embedding",
+        "v.post_ln": "model.vision_tower.post_layernorm",
+        "mm.soft_emb_norm": "model.multi_modal_projector.mm_soft_emb_norm",
+        "mm.input_projection": "model.multi_modal_projector.mm_input_projection",
+    }
+    layer_prefix, text_prefix = "model.vision_tower.encoder.layers", "model.language_model."
+
+    def __init__(self, file: GgufFile) -> None:
+        super().__init__(file)
+        norm = self.tensor("mm.soft_emb_norm.weight")  # the file has added the one
+        self.stored["mm.soft_emb_norm.weight"] = computed(norm, norm.shape, lambda: norm.read() - 1)
+
+    def settings(self, text: Settings, text_keys: Keys) -> Settings:
+        side = self.keys.size("image_size") // self.patch // self.keys.size("projector.scale_factor", 4)
+        return {"text_config": text, "vision_config": self.siglip(), "mm_tokens_per_image": side**2}
+
+    def processor(self) -> Settings:
+        size = dict.fromkeys(("height", "width"), self.keys.size("image_size"))
+        return Projector.processor(self) | {"size": size}
+
+
 class Qwen2Projector(Projector):
     tokens: ClassVar = {
         "image_token_id": "<|image_pad|>",
@@ -229,6 +258,7 @@ class Qwen3Projector(Qwen2Projector):
 
 PROJECTORS: dict[str, type[Projector]] = {
     "idefics3": Idefics3Projector,
+    "gemma3": Gemma3Projector,
     "qwen2vl_merger": Qwen2Projector,
     "qwen2.5vl_merger": Qwen25Projector,
     "qwen3vl_merger": Qwen3Projector,

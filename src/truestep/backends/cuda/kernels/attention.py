@@ -36,7 +36,8 @@ class Tiles:
 
 @triton.jit(do_not_specialize=["splits"])
 def _attend(
-    q, k, v, out, partials, weights, tiles, blocks, sinks, bias, q_stride, k_stride, v_stride, splits,
+    q, k, v, out, partials, weights, tiles, blocks, sinks, bias, lookahead,
+    q_stride, k_stride, v_stride, splits,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, SCALE: tl.constexpr,
     WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, BLOCK_SIZE: tl.constexpr, REACH: tl.constexpr,
     TILE_ROWS: tl.constexpr, TILE_HEADS: tl.constexpr, TILE_KEYS: tl.constexpr, TILE_DIM: tl.constexpr,
@@ -65,6 +66,10 @@ def _attend(
             end = tl.minimum(end, position + rows + WINDOW - 1)
     else:
         base, end = tl.load(tile + TABLE), position + rows
+    ahead = 0
+    if lookahead is not None:
+        ahead = tl.load(lookahead + row, offset < rows, 0)[:, None]
+        end += tl.load(lookahead + tl.load(tile + ROW) + rows - 1)
     if WINDOW is not None:
         first = tl.maximum(position - WINDOW + 1, 0)
     begin = first // TILE_KEYS * TILE_KEYS
@@ -91,9 +96,11 @@ def _attend(
         else:
             block = tl.load(blocks + base + keys // BLOCK_SIZE, written, 0)
             slots = block.to(tl.int64) * BLOCK_SIZE + keys % BLOCK_SIZE
-            visible = visible & (distance >= 0)
+            visible = visible & (distance >= -ahead)
         if WINDOW is not None:
-            visible = visible & (tl.abs(distance) < WINDOW)
+            visible = visible & (distance < WINDOW)
+            if blocks is None:
+                visible = visible & (distance > -WINDOW)
         columns, readable = kv_head * DIM + dims, written[:, None] & (dims < DIM)
         seen = tl.load(k + slots[:, None] * k_stride + columns, readable, 0).to(queries.dtype)
         scores = tl.dot(queries, tl.trans(seen), input_precision="ieee")
@@ -142,6 +149,7 @@ def _merge(
 def attend(
     q: Tensor, k: Tensor, v: Tensor, out: Tensor, spec: Attention, tiles: Tiles,
     blocks: Tensor | None, block_size: int, sinks: Tensor | None = None, bias: Tensor | None = None,
+    lookahead: Tensor | None = None,
 ) -> None:  # fmt: skip
     """Fill the tiles' rows of `out`. With `blocks`, k and v are the cache's; else they are the batch's."""
     count, group = len(tiles.table), spec.heads // spec.kv_heads
@@ -160,7 +168,7 @@ def attend(
         partials = q.new_empty(parts, spec.head_dim, dtype=torch.float32)
         weights = q.new_empty(parts, 2, dtype=torch.float32)
     _attend[count, programs, splits](
-        q, k, v, out, partials, weights, tiles.table, blocks, sinks, bias,
+        q, k, v, out, partials, weights, tiles.table, blocks, sinks, bias, lookahead,
         q.stride(0), k.stride(0), v.stride(0), splits,
         spec.heads, group, spec.head_dim, float(spec.scale), spec.window, spec.softcap or None, block_size,
         0 if bias is None else len(bias) // spec.heads // 2, tiles.rows, tile_heads, tile_keys, tile_dim,
