@@ -91,10 +91,20 @@ def test_strict_fields_refuses_unknown_ones(coder):
 
 @pytest.mark.parametrize(
     ("path", "meant"),
-    [("/chat/completions", CHAT), ("/v1/v1/messages", "/v1/messages"), ("/v1/completion", PATH)],
+    [
+        ("/chat/completions", CHAT),
+        ("/v1/v1/messages", "/v1/messages"),
+        ("/v1/completion", PATH),
+        ("/v1/api/chat", "/api/chat"),
+        ("/v1/model", "/v1/models"),
+    ],
 )
 def test_a_wrong_path_suggests_the_right_one(api, path, meant):
     assert api.refusal(path, 404)["message"].endswith(f"did you mean {meant}?")
+
+
+def test_a_route_that_we_lack_is_not_taken_for_a_typo(api):
+    assert api.http.post("/api/pull").json()["error"].endswith("/docs lists the routes")
 
 
 def test_only_allowed_origins_may_call(api, coder):

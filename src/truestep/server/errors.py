@@ -172,11 +172,9 @@ def error_event(failure: Failure, path: str) -> bytes:
 
 def wrong_path(path: str, known: Collection[str]) -> HTTPException:
     """A 404 that suggests a route. Most come from a base URL with a `/v1` too many or too few."""
-    bare = re.sub("^(/+v1)*/+", "/", path[:200])
-    similar = [x for x in (bare, f"/v1{bare}") if x in known] or difflib.get_close_matches(
-        bare, known, 1, 0.7
-    )
-    advice = f"did you mean {similar[0]}?" if similar else "/docs lists the routes"
+    by_bare_path = {each.removeprefix("/v1"): each for each in known}
+    similar = difflib.get_close_matches(re.sub("^(/+v1)*/+", "/", path[:200]), by_bare_path, 1, 0.8)
+    advice = f"did you mean {by_bare_path[similar[0]]}?" if similar else "/docs lists the routes"
     return HTTPException(404, f"there is no route {path[:200]!r}: {advice}")
 
 
