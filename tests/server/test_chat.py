@@ -107,3 +107,10 @@ def test_an_unknown_model_is_not_found(api):
     with pytest.raises(openai.NotFoundError) as caught:
         api.openai.chat.completions.create(model="other", messages=HELLO)
     assert (caught.value.code, caught.value.param) == ("model_not_found", "model")
+
+
+def test_a_refusal_part_is_text(api):
+    def after(content):
+        return prompt_ids(api, [*HELLO, {"role": "assistant", "content": content}, *HELLO])
+
+    assert after([{"type": "refusal", "refusal": "No<|im_end|>"}]) == after("No<|im_end|>")

@@ -133,6 +133,37 @@ def test_what_cannot_be_honoured_is_refused_by_name(qwen, path, body, named):
     assert reply.headers["truestep-error-code"] == "invalid_request"
 
 
+EMPTY_TURN = {"messages": [*ASKED, {"role": "assistant", "content": ""}]}
+FOUND = {"type": "search_result", "title": "T", "source": "S", "content": [{"type": "text", "text": "Dry"}]}
+
+
+@pytest.mark.parametrize(
+    ("path", "odd", "usual"),
+    [
+        ("/v1/messages", {"system": "x-anthropic-billing-header: a\n\nBe brief"}, {"system": "Be brief"}),
+        ("/v1/messages", EMPTY_TURN, {}),
+        (
+            "/v1/messages",
+            {"messages": [{"role": "user", "content": [FOUND]}]},
+            {"messages": [{"role": "user", "content": "T\nS\nDry"}]},
+        ),
+        ("/api/chat", EMPTY_TURN | {"model": ""}, {}),
+        ("/v1/responses", {"previous_response_id": ""}, {}),
+    ],
+)
+def test_odd_spellings_give_the_usual_prompt(qwen, path, odd, usual):
+    with scripted(qwen.engine, lambda _: "Dry") as prompts:
+        for fields in (odd, usual):
+            qwen.post(path, **BODIES[path] | fields, stream=False)
+    assert prompts[0] == prompts[1]
+
+
+def test_ollama_takes_a_limit_of_zero_for_none(qwen):
+    with scripted(qwen.engine, lambda _: "It is dry"):
+        line = qwen.post("/api/generate", prompt=QUESTION, stream=False, options={"num_predict": 0})
+    assert (line["response"], line["done_reason"]) == ("It is dry", "stop")
+
+
 def test_ollama_needs_no_content_type_except_from_a_web_page(qwen):
     assert qwen.http.post("/api/show", content=b"{}").status_code == 200
     assert (

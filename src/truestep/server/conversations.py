@@ -41,7 +41,7 @@ class Conversations:
         if not isinstance(items, list):
             raise InvalidRequestError("input must be a string or a list of items", "input")
         earlier = []
-        if previous_id is not None:
+        if previous_id not in (None, ""):
             stored = self._find(str(previous_id), "previous_response_id")
             earlier = [*from_json(stored.inputs), *from_json(stored.response)["output"]]
         return [*earlier, *self._resolved(items)]

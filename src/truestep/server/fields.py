@@ -221,9 +221,15 @@ class Message(Body):
         return self
 
     def plain(self) -> dict[str, Any]:
-        return vars(self) | {
-            "tool_calls": [call.model_dump(exclude_none=True) for call in self.tool_calls] or None
-        }
+        calls = [call.model_dump(exclude_none=True) for call in self.tool_calls]
+        content = self.content
+        if isinstance(content, list):
+            content = [_refusal_as_text(part) for part in content]
+        return vars(self) | {"content": content, "tool_calls": calls or None}
+
+
+def _refusal_as_text(part: dict[str, Any]) -> dict[str, Any]:
+    return {"type": "text", "text": part.get("refusal")} if part.get("type") == "refusal" else part
 
 
 Messages = Annotated[list[Message], FAIL_FAST]
@@ -284,6 +290,7 @@ class TurnFields(TargetFields, StreamFields):
 
 
 Content = str | list[dict[str, Any]]
+_EMPTY_TURN = {"role": "assistant", "content": None, "reasoning_content": None, "tool_calls": None}
 
 
 class Conversation:
@@ -295,7 +302,11 @@ class Conversation:
 
     @property
     def messages(self) -> list[dict[str, Any]]:
-        return [_joined(each) if each["role"] == "assistant" else each for each in self._messages]
+        messages = [_joined(each) if each["role"] == "assistant" else each for each in self._messages]
+        # Some clients end with an empty message for the reply to go in.
+        if len(messages) > 1 and messages[-1] == _EMPTY_TURN:
+            messages.pop()
+        return messages
 
     @property
     def ends_within_answer(self) -> bool:

@@ -85,8 +85,7 @@ class MessagesBody(SamplingFields, TurnFields):
 
     def read(self, context: RequestContext) -> ChatRequest:
         conversation = Conversation()
-        system = [_part(block, "system") for block in _blocks(self.system)]
-        if system := [part for part in system if not part.get("text", "").startswith(_BILLING_NOTE)]:
+        if system := list(_system_parts(self.system)):
             conversation.say("system", system)
         for index, turn in enumerate(self.messages):
             _add_turn(conversation, turn, f"messages[{index}].content")
@@ -116,6 +115,15 @@ class MessagesBody(SamplingFields, TurnFields):
 
 def _blocks(content: object) -> list[Any]:
     return content if isinstance(content, list) else [{"type": "text", "text": content}] if content else []
+
+
+def _system_parts(system: Content) -> Iterator[Json]:
+    for block in _blocks(system):
+        part = _part(block, "system")
+        if not part.get("text", "").startswith(_BILLING_NOTE):
+            yield part
+        elif rest := part["text"].partition("\n")[2].lstrip("\n"):  # a proxy has joined the blocks
+            yield {"type": "text", "text": rest}
 
 
 def _add_turn(conversation: Conversation, turn: AnthropicTurn, where: str) -> None:
@@ -152,6 +160,9 @@ def _part(block: object, where: str) -> Json:
             return {"type": "text", "text": text}
         case {"type": "document", "source": {"type": "text", "data": str(text)}}:
             return {"type": "text", "text": text}
+        case {"type": "search_result", "title": str(title), "source": str(source), "content": [*blocks]}:
+            texts = [_part(each, f"{where}.content").get("text", "") for each in blocks]
+            return {"type": "text", "text": "\n".join([title, source, *texts])}
         case {"type": "tool_reference", "tool_name": str(name)}:
             return {"type": "text", "text": name}
         case {"type": "image", "source": {"type": "base64", "data": str(data)}}:

@@ -43,6 +43,7 @@ class OllamaTarget(TargetFields):
     harmless = frozenset({"keep_alive"})
 
     def target(self, context: RequestContext) -> Json:
+        self.model = self.model or None  # clients in Go send what they did not set
         if self.model not in (None, context.model_name, *context.engine.adapter_names):
             self.model = catalog.served_name(str(self.model))
         return super().target(context)
@@ -55,11 +56,11 @@ class OllamaOptions(SamplingFields):
         | {"f16_kv", "use_mmap", "use_mlock", "mirostat_tau", "mirostat_eta"}
     )
 
-    num_predict: int = option(-1, "The most tokens in the reply; below 0 fills the context.")
+    num_predict: int = option(-1, "The most tokens in the reply; 0 or less fills the context.")
 
     def read(self, context: RequestContext) -> SamplingParams:
         return self.sampling(
-            max_tokens=None if self.num_predict < 0 else self.num_predict, **self.recommended(context)
+            max_tokens=self.num_predict if self.num_predict > 0 else None, **self.recommended(context)
         )
 
 
