@@ -5,6 +5,8 @@ import re
 from itertools import groupby
 
 import aiohttp
+import anthropic
+import ollama
 import pytest
 from aiohttp import web
 
@@ -122,6 +124,23 @@ def test_a_stream_survives_its_replicas_with_the_same_content(real, breaking, ga
     assert numbers == list(range(len(numbers)))
 
 
+def test_the_real_clients_read_a_stream_that_has_moved(breaking, gateway):
+    api = gateway(breaking(lasts=9), api_key="k")
+    tools = BODIES["/v1/messages"]["tools"]
+    with (
+        anthropic.Anthropic(base_url=api.url, api_key="k", max_retries=0) as claude,
+        claude.messages.stream(model=NAME, max_tokens=999, messages=ASK, tools=tools) as events,
+    ):
+        thought, use = events.get_final_message().content
+    assert (thought.thinking, use.input) == (THOUGHT, {"city": "Zürich"})
+
+    llama = ollama.Client(api.url, headers={"Authorization": "Bearer k"}, trust_env=False)
+    said = [chunk.message for chunk in llama.chat(NAME, ASK, tools=TOOLS, stream=True)]
+    assert "".join(each.thinking or "" for each in said) == THOUGHT
+    assert [made.function.arguments for each in said for made in each.tool_calls or ()] == [use.input]
+    assert api.metric("truestep:gateway_resumed_streams_total") >= 2
+
+
 def test_a_stream_survives_behind_two_gateways(real, breaking, gateway):
     outer = gateway(gateway(breaking(lasts=12)))
     assert content_of(stream(outer, "/v1/messages")) == content_of(stream(real, "/v1/messages"))
@@ -206,9 +225,9 @@ def test_the_other_routes_answer_as_the_replica_does(real, gateway):
 def test_the_gateway_s_own_errors_are_in_each_dialect_s_shape(breaking, gateway):
     replica = breaking(lasts=0)
     api = gateway(replica, retries=0)
-    anthropic, ollama = (stream(api, path) for path in ("/v1/messages", "/api/chat"))
-    assert anthropic.status_code == ollama.status_code == 503
-    assert anthropic.json()["type"] == "error" and ollama.json()["error"].startswith("no server")
+    message, line = (stream(api, path) for path in ("/v1/messages", "/api/chat"))
+    assert message.status_code == line.status_code == 503
+    assert message.json()["type"] == "error" and line.json()["error"].startswith("no server")
 
 
 def test_another_server_s_stream_passes_as_it_is_and_fails_loudly(stand_in, gateway):
