@@ -6,8 +6,11 @@ import shutil
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from tests.checkpoints.editing import edit_json
 from tests.engine.helpers import assert_idle, metric, paused
-from tests.support.gemma import KINDS, reference_inputs, reference_logprobs, save_gemma
+from tests.support.families import load_reference
+from tests.support.gemma import KINDS, reference_inputs, reference_logprobs, rename_as_published, save_gemma
+from tests.support.models import save_random_lora
 from tests.support.vision import random_image
 from truestep import InvalidRequestError, SamplingParams
 from truestep.request import Request
@@ -37,6 +40,34 @@ def test_a_chat_matches_transformers(start, saved, kind, backend):
     inputs = reference_inputs(saved(kind), MESSAGES, IMAGES, **options)
     assert reply.prompt_token_ids == inputs["input_ids"][0].tolist()
     assert_allclose(logprobs(reply), reference_logprobs(saved(kind), inputs, reply.token_ids), atol=2e-4)
+
+
+@pytest.mark.parametrize("kind", ["gemma3", "gemma4 E"])
+def test_an_adapter_on_the_tower_matches_peft(start, saved, tmp_path, kind):
+    adapter = save_random_lora(load_reference(saved(kind)), tmp_path / "lora", seed=0)
+    published = shutil.copytree(adapter, tmp_path / "published")
+    if kind == "gemma3":
+        rename_as_published(published / "adapter_model.safetensors")
+    engine = start(saved(kind), kv_cache_dtype="float32")
+    engine.load_adapter("lora", published)
+    reply = engine.chat(MESSAGES, adapter="lora", **SAMPLED)
+    inputs = reference_inputs(saved(kind), MESSAGES, IMAGES)
+    assert_allclose(
+        logprobs(reply), reference_logprobs(saved(kind), inputs, reply.token_ids, adapter), atol=2e-4
+    )
+
+
+def test_an_adapter_whose_patterns_fit_a_tower_that_it_leaves_alone(start, saved, tmp_path):
+    explicit = save_random_lora(
+        load_reference(saved("gemma3")), tmp_path / "lora", seed=0, target_modules=".*language_model.*q_proj"
+    )
+    loose = shutil.copytree(explicit, tmp_path / "loose")
+    edit_json(loose / "adapter_config.json", target_modules=["q_proj"])
+    engine, replies = start(saved("gemma3")), []
+    for adapter in (explicit, loose):
+        engine.load_adapter(adapter.name, adapter)
+        replies.append(engine.chat(MESSAGES, adapter=adapter.name, **SAMPLED))
+    assert_array_equal(*map(logprobs, replies))
 
 
 @pytest.mark.parametrize("kind", ["gemma3", "gemma4"])

@@ -6,6 +6,7 @@ from unittest import mock
 
 import torch
 import transformers
+from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -48,7 +49,7 @@ def save_gemma(folder, kind, **config):
     _randomise_tower(randomise(model, 0)).to(torch.bfloat16).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     if family == "gemma3":
-        _rename_as_published(folder / "model.safetensors")
+        rename_as_published(folder / "model.safetensors")
         (folder / "preprocessor_config.json").write_text(json.dumps(images))
     else:
         (folder / "processor_config.json").write_text(json.dumps({"image_processor": images}))
@@ -72,14 +73,17 @@ def reference_inputs(folder, messages, images, **options):
     return processor(text=[text], images=[images], add_special_tokens=False, return_tensors="pt", **options)
 
 
-def reference_logprobs(folder, inputs, reply):
+def reference_logprobs(folder, inputs, reply, adapter=None):
     """Those of the reply's tokens."""
     extra = torch.tensor([reply])
     tails = {"input_ids": extra, "attention_mask": extra * 0 + 1}
     tails |= dict.fromkeys(("token_type_ids", "mm_token_type_ids"), extra * 0)
     longer = {key: torch.cat([x, tails[key]], 1) if key in tails else x for key, x in inputs.items()}
+    model = families.load_reference(folder)
+    if adapter:
+        model = PeftModel.from_pretrained(model, adapter)
     with torch.inference_mode():
-        logits = families.load_reference(folder)(**longer, use_cache=False).logits[0, -len(reply) - 1 : -1]
+        logits = model(**longer, use_cache=False).logits[0, -len(reply) - 1 : -1]
     return logits.log_softmax(-1)[range(len(reply)), reply].numpy()
 
 
@@ -93,7 +97,7 @@ def _randomise_tower(model):
     return model
 
 
-def _rename_as_published(file):
+def rename_as_published(file):
     tensors = {
         name.replace("vision_model.", "").replace("vision_tower.", "vision_tower.vision_model."): tensor
         for name, tensor in load_file(file).items()

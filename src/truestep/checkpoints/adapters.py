@@ -46,6 +46,11 @@ def load_adapter(path: str, sites: Mapping[str, Site], max_rank: int, root: Path
         halves = _pair_up(tensors.values(), sites)
         if not halves and not changes:
             raise CheckpointError(f"{WEIGHTS} holds no LoRA matrices")
+        if not any(sites[module].in_tower for module in halves) and not any(
+            ".vision_tower." in x for x in tensors
+        ):
+            # An adapter of the decoder alone may have patterns, such as `q_proj`, that fit the tower too.
+            sites = {module: site for module, site in sites.items() if not site.in_tower}
         _check_targets(config, halves, sites)
         parts: dict[str, list[tuple[Site, LowRank]]] = defaultdict(list)
         for module, site in sites.items():

@@ -41,11 +41,15 @@ class Naming:
         formers = (
             old + module.removeprefix(now) for now, old in self.renamed.items() if module.startswith(now)
         )
-        former = f"{next(formers, module)}."
+        # The last is for the versions between, whose prefixes were already as they are now.
+        names = (module, self._former_text(next(formers, module)), self._former_text(module))
+        return *names, *(name.removeprefix(self.base) for name in names)
+
+    def _former_text(self, module: str) -> str:
+        former = f"{module}."
         for old, now in self.replaced.items():
             former = former.replace(now, old)
-        names = (module, former.removesuffix("."))
-        return *names, *(name.removeprefix(self.base) for name in names)
+        return former.removesuffix(".")
 
     def in_tower(self, name: str) -> bool:
         return self.current(name).startswith(self.tower)
