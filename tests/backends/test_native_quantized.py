@@ -9,22 +9,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 from tests.backends.native_harness import apply, assert_same_bits, feed, matrix, normal, on_every_machine
 from tests.checkpoints.gguf_files import encode
 from tests.models.harness import VOCAB, Chunk, make_batch
+from tests.support.rounding import rounded_to_bytes
 from truestep.backends.formats import BLOCK_FORMATS, Blocks, nvfp4_blocks
 from truestep.backends.protocol import Head
 from truestep.backends.quantized import Quantized
 from truestep.errors import CheckpointError
 
 BYTE_CODES = {"Q8_0", "IQ4_NL", "IQ4_XS"}
-
-
-def rounded_to_bytes(x, group, byte_codes):
-    padded = np.pad(x, ((0, 0), (0, -x.shape[1] % group))).reshape(len(x), -1, group).astype(np.float64)
-    peaks, largest = np.abs(padded).max(axis=2, keepdims=True), 127
-    if byte_codes:  # inputs 0, 1, 4 and 5 of an octet must fit together, sign by sign, and so must the others
-        sides = np.stack([padded, -padded]).clip(min=0).reshape(2, len(x), -1, group // 8, 2, 2, 2)
-        peaks, largest = sides.sum(axis=(4, 6)).max(axis=(0, 3, 4))[..., None], 126.9
-    codes = np.rint(padded * (largest / peaks.astype(np.float32)))  # in float32, so that near ties agree
-    return (codes * peaks / largest).reshape(len(x), -1)[:, : x.shape[1]]
 
 
 def awkward_inputs(rows, inputs):

@@ -12,7 +12,7 @@ from tests.engine.helpers import assert_idle, metric, request
 from tests.models.harness import Chunk, LoadedModel
 from tests.support.families import FAMILIES, load_reference, logprobs, marked, save_family
 from tests.support.models import save_random_lora
-from tests.support.rounding import round_in_place
+from tests.support.rounding import RoundedInputs, round_in_place
 from truestep import Engine, models
 from truestep.backends.eager.backend import EagerBackend
 from truestep.checkpoints.adapters import load_adapter
@@ -27,7 +27,6 @@ def byte_ids(count, seed=0):
 
 IDS = byte_ids(270)  # beyond the window, the rope's original length, and a span of native attention
 SHORT = IDS[:70]
-INT8_COSTS = {"qwen3_next": 3, "qwen3_vl_moe": 3}  # measured at 2.4 and 2.1 times that of the weights alone
 NEVER_ROUNDED = re.compile(
     r"\.(wpe|gate|shared_expert_gate|router|router.proj|conv|conv1d|in_proj_(a|b|ba)|kv_b_proj)\.weight|_bias$"
 )
@@ -55,6 +54,14 @@ class Saved:
     @functools.cached_property
     def int8(self):
         return logprobs(round_to_int8(load_reference(self.folder)), SHORT)
+
+    @functools.cached_property
+    def int8_with_rounded_inputs(self):
+        model = round_to_int8(load_reference(self.folder))
+        model.set_experts_implementation("eager")  # one product for each expert
+        matrices = [x for name, x in model.named_parameters() if not NEVER_ROUNDED.search(name)]
+        with RoundedInputs(matrices, model.get_output_embeddings().weight):
+            return logprobs(model, SHORT)
 
 
 @pytest.fixture(scope="module")
@@ -107,9 +114,9 @@ def test_int8_equals_transformers_on_rounded_weights(backend, family):
     got = LoadedModel(backend, family.folder, quantization=OnlineQuantization(8)).logprobs(Chunk(SHORT))
     if isinstance(backend, EagerBackend):
         assert_allclose(got, family.int8, atol=2e-4, rtol=0)
-    else:  # the integer kernels round the activations too, which costs about as much as the weights did
+    else:  # the integer kernels round the activations too; a tie that rounds the other way spreads
         cost = np.median(np.abs(family.int8 - family.plain[: len(SHORT)]))
-        assert np.median(np.abs(got - family.int8)) < INT8_COSTS.get(family.name, 2) * cost
+        assert np.median(np.abs(got - family.int8_with_rounded_inputs)) < 2 * cost
         assert cost < 0.1 * family.plain.std()
 
 
