@@ -1,13 +1,17 @@
+import math
 import os
 
 import pytest
 import torch
 
 from tests.checkpoints.editing import edit_json, edit_tensors, load
+from tests.support.families import save_family
+from truestep.backends.eager.backend import EagerBackend
 from truestep.checkpoints.checkpoint import Checkpoint
 from truestep.checkpoints.tensors import GROUP_BYTES
+from truestep.checkpoints.weights import Weights
 from truestep.errors import CheckpointError
-from truestep.models import check_supported
+from truestep.models import bytes_to_load, check_supported, load_parts
 
 KEYS = "model.layers.1.self_attn.k_proj"
 
@@ -86,3 +90,17 @@ def test_an_unsupported_option_is_named(folder, field, value):
     edit_json(folder / "config.json", **{field: value})
     with pytest.raises(CheckpointError, match=field):
         load(folder)
+
+
+def test_the_budget_counts_latent_matrices_as_they_are_held(tmp_path, monkeypatch):
+    checkpoint = Checkpoint.open(str(save_family(tmp_path, "deepseek_v3")))
+    backend, held, steps = EagerBackend(threads=1), {}, []
+
+    def matrix(name, shape, dtype, rows):
+        held[name] = math.prod(shape) * dtype.itemsize
+        return EagerBackend.matrix(backend, name, shape, dtype, rows)
+
+    monkeypatch.setattr(backend, "matrix", matrix)
+    load_parts(checkpoint.config, Weights(checkpoint, backend, steps.append))
+    vectors = sum(tensor.nbytes for tensor in checkpoint.tensors.values() if len(tensor.shape) == 1)
+    assert sum(steps) == bytes_to_load(checkpoint) == sum(held.values()) + vectors > checkpoint.weight_bytes

@@ -146,6 +146,11 @@ class Weights:
             self._progress(tensor.loaded_bytes)
         return float(tensor.read_array("F32", "F16", "BF16"))
 
+    def report_growth(self, name: str, extra_bytes: Callable[[str, StoredTensor], int]) -> None:
+        """Count as progress what a tensor takes beyond its own size, once the model has rebuilt it."""
+        if self._selection.includes(name):
+            self._progress(extra_bytes(name, self._tensors[name]))
+
     def computed_vector(self, name: str, values: Floats) -> Vector:
         """One that the model worked out, for the part of it that has this name."""
         return self._backend.vector(values) if self._selection.includes(name) else Vector(None)

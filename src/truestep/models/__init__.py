@@ -74,8 +74,7 @@ FAMILIES = {
     **gemma4.FAMILIES,
     "gpt_oss": Family(gpt_oss.GptOss.load, naming=gpt_oss.NAMING),
     "glm4_moe": Family(glm4_moe.Glm4Moe.load, naming=glm4_moe.NAMING),
-    "glm4_moe_lite": Family(deepseek_v3.Glm4MoeLite.load, naming=deepseek_v3.NAMING),
-    "deepseek_v3": Family(deepseek_v3.DeepSeekV3.load, naming=deepseek_v3.NAMING),
+    **deepseek_v3.FAMILIES,
     "minimax_m2": Family(minimax_m2.MiniMaxM2.load, naming=minimax_m2.NAMING),
     "nemotron_h": Family(nemotron_h.NemotronH.load, naming=nemotron_h.NAMING),
     "lfm2": Family(lfm2.Lfm2.load, naming=lfm2.NAMING),
@@ -159,8 +158,10 @@ def bytes_to_load(
     """The memory that the weights will take. Unless `widened`, `load_parts` reports as much progress."""
     selection = Selection(_family(checkpoint.config).naming, decoder, tower, head)
     tensors = checkpoint.tensors_to_load(selection.naming)
-    chosen = (tensor for name, tensor in tensors.items() if selection.includes(name))
-    return sum(tensor.widened_bytes if widened else tensor.loaded_bytes for tensor in chosen)
+    chosen = {name: tensor for name, tensor in tensors.items() if selection.includes(name)}
+    own = sum(tensor.widened_bytes if widened else tensor.loaded_bytes for tensor in chosen.values())
+    extra_bytes = _family(checkpoint.config).extra_bytes
+    return own + sum(extra_bytes(checkpoint.config, name, tensor) for name, tensor in chosen.items())
 
 
 def tower_version(checkpoint: Checkpoint) -> str:

@@ -7,7 +7,8 @@ to the queries and the results instead, so that all heads attend to the latent, 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from functools import partial
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -22,6 +23,7 @@ from truestep.models import glm4_moe
 from truestep.models.blocks import Chain, Linear, RmsNorm, RowWise, unchanged
 from truestep.models.checks import require_sizes
 from truestep.models.decoder import Mixer
+from truestep.models.family import Family
 from truestep.models.rope import yarn_score_factor
 from truestep.scores import Floats
 
@@ -106,6 +108,7 @@ class DeepSeekV3(glm4_moe.SigmoidMixtures):
         config, weights = self.config, self.weights
         heads, rank, plain = config.num_attention_heads, config.kv_lora_rank, config.qk_nope_head_dim
         stored = weights.host_table(module, heads * (plain + config.v_head_dim), rank)
+        weights.report_growth(f"{module}.weight", partial(_growth_by_head, config))
         turning, into_latent, out_of_latent = len(reorder), [], []
         for head, own in enumerate(np.split(stored, heads)):
             into = np.zeros((turning + rank, plain + turning), np.float32)
@@ -123,6 +126,24 @@ class Glm4MoeLite(DeepSeekV3):
         if len(self.config.mlp_layer_types) != self.config.num_hidden_layers:
             raise CheckpointError("mlp_layer_types must have an entry for each layer")
         return bool(self.config.mlp_layer_types[index] == "sparse")
+
+
+def _growth_by_head(config: Any, name: str, tensor: StoredTensor) -> int:
+    """Taken apart, `kv_b_proj` also has the columns that turn, and is in float32 unless bfloat16 holds it."""
+    if not name.endswith(".kv_b_proj.weight"):
+        return 0
+    if name.startswith(f"model.layers.{config.num_hidden_layers}."):  # the draft layer is skipped
+        return 0
+    require_sizes(config, "num_attention_heads", *SIZES)
+    turning, itemsize = config.qk_rope_head_dim, 2 if tensor.type_name == "BF16" else 4
+    each = (turning + config.kv_lora_rank) * (config.qk_nope_head_dim + turning + config.v_head_dim)
+    return int(config.num_attention_heads * each * itemsize - tensor.loaded_bytes)
+
+
+FAMILIES = {
+    "glm4_moe_lite": Family(Glm4MoeLite.load, naming=NAMING, extra_bytes=_growth_by_head),
+    "deepseek_v3": Family(DeepSeekV3.load, naming=NAMING, extra_bytes=_growth_by_head),
+}
 
 
 class DeepSeekGguf(Architecture):

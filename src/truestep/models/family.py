@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from truestep.backends.cache import CacheGroup
 from truestep.backends.protocol import Head, Ops, Rows
 from truestep.checkpoints.naming import Naming
+from truestep.checkpoints.tensors import StoredTensor
 from truestep.checkpoints.weights import Weights
 from truestep.models.tower import Tower
 
@@ -38,5 +39,7 @@ class Family:
     naming: Naming = field(default_factory=lambda: Naming(base="model."))
     generates: bool = True
     per_layer_fields: frozenset[str] = frozenset()  # those of its config that may differ between layers
+    # Given the config, a tensor's name and the tensor: the bytes that it takes beyond its own, once rebuilt.
+    extra_bytes: Callable[[Any, str, StoredTensor], int] = lambda config, name, tensor: 0
     # What a checkpoint is served as, if it came without its tower or without its image processor.
     without_images: "Family | None" = None
