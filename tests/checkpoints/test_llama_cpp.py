@@ -352,7 +352,7 @@ def test_an_embedder_gives_the_folders_vectors(convert, tmp_path, family):
     "name",
     [
         *("bert-bge", "deepseek-coder", "gemma-4", "gpt-2", "llama-bpe", "llama-spm", "mpt"),
-        *("phi-3", "qwen2", "qwen35", "refact", "starcoder"),
+        *("phi-3", "qwen2", "qwen35", "refact", "starcoder", "command-r", "deepseek-llm", "falcon"),
     ],
 )
 def test_vocabularies(name):

@@ -32,6 +32,7 @@ _WORDS = rf"{_ENDINGS}|{_LEAD}\p{{L}}+"
 _MARKS = r" ?[^\s\p{L}\p{N}]+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _CASED_WORDS = (f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*")
+_GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+|{_MARKS}|\s+(?!\S)|\s+"
 _LLAMA3 = rf"{_WORDS}|\p{{N}}{{1,3}}|{_MARKS}[\r\n]*|{_BLANKS}"
 _QWEN2 = rf"{_WORDS}|\p{{N}}|{_MARKS}[\r\n]*|{_BLANKS}"
 _QWEN35 = rf"{_ENDINGS}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_BLANKS}"
@@ -44,10 +45,25 @@ _DEEPSEEK3 = (
     "[\u4e00-\u9fa5\u3040-\u30ff]+",  # Han and kana
     r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _BLANKS,
 )
-_DEEPSEEK_CODER = (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", r"\p{N}")
+_HAN_AND_HANGUL = "[\u0800-\u9fa5\uac00-\ud7ff]+"  # and every script from Samaritan up to Han
+_DEEPSEEK_CODER = (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _HAN_AND_HANGUL, r"\p{N}")
+# Letters with case that its list leaves out: small Armenian, Georgian, mathematical and newer ones.
+_NOT_LETTERS_TO_DEEPSEEK = (
+    "\u0560-\u0588\u10c7-\u10ff\u1c80-\u1c8a\u2d00-\u2d2d\ua790-\uab68"
+    "\U00010570-\U000105bc\U00010d50-\U00010d85\U00016e40-\U0001df2a"
+)
+_DEEPSEEK_LLM = (
+    r"[\r\n]",
+    rf"\s?[\p{{Lu}}\p{{Lt}}\p{{Ll}}&&[^{_NOT_LETTERS_TO_DEEPSEEK}]]+",
+    "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
+    r"\s+\z",
+    _HAN_AND_HANGUL,
+    r"\p{N}+",
+)
+_FALCON = (r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")
 SPLITTINGS = {
     **dict.fromkeys(("gpt-2", "phi-2", "roberta-bpe"), Splitting()),
-    **dict.fromkeys(("smollm", "starcoder", "refact"), Splitting(lone_digits=True)),
+    **dict.fromkeys(("smollm", "starcoder", "refact", "command-r"), Splitting(lone_digits=True)),
     **dict.fromkeys(
         ("llama-bpe", "llama3", "llama-v3", "falcon3", "lfm2"),
         Splitting((_LLAMA3,), whole_words=True, adds_bos=True),
@@ -62,6 +78,8 @@ SPLITTINGS = {
     **dict.fromkeys(("olmo", "mpt", "modern-bert"), Splitting(nfc=True)),
     "deepseek-v3": Splitting(_DEEPSEEK3),
     "deepseek-coder": Splitting(_DEEPSEEK_CODER),
+    "deepseek-llm": Splitting(_DEEPSEEK_LLM),
+    "falcon": Splitting(_FALCON),
 }
 # By tokenizer.ggml.model, what a file may leave unsaid.
 DEFAULTS: dict[str, dict[str, Any]] = {
