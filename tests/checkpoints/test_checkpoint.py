@@ -12,6 +12,7 @@ from tests.checkpoints.editing import edit_json, edit_tensors
 from tests.support.models import SMOL
 from truestep.checkpoints.checkpoint import Checkpoint
 from truestep.checkpoints.safetensors import INDEX
+from truestep.engine.loading import load_tokenizer
 from truestep.errors import CheckpointError
 
 
@@ -86,6 +87,13 @@ def test_paths_that_are_not_checkpoints(folder):
             Checkpoint.open(str(path))
     with pytest.raises(CheckpointError, match="--revision applies to hub models"):
         Checkpoint.open(str(folder), revision="main")
+
+
+def test_a_tokenizer_in_mistrals_own_format_is_named(folder):
+    (folder / "tokenizer.json").unlink(missing_ok=True)
+    (folder / "tekken.json").write_text("{}")
+    with pytest.raises(CheckpointError, match=r"only as tekken\.json.*GGUF"):
+        load_tokenizer(Checkpoint.open(str(folder)))
 
 
 def test_pickled_weights_are_refused(folder):

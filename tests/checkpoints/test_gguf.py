@@ -157,6 +157,12 @@ def test_refusals(wide, tmp_path, changes, message):
         load(path)
 
 
+def test_a_count_of_parts_must_be_whole(wide, tmp_path):
+    path, _ = save_gguf(wide, tmp_path, {"*": "F16"}, keys={"split.count": 2.0})
+    with pytest.raises(CheckpointError, match="is one part of a split"):
+        load(path.rename(tmp_path / "model-00001-of-00002.gguf"))
+
+
 def test_a_damaged_file_is_named(path):
     whole = path.read_bytes()
     huge = b"\xff" * 8

@@ -129,6 +129,14 @@ class Checkpoint:
     def has_tokenizer(self) -> bool:
         return self.tokenizer_keys is not None or (self.folder / "tokenizer.json").exists()
 
+    def refuse_tekken(self) -> None:
+        """For when no tokenizer loads: some of Mistral's checkpoints have it only in their own format."""
+        if not self.has_tokenizer and self.source.find("tekken.json"):
+            raise CheckpointError(
+                f"{self.name} has its tokenizer only as tekken.json, which is not supported: use a GGUF file "
+                "of the model, or a copy of it that has tokenizer.json and a chat template"
+            )
+
     def tensors_to_load(self, naming: Naming) -> dict[str, StoredTensor]:
         """Under their current names, and quantised if that was asked for."""
         tensors: dict[str, StoredTensor] = {}

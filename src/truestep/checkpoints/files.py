@@ -1,6 +1,7 @@
 """Finding a model's or an adapter's files: in a folder, below a root, or on the hub."""
 
 import json
+import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -136,8 +137,14 @@ def _download_quietly(name: str, patterns: Sequence[str], revision: str) -> None
         def __init__(self, *args: Any, **options: Any) -> None:
             super().__init__(*args, **options | {"disable": True})  # type: ignore[no-untyped-call]
 
+    logging.getLogger(snapshot_download.__module__).addFilter(_is_not_about_absent_files)
     with _hub_errors(name, revision):
         snapshot_download(name, revision=revision, allow_patterns=list(patterns), tqdm_class=NoBar)
+
+
+def _is_not_about_absent_files(record: logging.LogRecord) -> bool:
+    """Those that are gathered are optional."""
+    return not str(record.msg).startswith("No files matched")
 
 
 @contextmanager

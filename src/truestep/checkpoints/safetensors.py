@@ -107,7 +107,8 @@ class SafetensorsReader:
             if path is None:
                 raise CheckpointError(
                     f"{name} has no {WEIGHTS} or {INDEX}. Pickled weights such as pytorch_model.bin "
-                    "can run code, so they are not loaded: save the model again with transformers"
+                    "can run code, so they are not loaded: save the model again with transformers, "
+                    "or use a GGUF file of it, or a --revision that has safetensors"
                 )
             return [SafetensorsFile(path, WEIGHTS)]
         homes = self.source.read_json(INDEX).get("weight_map")

@@ -281,6 +281,7 @@ def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
         for file in SMALL_FILES:  # transformers does not say which file it could not parse
             if file.endswith(".json"):
                 checkpoint.source.read_json(file)
+        checkpoint.refuse_tekken()
         raise
 
 

@@ -40,7 +40,8 @@ class Location:
         named = self.open(self.file)
         if (count := named.metadata.get("split.count", 1)) in (0, 1):
             return [named]
-        if (suffix := PART.search(self.file)) is None or int(suffix["count"]) != count:
+        suffix = PART.search(self.file)
+        if suffix is None or type(count) is not int or int(suffix["count"]) != count:
             raise CheckpointError(
                 f"{self.file} is one part of a split GGUF file, but its name does not say which"
             )
