@@ -95,6 +95,13 @@ struct Q4_1 : Traits<4, 0, 32, true> {
   static TRUESTEP_INLINE Vec offset(Block b, int) { return b.half(2); }
 };
 
+// A scale, a byte for the code that means zero, then nibbles. It gives the bits of `Grouped` with offsets.
+struct INT4_ZERO : Traits<4, 8, 32, true> {
+  static TRUESTEP_INLINE Bits codes(Block b, int, int quad) { return nibbles(b, 3, quad); }
+  static TRUESTEP_INLINE Vec scale(Block b, int) { return b.half(0); }
+  static TRUESTEP_INLINE Vec offset(Block b, int) { return -to_floats(b.narrow<int8_t>(2)) * b.half(0); }
+};
+
 struct Q5_0 : Traits<5, 16, 32> {
   static TRUESTEP_INLINE Bits codes(Block b, int, int quad) { return five_bits(b, 2, quad); }
   static TRUESTEP_INLINE Vec scale(Block b, int) { return b.half(0); }

@@ -32,6 +32,7 @@ extern const WeightFormat kQuantized[] = {
     quantized_format<IQ4_XS>("IQ4_XS"),
     quantized_format<MXFP4>("MXFP4"),
     quantized_format<NVFP4>("NVFP4"),
+    quantized_format<INT4_ZERO>("INT4_ZERO"),
     {},
 };
 

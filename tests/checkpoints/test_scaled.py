@@ -14,10 +14,11 @@ from safetensors.torch import load_file, save_file
 from tests.checkpoints.compressing import save_compressed
 from tests.checkpoints.editing import assert_same_values, edit_json, edit_tensors, load
 from tests.models.harness import Chunk, LoadedModel, random_ids
-from tests.support.families import save_family
+from tests.support.families import load_reference, save_family
 from tests.support.models import reference_logprobs
 from truestep.backends.native.backend import NativeBackend
 from truestep.checkpoints.checkpoint import Checkpoint
+from truestep.checkpoints.scaled import ScaledTensor
 from truestep.errors import CheckpointError
 from truestep.models import bytes_to_load
 
@@ -79,6 +80,20 @@ def test_bfloat16_scales_take_two_bytes(wide, tmp_path):
     assert Checkpoint.open(str(compressed)).tensors[f"{UP}.weight"].loaded_bytes == 512 * 256 * 4.5 / 8
 
 
+def test_zero_points_of_small_groups_take_a_byte_and_change_no_bit(wide, tmp_path, monkeypatch, request):
+    compressed, plain = save_compressed(wide, tmp_path, "W4A16_ASYM", torch.bfloat16, group_size=32)
+    stored = load_file(compressed / "model.safetensors")
+    file_bytes = sum(tensor.nbytes for name, tensor in stored.items() if name.startswith(UP))
+    tensor = Checkpoint.open(str(compressed)).tensors[f"{UP}.weight"]
+    assert tensor.loaded_bytes == 512 * 256 * 4.75 / 8 < 1.03 * file_bytes
+    assert_allclose(tensor.read(), load_file(plain / "model.safetensors")[f"{UP}.weight"], rtol=2**-8)
+    backend, chunk = NativeBackend(threads=2), Chunk(random_ids(30))
+    request.addfinalizer(backend.close)
+    in_blocks = LoadedModel(backend, compressed).logprobs(chunk)
+    monkeypatch.setattr(ScaledTensor, "scheme", property(lambda tensor: tensor._grouping))
+    assert_array_equal(in_blocks, LoadedModel(backend, compressed).logprobs(chunk))
+
+
 def test_activation_order(saved, copy):
     """Older versions of the package scattered a group's inputs."""
     folder, order = copy("W4A16"), torch.randperm(256, generator=torch.Generator().manual_seed(0))
@@ -120,6 +135,34 @@ def test_a_family_in_fp8_has_the_bits_of_its_values_in_float32(tmp_path, family,
     backend = NativeBackend(threads=2)
     request.addfinalizer(backend.close)
     assert_array_equal(*(LoadedModel(backend, x).logprobs(Chunk(random_ids(30))) for x in (packed, plain)))
+
+
+@pytest.mark.parametrize("by_inputs", [False, True])
+def test_fp8_experts_in_one_tensor(tmp_path, by_inputs, request):
+    """Qwen3-VL's mixtures have them as `[experts, inputs, outputs]`, and their scales too."""
+    plain = save_family(tmp_path / "plain", "qwen3_moe")
+    packed, values, codes = shutil.copytree(plain, tmp_path / "packed"), {}, {}
+    apart = {name: None for name in load_file(plain / "model.safetensors") if ".experts." in name}
+    for name, tensor in load_reference(plain).state_dict().items():
+        if ".experts." in name:
+            scales = torch.rand(len(tensor), *(-(-size // 32) for size in tensor.shape[1:])) / 400 + 1 / 400
+            spread = torch.kron(scales, torch.ones(1, 32, 32))[:, : tensor.shape[1], : tensor.shape[2]]
+            own = {name: (tensor / spread).clamp(-448, 448).to(E4M3), f"{name}_scale_inv": scales}
+            values[name] = own[name].float() * spread
+            codes |= {key: x.mT.contiguous() if by_inputs else x for key, x in own.items()}
+    edit_tensors(plain / "model.safetensors", apart | values)
+    edit_tensors(packed / "model.safetensors", apart | codes)
+    edit_json(
+        packed / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [32, 32]}
+    )
+    backend = NativeBackend(threads=2)
+    request.addfinalizer(backend.close)
+    assert_array_equal(*(LoadedModel(backend, x).logprobs(Chunk(random_ids(30))) for x in (packed, plain)))
+    name = f"{next(iter(values))}_scale_inv"
+    for wrong in (codes[name][1:], codes[name].repeat(1, 5, 5)):
+        edit_tensors(packed / "model.safetensors", {name: wrong})
+        with pytest.raises(CheckpointError, match=f"{name} in model.safetensors has shape"):
+            load(packed)
 
 
 def test_modelopt_multiplies_by_its_factor(saved, copy):

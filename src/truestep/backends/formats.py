@@ -199,6 +199,26 @@ def nvfp4_blocks(codes: Bytes, scales: Bytes, factor: float, order: Ints | None 
     return Blocks(NVFP4, data.reshape(rows, -1), order, padding=16 * spare)
 
 
+def _int4_zero(blocks: Bytes) -> Unpacked:
+    offsets = -blocks[:, 2:3].view(np.int8).astype(np.float32) * _half(blocks, 0)
+    return _fields(blocks[:, 3:], 4, 16) - 8, _stored_half(blocks, 0), offsets
+
+
+# A zero point takes a byte. As a float32 offset, it would add a fifth to groups this small.
+INT4_ZERO = BlockFormat("INT4_ZERO", 32, 19, _int4_zero, 4, {0: 2, 2: 1})
+
+
+def int4_zero_blocks(codes: NDArray[np.int8], scales: Floats, zeros: Floats) -> Blocks:
+    """From codes of -8 to 7, with a scale that fits in float16 and a zero point for each 32 of them."""
+    halves = (codes + 8).view(np.uint8).reshape(*scales.shape, 2, 16)
+    fields: list[NDArray[Any]] = [
+        scales[..., None].astype(np.float16, order="C").view(np.uint8),
+        zeros[..., None].astype(np.int8).view(np.uint8),
+        halves[:, :, 0] | halves[:, :, 1] << 4,
+    ]
+    return Blocks(INT4_ZERO, np.concatenate(fields, axis=2).reshape(len(codes), -1))
+
+
 def fp4_runs(rows: Blocks) -> Iterator[tuple[Bytes, NDArray[Any], float | None]]:
     """For each run of rows that share a factor: a byte for each code, one for each scale, and any factor."""
     blocks = rows.data.reshape(-1, rows.format.bytes)

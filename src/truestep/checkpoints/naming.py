@@ -110,11 +110,8 @@ def _cut_experts(
     shape = tensor.shape
     if len(shape) != 3 or 0 in shape or shape[2 if by_inputs else 1] % len(modules):
         raise CheckpointError(f"{tensor} has shape {list(shape)}, not [experts, outputs, inputs]")
-    if by_inputs and isinstance(tensor, QuantizedTensor):
-        raise CheckpointError(f"{tensor} is quantised as [experts, inputs, outputs], which is not supported")
     for expert in range(shape[0]):
-        own = tensor.cut(tensor.name, expert * shape[1], shape[1])
-        own = transposed(own) if by_inputs else own
+        own = tensor.unstack(expert, by_inputs)
         for module, rows in zip(
             modules, _shares(range(own.shape[0]), len(modules), interleaved), strict=True
         ):

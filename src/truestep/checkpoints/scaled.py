@@ -5,7 +5,7 @@ only checked for what would change their meaning.
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, Self
@@ -13,8 +13,19 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from truestep.backends.formats import BLOCK_FORMATS, NVFP4, BlockFormat, Blocks, Bytes, nvfp4_blocks
+from truestep.backends.formats import (
+    BLOCK_FORMATS,
+    INT4_ZERO,
+    NVFP4,
+    BlockFormat,
+    Blocks,
+    Bytes,
+    QuantizedRows,
+    int4_zero_blocks,
+    nvfp4_blocks,
+)
 from truestep.backends.quantized import GROUP, Quantized
+from truestep.checkpoints.naming import FUSED_EXPERTS
 from truestep.checkpoints.packed import read_order, require_supported, unpack_words
 from truestep.checkpoints.tensors import FLOAT_TYPES, QuantizedTensor, Rows, Scheme, StoredTensor
 from truestep.errors import CheckpointError
@@ -37,6 +48,7 @@ ACTIVATION_PARTS = {
     *("input_scale", "input_global_scale", "input_zero_point", "activation_scale"),
     *("output_scale", "output_zero_point", "q_scale", "k_scale", "v_scale", "kv_scale"),
 }
+ACTIVATION_PARTS |= {f"{stack}_{part}" for stack in FUSED_EXPERTS for part in ACTIVATION_PARTS}
 EXPONENT_TYPES = ("U8", "F8_E8M0")  # of scales that are powers of two
 ROW_GROUP = 128  # a row's one scale is repeated this often, so that ranks can share out its inputs
 
@@ -69,6 +81,8 @@ class ScaledWeights:
             if part.endswith("_blocks"):  # gpt-oss keeps all of a layer's experts in one tensor
                 stem = name.removesuffix("_blocks")
                 rest[stem] = _fp4_stack(rest.pop(name), _take(rest, codes, f"{stem}_scales"))
+            elif part in FUSED_EXPERTS and codes.type_name == "F8_E4M3":
+                rest[name] = Fp8Stack.of(codes, _take(rest, codes, f"{name}_scale_inv"), self._blocks)
             elif part == "weight_packed" or (part == "weight" and codes.type_name not in FLOAT_TYPES):
                 del rest[name]
                 if f"{module}.weight" in rest:
@@ -97,28 +111,8 @@ class ScaledWeights:
             groups.require_shape(inputs)
         name = "FP8" if codes.type_name == "F8_E4M3" else f"INT{bits}"
         place = (codes.file, codes.name, name, (outputs, inputs), codes.offset, codes.nbytes)
-        block = self._block(scales, outputs, inputs)
+        block = _find_block(scales, outputs, inputs, self._blocks)
         return ScaledTensor(*place, 4 if bits == 4 else 8, block, codes, scales, zeros, groups)
-
-    def _block(self, scales: StoredTensor, outputs: int, inputs: int) -> tuple[int, int]:
-        """The outputs and inputs that share a scale."""
-        blocks = [(rows, columns) for rows, columns in self._blocks]
-        if math.prod(scales.shape) == 1:
-            return outputs, inputs
-        if scales.shape == (outputs,):
-            return 1, inputs
-        if len(scales.shape) == 2 and scales.shape[1] and inputs % scales.shape[1] == 0:
-            blocks.append((1, inputs // scales.shape[1]))
-        for rows, columns in blocks:
-            if scales.shape == (-(-outputs // rows), -(-inputs // columns)):
-                if columns < inputs and columns != 16 and columns % GROUP:
-                    raise CheckpointError(
-                        f"{scales} is for groups of {columns} inputs; supported: 16 and multiples of 32"
-                    )
-                return min(rows, outputs), min(columns, inputs)
-        raise CheckpointError(
-            f"{scales} has shape {list(scales.shape)}, which does not fit [{outputs}, {inputs}]"
-        )
 
 
 @dataclass(frozen=True)
@@ -132,8 +126,14 @@ class ScaledTensor(QuantizedTensor):
     zeros: StoredTensor | None
     groups: StoredTensor | None
 
+    @property
+    def scheme(self) -> Scheme | BlockFormat:
+        fits_blocks = self.shape[1] % INT4_ZERO.weights == 0
+        asymmetric = Scheme(bits=4, group=INT4_ZERO.weights, has_offsets=True)
+        return INT4_ZERO if fits_blocks and self._grouping == asymmetric else self._grouping
+
     @cached_property
-    def scheme(self) -> Scheme:
+    def _grouping(self) -> Scheme:
         inputs, group = self.shape[1], self.block[1]
         if group == inputs:
             group = ROW_GROUP if inputs % ROW_GROUP == 0 and not self.groups else inputs + -inputs % GROUP
@@ -152,14 +152,17 @@ class ScaledTensor(QuantizedTensor):
             e4m3=e4m3,
         )
 
-    def quantized_groups(self) -> Iterator[Quantized]:
-        scheme, inputs, scales = self.scheme, self.shape[1], self._read_scales()
+    def quantized_groups(self) -> Iterator[QuantizedRows]:
+        scheme, inputs, scales = self._grouping, self.shape[1], self._read_scales()
         order = read_order(self.groups, scheme.group)
-        offsets = -self._read_zeros(self.zeros, scales.shape) * scales if self.zeros else None
+        zeros = self._read_zeros(self.zeros, scales.shape) if self.zeros else None
         columns = np.arange(0, inputs, scheme.group) // self.block[1]
         for rows in self.spans():
             codes = self._read_codes(rows)
-            own = np.ix_(np.arange(rows.start, rows.stop) // self.block[0], columns)
+            own = np.ix_(self._outputs(rows) // self.block[0], columns)
+            if zeros is not None and self.scheme is INT4_ZERO:
+                yield int4_zero_blocks(codes, scales[own], zeros[own])
+                continue
             yield Quantized(
                 bits=self.bits,
                 group=scheme.group,
@@ -167,10 +170,14 @@ class ScaledTensor(QuantizedTensor):
                     codes if order is None else codes[:, order], ((0, 0), (0, -inputs % scheme.group))
                 ),
                 scales=scales[own].astype(f"f{scheme.scale_bytes}"),
-                offsets=None if offsets is None else offsets[own],
+                offsets=None if zeros is None else -zeros[own] * scales[own],
                 order=order,
                 e4m3=scheme.e4m3,
             )
+
+    def _outputs(self, rows: slice) -> NDArray[Any]:
+        """Where these rows are in the matrix that the scales describe."""
+        return np.asarray((range(self.shape[0]) if self.stored_rows is None else self.stored_rows)[rows])
 
     def _read_codes(self, rows: slice) -> NDArray[np.int8]:
         codes = self.codes.read_array(self.codes.type_name, rows=rows)
@@ -181,11 +188,7 @@ class ScaledTensor(QuantizedTensor):
         return codes.view(np.int8)
 
     def _read_scales(self) -> Floats:
-        scales = self.scales.read_array(*FLOAT_TYPES, *EXPONENT_TYPES)
-        if self.scales.type_name in EXPONENT_TYPES:
-            with np.errstate(over="ignore"):
-                scales = np.ldexp(np.float32(1), scales.view(np.uint8).astype(np.int32) - 127)
-        return scales.astype(np.float32).reshape(-(-self.shape[0] // self.block[0]), -1)
+        return _read_scales(self.scales).reshape(-(-self.shape[0] // self.block[0]), -1)
 
     def _read_zeros(self, zeros: StoredTensor, shape: tuple[int, ...]) -> Floats:
         if zeros.type_name != "I32":
@@ -196,6 +199,58 @@ class ScaledTensor(QuantizedTensor):
 
     def _signed(self, words: NDArray[Any]) -> NDArray[np.int8]:
         return (unpack_words(words, self.bits) - np.uint8(1 << self.bits - 1)).view(np.int8)
+
+
+@dataclass(frozen=True)
+class Fp8Expert(ScaledTensor):
+    """One matrix of an `Fp8Stack`, or some of its outputs. `codes` and `scales` are the whole matrix's."""
+
+    by_inputs: bool
+
+    def _read_codes(self, rows: slice) -> NDArray[np.int8]:
+        if self.by_inputs:
+            codes = np.ascontiguousarray(self.codes.read_array("F8_E4M3").T[self._outputs(rows)])
+        else:
+            codes = self.codes.take(self._outputs(rows)).read_array("F8_E4M3")
+        require_numbers(codes.view(np.uint8), self.codes)
+        return codes.view(np.int8)
+
+    def _read_scales(self) -> Floats:
+        scales = _read_scales(self.scales)
+        return scales.T if self.by_inputs else scales
+
+
+@dataclass(frozen=True)
+class Fp8Stack(QuantizedTensor):
+    """All of a layer's experts. Their scales lie the same way round as their codes."""
+
+    codes: StoredTensor
+    scales: StoredTensor
+    blocks: Sequence[Sequence[int]]
+
+    @classmethod
+    def of(cls, codes: StoredTensor, scales: StoredTensor, blocks: Sequence[Sequence[int]]) -> Self:
+        for part in (codes, scales):
+            if len(part.shape) != 3 or 0 in part.shape or part.shape[0] != codes.shape[0]:
+                raise CheckpointError(f"{part} has shape {list(part.shape)}, not a matrix for each expert")
+        return cls(*replace(codes, type_name="FP8").place, codes, scales, blocks)
+
+    @property
+    def scheme(self) -> Scheme:
+        """An estimate: the groups are known only once it is known which side has the inputs."""
+        return Scheme(bits=8, group=ROW_GROUP, scale_bytes=4, e4m3=True)
+
+    def quantized_groups(self) -> Iterator[QuantizedRows]:
+        for index in range(self.shape[0]):
+            yield from self.unstack(index, by_inputs=False).quantized_groups()
+
+    def unstack(self, index: int, by_inputs: bool) -> Fp8Expert:
+        codes, scales = (part.unstack(index, by_inputs=False) for part in (self.codes, self.scales))
+        side = -1 if by_inputs else 1
+        outputs, inputs = shape = codes.shape[::side]
+        block = _find_block(replace(scales, shape=scales.shape[::side]), outputs, inputs, self.blocks)
+        place = replace(codes, type_name="FP8", shape=shape).place
+        return Fp8Expert(*place, 8, block, codes, scales, None, None, by_inputs)
 
 
 @dataclass(frozen=True)
@@ -239,10 +294,41 @@ class Fp4Tensor(QuantizedTensor):
                 yield Blocks(self.scheme, blocks.reshape(len(blocks), -1))
 
 
+def _find_block(
+    scales: StoredTensor, outputs: int, inputs: int, configured: Sequence[Sequence[int]]
+) -> tuple[int, int]:
+    """The outputs and inputs that share a scale."""
+    blocks = [(rows, columns) for rows, columns in configured]
+    if math.prod(scales.shape) == 1:
+        return outputs, inputs
+    if scales.shape == (outputs,):
+        return 1, inputs
+    if len(scales.shape) == 2 and scales.shape[1] and inputs % scales.shape[1] == 0:
+        blocks.append((1, inputs // scales.shape[1]))
+    for rows, columns in blocks:
+        if scales.shape == (-(-outputs // rows), -(-inputs // columns)):
+            if columns < inputs and columns != 16 and columns % GROUP:
+                raise CheckpointError(
+                    f"{scales} is for groups of {columns} inputs; supported: 16 and multiples of 32"
+                )
+            return min(rows, outputs), min(columns, inputs)
+    raise CheckpointError(
+        f"{scales} has shape {list(scales.shape)}, which does not fit [{outputs}, {inputs}]"
+    )
+
+
 def require_numbers(e4m3: Bytes, tensor: StoredTensor) -> None:
     """The kernels would read NaN as 480."""
     if (e4m3 & 0x7F).max() == 0x7F:
         raise CheckpointError(f"{tensor} has NaN")
+
+
+def _read_scales(tensor: StoredTensor) -> Floats:
+    scales = tensor.read_array(*FLOAT_TYPES, *EXPONENT_TYPES)
+    if tensor.type_name in EXPONENT_TYPES:
+        with np.errstate(over="ignore"):
+            scales = np.ldexp(np.float32(1), scales.view(np.uint8).astype(np.int32) - 127)
+    return scales.astype(np.float32)
 
 
 def _read_factor(factor: StoredTensor) -> float:

@@ -147,6 +147,15 @@ class StoredTensor:
     def cut(self, name: str, first: int, count: int) -> Self:
         return self.take(range(first, first + count), name)
 
+    def unstack(self, index: int, by_inputs: bool) -> "StoredTensor":
+        """One matrix of a stack, as `[outputs, inputs]`. `by_inputs` if they are stored the other way."""
+        if by_inputs and isinstance(self, QuantizedTensor):
+            raise CheckpointError(
+                f"{self} is quantised as [experts, inputs, outputs], which is not supported"
+            )
+        matrix = self.cut(self.name, index * self.shape[1], self.shape[1])
+        return transposed(matrix) if by_inputs else matrix
+
     def take(self, rows: Rows, name: str | None = None) -> Self:
         """These elements of a vector, or these rows of a matrix or of a stack of matrices."""
         row_shape = self.shape[1:][-1:]
