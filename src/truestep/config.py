@@ -18,8 +18,9 @@ from truestep.errors import ConfigError
 # The attention kernels read the cache in pages of this many tokens.
 PAGE_TOKENS = 16
 
-NGRAM, SELF, OFF = "ngram", "self", "off"  # any other value of --speculate names a draft model
-SPECULATE_VALUES = f"{NGRAM}, {SELF}, {OFF} or a draft model"
+# Any other value of --speculate names a draft model.
+NGRAM, SELF, MTP, OFF = "ngram", "self", "mtp", "off"
+SPECULATE_VALUES = f"{NGRAM}, {SELF}, {MTP}, {OFF} or a draft model"
 SPECULATIVE_TOKENS = 8
 CPU_STEP_TOKENS, GPU_STEP_TOKENS = 512, 4096
 GRAPH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
@@ -171,6 +172,9 @@ class EngineConfig(Settings):
                 f"--speculate {SELF} drafts for 16- or 32-bit weights, not --quantization {self.quantization}"
             )
         self._set("backend", self._choose_backend())
+        if self.speculate == MTP and (self.backend == "cuda" or self.tensor_parallel_size > 1):
+            where = "on a GPU: add --device cpu" if self.backend == "cuda" else "with --tensor-parallel-size"
+            raise ConfigError(f"--speculate {MTP} does not run {where}")
         self._set("cudagraph_capture_sizes", _graph_sizes(self.cudagraph_capture_sizes))
         if not self.max_num_batched_tokens:
             self._set("max_num_batched_tokens", GPU_STEP_TOKENS if self.gpus else CPU_STEP_TOKENS)

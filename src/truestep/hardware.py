@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from truestep.config import SELF, EngineConfig
+from truestep.config import MTP, SELF, EngineConfig
 from truestep.errors import ConfigError
 
 _ROOT = Path("/")
@@ -65,7 +65,7 @@ def mebibytes(count: float) -> str:
 def room_after_weights(config: EngineConfig, available: int, weight_bytes: int, draft_bytes: int = 0) -> int:
     """Refuses, before any are loaded, weights that will not fit."""
     copies = 2 if config.enable_updates else 1
-    if config.speculate == SELF:  # a separate draft model is never updated
+    if config.speculate in (SELF, MTP):  # a separate draft model is never updated
         draft_bytes *= copies
     allowed = int(available * config.max_memory_utilization)
     if copies * weight_bytes + draft_bytes >= allowed:

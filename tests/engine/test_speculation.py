@@ -276,7 +276,7 @@ def test_refusals(start, other, tmp_path):
         start(speculate="ngram", num_speculative_tokens=0)
     with pytest.raises(ConfigError, match="--speculate takes"):
         start(speculate="")
-    with pytest.raises(CheckpointError, match="--speculate takes ngram, self, off or a draft model"):
+    with pytest.raises(CheckpointError, match="--speculate takes ngram, self, mtp, off or a draft model"):
         start(speculate=str(tmp_path))
 
     file = shutil.copytree(other, tmp_path / "draft") / "tokenizer.json"

@@ -32,13 +32,14 @@ class Step:
     token_ids: list[int]  # of the result, one for each readout
     wait: Callable[[], StepResult]
 
-    def __init__(self, rows: dict[Sequence, range], cache: CacheManager) -> None:
+    def __init__(self, rows: dict[Sequence, range], cache: CacheManager, snapshots: bool = True) -> None:
+        """`snapshots` is False for rows that leave the recurrent state as it is."""
         self.rows = rows  # the positions that each sequence computes; `Scheduler.remove` deletes entries
         self.size = sum(map(len, rows.values()))
         self.started = time.perf_counter()
         self.seconds = 0.0  # how long the back end took
         self.blocks, self.table_starts, self.state_slots = cache.tables(rows)
-        self.copies_before, self.copies_after = cache.take_copies(rows)
+        self.copies_before, self.copies_after = cache.take_copies(rows if snapshots else {})
         # Each sequence's readouts in the batch: those of its prompt's rows, and those that sample.
         self.prompt_readouts: dict[Sequence, slice] = {}
         self.samples: dict[Sequence, slice] = {}

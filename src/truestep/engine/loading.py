@@ -20,11 +20,12 @@ from truestep.checkpoints.quantization import OnlineQuantization
 from truestep.checkpoints.safetensors import SMALL_FILES
 from truestep.checkpoints.sentence import Recipe, cross_encoder_recipe, default_recipe, read_recipe
 from truestep.checkpoints.weights import Site, Weights
-from truestep.config import NGRAM, OFF, SELF, SPECULATE_VALUES, EngineConfig, Task
+from truestep.config import MTP, NGRAM, OFF, SELF, SPECULATE_VALUES, EngineConfig, Task
 from truestep.core.cache import CacheManager
 from truestep.core.runner import Runner
 from truestep.declarations import check_checkpoint, declarations, flag
 from truestep.engine.memory import MemoryBudget, cache_spec, warm_up
+from truestep.engine.speculation.draft_layer import DraftingProgram
 from truestep.errors import CheckpointError, ConfigError
 from truestep.hardware import thread_count
 from truestep.metrics import Metrics
@@ -36,6 +37,14 @@ from truestep.models import (
     load_model,
     load_parts,
     tower_version,
+)
+from truestep.models.draft_layer import (
+    BUILDERS,
+    DraftingDecoder,
+    DraftLayer,
+    draft_layer_bytes,
+    has_draft_layer,
+    load_draft_layer,
 )
 from truestep.models.family import TextModel
 from truestep.models.opening import open_checkpoint
@@ -114,6 +123,11 @@ class Loader:
         copy = four_bit_copy(checkpoint, self.config) if self.config.speculate == SELF else None
         weights = Weights(checkpoint, self.backend, require_finite=True)
         parts = self._load(checkpoint, weights)
+        if isinstance(served := self.model.decoder, DraftingDecoder):
+            layer = served.draft_layer  # a trainer's checkpoint often has none, and the old one still drafts
+            if has_draft_layer(checkpoint):
+                layer = load_draft_layer(checkpoint.config, Weights(checkpoint, self.backend))
+            parts = _with_draft_layer(parts, layer)
         assert parts.decoder
         ours, theirs = _layout(self.model.decoder, self.model.sites), _layout(parts.decoder, weights.sites)
         for name in ours | theirs:
@@ -138,6 +152,9 @@ class Loader:
         config, backend = self.config, self.backend
         weight_bytes = bytes_to_load(checkpoint, **self._parts)
         draft_bytes = bytes_to_load(draft, tower=False) if draft else 0
+        if config.speculate == MTP:
+            require_draft_layer(checkpoint)
+            draft_bytes = draft_layer_bytes(checkpoint)
         held = (weight_bytes, draft_bytes)
         if config.tensor_parallel_size > 1:  # ranks have no kernels for block formats
             held = (
@@ -149,6 +166,9 @@ class Loader:
         with progress_bar(weight_bytes + draft_bytes, show) as progress:  # compiling may still read weights
             weights = Weights(checkpoint, backend, progress)
             parts = self._load(checkpoint, weights)
+            if config.speculate == MTP:
+                layer = load_draft_layer(checkpoint.config, Weights(checkpoint, backend, progress))
+                parts = _with_draft_layer(parts, layer)
             assert parts.decoder
             decoders = [parts.decoder, self._load_draft(draft, progress)] if draft else [parts.decoder]
             specs = [
@@ -179,7 +199,11 @@ class Loader:
     def _compile(self, checkpoint: Checkpoint, weights: Weights, parts: Model, cache: Cache) -> LoadedModel:
         decoder = parts.decoder
         assert decoder
-        program = self.backend.compile(decoder.forward, decoder.head, cache)
+        program = (
+            DraftingProgram(self.backend, decoder, cache)
+            if isinstance(decoder, DraftingDecoder)
+            else self.backend.compile(decoder.forward, decoder.head, cache)
+        )
         return LoadedModel(
             decoder=decoder,
             runner=Runner(program, cache, decoder.vocab_size, self._metrics),
@@ -208,6 +232,11 @@ def _announce_widening(config: EngineConfig, checkpoint: Checkpoint) -> None:
         )
 
 
+def _with_draft_layer(parts: Model, layer: DraftLayer) -> Model:
+    assert parts.decoder
+    return replace(parts, decoder=DraftingDecoder.of(parts.decoder, layer))
+
+
 def _layout(decoder: TextModel, sites: dict[str, Site]) -> dict[str, object]:
     """All that the cache, the loaded adapters and requests already checked rely on."""
     layers = [layer for group in decoder.cache_groups for layer in group.layers]
@@ -234,6 +263,18 @@ def four_bit_copy(checkpoint: Checkpoint, config: EngineConfig) -> Checkpoint:
             f"--speculate {SELF} drafts for 16- or 32-bit weights, but {checkpoint.name} is {stored_as}"
         )
     return checkpoint.quantized(OnlineQuantization(4, threads=thread_count(config)))
+
+
+def require_draft_layer(checkpoint: Checkpoint) -> None:
+    if (family := checkpoint.config.model_type) not in BUILDERS:
+        known = ", ".join(BUILDERS)
+        raise ConfigError(
+            f"--speculate {MTP} knows the draft layers of {known}; {checkpoint.name} is {family}"
+        )
+    if not has_draft_layer(checkpoint):
+        raise ConfigError(
+            f"--speculate {MTP} needs draft layers in safetensors files, and {checkpoint.name} has none"
+        )
 
 
 def choose_task(config: EngineConfig, checkpoint: Checkpoint) -> tuple[Task, Recipe | None]:
@@ -329,7 +370,7 @@ def check_vocabulary(checkpoint: Checkpoint, tokenizer: Tokenizer, vocab_size: i
 
 def open_draft(config: EngineConfig, tokenizer: Tokenizer) -> Checkpoint | None:
     """The checkpoint of a separate draft model, if one is named."""
-    if config.speculate is None or config.speculate in (NGRAM, SELF, OFF):
+    if config.speculate is None or config.speculate in (NGRAM, SELF, MTP, OFF):
         return None
     try:
         checkpoint = open_checkpoint(

@@ -36,6 +36,7 @@ from truestep.engine.loading import (
 )
 from truestep.engine.prompting import Prompter
 from truestep.engine.reranking import CrossEncoder, Judge, Reranker
+from truestep.engine.speculation.draft_layer import DraftingProgram, LayerDrafter
 from truestep.engine.speculation.draft_model import ModelDrafter, SelfDrafter
 from truestep.engine.speculation.ngram import NgramDrafter
 from truestep.engine.speculation.policy import Drafter, Speculator, StepCosts
@@ -45,6 +46,7 @@ from truestep.errors import EngineStoppedError, InvalidRequestError
 from truestep.hardware import mebibytes
 from truestep.images import Prompt
 from truestep.metrics import Metrics
+from truestep.models.draft_layer import DraftingDecoder
 from truestep.models.opening import open_checkpoint
 from truestep.request import Request, SamplingParams, Scoring
 from truestep.text.grammar import Grammars
@@ -312,6 +314,10 @@ class ServedModel:
     def _drafter(self, core: EngineCore, costs: StepCosts) -> Drafter:
         config, draft = self.config, self.loader.model.draft
         ngrams = NgramDrafter(costs, sharing=config.enable_prefix_caching)
+        if isinstance(decoder := self.loader.model.decoder, DraftingDecoder):
+            size = 2 / (len(decoder.layers) + 1)  # one layer, and the head taken as another
+            cache = core.scheduler.cache
+            return LayerDrafter(costs, self._drafting_program, core.prepare_masks, cache, ngrams, size)
         if draft is None:
             return ngrams
         if config.speculate == SELF:
@@ -325,6 +331,11 @@ class ServedModel:
             max_rows=config.max_num_batched_tokens,
             target_vocab_size=self.vocab_size,
         )
+
+    def _drafting_program(self) -> DraftingProgram:
+        program = self.core.runner.program
+        assert isinstance(program, DraftingProgram)
+        return program
 
     def _run_draft(self, step: Step) -> None:
         draft = self.loader.model.draft  # an update replaces the model's own copy

@@ -1,5 +1,6 @@
 """Drafts with a model, for as long as each of its steps is likely to pay: a smaller one, or a 4-bit copy."""
 
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable
 from copy import copy
@@ -97,7 +98,7 @@ class Draft:
         return self.rates(confidence) * (self.chances[-1] if self.chances else 1)
 
 
-def _samples(step: Step, seq: Sequence) -> list[tuple[int, float]]:
+def samples_of(step: Step, seq: Sequence) -> list[tuple[int, float]]:
     own = step.samples.get(seq, slice(0))
     return list(zip(step.token_ids[own], step.result.scores.token_logprobs[own].tolist(), strict=True))
 
@@ -246,24 +247,24 @@ class ModelDrafter:
             self.cache.release(seq)
             return
         seq.computed = step.rows[seq].stop
-        for token, logprob in _samples(step, seq):
+        for token, logprob in samples_of(step, seq):
             if token >= self._target_vocab_size or token in seq.stop_ids:
                 draft.budget = 0  # the target cannot read this token, or need not
             else:
                 draft.add(token, logprob)
 
 
-class SelfDrafter:
-    """The served model's own 4-bit copy. Where n-grams promise more, or it would not pay, they draft instead.
+class InPlaceDrafter(ABC):
+    """A model that works in the served model's cache, and so never has a prompt to catch up with.
 
-    The copy never reads a prompt: it works in the served model's cache. Its rows count as in flight until
-    they are discarded, and the step that checks its tokens computes them again.
+    Where n-grams promise more, or it would not pay, they draft instead.
     """
 
-    def __init__(
-        self, costs: StepCosts, run: Run, cache: CacheManager, ngrams: NgramDrafter, size: float
-    ) -> None:
-        self._costs, self._run, self._cache, self._ngrams = costs, run, cache, ngrams
+    prior: dict[float, float]  # these two are for its `AcceptanceRates`
+    memory: int
+
+    def __init__(self, costs: StepCosts, cache: CacheManager, ngrams: NgramDrafter, size: float) -> None:
+        self._costs, self._cache, self._ngrams = costs, cache, ngrams
         self._price = DraftPrice(costs, size)
         self._drafts: dict[Sequence, Draft] = {}
 
@@ -288,7 +289,7 @@ class SelfDrafter:
 
     def _follow(self, seq: Sequence, budget: int) -> Draft:
         if seq not in self._drafts:
-            self._drafts[seq] = Draft(seq, AcceptanceRates(COPY_PRIOR, COPY_MEMORY))
+            self._drafts[seq] = Draft(seq, AcceptanceRates(self.prior, self.memory))
         self._drafts[seq].settle(budget)
         return self._drafts[seq]
 
@@ -310,7 +311,7 @@ class SelfDrafter:
         return rate > max(ngram_rate, LEAST_SPEEDUP * rows / self._costs(rows))
 
     def _draft(self, drafts: list[Draft], rows: int, rate: float) -> list[list[int]]:
-        spent, going = 0.0, [draft for draft in drafts if draft.budget and self._cache.mark(draft.seq)]
+        spent, going = 0.0, [draft for draft in drafts if draft.budget and self._can_start(draft.seq)]
         while going:
             spent += self._step(going)
             drafted = sum(len(draft.token_ids) for draft in drafts)
@@ -328,6 +329,32 @@ class SelfDrafter:
             if gain > best:
                 taken, best = count, gain
         return ranked[:taken]
+
+    @abstractmethod
+    def _can_start(self, seq: Sequence) -> bool: ...
+
+    @abstractmethod
+    def _step(self, drafts: list[Draft]) -> float:
+        """Add to each draft, or end its budget. Returns the cost."""
+
+
+class SelfDrafter(InPlaceDrafter):
+    """The served model's own 4-bit copy.
+
+    Its rows count as in flight until they are discarded, and the step that checks its tokens computes them
+    again.
+    """
+
+    prior, memory = COPY_PRIOR, COPY_MEMORY
+
+    def __init__(
+        self, costs: StepCosts, run: Run, cache: CacheManager, ngrams: NgramDrafter, size: float
+    ) -> None:
+        super().__init__(costs, cache, ngrams, size)
+        self._run = run
+
+    def _can_start(self, seq: Sequence) -> bool:
+        return self._cache.mark(seq)
 
     def _step(self, drafts: list[Draft]) -> float:
         """Run the copy once: a row for each one's last token, and one for each hint. Returns the cost."""
@@ -354,7 +381,7 @@ class SelfDrafter:
 
     def _advance(self, draft: Draft, step: Step) -> None:
         hints = draft.seq.draft_ids[len(draft.token_ids) :]
-        for (token, logprob), hint in zip(_samples(step, draft.seq), [*hints, None], strict=True):
+        for (token, logprob), hint in zip(samples_of(step, draft.seq), [*hints, None], strict=True):
             if token in draft.seq.stop_ids:
                 draft.budget = 0
                 break

@@ -4,7 +4,7 @@ import logging
 import time
 from bisect import bisect_right
 from math import log
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 from weakref import WeakSet
 
 from truestep.config import SPECULATIVE_TOKENS, EngineConfig
@@ -141,6 +141,14 @@ class Drafter(Protocol):
         """Drop whatever is kept from earlier sequences."""
 
 
+@runtime_checkable
+class StepReader(Protocol):
+    """A drafter that needs more of the served model than its tokens."""
+
+    def read(self, step: Step) -> None:
+        """Take in a finished step, before the scheduler does."""
+
+
 class Speculator:
     """Speculation as the engine sees it: draft tokens before a step, and a review after it."""
 
@@ -148,6 +156,7 @@ class Speculator:
         self, config: EngineConfig, scheduler: Scheduler, drafter: Drafter, costs: StepCosts, metrics: Metrics
     ) -> None:
         self.drafter = drafter
+        self._reader = drafter if isinstance(drafter, StepReader) else None
         self._most = config.num_speculative_tokens or SPECULATIVE_TOKENS
         self._config, self._scheduler, self._costs, self._metrics = config, scheduler, costs, metrics
         self._barred: WeakSet[Sequence] = WeakSet()
@@ -177,6 +186,8 @@ class Speculator:
         self._metrics.record_stage("draft", time.perf_counter() - started)
 
     def review(self, step: Step) -> None:
+        if self._reader:
+            self._read(self._reader, step)
         if len(step.rows) == len(step.samples) and step.size == sum(
             s.stop - s.start for s in step.samples.values()
         ):
@@ -197,6 +208,15 @@ class Speculator:
 
     def forget_all(self) -> None:
         self.drafter.forget_all()
+
+    def _read(self, reader: StepReader, step: Step) -> None:
+        started = time.perf_counter()
+        try:
+            reader.read(step)
+        except Exception:  # as in `propose`
+            logger.exception("drafting failed")
+            self._barred.update(step.rows)
+        self._metrics.record_stage("draft", time.perf_counter() - started)
 
     def _budgets(self, decoding: list[Sequence]) -> dict[Sequence, int]:
         """Draft tokens must not take another sequence's rows, nor the blocks that keep it from preemption."""
