@@ -9,7 +9,7 @@ from truestep.backends.protocol import Rope
 from truestep.checkpoints.weights import Weights
 from truestep.errors import CheckpointError
 from truestep.models import qwen_vision
-from truestep.models.blocks import GatedMlp, PlainMlp, RmsNorm, find_activation
+from truestep.models.blocks import GatedMlp, RmsNorm, find_activation
 from truestep.models.checks import require_sizes
 from truestep.models.dense import TEXT
 from truestep.models.qwen2 import Qwen2
@@ -40,9 +40,7 @@ def load_tower(config: Any, weights: Weights) -> Tower:
         layer = _load_layer(vision, weights, f"{VISION}.blocks.{index}", rope)
         stages.append(layer.stage(windowed=index not in vision.fullatt_block_indexes))
     norm = RmsNorm.load(weights, f"{VISION}.merger.ln_q", width, EPS)
-    mlp = PlainMlp(
-        weights, f"{VISION}.merger.mlp", ("0", "2"), (merged, merged, vision.out_hidden_size), "gelu"
-    )
+    mlp = qwen_vision.load_merger_mlp(vision, weights)
     return Tower(
         width=vision.out_hidden_size,
         patch_width=width,

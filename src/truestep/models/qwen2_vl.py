@@ -32,9 +32,7 @@ def load_tower(config: Any, weights: Weights) -> Tower:
         stages.append(_load_layer(vision, weights, f"{VISION}.blocks.{index}", rope).stage())
     merged = width * unit
     norm = LayerNorm.load(weights, f"{VISION}.merger.ln_q", width, EPS)
-    mlp = PlainMlp(
-        weights, f"{VISION}.merger.mlp", ("0", "2"), (merged, merged, vision.out_hidden_size), "gelu"
-    )
+    mlp = qwen_vision.load_merger_mlp(vision, weights)
     return Tower(
         width=vision.out_hidden_size,
         patch_width=width,

@@ -11,7 +11,7 @@ from truestep.checkpoints.naming import Naming
 from truestep.checkpoints.weights import Weights
 from truestep.errors import CheckpointError, InvalidRequestError
 from truestep.images import ROPE_AXES
-from truestep.models.blocks import Linear, SelfAttention, bidirectional
+from truestep.models.blocks import Linear, PlainMlp, SelfAttention, bidirectional
 from truestep.models.checks import require_multiple, require_sizes
 from truestep.models.dense import TEXT
 from truestep.models.rope import axial_rope
@@ -64,6 +64,13 @@ def load_attention(vision: Any, weights: Weights, prefix: str) -> SelfAttention:
         qkv=Linear.load(weights, prefix, {"qkv": 3 * width}, width, True),
         output=Linear.load(weights, prefix, {"proj": width}, width, True),
     )
+
+
+def load_merger_mlp(vision: Any, weights: Weights) -> PlainMlp:
+    """Qwen2-VL's and Qwen2.5-VL's, which makes one token from a square of patches."""
+    merged = vision.hidden_size * vision.spatial_merge_size**2
+    sizes = (merged, merged, vision.out_hidden_size)
+    return PlainMlp(weights, f"{VISION}.merger.mlp", ("0", "2"), sizes, "gelu")
 
 
 def read_grid(vision: Any, image: Pixels) -> Grid:
