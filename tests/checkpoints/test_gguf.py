@@ -142,6 +142,8 @@ def test_end_tokens(wide, tmp_path):
         ({"keys": {"llama.attention.sliding_window": 8}}, "sliding_window=8"),
         ({"keys": {"llama.rope.scaling.type": "longrope"}}, "type='longrope'"),
         ({"keys": {"llama.rope.scaling.attn_factor": 2.0}}, "attn_factor=2.0"),
+        ({"keys": {"llama.attention.rope_pattern": [True, False]}}, "rope_pattern="),
+        ({"keys": {"llama.classifier_free_guidance": True}}, "classifier_free_guidance=True"),
         ({"keys": {"llama.block_count": None}}, "block_count in model.gguf must be a whole number"),
         ({"keys": {"llama.block_count": 3}}, "layers.2.* is missing from model.gguf"),
         ({"keys": {"llama.feed_forward_length": 256}}, "ffn_gate.weight in model.gguf has shape"),
@@ -154,6 +156,16 @@ def test_end_tokens(wide, tmp_path):
 def test_refusals(wide, tmp_path, changes, message):
     path, _ = save_gguf(wide, tmp_path, **{"types": {"*": "F16"}} | changes)
     with pytest.raises(CheckpointError, match=message):
+        load(path)
+
+
+def test_granite_without_rope_is_refused(tmp_path):
+    sizes = ("embedding_length", "context_length", "feed_forward_length", "attention.key_length")
+    keys = dict.fromkeys(sizes, 32) | {"block_count": 1, "attention.head_count": 1}
+    metadata = {f"granite.{key}": value for key, value in (keys | {"rope.scaling.finetuned": False}).items()}
+    metadata |= {"general.architecture": "granite", "tokenizer.ggml.tokens": ["a"]}
+    path = write_gguf(tmp_path / "model.gguf", metadata, {"token_embd.weight": np.ones((1, 32), "f4")})
+    with pytest.raises(CheckpointError, match="finetuned=False"):
         load(path)
 
 

@@ -21,6 +21,7 @@ from truestep.models.recurrent import SENSITIVE, Mamba, MambaGguf, mamba_modules
 
 FACTORS = ("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling")
 MAMBA_SIZES = ("mamba_n_heads", "mamba_d_head", "mamba_n_groups", "mamba_d_state", "mamba_d_conv")
+ROPE_SWITCH = "rope.scaling.finetuned"  # in Granite's GGUF files, whether there is any rope
 HYBRID_NAMING = Naming(
     base="model.",
     replaced={
@@ -106,6 +107,11 @@ class GraniteGguf(Architecture):
             name: self.keys.number(key, 1) for name, key in zip(FACTORS, keys, strict=True)
         }
 
+    def refuse_unread_keys(self) -> None:
+        if ROPE_SWITCH in self.keys.unread:  # only a hybrid may do without rope
+            self.keys.require(ROPE_SWITCH, True)
+        super().refuse_unread_keys()
+
 
 class GraniteHybridGguf(GraniteGguf, MambaGguf):
     name, model_type = "granitehybrid", "granitemoehybrid"
@@ -137,7 +143,7 @@ class GraniteHybridGguf(GraniteGguf, MambaGguf):
         keys, spec, layers = self.keys, self.recurrence, range(self.layers)
         return super().settings() | {
             "layer_types": ["linear_attention" if self.is_recurrent(x) else "full_attention" for x in layers],
-            "position_embedding_type": "rope" if keys.get("rope.scaling.finetuned", True) else "nope",
+            "position_embedding_type": "rope" if keys.get(ROPE_SWITCH, True) else "nope",
             "mamba_n_groups": spec.key_heads,
             "mamba_n_heads": spec.value_heads,
             "mamba_d_conv": spec.taps,

@@ -52,6 +52,7 @@ NEUTRAL = {
     **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping", "embedding_scale"), 0),
     **dict.fromkeys(("residual_scale", "logit_scale", "attention.temperature_scale"), 0),
     **dict.fromkeys(("rope.scaling.attn_factor", "expert_gating_func"), 1),
+    **dict.fromkeys(("realtime_delay_tokens", "classifier_free_guidance"), 0),  # of speech and music models
     "attention.causal": True,
 }
 # Files often name only one end token, so llama.cpp also knows them by their text.
@@ -253,7 +254,9 @@ class Architecture:
         for key in sorted(keys.unread - {"rope.scaling.finetuned"}):
             if key in neutral or key.startswith("rope.scaling."):
                 keys.require(key, neutral.get(key))
-            elif key == "attention.sliding_window" and keys.get(key) and keys.size(key) < self.context:
+            elif (key == "attention.sliding_window" and keys.get(key) and keys.size(key) < self.context) or (
+                key == "attention.rope_pattern" and not all(keys.numbers(key, self.layers))
+            ):
                 raise keys.unsupported(key)
 
     def tensors(self) -> Iterator[tuple[str, StoredTensor]]:
