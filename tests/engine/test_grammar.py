@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import threading
 from dataclasses import replace
 
 import numpy as np
@@ -79,3 +80,28 @@ def test_no_token_is_sampled_past_a_dead_end_that_a_draft_reaches(start, monkeyp
         for delta in constrained(engine, Failing, ids(4)):
             tokens += delta.token_ids
     assert tokens == [7] * 3
+
+
+def test_slow_first_masks_of_aborted_sequences_hold_up_no_running_one(start):
+    engine, release, started = start(max_num_seqs=1), threading.Event(), []
+
+    class Slow:
+        def mask(self, output_ids):
+            started.append(self)
+            release.wait()
+
+    core = engine._served.core
+    core.scheduler._max_sequences = 0  # as if others had all the seats
+    try:
+        calls = [constrained(engine, Slow, ids(4)) for _ in range(3)]
+        eventually(lambda: started)
+        for call in calls:
+            core.abort(call)
+        core.post(lambda: setattr(core.scheduler, "_max_sequences", 1))
+        quick = submit(engine, ids(4), max_tokens=3, ignore_eos=False, structured_outputs={"regex": PATTERN})
+        eventually(lambda: quick.done)
+    finally:
+        release.set()
+    assert len(quick.result()[0].token_ids) == 3
+    engine.close()
+    assert len(started) == 1

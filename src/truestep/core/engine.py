@@ -84,6 +84,7 @@ class EngineCore:
         self._idle_job: tuple[Future[Any], Callable[[], Any]] | None = None  # see `when_idle`
         self._held: dict[Call, None] = {}  # calls that wait for the idle job
         self._mask_threads = ThreadPoolExecutor(config.max_num_seqs, "truestep-mask")
+        self._early_mask_thread = ThreadPoolExecutor(1, "truestep-early-mask")  # for waiting sequences
         self._closing = False
         self._thread = threading.Thread(target=self._run, name="truestep-engine", daemon=True)
 
@@ -301,11 +302,13 @@ class EngineCore:
         else:
             self.scheduler.add(seq)
         if seq.grammar:  # its first mask is then ready when its prompt is
-            seq.grammar.request(seq.output_ids, [], alone=False)
+            seq.grammar.request_early(seq.output_ids, self._early_mask_thread)
 
     def _withdraw(self, sequences: Collection[Sequence]) -> None:
         self.scheduler.remove(sequences)
         for seq in sequences:
+            if seq.grammar:
+                seq.grammar.cancel()
             if self.images:
                 self.images.release(seq)
             if self.speculation:
@@ -379,7 +382,8 @@ class EngineCore:
         wake_readers([*calls, *self._news])
         for future in futures:
             _resolve(future, self.require_alive)
-        self._mask_threads.shutdown(cancel_futures=True)
+        for threads in (self._mask_threads, self._early_mask_thread):
+            threads.shutdown(cancel_futures=True)
         self._on_stopped()
         del self.runner  # it holds the weights and the cache
         self._idle_job, self._inbox = None, SimpleQueue()  # either may hold an update's weights

@@ -111,6 +111,7 @@ class GrammarMasks:
         self._start, self._threads, self._on_done = start, threads, on_done
         self._constraint: Constraint | None = None
         self._job: Future[None] | None = None
+        self._early = False  # whether the job is from `request_early`
         self._seconds = 0.0  # how long the last mask took
         self._outputs = -1  # the length of the output that `_masks` follow
         self._masks: dict[tuple[int, ...], Mask | None] = {}  # by the draft tokens after that output
@@ -130,8 +131,23 @@ class GrammarMasks:
             return InvalidRequestError(message, "structured_outputs")
         return self._job.exception() if self._job and self._job.done() else None
 
+    def request_early(self, output_ids: list[int], threads: Executor) -> None:
+        """Start on a waiting sequence's first mask, on threads that running sequences do not need."""
+        if self._job is None:
+            self._outputs, self._masks, self._early = len(output_ids), {}, True
+            self._job = threads.submit(self._compute, output_ids.copy(), [()], 0)
+            self._job.add_done_callback(lambda _: self._on_done())
+
+    def cancel(self) -> None:
+        """Drop a job that has not started."""
+        if self._job and self._job.cancel():
+            self._job = None
+        self._early = False
+
     def request(self, output_ids: list[int], draft_ids: list[int], alone: bool) -> Future[None] | None:
         """Start on the masks after the output and each draft token. Returns the job, if it is quick."""
+        if self._early:
+            self.cancel()  # it runs now, so it must not queue behind those that wait
         if self.busy or self.error:
             return None
         if self._outputs != len(output_ids):
