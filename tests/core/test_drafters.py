@@ -66,7 +66,15 @@ class FakeDraft:
     def __init__(self, knows=lambda position: True, confidence=0.9, max_positions=10_000):
         self.knows, self.confidence, self.steps = knows, confidence, []
         limits = {"max_positions": max_positions, "max_rows": 512, "target_vocab_size": 10**6}
-        self.drafter = ModelDrafter(StepCosts(), self.run, open_cache(), size=0.1, **limits)
+        self.copies = []
+        self.drafter = ModelDrafter(
+            StepCosts(),
+            self.run,
+            open_cache(),
+            copy_slot=lambda *slots: self.copies.append(slots),
+            size=0.1,
+            **limits,
+        )
 
     def run(self, step):
         self.steps.append(step)
@@ -236,3 +244,11 @@ def test_the_draft_stays_within_its_context():
     draft = FakeDraft(max_positions=40)
     draft.speedup(sequence(range(20), 60))
     assert max(rows.stop for step in draft.steps for rows in step.rows.values()) == 40
+
+
+def test_a_resting_draft_model_leaves_no_copies_queued():
+    draft = FakeDraft()
+    draft.speedup(sequence(range(40)))
+    draft.drafter.propose({sequence([*range(21), 99]): 0}, 1)  # its hit ends inside a block
+    assert len(draft.copies) == 1
+    assert draft.drafter.cache.take_copies({}) == ([], [])

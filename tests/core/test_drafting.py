@@ -76,7 +76,7 @@ def model_drafter(draft, rng, costs):
         step.token_ids = spoil(step.token_ids, rng)
 
     limits = {"max_positions": 1000, "max_rows": draft.max_tokens, "target_vocab_size": KINDS}
-    return ModelDrafter(costs, run, draft.cache, size=0.001, **limits)
+    return ModelDrafter(costs, run, draft.cache, copy_slot=draft.memory.copy, size=0.001, **limits)
 
 
 @pytest.mark.parametrize("drafts_with", ["a model", "its copy"])

@@ -326,6 +326,7 @@ class ServedModel:
             costs,
             self._run_draft,
             self.loader.cache_manager(draft=True),
+            copy_slot=draft.runner.cache.copy,
             size=draft.size,
             max_positions=draft.decoder.max_positions,
             max_rows=config.max_num_batched_tokens,

@@ -115,12 +115,13 @@ class ModelDrafter:
         run: Run,
         cache: CacheManager,
         *,
+        copy_slot: Callable[[int, int, int], None],
         size: float,
         max_positions: int,
         max_rows: int,
         target_vocab_size: int,
     ) -> None:
-        self.cache = cache
+        self.cache, self._copy_slot = cache, copy_slot
         self._costs, self._run, self._price = costs, run, DraftPrice(costs, size)
         self._max_positions, self._max_rows, self._target_vocab_size = (
             max_positions,
@@ -149,6 +150,8 @@ class ModelDrafter:
             chosen, next_rate = self._choose(drafts, rows, spent)
             if next_rate <= rate:
                 break
+        for pending in self.cache.take_copies({})[0]:  # else they would pile up while the model rests
+            self._copy_slot(*pending)
         lengths = self._costs.plan([draft.chances for draft in drafts], rows, spent).lengths
         return [draft.token_ids[:length] for draft, length in zip(drafts, lengths, strict=True)]
 
