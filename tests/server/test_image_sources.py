@@ -129,7 +129,7 @@ def test_a_fetch_has_a_deadline(vlm, hosts):
 
 def test_stalled_fetches_hold_up_only_each_other(permissive, hosts):
     api, host = permissive, hosts[0]
-    threads = api.server.config.app.state.threads
+    threads = api.server.config.app.threads
     held = bodies(f"{host.url}/held")[CHAT]
     host.release.clear()
     with ThreadPoolExecutor(51) as pool:

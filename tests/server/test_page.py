@@ -205,7 +205,7 @@ def test_the_reference_lists_routes_fields_and_replies(page, api):
     paths = api.http.get("/openapi.json").json()["paths"]
     expect(page.locator("nav a")).to_have_count(sum(map(len, paths.values())))
     chat = page.locator(f'[id="post{CHAT}"]')
-    expect(chat.locator("tr", has_text="repetition_penalty")).to_contain_text("default 1")
+    expect(chat.get_by_role("row", name=re.compile("^repetition_penalty"))).to_contain_text("default 1")
     chat.get_by_text("Each event of a stream").click()
     chat.locator("summary", has_text="Choices_ChatChoice").click()
     expect(chat).to_contain_text("chat.completion.chunk")
