@@ -252,3 +252,11 @@ def test_a_resting_draft_model_leaves_no_copies_queued():
     draft.drafter.propose({sequence([*range(21), 99]): 0}, 1)  # its hit ends inside a block
     assert len(draft.copies) == 1
     assert draft.drafter.cache.take_copies({}) == ([], [])
+
+
+def test_no_drafts_are_looked_for_in_full_or_quick_steps():
+    assert [StepCosts().saturated(rows) for rows in (16, 64)] == [False, True]
+    for seconds, saturated in ((1, False), (1e-3, True)):
+        memory_bound = StepCosts({1: 0.015})
+        memory_bound.observe(64, 64, seconds)
+        assert memory_bound.saturated(64) == saturated

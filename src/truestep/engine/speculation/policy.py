@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 # nearly free, since the step waits for the weights; later ones wait for arithmetic.
 BANDS = {1: 0.03, 4: 0.05, 6: 0.1, 8: 0.14, 12: 0.15, 16: 0.15, 32: 0.15, 64: 0.15}
 MANY_ROWS = 32
+QUICK_ROW_SECONDS = 5e-4  # searching takes about 30 µs for each sequence
 CHEAPEST_ROW = 0.015
 LEARNING_RATE = 0.1
 OUTLIER = 0.25  # a step that is further off than this was probably interrupted
@@ -68,10 +69,14 @@ class StepCosts:
         return DraftPlan(lengths, best)
 
     def saturated(self, rows: int) -> bool:
-        """Whether a step of so many rows waits for arithmetic, so that even looking for drafts is wasted."""
-        if rows < MANY_ROWS or self._steps % (4 * PROBE_EVERY) == PROBE_EVERY - 1:
+        """Whether a step of so many rows is too quick, or too full, for drafts to repay the search."""
+        if rows < MANY_ROWS:
             return False
-        return LEAST_SPEEDUP * (self(rows + 1) - self(rows)) > self(rows) / rows
+        average = self(rows) / rows
+        if 0 < self.unit_seconds * average < QUICK_ROW_SECONDS:
+            return True
+        probing = self._steps % (4 * PROBE_EVERY) == PROBE_EVERY - 1
+        return not probing and LEAST_SPEEDUP * (self(rows + 1) - self(rows)) > average
 
     def observe(self, sequences: int, rows: int, seconds: float) -> None:
         """Learn from a step in which every sequence decoded."""
