@@ -1,6 +1,6 @@
 """The time that the engine spends outside the model, on a model so small that little else is left.
 
-python -m benchmarks.host_time [--only decode,sharing,prompts,grammar] [--rounds N] [--setting NAME=VALUE ...]
+python benchmarks/host_time.py [--only decode,sharing,prompts,grammar] [--rounds N] [--setting NAME=VALUE ...]
 
 It uses only `Engine` and its metrics, so with PYTHONPATH it measures another revision too.
 """
@@ -13,6 +13,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -85,20 +86,23 @@ def measure(engine: Engine, work: Callable[[], object]) -> dict[str, float]:
 
 def decode(engine: Engine) -> dict[str, float]:
     """Microseconds of host time in a step of 64 streams: the difference between long and short replies."""
-    figures = {}
-    for context in (100, 8000):
-        prompt = ids(context)
 
-        def run(tokens: int, prompt: list[int] = prompt) -> dict[str, float]:
-            return measure(
-                engine, lambda: engine.generate(prompt, n=STREAMS, max_tokens=tokens, ignore_eos=True)
-            )
-
-        _, short, long = run(1), run(20), run(220)
-        figures[f"µs a step, context {context}"] = (
-            1e6 * (long["host"] - short["host"]) / (long["steps"] - short["steps"])
+    def step_time(prompt: list[int], read: Callable[..., object]) -> float:
+        options = {"n": STREAMS, "ignore_eos": True}
+        _, short, long = (
+            measure(engine, partial(read, prompt, max_tokens=n, **options)) for n in (2, 10, 110)
         )
-    return figures
+        return 1e6 * (long["host"] - short["host"]) / (long["steps"] - short["steps"])
+
+    def stream(prompt: list[int], **options: Any) -> None:
+        for _ in engine.stream(prompt, **options):
+            pass
+
+    return {
+        f"µs a step, {name}, context {context}": step_time(ids(context), read)
+        for context in (100, 4000)
+        for name, read in (("whole", engine.generate), ("streamed", stream))
+    }
 
 
 def sharing(engine: Engine) -> dict[str, float]:
