@@ -173,11 +173,11 @@ class Check {
       step.segments = {&segment, 1}, step.blocks = table, step.group_blocks = blocks;
       const Block sinks = reals(1, heads), bias = reals(1, heads * (2 * rows - 1));
       attention(machine_, step, q.view, k.view, v.view, shape, cache,
-                {sinks.view.data, size_t(rows == 1 ? heads : 0)}, {}, out.view);
+                {sinks.view.data, size_t(rows == 1 ? heads : 0)}, {}, false, out.view);
       absorb(out.view);
       if (segment.rows != rows) continue;
       attention(machine_, step, q.view, k.view, v.view, {heads, kv_heads, dim, 0.3f, 0, false},
-                {nullptr, 0, 0, 0, type}, {}, {bias.view.data, size_t(bias.view.width)}, out.view);
+                {nullptr, 0, 0, 0, type}, {}, {bias.view.data, size_t(bias.view.width)}, false, out.view);
       absorb(out.view);
     }
   }
