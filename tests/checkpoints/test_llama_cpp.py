@@ -25,7 +25,7 @@ from tests.checkpoints.compressing import save_compressed
 from tests.checkpoints.editing import edit_json, edit_tensors
 from tests.models.harness import Chunk, LoadedModel, random_ids
 from tests.support import embedders, families, vision
-from tests.support.gemma import save_gemma
+from tests.support.gemma import KINDS, save_gemma
 from truestep import CheckpointError, Engine
 from truestep.backends.eager.backend import EagerBackend
 from truestep.backends.native.backend import NativeBackend
@@ -314,6 +314,38 @@ def test_gemma3s_tower_gives_the_folders_reply(convert, native, tmp_path):
     assert replies[0].prompt_token_ids == replies[1].prompt_token_ids
     assert_allclose(*(reply.choices[0].scores.token_logprobs for reply in replies), atol=3e-3)
     assert_damage_is_named(path.with_name("mmproj-model.gguf"), lambda: LoadedModel(native, path))
+
+
+@pytest.mark.parametrize("kind", ["gemma4", "gemma4 E"])
+def test_gemma4s_tower_gives_the_folders_reply(convert, native, tmp_path, kind):
+    small = kind == "gemma4 E"
+    text = families.SHARED | KINDS[kind][1] | {"pad_token_id": 0, "vocab_size": 270, "sliding_window": 24}
+    text["use_bidirectional_attention"] = None if small else "vision"
+    if small:
+        text["vocab_size_per_layer_input"] = 270
+    sound = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "output_proj_dims": 32}
+    folder = save_gemma(tmp_path / "folder", kind, text_config=text, audio_config=sound if small else None)
+    published = {
+        "<start_of_image>": "<|image>",
+        "<end_of_image>": "<image|>",
+        "<image_soft_token>": "<|image|>",
+    }
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+        for ours, theirs in published.items():
+            (folder / name).write_text((folder / name).read_text().replace(ours, theirs))
+    images = {"patch_size": 2, "image_mean": [0.0] * 3, "image_std": [1.0] * 3}
+    edit_json(folder / "processor_config.json", image_processor=images)
+    path = convert(folder, tmp_path / "files" / "model.gguf")
+    tower = convert(folder, path.with_name("mmproj-model.gguf"), "--mmproj")
+    assert any(name.startswith("a.") for name in GgufFile(tower, tower.name).tensors) == small
+    chat = [{"role": "user", "content": [{"type": "image", "image": vision.random_image(70, 45)}]}]
+    replies = []
+    for model in (folder, path):
+        with Engine(model, threads=2, kv_cache_tokens=1024) as engine:
+            replies.append(engine.chat(chat, max_tokens=4, seed=0, logprobs=0))
+    assert replies[0].prompt_token_ids == replies[1].prompt_token_ids
+    assert_allclose(*(reply.choices[0].scores.token_logprobs for reply in replies), atol=3e-3)
+    assert_damage_is_named(tower, lambda: LoadedModel(native, path))
 
 
 @pytest.mark.parametrize("family", ["MiniLM", "roberta", "nomic_bert", "modernbert", "gemma3_text", "qwen3"])

@@ -324,6 +324,7 @@ FAMILIES = {"gemma4_text": _TEXT_ALONE, "gemma4": _WHOLE, "gemma4_unified": _WIT
 
 class Gemma4Gguf(Architecture):
     name, model_type = "gemma4", "gemma4_text"
+    towers: ClassVar = {"gemma4v": "gemma4"}
     modules: ClassVar = MODULES | {
         "per_layer_token_embd": "model.embed_tokens_per_layer",
         "per_layer_model_proj": "model.per_layer_model_projection",

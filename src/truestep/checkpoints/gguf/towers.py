@@ -1,7 +1,9 @@
 """Vision towers, which llama.cpp keeps in an `mmproj` file of their own."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import ClassVar
 
 import numpy as np
@@ -13,6 +15,7 @@ from truestep.checkpoints.tensors import StoredTensor
 from truestep.errors import CheckpointError
 
 LAYER_MODULE = re.compile(r"v\.blk\.(?P<layer>\d{1,6})\.(?P<module>\w+)")
+SOUND = ("a.", "mm.a.")  # a sound tower and its connector, which may share the file
 
 
 class Projector:
@@ -32,10 +35,10 @@ class Projector:
             keys.size("attention.head_count"),
             keys.size("block_count", most=len(self.stored)),
         )
-        # Older files have each MLP's two matrices under the other's name. The first bias tells.
-        bias = self.tensor("v.blk.0.ffn_up.bias")
-        self._swapped = bias.shape == (self.width,) != self.tensor("v.blk.0.ffn_down.bias").shape
-        self.inner = self.tensor("v.blk.0.ffn_down.bias").shape[0] if self._swapped else bias.shape[0]
+        # Older files have each MLP's two matrices under the other's name. Their outputs tell.
+        up, down = (self.tensor(f"v.blk.0.ffn_{part}.weight").shape[0] for part in ("up", "down"))
+        self._swapped = up == self.width != down
+        self.inner = down if self._swapped else up
 
     def settings(self, text: Settings, text_keys: Keys) -> Settings:
         """As in config.json, around the text model's."""
@@ -138,6 +141,73 @@ class Gemma3Projector(Idefics3Projector):
     def processor(self) -> Settings:
         size = dict.fromkeys(("height", "width"), self.keys.size("image_size"))
         return Projector.processor(self) | {"size": size}
+
+
+class Gemma4Projector(Projector):
+    tokens: ClassVar = {"image_token_id": "<|image|>", "boi_token_id": "<|image>", "eoi_token_id": "<image|>"}
+    modules: Mapping[str, str] = {
+        "v": "model.vision_tower",  # std_bias and std_scale
+        "v.patch_embd": "model.vision_tower.patch_embedder.input_proj",
+        "mm.input_projection": "model.embed_vision.embedding_projection",
+    }
+    layer_modules: ClassVar = {
+        **{f"attn_{part}": f"self_attn.{part}_proj" for part in "qkv"},
+        **{f"attn_{part}_norm": f"self_attn.{part}_norm" for part in "qk"},
+        **{f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
+        "attn_out": "self_attn.o_proj",
+        "ln1": "input_layernorm",
+        "attn_post_norm": "post_attention_layernorm",
+        "ln2": "pre_feedforward_layernorm",
+        "ffn_post_norm": "post_feedforward_layernorm",
+    }
+    layer_prefix = "model.vision_tower.encoder.layers"
+
+    def __init__(self, file: GgufFile) -> None:
+        super().__init__(file)
+        self.stored = {name: x for name, x in self.stored.items() if not name.startswith(SOUND)}
+        self.merge = self.keys.size("projector.scale_factor", 3)
+        # The converter made a convolution's kernel of it, with the channels first.
+        kernel, shape = self.tensor("v.patch_embd.weight"), (self.width, 3 * self.patch**2)
+        kernel.require_shape(self.width, 3, self.patch, self.patch)
+        self.stored["v.patch_embd.weight"] = computed(
+            kernel, shape, lambda: np.moveaxis(kernel.read(), 1, -1).reshape(shape)
+        )
+
+    def settings(self, text: Settings, text_keys: Keys) -> Settings:
+        head_dim = self.tensor("v.blk.0.attn_q_norm.weight").shape[0]
+        positions = self.tensor("v.position_embd.weight")
+        vision = {
+            "hidden_size": self.width,
+            "intermediate_size": self.inner,
+            "num_hidden_layers": self.layers,
+            "num_attention_heads": self.heads,
+            "num_key_value_heads": self.tensor("v.blk.0.attn_k.weight").shape[0] // head_dim,
+            "head_dim": head_dim,
+            "patch_size": self.patch,
+            "pooling_kernel_size": self.merge,
+            "position_embedding_size": math.prod(positions.shape) // (2 * self.width),
+            "rms_norm_eps": self.keys.number("attention.layer_norm_epsilon", 1e-6),
+            "standardize": "v.std_scale" in self.stored,
+            "use_clipped_linears": "v.blk.0.attn_q.input_min" in self.stored,
+        }
+        # No key says so, but an image's tokens see each other both ways in all but the E sizes.
+        both_ways = None if text["hidden_size_per_layer_input"] else "vision"
+        return {"text_config": text | {"use_bidirectional_attention": both_ways}, "vision_config": vision}
+
+    def processor(self) -> Settings:
+        return {"patch_size": self.patch, "pooling_kernel_size": self.merge}
+
+    def tensors(self) -> Iterator[tuple[str, StoredTensor]]:
+        for name, tensor in super().tensors():
+            if name == "v.position_embd.weight":
+                yield "model.vision_tower.patch_embedder.position_embedding_table", tensor
+            elif name.startswith(self.layer_prefix) and name.endswith("_proj.weight"):
+                yield name.removesuffix("weight") + "linear.weight", tensor
+            elif name.endswith(("_min", "_max")):  # GGUF has no tensors without dimensions
+                tensor.require_shape(1)
+                yield name, replace(tensor, shape=())
+            else:
+                yield name, tensor
 
 
 class Qwen2Projector(Projector):
@@ -259,6 +329,7 @@ class Qwen3Projector(Qwen2Projector):
 PROJECTORS: dict[str, type[Projector]] = {
     "idefics3": Idefics3Projector,
     "gemma3": Gemma3Projector,
+    "gemma4v": Gemma4Projector,
     "qwen2vl_merger": Qwen2Projector,
     "qwen2.5vl_merger": Qwen25Projector,
     "qwen3vl_merger": Qwen3Projector,
