@@ -18,7 +18,7 @@ def any_splitting(model, tokenizer):
     try:
         return recognise(model, tokenizer)
     except NotImplementedError:
-        return "gpt-2"
+        return "qwen2" if getattr(model, "is_rerank", False) else "gpt-2"
 
 
 base.TextModel.get_vocab_base_pre = any_splitting

@@ -23,10 +23,11 @@ from safetensors.torch import load_file
 
 from tests.checkpoints.compressing import save_compressed
 from tests.checkpoints.editing import edit_json, edit_tensors
+from tests.embeddings.test_reranking import save_judge
 from tests.models.harness import Chunk, LoadedModel, random_ids
 from tests.support import embedders, families, vision
 from tests.support.gemma import KINDS, save_gemma
-from truestep import CheckpointError, Engine
+from truestep import CheckpointError, ConfigError, Engine
 from truestep.backends.eager.backend import EagerBackend
 from truestep.backends.native.backend import NativeBackend
 from truestep.checkpoints.gguf.file import GgufFile
@@ -256,6 +257,21 @@ def test_a_reranker_gives_the_folders_scores(convert, tmp_path):
         with Engine(model, threads=2) as engine:
             results.append(engine.rerank("Cats", embedders.TEXTS[1:3]))
     assert_allclose(results[1], results[0], atol=1e-5)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_qwen3_reranker_gives_the_folders_scores(convert, native, tmp_path, tied):
+    # The converter knows it by the folder's name.
+    folder = save_judge(tmp_path / "Qwen3-Reranker", tie_word_embeddings=tied, **QWEN)
+    path, results = convert(folder, tmp_path / "model.gguf"), []
+    assert "cls.output.weight" in GgufFile(path, path.name).tensors
+    for model, task in ((folder, "rerank"), (path, "rerank"), (path, "auto")):
+        with Engine(model, threads=2, task=task) as engine:
+            results.append(engine.rerank("Cats", embedders.TEXTS[1:3]))
+    assert_allclose(results[1:], [results[0]] * 2, atol=1e-5)
+    with pytest.raises(ConfigError, match="can only rerank"):
+        Engine(path, task="generate")
+    assert_damage_is_named(path, lambda: LoadedModel(native, path))
 
 
 def test_nvfp4_keeps_its_factors(convert, tmp_path):

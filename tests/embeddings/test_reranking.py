@@ -32,8 +32,12 @@ def cross_encoder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def judge(tmp_path_factory):
+    return save_judge(tmp_path_factory.mktemp("judge"))
+
+
+def save_judge(folder, **config):
     """A tiny Qwen3, with a vocabulary that is split into words as Qwen's is."""
-    folder = save_family(tmp_path_factory.mktemp("judge"), "qwen3", vocab_size=420)
+    save_family(folder, "qwen3", vocab_size=420, **config)
     backend = Tokenizer(models.BPE())
     words = Regex(r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+")
     steps = [pre_tokenizers.Split(words, "isolated"), pre_tokenizers.ByteLevel(False, use_regex=False)]

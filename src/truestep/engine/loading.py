@@ -286,6 +286,10 @@ def choose_task(config: EngineConfig, checkpoint: Checkpoint) -> tuple[Task, Rec
         if task not in ("auto", only):
             raise ConfigError(f"--task {task}: {config.model} is a text encoder, which can only {only}")
         task = only
+    elif getattr(checkpoint.config, "only_reranks", False):
+        if task not in ("auto", "rerank"):
+            raise ConfigError(f"--task {task}: {config.model} has a reranker's head, so it can only rerank")
+        task = "rerank"
     if task in ("auto", "embed"):
         recipe = read_recipe(checkpoint)
         if task == "auto":

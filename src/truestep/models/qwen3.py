@@ -2,8 +2,13 @@
 
 from typing import ClassVar
 
-from truestep.checkpoints.gguf.architecture import Architecture
+import numpy as np
+
+from truestep.checkpoints.gguf.architecture import Architecture, Settings
+from truestep.errors import CheckpointError
 from truestep.models.dense import Dense, window_by_type
+
+RANK = 4  # as a pooling_type
 
 
 class Qwen3(Dense):
@@ -16,7 +21,25 @@ class Qwen3(Dense):
 class Qwen3Gguf(Architecture):
     name = model_type = "qwen3"
 
+    def settings(self) -> Settings:
+        if self.keys.get("pooling_type") != RANK or "cls.output.weight" not in self.stored:
+            return super().settings()
+        self._widen_classifier()
+        return super().settings() | {"only_reranks": True}
 
-class Qwen3VlGguf(Qwen3Gguf):
-    name = "qwen3vl"
+    def _widen_classifier(self) -> None:
+        """The file keeps only the head's rows for "yes" and "no". Every other token gets that of "no"."""
+        file, classifier = self.keys.file, self.stored.pop("cls.output.weight")
+        self.keys.require("classifier.output_labels", ["yes", "no"])
+        classifier.require_shape(2, self.width)
+        tokens = file.metadata["tokenizer.ggml.tokens"][: self.stored["token_embd.weight"].shape[0]]
+        if "yes" not in tokens:
+            raise CheckpointError(f"{file.name} is a reranker, but has no token for yes")
+        rows = np.ones(self.stored["token_embd.weight"].shape[0], np.int32)
+        rows[tokens.index("yes")] = 0
+        self.stored["output.weight"] = classifier.take(rows)
+
+
+class Qwen3VlGguf(Architecture):
+    name, model_type = "qwen3vl", "qwen3"
     towers: ClassVar = {"qwen3vl_merger": "qwen3_vl"}
