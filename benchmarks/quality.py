@@ -1,7 +1,7 @@
-"""Mean KL divergence from the 16-bit model, over the whole vocabulary, for quantised weights.
+"""Mean KL divergence from the 16-bit model, over the whole vocabulary, for quantised weights and caches.
 
     python benchmarks/quality.py MODEL --reference FOLDER [--quantization int8 int4] [--gguf FILE ...]
-        [--llama-gguf FILE ... --llama-python PYTHON]
+        [--kv-cache-dtype float16 int8] [--llama-gguf FILE ... --llama-python PYTHON]
 
 The text is the 16-bit model's own replies, sampled with fixed seeds. `truestep quantize` calibrates on
 other prompts. FOLDER keeps the text and its 16-bit log-probabilities (2 GB for SmolLM2) for later runs.
@@ -100,6 +100,7 @@ def main() -> None:
     parser.add_argument("--reference", type=Path, required=True, metavar="FOLDER")
     parser.add_argument("--tokens", type=int, default=10_000, help="at least")
     parser.add_argument("--quantization", nargs="*", choices=["int8", "int4"], default=["int8", "int4"])
+    parser.add_argument("--kv-cache-dtype", nargs="*", choices=["float16", "int8"], default=[])
     parser.add_argument("--gguf", type=Path, nargs="*", default=[], help="files to run in truestep")
     parser.add_argument("--llama-gguf", type=Path, nargs="*", default=[], help="files to run in llama.cpp")
     parser.add_argument("--llama-python", default="python3")
@@ -122,6 +123,10 @@ def main() -> None:
         size = bytes_to_load(open_checkpoint(options.model, quantization=OnlineQuantization(int(width[-1]))))
         with Engine(options.model, quantization=width, **settings) as engine:
             report(f"truestep {width}", size, our_logprobs(engine, texts, vocabulary))
+    for dtype in options.kv_cache_dtype:
+        with Engine(options.model, kv_cache_dtype=dtype, **settings) as engine:
+            results = our_logprobs(engine, texts, vocabulary)
+            report(f"truestep with a {dtype} cache", checkpoint.weight_bytes, results)
     for file in options.gguf:
         size = open_checkpoint(str(file)).weight_bytes
         with Engine(file, **settings) as engine:

@@ -9,8 +9,7 @@ namespace {
 // Where each (segment, kv head) keeps its keys and values.
 std::vector<Pages> locate_pages(Machine& machine, const AttentionShape& shape, const CacheLayer& cache,
                                 std::span<const Segment> segments, std::span<const int32_t> blocks) {
-  const size_t page_bytes =
-      2 * kLanes * round_up(shape.head_dim, kLanes) * (cache.type == CacheType::kFloat16 ? 2 : 4);
+  const size_t page_bytes = truestep::page_bytes(cache.type, shape.head_dim);
   std::vector<Pages> located;
   if (!cache.base) {
     size_t pages = 0;

@@ -16,7 +16,7 @@ constexpr int kLanes = 16;
 TRUESTEP_INLINE constexpr int ceil_div(int count, int size) { return (count + size - 1) / size; }
 TRUESTEP_INLINE constexpr int round_up(int count, int size) { return ceil_div(count, size) * size; }
 
-enum class CacheType { kFloat32, kFloat16 };
+enum class CacheType { kFloat32, kFloat16, kInt8 };
 enum class Activation { kSilu, kGeluTanh, kGelu, kRelu, kSigmoid, kNone };
 
 struct WeightFormat;
@@ -95,8 +95,14 @@ struct DeltaShape {
   }
 };
 
+constexpr size_t page_bytes(CacheType type, int head_dim) {
+  const int width = round_up(head_dim, kLanes);
+  return 2 * kLanes * (type == CacheType::kInt8 ? width + 4 : width * (type == CacheType::kFloat16 ? 2 : 4));
+}
+
 // One sequence's keys and values for one head of one layer. A page holds 16 tokens: keys as
 // [head_dim][16], then values as [head_dim / 16][16 tokens][16]. Both are thus weight panels.
+// In int8, each half ends with its tokens' scales.
 struct Pages {
   std::byte* base;
   const int32_t* blocks;  // null when the pages are consecutive
@@ -110,6 +116,9 @@ struct Pages {
     return base + blocks[page / block_pages] * block_bytes + page % block_pages * page_bytes;
   }
   TRUESTEP_INLINE std::byte* values(int page) const { return keys(page) + page_bytes / 2; }
+  TRUESTEP_INLINE float* scales(std::byte* half) const {
+    return reinterpret_cast<float*>(half + page_bytes / 2) - kLanes;
+  }
 };
 
 }  // namespace truestep

@@ -216,7 +216,8 @@ NB_MODULE(_core, m) {
 
   nb::enum_<CacheType>(m, "CacheType")
       .value("float32", CacheType::kFloat32)
-      .value("float16", CacheType::kFloat16);
+      .value("float16", CacheType::kFloat16)
+      .value("int8", CacheType::kInt8);
   nb::enum_<Activation>(m, "Activation")
       .value("silu", Activation::kSilu)
       .value("gelu_tanh", Activation::kGeluTanh)

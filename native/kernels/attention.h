@@ -6,8 +6,35 @@ namespace truestep::TRUESTEP_ISA {
 
 constexpr int kSpanPages = kSpan / kLanes;
 
+// Codes from -127 to 127. A token's scales multiply its score and its weight, outside the tiles.
+struct Int8 : ExactProducts {
+  using Element = int8_t;
+  static TRUESTEP_INLINE Vec read(const int8_t* panel, int k, int lane) {
+    return __builtin_convertvector(load_bytes(panel + k * kLanes + lane), Vec);
+  }
+  // Adding 1.5 * 2^23 rounds to an integer, which is left in the low bits.
+  static TRUESTEP_INLINE void write(int8_t* to, Vec x) {
+    store_bytes(to, (Ints)((Bits)(x + 0x1.8p23f) << 24) >> 24);
+  }
+
+  // Never zero, and NaN if any element is not finite, so that the fault is not rounded away.
+  static float scale(const float* x, int count) {
+    Lanes peaks, faults;
+    for_lanes(count, [&](int part, int i) {
+      const Vec some = load_up_to(x + i, count - i);
+      peaks.parts[part] = max(max(some, -some), peaks.parts[part]);
+      faults.parts[part] += some - some;
+    });
+    return max(peaks.largest() / 127, 0x1p-60f) + faults.sum();
+  }
+};
+
+template <class F>
+constexpr bool kScaled = sizeof(typename F::Element) == 1;
+
 template <class Run>
 TRUESTEP_INLINE void with_cache_type(CacheType type, Run run) {
+  if (type == CacheType::kInt8) return run(Int8{});
   type == CacheType::kFloat16 ? run(Float16{}) : run(Float32{});
 }
 
@@ -18,11 +45,20 @@ inline void write_cache(const Pages& pages, int position, const float* key, cons
     const int page = position / kLanes, token = position % kLanes;
     auto* keys = reinterpret_cast<Element*>(pages.keys(page)) + token;
     auto* values = reinterpret_cast<Element*>(pages.values(page)) + token * kLanes;
+    float key_scale = 1, value_scale = 1;
+    if constexpr (kScaled<F>) {
+      key_scale = pages.scales(pages.keys(page))[token] = F::scale(key, head_dim);
+      value_scale = pages.scales(pages.values(page))[token] = F::scale(value, head_dim);
+    }
+    const auto scaled = [&](const float* x, int i, float scale) {
+      const Vec some = load_up_to(x + i, head_dim - i);
+      return kScaled<F> ? some / scale : some;
+    };
     for_lanes(head_dim, [&](int part, int i) {
       Element rounded[kWidth];
-      F::write(rounded, load_up_to(key + i, head_dim - i));
+      F::write(rounded, scaled(key, i, key_scale));
       for (int lane = 0; lane < kWidth; ++lane) keys[(i + lane) * kLanes] = rounded[lane];
-      F::write(values + i / kLanes * kLanes * kLanes + part * kWidth, load_up_to(value + i, head_dim - i));
+      F::write(values + i / kLanes * kLanes * kLanes + part * kWidth, scaled(value, i, value_scale));
     });
   });
 }
@@ -57,7 +93,9 @@ struct SpanAttention {
   __attribute__((noinline)) void run() {
     std::memset(partials, 0, Height * partial_floats(tile.head_dim) * sizeof(float));
     score_keys();
+    if constexpr (kScaled<F>) apply_scales(&Pages::keys);
     for (int q = 0; q < Height; ++q) soften(q);
+    if constexpr (kScaled<F>) apply_scales(&Pages::values);
     // A query must never touch a value that it cannot see: zero times a stale NaN is NaN. So the
     // positions that all see go through the tile, and the ragged ends one query at a time.
     const int shared_begin = begin[Height - 1], shared_end = max(end[0], shared_begin);
@@ -96,6 +134,16 @@ struct SpanAttention {
       products.each(
           [&](Vec& sum, int q, int i) { store(to + (i / kLanes * Height + q) * kLanes + i % kLanes, sum); });
     });
+  }
+
+  // Stale scales spoil only the places of tokens that a query does not see.
+  void apply_scales(std::byte* (Pages::*half)(int) const) {
+    for (int page = begin[0] / kLanes; page * kLanes < end[Height - 1]; ++page) {
+      const float* scales = tile.pages.scales((tile.pages.*half)(first_page + page));
+      float* const to = score(0, page * kLanes);
+      for_lanes(Height * kLanes,
+                [&](int part, int i) { store(to + i, load(to + i) * load(scales + part * kWidth)); });
+    }
   }
 
   // Turns a query's scores into weights, relative to its largest score in this span.

@@ -30,6 +30,12 @@ inline void store_halves(uint16_t* to, Vec x) {
   vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32((float32x4_t)x)));
 }
 
+inline Ints load_bytes(const int8_t* from) {
+  int32_t word;
+  __builtin_memcpy(&word, from, 4);
+  return (Ints)vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(word)))));
+}
+
 inline void store_bytes(int8_t* to, Ints x) {
   const int16x4_t shorts = vmovn_s32((int32x4_t)x);
   const int32_t word = vget_lane_s32(vreinterpret_s32_s8(vmovn_s16(vcombine_s16(shorts, shorts))), 0);

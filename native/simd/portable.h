@@ -47,6 +47,8 @@ inline void store_halves(uint16_t* to, Vec x) {
   for (int lane = 0; lane < kWidth; ++lane) to[lane] = to_half(x[lane]);
 }
 
+inline Ints load_bytes(const int8_t* from) { return Ints{from[0], from[1], from[2], from[3]}; }
+
 // The values fit.
 inline void store_bytes(int8_t* to, Ints x) {
   for (int lane = 0; lane < kWidth; ++lane) to[lane] = x[lane];

@@ -28,6 +28,7 @@ GRAPH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768,
 Task = Literal["auto", "generate", "embed", "rerank"]
 BackendName = Literal["auto", "native", "eager", "cuda"]
 FloatType = Literal["auto", "bfloat16", "float16", "float32"]
+CacheType = Literal["auto", "bfloat16", "float16", "float32", "int8"]
 AttentionBackend = Literal["auto", "triton", "sdpa"]
 Quantization = Literal["none", "int8", "int4"]
 GenerationConfig = Literal["none", "auto", "vllm"]
@@ -115,7 +116,7 @@ class EngineConfig(Settings):
     batch_invariant: bool = _gpu(False, "On a GPU too, give the same bits whatever the batch (slower).")
 
     block_size: Count = _cache(16, f"Tokens in a cache block; a multiple of {PAGE_TOKENS}.")
-    kv_cache_dtype: FloatType = _cache("auto", "Of keys and values; auto is float16, or a GPU's --dtype.")
+    kv_cache_dtype: CacheType = _cache("auto", "Of keys and values; auto is float16, or a GPU's --dtype.")
     kv_cache_tokens: Count | None = _cache(None, "The cache's exact capacity, in tokens.")
     max_cache_size: Size | None = _cache(None, "A cap on the cache's memory, such as 4GiB.")
     max_memory_utilization: Share = _cache(0.8, "The share of the available memory that may be used.")

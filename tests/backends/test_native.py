@@ -151,7 +151,14 @@ def attend(backend, x, spec, dtype, sizes, block_size=16):
     return np.concatenate(parts)
 
 
-@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def cached(x, dtype):
+    if dtype != np.int8:
+        return x.astype(dtype).astype(np.float64)
+    scales = np.abs(x).max(axis=-1, keepdims=True) / 127
+    return np.rint(x / scales).astype(np.float64) * scales
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.int8])
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "dim", "window", "length", "cap"),
     [
@@ -173,7 +180,7 @@ def test_attention_across_spans(backend, dtype, heads, kv_heads, dim, window, le
         assert_same_bits(attend(backend, x, spec, dtype, sizes, block_size), got)
 
     q, k, v = np.split(x.reshape(length, -1, dim).transpose(1, 0, 2), [heads, heads + kv_heads])
-    k, v = (part.astype(dtype).astype(np.float64).repeat(heads // kv_heads, axis=0) for part in (k, v))
+    k, v = (cached(part, dtype).repeat(heads // kv_heads, axis=0) for part in (k, v))
     distance = np.arange(length)[:, None] - np.arange(length)
     scores = spec.scale * q @ k.mT
     weights = np.exp(cap * np.tanh(scores / cap) if cap else scores) * (
@@ -212,6 +219,16 @@ def test_attention_at_every_row_count(backend, isa):
     with closing(NativeBackend(2, isa)) as chunked:
         got = attend(chunked, x, spec, np.float16, range(1, 70))
     assert_same_bits(got, attend(backend, x, spec, np.float16, []))
+
+
+@pytest.mark.parametrize("fault", [np.nan, np.inf, -np.inf])
+def test_an_int8_cache_keeps_zeros_and_faults_with_their_own_tokens(backend, fault):
+    spec = Attention(heads=1, kv_heads=1, head_dim=20, scale=1, layer=0, window=1)
+    x = normal(4, 60)
+    x[0], x[1, 25], x[2, 59] = 0, fault, fault
+    got = attend(backend, x, spec, np.int8, [])
+    assert not got[0].any() and np.isnan(got[1:3]).all()
+    assert_allclose(got[3], cached(x[3, 40:], np.int8), atol=1e-6)
 
 
 def every_finite_half():

@@ -1,10 +1,13 @@
 """A request's tokens and scores do not depend on how it was run."""
 
+import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 from tests.engine.helpers import assert_idle, ids, metric, paused, request, submit
+from truestep.backends.cache import Attention, CacheSpec, group_layers
 from truestep.backends.native import _core
+from truestep.backends.native.cache import slot_bytes
 
 PENALTIES = {"repetition_penalty": 1.3, "presence_penalty": 0.5, "frequency_penalty": 0.2}
 REQUESTS = [
@@ -36,12 +39,14 @@ def answers(completions):
         {"max_num_batched_tokens": 33, "block_size": 48},
         {"max_num_seqs": 2, "threads": 3},
         {"kv_cache_tokens": 160},
+        {"kv_cache_tokens": 160, "kv_cache_dtype": "int8"},
         {"kv_cache_tokens": 128, "enable_prefix_caching": False},
     ],
     ids=str,
 )
 def test_batches_chunks_hits_and_preemption_change_nothing(start, settings):
-    solo, engine = start(enable_prefix_caching=False), start(**settings)
+    solo = start(enable_prefix_caching=False, kv_cache_dtype=settings.get("kv_cache_dtype", "auto"))
+    engine = start(**settings)
     expected = [answers(solo._served.submit([one]).result())[0] for one in REQUESTS]
     for _ in ("cold", "cached"):
         assert answers(engine._served.submit(REQUESTS).result()) == expected
@@ -81,6 +86,17 @@ def test_calls_that_arrive_together_compute_a_shared_prompt_once(engine):
 def test_a_salt_keeps_caches_apart(engine):
     hits = [engine.generate(ids(40), max_tokens=1, cache_salt=salt).cached_tokens for salt in "aba"]
     assert hits == [0, 0, 39]
+
+
+def test_an_int8_cache_is_about_half_the_size_and_means_the_same_on_both_back_ends(start):
+    exact, native, eager = (
+        start(backend=name, kv_cache_dtype=dtype).score(ids(9), [ids(60)])[0].token_logprobs
+        for name, dtype in [("native", "float32"), ("native", "int8"), ("eager", "int8")]
+    )
+    assert 0 < 5 * abs(native - eager).mean() < abs(native - exact).mean() < 0.1
+    groups = group_layers(Attention(heads=8, kv_heads=8, head_dim=128, scale=1, layer=n) for n in range(32))
+    half, byte = (slot_bytes(groups[0], CacheSpec(groups, 16, np.dtype(x))) for x in ("float16", "int8"))
+    assert 0.5 < byte / half < 0.52
 
 
 def test_the_eager_back_end_agrees(start):

@@ -21,7 +21,7 @@ from truestep.backends.native.backend import NativeBackend
 
 GGUF_FLOATS = ("F32", "F16", "BF16")
 GGUF_TYPES = model_cases.gguf_types()
-SHARED_PARTS = (model_cases.requests, model_cases.storage, model_cases.ropes)
+SHARED_PARTS = (model_cases.requests, model_cases.storage, model_cases.int8_cache, model_cases.ropes)
 SHARED_PARTS += (model_cases.pooling, model_cases.reranking, model_cases.pictures, model_cases.tool_chat)
 
 

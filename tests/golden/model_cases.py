@@ -134,6 +134,11 @@ def storage(folder):
             yield dtype, score(engine)
 
 
+def int8_cache(folder):
+    with load(files.save_model(folder, DECODERS["llama"]), kv_cache_dtype="int8") as engine:
+        yield "scores", score(engine)
+
+
 def ropes(folder):
     """With heads of a real width, and so as many frequencies."""
     for name, parameters in ROPES.items():

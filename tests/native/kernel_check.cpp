@@ -46,7 +46,7 @@ class Check {
     for (const WeightFormat* format = machine_.quantized; format->name; ++format) {
       for (int rows : {1, 2, 3, 4, 7, 8, 50}) check_linear(format->name, rows, 150);
     }
-    for (CacheType type : {CacheType::kFloat32, CacheType::kFloat16}) {
+    for (CacheType type : {CacheType::kFloat32, CacheType::kFloat16, CacheType::kInt8}) {
       for (int rows : {1, 2, 5, 13}) check_attention(type, rows);
     }
     for (int width : {2, 14, 16, 38, 100}) check_rowwise(width);
@@ -159,8 +159,7 @@ class Check {
 
   void check_attention(CacheType type, int rows) {
     const int dim = 8 * (1 + below(10)), kv_heads = 2, heads = kv_heads * (1 + below(4)), blocks = 20;
-    const size_t block_bytes =
-        kv_heads * 2 * kLanes * round_up(dim, kLanes) * (type == CacheType::kFloat16 ? 2 : 4);
+    const size_t block_bytes = kv_heads * page_bytes(type, dim);
     std::vector<std::byte> pages(blocks * block_bytes, std::byte{0xff});  // stale NaNs
     std::vector<int32_t> table(blocks);
     std::iota(table.rbegin(), table.rend(), 0);

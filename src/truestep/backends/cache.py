@@ -7,6 +7,8 @@ from typing import Any, Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
+SMALLEST_SCALE = 2.0**-60  # of an int8 cache, so that zeros can be divided by it
+
 
 @dataclass(frozen=True, kw_only=True)
 class Attention:
@@ -94,7 +96,15 @@ class CacheSpec:
 
     groups: Sequence[CacheGroup]
     block_size: int
-    dtype: np.dtype[np.floating[Any]]
+    dtype: np.dtype[Any]
+
+    @property
+    def quantized(self) -> bool:
+        """Whether each token's key and value, in each head, are int8 codes with a float32 scale.
+
+        The scale is `max(largest magnitude / 127, SMALLEST_SCALE)`, and a code is `round(x / scale)`.
+        """
+        return self.dtype == np.int8
 
     @property
     def keeps_context(self) -> bool:

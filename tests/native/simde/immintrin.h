@@ -29,10 +29,11 @@
 #define _mm512_maskz_broadcast_i32x4 simde_mm512_maskz_broadcast_i32x4
 #define _mm512_shuffle_epi8 simde_mm512_shuffle_epi8
 
-// SIMDe lacks these three. The kernels mask nothing.
+// SIMDe lacks these four. The kernels mask nothing.
 #define _mm512_maskz_cvtph_ps(mask, halves) widen_by_halves(halves)
 #define _mm512_maskz_cvtps_ph(mask, floats, rounding) narrow_by_halves<rounding>(floats)
 #define _mm512_maskz_cvtepi32_epi8(mask, words) low_bytes(words)
+#define _mm512_maskz_cvtepi8_epi32(mask, bytes) ((__m512i) __builtin_convertvector((__v16qs)(bytes), __v16si))
 
 static inline __m512 widen_by_halves(__m256i halves) {
   const __m256 parts[] = {_mm256_cvtph_ps(_mm256_extracti128_si256(halves, 0)),

@@ -7,28 +7,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from truestep.backends.cache import Attention, CacheGroup, CacheSpec, Recurrence, State
+from truestep.backends.cache import SMALLEST_SCALE, Attention, CacheGroup, CacheSpec, Recurrence, State
 from truestep.backends.eager.weights import torch_dtype
 from truestep.backends.formats import Bytes
 from truestep.scores import Ints
 
-Shape = tuple[int, ...]
+Part = tuple[tuple[int, ...], torch.dtype]  # a shape, and its elements' type
 
 
-def _layer_shapes(group: CacheGroup, spec: CacheSpec) -> list[list[Shape]]:
-    """What each layer keeps in a slot."""
-    if isinstance(group, State):  # the convolution's latest inputs, oldest first, and the heads' matrices
-        return [[(x.taps - 1, x.channels), (x.value_heads, x.key_dim, x.value_dim)] for x in group.layers]
-    return [[(spec.block_size, 2, x.kv_heads, x.head_dim)] for x in group.layers]
-
-
-def _element(group: CacheGroup, spec: CacheSpec) -> torch.dtype:
-    return torch.float32 if isinstance(group, State) else torch_dtype(spec.dtype)
+def _layer_parts(layer: Attention | Recurrence, spec: CacheSpec) -> list[Part]:
+    """What a layer keeps in a slot."""
+    if isinstance(
+        layer, Recurrence
+    ):  # the convolution's latest inputs, oldest first, and the matrices
+        shapes = [(layer.taps - 1, layer.channels), (layer.value_heads, layer.key_dim, layer.value_dim)]
+        return [(shape, torch.float32) for shape in shapes]
+    heads = (spec.block_size, 2, layer.kv_heads)
+    vectors: Part = ((*heads, layer.head_dim), torch_dtype(spec.dtype))
+    return [vectors, (heads, torch.float32)] if spec.quantized else [vectors]
 
 
 def slot_bytes(group: CacheGroup, spec: CacheSpec) -> int:
-    elements = sum(math.prod(shape) for shapes in _layer_shapes(group, spec) for shape in shapes)
-    return elements * _element(group, spec).itemsize
+    parts = [part for layer in group.layers for part in _layer_parts(layer, spec)]
+    return sum(math.prod(shape) * element.itemsize for shape, element in parts)
 
 
 class EagerCache:
@@ -40,18 +41,34 @@ class EagerCache:
         self.block_size = spec.block_size
         # Each layer's group, and its [tokens, keys or values, heads, head_dim].
         self.layers: dict[int | None, tuple[int, Tensor]] = {}
+        self.scales: dict[int | None, Tensor] = {}  # in int8: each layer's [tokens, keys or values, heads]
         self.states: dict[int | None, list[Tensor]] = {}
         self._stores: list[list[Tensor]] = [[] for _ in spec.groups]
         for index, (group, capacity) in enumerate(zip(spec.groups, capacities, strict=True)):
-            element = _element(group, spec)
-            layers: Sequence[Attention | Recurrence] = group.layers
-            for layer, shapes in zip(layers, _layer_shapes(group, spec), strict=True):
-                stores = [torch.empty((capacity, *shape), dtype=element, device=device) for shape in shapes]
+            for layer in group.layers:
+                stores = [
+                    torch.empty((capacity, *shape), dtype=element, device=device)
+                    for shape, element in _layer_parts(layer, spec)
+                ]
                 self._stores[index] += [store for store in stores if store.shape[1:].numel()]
                 if isinstance(group, State):
                     self.states[layer.layer] = stores
                 else:
                     self.layers[layer.layer] = index, stores[0].flatten(0, 1)
+                    if spec.quantized:
+                        self.scales[layer.layer] = stores[1].flatten(0, 1)
+
+    def keep(self, layer: int | None, slots: Tensor, kv: Tensor) -> None:
+        """`kv` is [tokens, keys or values, heads, head_dim]."""
+        _, store = self.layers[layer]
+        if layer in self.scales:
+            scales = (kv.abs().amax(-1) / 127).clamp(min=SMALLEST_SCALE)
+            self.scales[layer][slots], kv = scales, (kv / scales[..., None]).round()
+        store[slots] = kv.to(store.dtype)
+
+    def recall(self, layer: int | None, slots: Tensor) -> Tensor:
+        kv = self.layers[layer][1][slots].float()
+        return kv * self.scales[layer][slots, ..., None] if layer in self.scales else kv
 
     def copy(self, group: int, source: int, destination: int) -> None:
         for store in self._stores[group]:

@@ -20,12 +20,12 @@ def causal_attention(
     q: Tensor, kv: Tensor, spec: Attention, batch: Batch, cache: EagerCache, sinks: Tensor | None
 ) -> Tensor:
     """`q` is [rows, heads, head_dim], and `kv` is [rows, 2, kv_heads, head_dim]."""
-    group, store = cache.layers[spec.layer]
+    group, _ = cache.layers[spec.layer]
     segments, blocks = batch.segments.tolist(), batch.blocks[group]
     # All writes come first, because a segment may read blocks that another fills in this step.
     for row, rows, position, table in segments:
         slots = cache.token_slots(blocks[table:], position, position + rows)
-        store[slots] = kv[row : row + rows].to(store.dtype)
+        cache.keep(spec.layer, slots, kv[row : row + rows])
     result, lookahead = torch.zeros_like(q), torch.zeros(len(q), dtype=torch.int32)
     if spec.looks_ahead and len(batch.lookahead):
         lookahead = torch.tensor(batch.lookahead)
@@ -33,7 +33,7 @@ def causal_attention(
         window = spec.window or position + rows
         first = max(0, position - window + 1)
         # Only this sequence's own slots are read: the rest of a block may hold anything.
-        seen = store[cache.token_slots(blocks[table:], first, position + rows)].float()
+        seen = cache.recall(spec.layer, cache.token_slots(blocks[table:], first, position + rows))
         # A masked NaN times zero is still NaN. One query at a time has nothing to mask.
         step = TILE_QUERIES if rows > 1 and seen.isfinite().all() else 1
         for start in range(0, rows, step):

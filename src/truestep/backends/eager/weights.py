@@ -21,7 +21,8 @@ Adapters = dict[int, dict[str, tuple[Tensor, Tensor]]]
 
 
 def torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
-    return {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}[dtype.name]
+    floats = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+    return {**floats, "int8": torch.int8}[dtype.name]
 
 
 def adapter_tensors(changes: Mapping[str, LowRank]) -> dict[str, tuple[Tensor, Tensor]]:

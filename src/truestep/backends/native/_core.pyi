@@ -28,6 +28,7 @@ def round_weights(
 class CacheType(Enum):
     float32 = 0
     float16 = 1
+    int8 = 2
 
 class Activation(Enum):
     silu = 0

@@ -24,8 +24,11 @@ def _layer_offsets(group: CacheGroup, spec: CacheSpec) -> list[int]:
     if isinstance(group, State):
         sizes = [4 * delta_shape(layer).state_floats for layer in group.layers]
     else:
-        head_bytes = 2 * spec.block_size * spec.dtype.itemsize
-        sizes = [layer.kv_heads * round_up(layer.head_dim, LANES) * head_bytes for layer in group.layers]
+        scale_bytes = 4 if spec.quantized else 0
+        vectors = [round_up(x.head_dim, LANES) * spec.dtype.itemsize + scale_bytes for x in group.layers]
+        sizes = [
+            2 * spec.block_size * x.kv_heads * size for x, size in zip(group.layers, vectors, strict=True)
+        ]
     return list(accumulate(sizes, initial=0))
 
 
