@@ -119,6 +119,7 @@ class EngineConfig(Settings):
     kv_cache_dtype: CacheType = _cache("auto", "Of keys and values; auto is float16, or a GPU's --dtype.")
     kv_cache_tokens: Count | None = _cache(None, "The cache's exact capacity, in tokens.")
     max_cache_size: Size | None = _cache(None, "A cap on the cache's memory, such as 4GiB.")
+    max_memory: Size | None = _cache(None, "A cap on the whole process's memory: weights, caches and all.")
     max_memory_utilization: Share = _cache(0.8, "The share of the available memory that may be used.")
     enable_prefix_caching: bool = _cache(True, "Reuse the work done for earlier prompts.")
 

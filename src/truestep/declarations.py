@@ -22,6 +22,7 @@ from truestep.errors import CheckpointError, ConfigError, InvalidRequestError
 
 LARGEST_INT = 2**63 - 1
 _ANY_NUMBER = Interval()
+_SECONDS_IN = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0}
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,18 @@ def parse_size(size: object, name: str = "a size") -> int:
         raise ConfigError(f"{name} must be written like 512MiB or 4GB, not {size!r:.40}")
     number, prefix, binary = match.groups()
     return int(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))
+
+
+def parse_duration(duration: object, name: str = "a duration") -> float:
+    """Seconds, from a number or from text such as `1h30m`. As in Ollama, a negative one is for ever."""
+    text, number = str(duration).strip(), r"(\d{1,20}(?:\.\d+)?)"
+    part = rf"{number}({'|'.join(_SECONDS_IN)})"
+    if re.fullmatch(rf"-?{number}", text):
+        text += "s"
+    if len(text) > 100 or not re.fullmatch(rf"-?({part})+", text):
+        raise ConfigError(f"{name} must be seconds, or written like 5m or 1h30m, not {duration!r:.40}")
+    seconds = sum(float(count) * _SECONDS_IN[unit] for count, unit in re.findall(part, text))
+    return math.inf if text.startswith("-") and seconds else seconds
 
 
 @dataclass(frozen=True, kw_only=True)

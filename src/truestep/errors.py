@@ -51,6 +51,10 @@ class EngineStoppedError(TruestepError):
     """The engine or the client was closed, or the engine died."""
 
 
+class ModelUnavailableError(TruestepError):
+    """One of a server's models could not be loaded, or has no room. The others are not affected."""
+
+
 class EncoderUnavailableError(TruestepError):
     """No encoder worker could take an image. Requests without images are not affected."""
 

@@ -1,6 +1,9 @@
 """The cores and memory that this process may really use, which in a container is not what the host has."""
 
+import ctypes
+import gc
 import os
+import resource
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import accumulate, pairwise
@@ -58,24 +61,42 @@ def available_memory(root: Path = _ROOT) -> int:
     return max(0, min([_host_memory(root), *headrooms]))
 
 
+def resident_memory() -> int:
+    if pages := _read(_ROOT / "proc/self/statm").split():
+        return int(pages[1]) * resource.getpagesize()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # macOS tells only the peak
+
+
+def return_free_memory() -> None:
+    """Give the system what an unloaded model left in Python's cycles and in glibc's heaps."""
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 def mebibytes(count: float) -> str:
     return f"{count / 2**20:,.0f} MiB"
 
 
+def weights_in_memory(config: EngineConfig, weight_bytes: int, draft_bytes: int = 0) -> tuple[int, int]:
+    """The served model's and the draft's, with room for an update's copy."""
+    copies = 2 if config.enable_updates else 1
+    own_draft = config.speculate in (SELF, MTP)  # a separate draft model is never updated
+    return copies * weight_bytes, copies * draft_bytes if own_draft else draft_bytes
+
+
 def room_after_weights(config: EngineConfig, available: int, weight_bytes: int, draft_bytes: int = 0) -> int:
     """Refuses, before any are loaded, weights that will not fit."""
-    copies = 2 if config.enable_updates else 1
-    if config.speculate in (SELF, MTP):  # a separate draft model is never updated
-        draft_bytes *= copies
+    served_bytes, draft_bytes = weights_in_memory(config, weight_bytes, draft_bytes)
     allowed = int(available * config.max_memory_utilization)
-    if copies * weight_bytes + draft_bytes >= allowed:
+    if served_bytes + draft_bytes >= allowed:
         twice = ", twice to allow updates," if config.enable_updates else ","
         draft = f" and the draft model {mebibytes(draft_bytes)}," if draft_bytes else ""
         raise ConfigError(
             f"the weights need {mebibytes(weight_bytes)}{twice}{draft} but --max-memory-utilization "
             f"{config.max_memory_utilization} of the available {mebibytes(available)} is {mebibytes(allowed)}"
         )
-    return allowed - copies * weight_bytes - draft_bytes
+    return allowed - served_bytes - draft_bytes
 
 
 def _allowed_cpus() -> list[int]:

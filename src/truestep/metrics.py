@@ -64,6 +64,12 @@ class Metrics:
         self.image_bytes = gauge("encoder_cache_bytes", "Memory that the embeddings of images take.")
         self.finished = counter("request_success", "Choices that ended, by reason.", "finished_reason")
 
+    def reset_gauges(self) -> None:
+        """For a model that is unloaded. The gauges read its scheduler, and would keep that in memory."""
+        blocks = [self.blocks.labels(state) for state in ("free", "used", "cached")]
+        for gauge in (self.running, self.waiting, self.image_bytes, *blocks):
+            gauge.set_function(lambda: 0)
+
     def record_image(self, cached: bool) -> None:
         self._images.labels("cache" if cached else "encoder").inc()
 

@@ -80,7 +80,9 @@ def test_a_gpu_is_not_charged_for_what_the_host_holds(monkeypatch):
 
     def blocks(host_bytes):
         monkeypatch.setattr(hardware, "available_memory", lambda: host_bytes)
-        budget = memory.MemoryBudget(config(task="generate", max_memory_utilization=1), backend, 2**36, 0, 0)
+        budget = memory.MemoryBudget(
+            config(task="generate", max_memory_utilization=1), backend, 2**36, 0, memory.Allowance()
+        )
         return budget.capacities([model], [spec], None, takes_images=True)[0][0]
 
     assert blocks(2**32) == 1024

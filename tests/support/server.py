@@ -17,6 +17,7 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from truestep.config import EngineConfig
+from truestep.engine.lending import Lender
 from truestep.engine.served import ServedModel
 from truestep.server.app import Server
 from truestep.server.listener import reserve, url_of
@@ -91,10 +92,10 @@ class Api:
 class Served(Api):
     """A server in this process, whose engine a test can reach."""
 
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: Server, engine: ServedModel) -> None:
         super().__init__(url_of(server.listener), server.settings.api_key)
         self.server = server
-        self.engine = server.engine
+        self.engine = engine
 
 
 @contextmanager
@@ -106,9 +107,11 @@ def serving(model: Path | str, **options: Any) -> Iterator[Served]:
     defaults: dict[str, Any] = {"threads": 1, "kv_cache_tokens": 16384}
     defaults["enable_updates"] = settings.update_root is not None
     engine = ServedModel(EngineConfig(model=str(model), **defaults | options))
-    server = Server(engine, settings, reserve(settings.host, settings.port))
+    server = Server(
+        Lender.of_one(engine, settings.served_model_name), settings, reserve(settings.host, settings.port)
+    )
     thread = threading.Thread(target=server.serve_until_stopped, daemon=True)
-    served = Served(server)
+    served = Served(server, engine)
     thread.start()
     try:
         assert server.ready.wait(60)

@@ -5,17 +5,20 @@ from importlib.machinery import PathFinder
 from importlib.util import find_spec
 
 from truestep import hardware
+from truestep.backends.cores import Cores
 from truestep.backends.protocol import Backend
 from truestep.config import EngineConfig
 from truestep.errors import ConfigError
 
 
 def open_backend(
-    config: EngineConfig, on_death: Callable[[BaseException], None] = lambda error: None
+    config: EngineConfig,
+    on_death: Callable[[BaseException], None] = lambda error: None,
+    cores: Cores | None = None,
 ) -> Backend:
     """For a GPU, the settings come from `with_types`. `on_death` hears of a worker process that ends."""
     if config.tensor_parallel_size == 1:
-        return open_rank(config, 0)
+        return open_rank(config, 0, cores)
     if config.backend == "native":
         raise ConfigError(
             "--tensor-parallel-size needs GPUs, or --backend eager on CPUs: "
@@ -29,14 +32,14 @@ def open_backend(
     return ParallelBackend(config, on_death)
 
 
-def open_rank(config: EngineConfig, rank: int) -> Backend:
+def open_rank(config: EngineConfig, rank: int, cores: Cores | None = None) -> Backend:
     """One process's back end."""
     threads = max(1, hardware.thread_count(config) // config.tensor_parallel_size)
     if config.backend == "native":
         from truestep.backends.native.backend import NativeBackend
 
         domains, bfloat16 = hardware.domains(threads), config.dtype == "bfloat16"
-        return NativeBackend(threads, config.isa, config.debug_anomalies, domains, bfloat16)
+        return NativeBackend(threads, config.isa, config.debug_anomalies, domains, bfloat16, cores)
     if config.backend == "cuda":
         for module in ("torch", "triton"):
             if not find_spec(module):

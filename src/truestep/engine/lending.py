@@ -92,12 +92,13 @@ class Lender:
     """Any thread may call it, and no call but `close` blocks."""
 
     def __init__(
-        self, models: Sequence[HostedModel], host: Host | None, budget: int = 0, max_waiting: int = 1
+        self, models: Sequence[HostedModel], host: Host | None, budget: int, max_waiting: int
     ) -> None:
         """Without a host there is one model, which is served whatever a request names."""
         self.models = models
         self.alone = host is None
-        self._host, self._budget, self._max_waiting = host, budget, max_waiting
+        self.max_waiting = max_waiting
+        self._host, self._budget = host, budget
         self._changed = threading.Condition()
         self._places = count()
         self._closed = False
@@ -108,7 +109,10 @@ class Lender:
 
     @classmethod
     def of_one(cls, engine: ServedModel, name: str | None = None) -> "Lender":
-        return cls([HostedModel.resident(name or engine.config.model, engine)], None)
+        config = engine.config
+        return cls(
+            [HostedModel.resident(name or config.model, engine)], None, 0, config.limits.max_waiting_calls
+        )
 
     @property
     def metrics(self) -> Collector:
@@ -150,8 +154,8 @@ class Lender:
                 return loan
             if self._closed:
                 raise EngineStoppedError("the engine is closed")
-            if sum(len(each.waiting) for each in self.models) >= self._max_waiting:
-                most = self._max_waiting
+            if sum(len(each.waiting) for each in self.models) >= self.max_waiting:
+                most = self.max_waiting
                 raise OverloadedError(f"{most} calls are waiting for their models (--max-waiting-calls)")
             model.waiting[loan] = next(self._places)
             self._changed.notify()

@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.progress import DownloadColumn, Progress
 
 from truestep.backends.cache import Cache
+from truestep.backends.cores import Cores
 from truestep.backends.formats import FP4_FORMATS
 from truestep.backends.selection import open_backend
 from truestep.checkpoints.checkpoint import Checkpoint, with_types
@@ -24,7 +25,7 @@ from truestep.config import MTP, NGRAM, OFF, SELF, SPECULATE_VALUES, EngineConfi
 from truestep.core.cache import CacheManager
 from truestep.core.runner import Runner
 from truestep.declarations import check_checkpoint, declarations, flag
-from truestep.engine.memory import MemoryBudget, cache_spec, warm_up
+from truestep.engine.memory import Allowance, MemoryBudget, cache_spec, warm_up
 from truestep.engine.speculation.draft_layer import DraftingProgram
 from truestep.errors import CheckpointError, ConfigError
 from truestep.hardware import thread_count
@@ -79,6 +80,39 @@ class LoadedModel:
     version: str  # the digest, unless an update named the weights
 
 
+@dataclass(frozen=True)
+class ModelFiles:
+    """A model's checkpoints, found and opened. Loading from them again gives the same model."""
+
+    config: EngineConfig  # with its task settled
+    checkpoint: Checkpoint
+    recipe: Recipe | None
+    draft: Checkpoint | None
+
+    @classmethod
+    def open(cls, config: EngineConfig) -> "ModelFiles":
+        checkpoint = open_checkpoint(
+            config.model,
+            config.revision,
+            quantization=OnlineQuantization.of(config),
+            overrides=config.hf_overrides,
+        )
+        task, recipe = choose_task(config, checkpoint)
+        return cls(replace(config, task=task), checkpoint, recipe, open_draft(config))
+
+    def tokenizer(self) -> Tokenizer:
+        config, tokenizer = self.config, load_tokenizer(self.checkpoint)
+        if config.chat_template is not None:
+            tokenizer.replace_chat_template(read_chat_template(config.chat_template))
+        if tokenizer.eos_token_id is not None:  # Qwen3.5 names the end of a turn nowhere else
+            self.checkpoint.eos_token_ids |= {tokenizer.eos_token_id}
+        if self.draft and load_tokenizer(self.draft).fingerprint != tokenizer.fingerprint:
+            raise CheckpointError(
+                f"the draft model {config.speculate} has another tokenizer than {config.model}"
+            )
+        return tokenizer
+
+
 class Loader:
     """A back end, with a model and its cache on it."""
 
@@ -88,19 +122,19 @@ class Loader:
         checkpoint: Checkpoint,
         draft: Checkpoint | None,
         metrics: Metrics,
-        promised_bytes: int,
+        allowance: Allowance,
+        cores: Cores,
         show_progress: bool,
     ) -> None:
-        """`promised_bytes` is what other engines' caches have yet to take."""
         self.config = config = with_types(config, checkpoint)
         self.worker_exit: Future[None] = Future()  # fails if the back end loses a worker process
-        self.backend = open_backend(config, self.worker_exit.set_exception)
+        self.backend = open_backend(config, self.worker_exit.set_exception, cores)
         self._metrics = metrics
         self._serves_images = has_tower(checkpoint.config)
         self._parts = {"tower": not config.remote_encoders, "head": config.task != "embed"}
         try:
             draft = four_bit_copy(checkpoint, config) if config.speculate == SELF else draft
-            self._load_first(checkpoint, draft, promised_bytes, show_progress)
+            self._load_first(checkpoint, draft, allowance, show_progress)
         except BaseException:
             self.backend.close()
             raise
@@ -147,7 +181,7 @@ class Loader:
             del self.model, self.backend
 
     def _load_first(
-        self, checkpoint: Checkpoint, draft: Checkpoint | None, promised: int, show: bool
+        self, checkpoint: Checkpoint, draft: Checkpoint | None, allowance: Allowance, show: bool
     ) -> None:
         config, backend = self.config, self.backend
         weight_bytes = bytes_to_load(checkpoint, **self._parts)
@@ -162,7 +196,7 @@ class Loader:
                 bytes_to_load(draft, tower=False, widened=True) if draft else 0,
             )
         _announce_widening(config, checkpoint)
-        memory = MemoryBudget(config, backend, *held, promised)
+        memory = MemoryBudget(config, backend, *held, allowance)
         with progress_bar(weight_bytes + draft_bytes, show) as progress:  # compiling may still read weights
             weights = Weights(checkpoint, backend, progress)
             parts = self._load(checkpoint, weights)
@@ -301,11 +335,13 @@ def choose_task(config: EngineConfig, checkpoint: Checkpoint) -> tuple[Task, Rec
     return task, recipe
 
 
-def context_length(config: EngineConfig, loader: Loader, recipe: Recipe | None) -> tuple[int, str]:
+def context_length(
+    config: EngineConfig, decoder: TextModel, blocks: int, recipe: Recipe | None
+) -> tuple[int, str]:
     """The most tokens in a sequence, and what sets that."""
     limits = [
-        (loader.model.decoder.max_positions, "the model's limit"),
-        (loader.capacities[0] * config.block_size, "what the cache holds; see --kv-cache-tokens"),
+        (decoder.max_positions, "the model's limit"),
+        (blocks * config.block_size, "what the cache holds; see --kv-cache-tokens"),
     ]
     if recipe and recipe.max_length and config.max_model_len is None:
         limits.append((recipe.max_length, "the checkpoint's max_seq_length"))
@@ -372,7 +408,7 @@ def check_vocabulary(checkpoint: Checkpoint, tokenizer: Tokenizer, vocab_size: i
         )
 
 
-def open_draft(config: EngineConfig, tokenizer: Tokenizer) -> Checkpoint | None:
+def open_draft(config: EngineConfig) -> Checkpoint | None:
     """The checkpoint of a separate draft model, if one is named."""
     if config.speculate is None or config.speculate in (NGRAM, SELF, MTP, OFF):
         return None
@@ -382,11 +418,8 @@ def open_draft(config: EngineConfig, tokenizer: Tokenizer) -> Checkpoint | None:
         )
         if not generates(checkpoint.config):
             raise CheckpointError(f"{config.speculate} is a text encoder")
-        fingerprint = load_tokenizer(checkpoint).fingerprint
     except CheckpointError as error:
         raise CheckpointError(f"--speculate takes {SPECULATE_VALUES}: {error}") from error
-    if fingerprint != tokenizer.fingerprint:
-        raise CheckpointError(f"the draft model {config.speculate} has another tokenizer than {config.model}")
     return checkpoint
 
 

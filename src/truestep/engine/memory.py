@@ -1,7 +1,7 @@
 """How many slots each cache group gets. The host's memory is reckoned, and a GPU's is measured."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -27,6 +27,15 @@ SNAPSHOTS = 3  # of recurrent state, for each sequence that may run
 WINDOW_PROMPTS = 4  # long prompts that a window's group has slots for at once, beside all the replies
 
 
+@dataclass(frozen=True, kw_only=True)
+class Allowance:
+    """What the host lets one model take."""
+
+    promised: int = 0  # what other models' caches have yet to take
+    under_cap: int | None = None  # what is left of --max-memory
+    reserved: int | None = None  # all that it gets, whatever is free: its cache is then alike at every load
+
+
 class MemoryBudget:
     """Make it before loading the weights, and ask for `capacities` after.
 
@@ -34,13 +43,24 @@ class MemoryBudget:
     """
 
     def __init__(
-        self, config: EngineConfig, backend: Backend, weight_bytes: int, draft_bytes: int, promised: int
+        self,
+        config: EngineConfig,
+        backend: Backend,
+        weight_bytes: int,
+        draft_bytes: int,
+        allowance: Allowance,
     ) -> None:
-        """`promised` is what other engines' caches have yet to take."""
-        self._config, self._backend, self._promised = config, backend, promised
+        self._config, self._backend, self._promised = config, backend, allowance.promised
         self._device_free = backend.free_device_memory()
         on_host = (weight_bytes, draft_bytes) if self._device_free is None else (0, 0)
-        self._host_room = hardware.room_after_weights(config, hardware.available_memory(), *on_host)
+        self._weight_bytes = sum(hardware.weights_in_memory(config, *on_host))
+        self._source = "--max-memory-utilization"
+        if allowance.reserved is not None:
+            self._host_room, self._source = allowance.reserved - self._weight_bytes, "the memory budget"
+        else:
+            self._host_room = hardware.room_after_weights(config, hardware.available_memory(), *on_host)
+        if allowance.under_cap is not None:
+            self._apply_cap(allowance.under_cap)
         caches_scores = config.enable_prefix_caching and config.task != "embed"
         self._score_bytes = (
             config.block_size * score_bytes(config.limits.max_logprobs) if caches_scores else 0
@@ -50,6 +70,20 @@ class MemoryBudget:
         full, *others = self._backend.slot_bytes(spec)
         return [full + self._score_bytes if served and self._device_free is None else full, *others]
 
+    def fixed_bytes(self, models: Sequence[TextModel], tower: Tower | None, takes_images: bool) -> int:
+        """What a model on the CPU takes besides its cache."""
+        config = self._config
+        images = tower_bytes(config, tower) + (parse_size(config.encoder_cache_size) if takes_images else 0)
+        return self._weight_bytes + images + sum(working_bytes(config, model) for model in models)
+
+    def cache_bytes_for(self, tokens: int, specs: Sequence[CacheSpec]) -> int:
+        """Room with which `divide` lets one sequence have this many tokens."""
+        blocks, groups = -(-tokens // self._config.block_size), [x for spec in specs for x in spec.groups]
+        sizes = self._sizes(specs)
+        state = sum(size for group, size in zip(groups, sizes, strict=True) if isinstance(group, State))
+        pages = blocks * (sum(sizes) - state)
+        return 2 * max(pages, 2 * state) if state else pages  # states take up to half
+
     def capacities(
         self, models: Sequence[TextModel], specs: Sequence[CacheSpec], tower: Tower | None, takes_images: bool
     ) -> list[list[int]]:
@@ -57,9 +91,9 @@ class MemoryBudget:
         config, most_blocks = self._config, 2**31 - 1
         host_room = self._host_room - (parse_size(config.encoder_cache_size) if takes_images else 0)
         if self._device_free is None:
-            room = (
-                host_room - sum(working_bytes(config, model) for model in models) - tower_bytes(config, tower)
-            )
+            room = self._host_room + self._weight_bytes - self.fixed_bytes(models, tower, takes_images)
+            if room < 0 and self._source == "--max-memory":
+                raise ConfigError(f"{config.model} needs {mebibytes(-room)} more than --max-memory leaves")
         else:
             room = room_on_device(config, self._backend, self._device_free, models, tower) - tower_bytes(
                 config, tower
@@ -75,15 +109,30 @@ class MemoryBudget:
             if config.kv_cache_tokens:
                 raise ConfigError(f"--kv-cache-tokens does not apply to {config.model}, which keeps no cache")
             return [[config.max_num_seqs * (context + 1)]]
-        sizes = [size for index, spec in enumerate(specs) for size in self.slot_bytes(spec, served=not index)]
+        sizes = self._sizes(specs)
         groups = [group for spec in specs for group in spec.groups]
         if self._device_free is None:  # a cache on a device takes all its memory at once
             least = sum(
                 size * (2 if isinstance(g, State) else context) for g, size in zip(groups, sizes, strict=True)
             )
             room = room_beside_others(config, room, self._promised, least)
-        counts = iter(divide(config, room, groups, sizes, context, most_blocks))
+        source = self._source if self._device_free is None else "--max-memory-utilization"
+        counts = iter(divide(config, room, groups, sizes, context, most_blocks, source))
         return [[next(counts) for _ in spec.groups] for spec in specs]
+
+    def _sizes(self, specs: Sequence[CacheSpec]) -> list[int]:
+        return [size for index, spec in enumerate(specs) for size in self.slot_bytes(spec, served=not index)]
+
+    def _apply_cap(self, under_cap: int) -> None:
+        if under_cap <= self._weight_bytes:
+            raise ConfigError(
+                f"the weights need {mebibytes(self._weight_bytes)}, "
+                f"but --max-memory {self._config.max_memory} leaves {mebibytes(max(under_cap, 0))}"
+            )
+        if under_cap - self._weight_bytes < self._host_room - self._promised:  # the cap has counted those
+            self._host_room, self._promised, self._source = under_cap - self._weight_bytes, 0, "--max-memory"
+        else:
+            self._host_room = min(self._host_room, under_cap - self._weight_bytes)
 
 
 def divide(
@@ -93,9 +142,9 @@ def divide(
     sizes: Sequence[int],
     context: int,
     most_blocks: int = 2**31 - 1,
+    source: str = "--max-memory-utilization",
 ) -> list[int]:
     """The slots of each group, where one slot takes `sizes` bytes and a whole sequence `context` blocks."""
-    source = "--max-memory-utilization"
     if config.max_cache_size is not None and parse_size(config.max_cache_size) < room:
         room, source = parse_size(config.max_cache_size), "--max-cache-size"
     full, window, state = (

@@ -5,15 +5,15 @@ import logging
 import os
 from collections.abc import Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import replace as changed
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from truestep.backends.cache import State
-from truestep.checkpoints.quantization import OnlineQuantization
 from truestep.config import OFF, SELF, EngineConfig, Task
 from truestep.core.batch import Step
 from truestep.core.engine import EngineCore
@@ -22,18 +22,18 @@ from truestep.core.runner import AdapterSlots, version_with
 from truestep.core.scheduler import Scheduler
 from truestep.declarations import parse_size
 from truestep.engine.embedding import Embedder
+from truestep.engine.facts import ModelFacts, Version
+from truestep.engine.host import Host, shared_host
 from truestep.engine.images import ImageEmbeddings
 from truestep.engine.loading import (
     Loader,
+    ModelFiles,
     check_vocabulary,
-    choose_task,
     context_length,
     load_image_prompts,
-    load_tokenizer,
-    open_draft,
-    read_chat_template,
     sampling_defaults,
 )
+from truestep.engine.memory import Allowance
 from truestep.engine.prompting import Prompter
 from truestep.engine.reranking import CrossEncoder, Judge, Reranker
 from truestep.engine.speculation.draft_layer import DraftingProgram, LayerDrafter
@@ -42,12 +42,11 @@ from truestep.engine.speculation.ngram import NgramDrafter
 from truestep.engine.speculation.policy import Drafter, Speculator, StepCosts
 from truestep.engine.updates import Fingerprints, Updater, check_adapter_name
 from truestep.engine.validation import Validator
-from truestep.errors import EngineStoppedError, InvalidRequestError
+from truestep.errors import EngineStoppedError, InvalidRequestError, UnknownModelError
 from truestep.hardware import mebibytes
 from truestep.images import Prompt
 from truestep.metrics import Metrics
 from truestep.models.draft_layer import DraftingDecoder
-from truestep.models.opening import open_checkpoint
 from truestep.request import Request, SamplingParams, Scoring
 from truestep.text.grammar import Grammars
 
@@ -62,38 +61,37 @@ JOBS = {
 # The same ids at every position, or for each response one list for each of its tokens.
 Candidates = Sequence[int] | Sequence[Sequence[Sequence[int]]]
 
-_open_models: set["ServedModel"] = set()
-
 
 class ServedModel:
-    def __init__(self, config: EngineConfig, show_progress: bool = False, any_path: bool = False) -> None:
+    def __init__(
+        self,
+        model: EngineConfig | ModelFiles,
+        show_progress: bool = False,
+        any_path: bool = False,
+        *,
+        host: Host | None = None,
+        allowance: Allowance | None = None,
+        metrics: Metrics | None = None,
+    ) -> None:
         """`any_path` lets images name any local file, for a caller who owns the machine."""
-        self._pid = os.getpid()
-        checkpoint = open_checkpoint(
-            config.model,
-            config.revision,
-            quantization=OnlineQuantization.of(config),
-            overrides=config.hf_overrides,
-        )
-        task, recipe = choose_task(config, checkpoint)
-        self.config = config = changed(config, task=task)
-        self.tokenizer = tokenizer = load_tokenizer(checkpoint)
-        if config.chat_template is not None:
-            tokenizer.replace_chat_template(read_chat_template(config.chat_template))
+        self._pid, self._host = os.getpid(), host or shared_host()
+        files = model if isinstance(model, ModelFiles) else ModelFiles.open(model)
+        self.config = config = files.config
+        checkpoint, recipe, task = files.checkpoint, files.recipe, config.task
+        self.tokenizer = tokenizer = files.tokenizer()
         self.sampling_defaults = sampling_defaults(config, checkpoint)
-        if tokenizer.eos_token_id is not None:  # Qwen3.5 names the end of a turn nowhere else
-            checkpoint.eos_token_ids |= {tokenizer.eos_token_id}
         image_prompts = load_image_prompts(config, checkpoint, tokenizer)
-        draft, metrics = open_draft(config, tokenizer), Metrics()
-        promised = sum(other._untouched_cache_bytes() for other in _open_models.copy())
-        self.loader = loader = Loader(config, checkpoint, draft, metrics, promised, show_progress)
+        metrics, allowance = metrics or Metrics(), allowance or self._host.allowance(config)
+        self.loader = loader = Loader(
+            config, checkpoint, files.draft, metrics, allowance, self._host.cores, show_progress
+        )
         self.registry = metrics.registry
         self.images: ImageEmbeddings | None = None
         try:
             decoder = loader.model.decoder
             self.vocab_size = decoder.vocab_size
             check_vocabulary(checkpoint, tokenizer, self.vocab_size)
-            self.max_model_len, source = context_length(config, loader, recipe)
+            self.max_model_len, source = context_length(config, decoder, loader.capacities[0], recipe)
             sizing = (tokenizer, self.max_model_len, config.limits)
             self._embedder: Embedder | None = None
             self._reranker: Reranker | None = None
@@ -139,7 +137,7 @@ class ServedModel:
         )
         core.start(self._release_backend)
         loader.worker_exit.add_done_callback(self._on_worker_exit)
-        _open_models.add(self)
+        self._host.tenants.add(self)
         atexit.register(self.close)  # a step must not be in native code when the interpreter ends
         try:
             if config.adapter_path:
@@ -187,6 +185,32 @@ class ServedModel:
         return self._fingerprints.of(
             weights_version or version_with(core.weights_version, core.adapters.find(adapter))
         )
+
+    @property
+    def has_changes(self) -> bool:
+        """Whether loading the model again, from its settings, would lose anything."""
+        names, updated = self.adapter_names, self.updates.updated_at
+        if None in updated or any(name in updated for name in names):
+            return True
+        return set(names) != set(self.config.lora_modules)
+
+    @cached_property
+    def facts(self) -> ModelFacts:
+        return ModelFacts.of(self.config.task, self.max_model_len, self.tokenizer, self.prompter)
+
+    def versions(self) -> dict[str | None, Version]:
+        """The model's own under None, then its adapters'."""
+        versions = {}
+        for adapter in (None, *self.adapter_names):
+            with suppress(UnknownModelError):  # it has just been unloaded
+                versions[adapter] = Version(
+                    updated=self.updates.updated_at.get(adapter),  # read first: never newer than the rest
+                    weights_version=self.weights_version,
+                    weights_id=self.updates.weights_id,
+                    adapter_version=self.adapter_digest(adapter) if adapter else None,
+                    system_fingerprint=self.fingerprint(adapter),
+                )
+        return versions
 
     def adapter_digest(self, name: str) -> str:
         slot = self.core.adapters.find(name)
@@ -280,7 +304,8 @@ class ServedModel:
         self.core.close()
         with self.updates.lock:
             self.loader.free()
-        _open_models.discard(self)
+        self.core.metrics.reset_gauges()
+        self._host.tenants.discard(self)
         atexit.unregister(self.close)  # last, so that an exit waits for a close on another thread
 
     def _assemble_core(self, metrics: Metrics) -> EngineCore:
@@ -361,7 +386,7 @@ class ServedModel:
             return request
         return changed(request, grammar=self.grammars.compile(wanted))
 
-    def _untouched_cache_bytes(self) -> int:
+    def untouched_cache_bytes(self) -> int:
         cache = self.core.scheduler.cache
         untouched = [cache.pool.untouched, *(group.slots.untouched for group in cache.groups)]
         return sum(count * size for count, size in zip(untouched, self.loader.slot_bytes, strict=True))

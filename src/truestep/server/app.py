@@ -1,7 +1,9 @@
 """The ASGI application, which is the routes inside the middleware, and the server that runs it."""
 
 import socket
+from collections.abc import Mapping
 from contextlib import closing
+from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -9,9 +11,9 @@ from starlette.routing import BaseRoute, Route, Router
 from starlette.types import Receive, Scope, Send
 
 from truestep.declarations import parse_size
-from truestep.engine.served import ServedModel
-from truestep.server import management
-from truestep.server.bodies import read_body
+from truestep.engine.lending import Lender
+from truestep.server import management, status
+from truestep.server.bodies import check_body, read_object
 from truestep.server.context import PromptThreads, RequestContext
 from truestep.server.conversations import Conversations
 from truestep.server.dialects import (
@@ -43,6 +45,7 @@ MODULES = (
     rerank,
     scoring,
     trainers,
+    status,
     management,
 )
 
@@ -52,17 +55,16 @@ def server_operations() -> list[Operation]:
 
 
 class Application(Router):
-    def __init__(self, engine: ServedModel, settings: ServerSettings) -> None:
+    def __init__(self, lender: Lender, settings: ServerSettings) -> None:
         routes: list[BaseRoute] = [
             Route(operation.path, Endpoint(operation), methods=[operation.method])
             for operation in server_operations()
         ]
         routes += [*page_routes(), reference_route(server_operations, settings)]
         super().__init__(routes, middleware=standard_middleware(settings))
-        _ = engine.tokenizer.fingerprint  # hashed now, not on the event loop
-        self.engine = engine
+        self.lender = lender
         self.settings = settings
-        self.threads = PromptThreads(engine.config.limits.max_waiting_calls)
+        self.threads = PromptThreads(lender.max_waiting)
         self.conversations = Conversations(parse_size(settings.response_store_size))
         self.warned: set[str] = set()
 
@@ -75,7 +77,7 @@ class Application(Router):
 
 
 class Endpoint:
-    """Runs one route. The engine calls that it starts end with it, however it ends."""
+    """Runs one route. Its loan of a model, and the calls that it starts, end with it however it ends."""
 
     def __init__(self, operation: Operation) -> None:
         self._operation = operation
@@ -86,14 +88,21 @@ class Endpoint:
             if operation.guard:
                 operation.guard(context)
             arguments = {"context": context, **request.path_params}
+            fields: dict[str, Any] = {}
             if operation.body:
-                arguments["body"], unknown = await read_body(request, operation.body, context.settings)
-                context.ignore(unknown)
+                fields = await read_object(request, context.settings)
+                arguments["body"], unknown = await check_body(request, operation.body, fields)
+                context.ignore([name for name in unknown if context.lender.alone or name != "model"])
+            if operation.borrows:
+                await context.borrow(context.choose(self._model_named(request, fields), operation.task))
             reply = await operation.handle(**arguments)
             await (reply if isinstance(reply, Response) else JsonReply(reply))(scope, receive, send)
 
+    def _model_named(self, request: Request, fields: Mapping[str, Any]) -> str | None:
+        names = [*map(fields.get, self._operation.named_by), request.query_params.get("model")]
+        return next((str(name) for name in names if name), None)
+
 
 class Server(DrainingServer):
-    def __init__(self, engine: ServedModel, settings: ServerSettings, listener: socket.socket) -> None:
-        super().__init__(Application(engine, settings), engine.close, settings, listener)
-        self.engine = engine
+    def __init__(self, lender: Lender, settings: ServerSettings, listener: socket.socket) -> None:
+        super().__init__(Application(lender, settings), lender.close, settings, listener)

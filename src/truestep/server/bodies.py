@@ -81,9 +81,8 @@ async def read_object(request: Request, settings: HttpSettings) -> dict[str, Any
     return value
 
 
-async def read_body(request: Request, kind: type[BaseModel], settings: HttpSettings) -> tuple[Any, list[str]]:
+async def check_body(request: Request, kind: type[BaseModel], value: dict[str, Any]) -> tuple[Any, list[str]]:
     """The body, and the names of the fields in it that we do not know."""
-    value = await read_object(request, settings)
     unknown: list[str] = []
     try:
         if len(await request.body()) > LARGE_BODY:

@@ -1,6 +1,8 @@
 """Ollama's lists of models, made from the entries of `/v1/models`, so that a gateway can make them too."""
 
 import hashlib
+import math
+import time
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from typing import Any
@@ -50,14 +52,14 @@ def timestamp(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).isoformat().replace("+00:00", "Z")
 
 
-def ollama_model(card: Mapping[str, Any]) -> OllamaModel:
-    """Sizes and kinds are left empty: clients only show them, but fail where they are missing."""
+def ollama_model(card: Mapping[str, Any], size: int = 0, seconds_left: float = math.inf) -> OllamaModel:
+    """Kinds are left empty: clients only show them, but fail where they are missing."""
     return {
         "name": card["id"],
         "model": card["id"],
         "modified_at": timestamp(card.get("created") or 0),
-        "expires_at": timestamp(_NEVER),
-        "size": 0,
+        "expires_at": timestamp(min(time.time() + seconds_left, _NEVER)),
+        "size": size,
         "size_vram": 0,
         "digest": hashlib.sha256(f"{card['id']} {card.get('weights_version')}".encode()).hexdigest(),
         "context_length": card.get("max_model_len"),

@@ -1,21 +1,24 @@
-"""What a route works with: the engine, the threads that make prompts, and the calls that end with it."""
+"""What a route works with: a borrowed model, the threads that make prompts, and its calls."""
 
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from starlette.types import Scope
 
+from truestep.config import Task
 from truestep.core.output import Call
 from truestep.engine.chat import Usage
+from truestep.engine.lending import HostedModel, Lender
 from truestep.engine.prompting import PreparedChat
 from truestep.engine.served import ServedModel
 from truestep.errors import ContextLengthError, InvalidRequestError, OverloadedError, UnknownModelError
 from truestep.images import Prompt
 from truestep.request import Completion, Request, SamplingParams
 from truestep.server.bodies import LARGE_BODY
+from truestep.server.catalog import served_name
 from truestep.server.conversations import Conversations
 from truestep.server.middleware import IGNORED_HEADER, WARNING_HEADER, Visit, harmless_text
 from truestep.server.settings import ServerSettings
@@ -78,12 +81,16 @@ def _is_remote(image: object) -> bool:
 
 
 class RequestContext:
+    # These are set by `borrow`.
+    model: HostedModel
+    model_name: str
+    engine: ServedModel
+    tokenizer: Tokenizer
+
     def __init__(self, scope: Scope, body_bytes: int) -> None:
-        self.engine: ServedModel = scope["app"].engine
+        self.lender: Lender = scope["app"].lender
         self.settings: ServerSettings = scope["app"].settings
         self.threads: PromptThreads = scope["app"].threads
-        self.tokenizer: Tokenizer = self.engine.tokenizer
-        self.model_name = self.settings.served_model_name or self.engine.config.model
         self.conversations: Conversations = scope["app"].conversations
         self.path: str = scope["path"]
         self.visit: Visit = scope["visit"]
@@ -93,14 +100,28 @@ class RequestContext:
         self._large = body_bytes > LARGE_BODY
         self._body_bytes = body_bytes
         self._calls: list[Call] = []
+        self._loan: Future[ServedModel] | None = None
         self._closed = False
+
+    def choose(self, name: str | None, task: Task | None = None) -> HostedModel:
+        if name and self.path.startswith("/api/") and not self.lender.find(name):
+            name = served_name(name)
+        return self.lender.choose(name or None, task)
+
+    async def borrow(self, model: HostedModel) -> None:
+        """Wait until the model is loaded. It stays so until this request ends."""
+        self.model, self.model_name = model, model.name
+        self._loan = loan = self.lender.borrow(model)
+        self.engine = loan.result() if loan.done() else await asyncio.wrap_future(loan)
+        self.tokenizer = self.engine.tokenizer
 
     def adapter(self, model: str | None) -> str | None:
         """The adapter that a request's `model` names, or None for the served model."""
-        if model not in (None, self.model_name, *self.engine.adapter_names):
+        own_names = (None, self.model_name, *self.model.aliases)
+        if model not in (*own_names, *self.engine.adapter_names):
             raise UnknownModelError(f"the model {model!r:.200} is not served here: see /v1/models", "model")
         self.visit.notes["model"] = model or self.model_name
-        return None if model == self.model_name else model
+        return None if model in own_names else model
 
     def ignore(self, names: Sequence[str]) -> None:
         """Report what the request holds that we do not know, and therefore leave out."""
@@ -197,3 +218,5 @@ class RequestContext:
             self.visit.notes |= self.usage()._asdict()
         for call in self._calls:
             call.abort()
+        if self._loan:
+            self.lender.give_back(self.model, self._loan)

@@ -25,6 +25,7 @@ from truestep.errors import (
     EngineStoppedError,
     FleetUnavailableError,
     InvalidRequestError,
+    ModelUnavailableError,
     NumericalError,
     OverloadedError,
     UnknownModelError,
@@ -45,7 +46,7 @@ STATUSES = {
     413: "The body is over `--max-body-size`.",
     429: "Too many calls are waiting: see `Retry-After`.",
     500: "The model gave NaN or Inf, or the server failed and its log says why.",
-    503: "The engine has stopped, or no replica or encoder worker can take the work.",
+    503: "The engine has stopped, the model cannot load, or no replica or encoder worker can take the work.",
 }
 _KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ANTHROPIC_KINDS = _KINDS | {404: "not_found_error", 413: "request_too_large", 503: "overloaded_error"}
@@ -197,6 +198,8 @@ def explain(error: Exception) -> Failure:
             return Failure(500, str(error), "numerical_error")
         case EngineStoppedError():
             return Failure(503, str(error), "engine_stopped")
+        case ModelUnavailableError():
+            return Failure(503, str(error), "model_unavailable")
         case EncoderUnavailableError():
             return Failure(503, str(error), "encoder_unavailable", headers={"Retry-After": "1"})
         case FleetUnavailableError():

@@ -116,7 +116,9 @@ class SamplingFields(_Declared):
 
 
 class ModelField(Body):
-    model: str | None = option(None, "The served name, or an adapter's. Default: the served model.")
+    model: str | None = option(
+        None, "A served name, an alias or an adapter. Default: the only model of this route's task."
+    )
 
 
 class TargetFields(ModelField):

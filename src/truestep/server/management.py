@@ -1,19 +1,15 @@
-"""The routes that do not run the model: status, the tokenizer, and updates of adapters and weights."""
+"""The routes that need a model but do not run it: its tokenizer, and updates of adapters and weights."""
 
 import asyncio
-import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Literal, NotRequired, TypeVar, cast
+from typing import Annotated, NotRequired, TypeVar
 
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
-from starlette.responses import JSONResponse, Response
 from typing_extensions import TypedDict
 
-from truestep.errors import EngineStoppedError, InvalidRequestError, UnknownModelError
+from truestep.errors import EngineStoppedError, InvalidRequestError
 from truestep.server.bodies import Body, Ids, idle_values, must_be, option
 from truestep.server.context import RequestContext
 from truestep.server.fields import ModelField, PromptFields
@@ -24,116 +20,9 @@ routes = Routes()
 
 T = TypeVar("T")
 
-_STARTED = int(time.time())
 # An update waits for running requests, so it must not take one of the threads that tokenise.
 _UPDATES = ThreadPoolExecutor(4, "truestep-update")
 _UPDATE_ERRORS = (400, 403, 413, 503)
-
-
-class EncoderState(TypedDict):
-    url: str
-    live: bool
-    in_flight: int
-    problem: str | None
-
-
-class Health(TypedDict):
-    ok: bool
-    model: str
-    weights_version: str
-    tokenizer_size: int
-    tokenizer_sha256: str
-    num_views: int | None
-    view_order: list[str] | None
-    encoders: NotRequired[Annotated[list[EncoderState], doc("With encoder workers.")]]
-    pending_update: NotRequired[Annotated[dict[str, float], doc("`seconds_waited` and `calls_ahead`.")]]
-
-
-class Model(TypedDict):
-    id: str
-    object: Literal["model"]
-    created: int
-    owned_by: str
-    parent: Annotated[str | None, doc("For an adapter, the model that it applies to.")]
-    task: NotRequired[Annotated[str | None, doc("What it does, such as `generate` or `embed`.")]]
-    max_model_len: int
-    weights_version: str
-    updated: NotRequired[Annotated[float | None, doc("When an update last replaced it.")]]
-    weights_id: NotRequired[Annotated[str | None, doc("The same on all replicas that took one update.")]]
-    adapter_version: NotRequired[str | None]
-    system_fingerprint: NotRequired[str | None]
-    replicas: NotRequired[Annotated[int, doc("From a gateway: how many can serve it now.")]]
-    alias_of: NotRequired[Annotated[list[str], doc("From a gateway.")]]
-
-
-class Models(TypedDict):
-    object: Literal["list"]
-    data: list[Model]
-
-
-@routes.get("/health", reply=Health, errors=(503,))
-async def health(context: RequestContext) -> Response:
-    """200 while the engine runs, 503 once it has stopped."""
-    alive = context.engine.alive
-    report: Health = {
-        "ok": alive,
-        "model": context.model_name,
-        "weights_version": context.engine.weights_version,
-        "tokenizer_size": context.tokenizer.size,
-        "tokenizer_sha256": context.tokenizer.fingerprint,
-        "num_views": context.settings.num_views,
-        "view_order": context.settings.view_names or None,
-    }
-    # Text is served without the workers, so their state is reported but decides nothing.
-    if (encoders := context.engine.encoders) is not None:
-        report["encoders"] = cast(list[EncoderState], encoders)
-    if pending := context.engine.updates.pending:
-        report["pending_update"] = pending
-    return JSONResponse(report, 200 if alive else 503)
-
-
-@routes.get("/metrics", reply=str)
-async def metrics(context: RequestContext) -> Response:
-    """The engine's metrics, for Prometheus."""
-    return Response(generate_latest(context.engine.registry), media_type=CONTENT_TYPE_LATEST)
-
-
-@routes.get("/v1/models", errors=(503,))
-async def list_models(context: RequestContext) -> Models:
-    """The served model, then its adapters."""
-    if not context.engine.alive:
-        raise EngineStoppedError("the engine has stopped")
-    cards = []
-    for adapter in (None, *context.engine.adapter_names):
-        with suppress(UnknownModelError):  # it has just been unloaded
-            cards.append(model_card(context, adapter))
-    return {"object": "list", "data": cards}
-
-
-@routes.get("/v1/models/{model:path}", errors=(404,))
-async def get_model(model: str, context: RequestContext) -> Model:
-    """One entry of `/v1/models`."""
-    return model_card(context, context.adapter(model))
-
-
-def model_card(context: RequestContext, adapter: str | None) -> Model:
-    engine = context.engine
-    return {
-        "id": adapter or context.model_name,
-        "object": "model",
-        "created": _STARTED,
-        "owned_by": "truestep",
-        "parent": context.model_name if adapter else None,
-        "task": engine.config.task,
-        "max_model_len": engine.max_model_len,
-        "weights_version": engine.weights_version,
-        # By these, a gateway tells who has missed an update, and who can finish another's stream.
-        # The time is read first, so that it is never newer than the rest.
-        "updated": engine.updates.updated_at.get(adapter),
-        "weights_id": engine.updates.weights_id,
-        "adapter_version": engine.adapter_digest(adapter) if adapter else None,
-        "system_fingerprint": engine.fingerprint(adapter),
-    }
 
 
 class TokenizeBody(PromptFields, ModelField):
@@ -191,7 +80,7 @@ async def detokenize(body: DetokenizeBody, context: RequestContext) -> Detokeniz
 
 @routes.get("/tokenizer_info")
 async def tokenizer_info(context: RequestContext) -> TokenizerInfo:
-    """The special tokens and the chat template."""
+    """The special tokens and the chat template. With several models, `?model=` names one."""
     tokenizer = context.tokenizer
     return {
         "eos_token": tokenizer.eos_token,
@@ -202,6 +91,7 @@ async def tokenizer_info(context: RequestContext) -> TokenizerInfo:
 
 
 class LoadAdapterBody(Body):
+    model: str | None = option(None, "With several models, the one that it applies to.")
     lora_name: str = option(..., "What requests give as `model` to use the adapter.")
     lora_path: str = option(..., "A PEFT LoRA adapter's folder, below `--update-root`.")
     load_inplace: bool = option(False, "Replace an adapter of this name.")
@@ -217,6 +107,7 @@ class UpdateWeightsBody(Body):
     harmless = frozenset({"flush_cache"})
     unsupported = idle_values(load_format=("auto", "safetensors"), abort_all_requests=(False,))
 
+    model: str | None = option(None, "With several models, the one to update.")
     model_path: str = option(..., "A checkpoint's folder, below `--update-root`.")
     weight_version: Annotated[str | int, must_be("a string or a whole number")] | None = option(
         None, "What replies will give as `weights_version`. Default: a hash of the weights."
@@ -263,8 +154,10 @@ async def _in_thread(work: Callable[[], T]) -> T:
 @routes.post("/v1/load_lora_adapter", errors=_UPDATE_ERRORS, guard=_update_root)
 async def load_adapter(body: LoadAdapterBody, context: RequestContext) -> Update:
     """Load a PEFT LoRA adapter under a name, which requests then give as `model`."""
-    if body.lora_name in ("", context.model_name):
+    if body.lora_name in ("", context.model_name, *context.model.aliases):
         raise InvalidRequestError("lora_name must not be empty, or the served model's name", "lora_name")
+    if (other := context.lender.find(body.lora_name)) and other is not context.model:
+        raise InvalidRequestError(f"lora_name already stands for the model {other.name}", "lora_name")
     root = _update_root(context)
     folder = _folder_below(root, body.lora_path, "lora_path")
     await _in_thread(
@@ -276,7 +169,9 @@ async def load_adapter(body: LoadAdapterBody, context: RequestContext) -> Update
     return {"success": True, "lora_name": body.lora_name, "adapter_version": version}
 
 
-@routes.post("/v1/unload_lora_adapter", errors=(*_UPDATE_ERRORS, 404), guard=_update_root)
+@routes.post(
+    "/v1/unload_lora_adapter", errors=(*_UPDATE_ERRORS, 404), guard=_update_root, named_by=("lora_name",)
+)
 async def unload_adapter(body: UnloadAdapterBody, context: RequestContext) -> Update:
     """Unload an adapter."""
     await _in_thread(lambda: context.engine.updates.unload_adapter(body.lora_name))
@@ -299,8 +194,14 @@ async def update_weights(body: UpdateWeightsBody, context: RequestContext) -> Up
     return {"success": True, "message": "the weights were replaced", **versions}
 
 
-@routes.post("/reset_prefix_cache", errors=(503,))
+@routes.post("/reset_prefix_cache", errors=(503,), borrows=False)
 async def reset_prefix_cache(context: RequestContext) -> Update:
-    """Forget cached prompts. No reply changes by it, so it needs no `--update-root`."""
-    await _in_thread(context.engine.reset_prefix_cache)
+    """Forget every loaded model's cached prompts. No reply changes by it, so it needs no `--update-root`."""
+    for model in context.lender.models:
+        try:
+            if engine := model.engine:
+                await _in_thread(engine.reset_prefix_cache)
+        except EngineStoppedError:
+            if model.stopped:  # else it has just been unloaded, with its cache
+                raise
     return {"success": True}

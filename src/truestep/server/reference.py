@@ -21,6 +21,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from truestep.config import Task
 from truestep.server.errors import STATUSES, dialect_of
 from truestep.server.middleware import OPEN_PATHS, REFERENCE_PATH
 from truestep.server.settings import HttpSettings
@@ -58,6 +59,9 @@ class Operation:
     errors: Collection[int] = ()
     handle: Any = None  # takes `context`, `body` and the path's parameters, by name
     guard: Any = None  # takes the context, and may refuse before the body is parsed
+    borrows: bool = True  # whether a model is loaded for it, and is `context.engine` until the reply ends
+    task: Task | None = None  # what that model must do; None takes any, and by default the one that generates
+    named_by: Sequence[str] = ("model",)  # the fields that may name it, in order; else the query's `model`
 
 
 class Routes(list[Operation]):

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from truestep.backends.cache import Cache, CacheSpec
+from truestep.backends.cores import Cores
 from truestep.backends.formats import QuantizedRows
 from truestep.backends.native import _core
 from truestep.backends.native.cache import NativeCache, slot_bytes
@@ -33,6 +34,7 @@ class NativeBackend:
         debug_anomalies: bool = False,
         domains: Domains = (),
         bfloat16: bool = False,
+        cores: Cores | None = None,
     ) -> None:
         """With `bfloat16`, products round their inputs and unquantised weights to that type."""
         supported = _core.supported_isas()
@@ -46,11 +48,13 @@ class NativeBackend:
             log.warning("--isa %s leaves this CPU's faster %s kernels unused", isa, supported[0])
         elif unused := _core.unused_features():
             log.warning("This CPU has %s, which truestep's kernels do not use", " and ".join(unused))
-        self.machine = _core.Machine(
-            supported.index(isa), [_core.Domain(*domain) for domain in domains or [(threads, 0, ())]]
+        self._cores, self._threads, self._closed = cores or Cores(threads), threads, False
+        layout = [_core.Domain(*domain) for domain in domains or [(threads, 0, ())]]
+        self.machine = self._cores.open_pool(
+            isa, threads, lambda: _core.Machine(supported.index(isa), layout)
         )
         if bfloat16 and not self.machine.rounds_inputs:
-            self.machine.stop()
+            self.close()
             raise ConfigError(
                 f"--dtype bfloat16 needs a GPU or a CPU with AVX512-BF16, and this one runs {isa}"
             )
@@ -95,7 +99,9 @@ class NativeBackend:
 
     def compile(self, forward: Forward, head: Head | None, cache: Cache | None) -> Program:
         lowering = Lowering(self.machine, cast(NativeCache | None, cache), self._adapters)
-        return NativeProgram(trace(forward, head), head, lowering, self._debug_anomalies)
+        return NativeProgram(
+            trace(forward, head), head, lowering, self._debug_anomalies, self._cores, self._threads
+        )
 
     def set_adapter(self, slot: int, changes: Mapping[str, LowRank]) -> None:
         packer = Packer(self.machine, Slabs().take)  # its own slabs, which are freed with it
@@ -110,4 +116,6 @@ class NativeBackend:
         self._adapter_weights[slot] = packed
 
     def close(self) -> None:
-        self.machine.stop()
+        if not self._closed:
+            self._closed = True
+            self._cores.close_pool(self.machine)

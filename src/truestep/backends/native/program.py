@@ -10,6 +10,7 @@ import numpy as np
 
 from truestep.backends.batch import Batch, StepResult
 from truestep.backends.cache import Attention, Recurrence
+from truestep.backends.cores import Cores
 from truestep.backends.graph import Fusion, Graph, Node, Rows
 from truestep.backends.native import _core
 from truestep.backends.native.cache import NativeCache, delta_shape
@@ -179,7 +180,16 @@ def _by_tap(convolution: Floats, spec: Recurrence) -> Floats:
 
 
 class NativeProgram:
-    def __init__(self, graph: Graph, head: Head | None, lowering: Lowering, debug_anomalies: bool) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        head: Head | None,
+        lowering: Lowering,
+        debug_anomalies: bool,
+        cores: Cores,
+        threads: int,
+    ) -> None:
+        self._cores, self._threads = cores, threads
         self._borrowed = graph, head, lowering  # the plan points to their weights, cache and adapters
         self._output = None if head else graph.output
         self._debug_anomalies = debug_anomalies
@@ -210,7 +220,11 @@ class NativeProgram:
         scores = Scores.zeros(readouts, top_k, batch.candidates.shape[1])
         result = StepResult(scores=scores, finite=np.ones(readouts, np.bool_), hidden=hidden)
         first_bad_op = np.full(len(batch.token_ids), -1, np.int32) if self._debug_anomalies else None
-        self._plan.run(batch, result, first_bad_op)
+        self._cores.acquire(self._threads)
+        try:
+            self._plan.run(batch, result, first_bad_op)
+        finally:
+            self._cores.release(self._threads)
         if first_bad_op is not None:
             result.anomalies.update(self._name_anomalies(batch, first_bad_op))
         return result

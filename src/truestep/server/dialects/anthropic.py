@@ -216,7 +216,7 @@ class TokenCount(TypedDict):
     input_tokens: int
 
 
-@routes.post("/v1/messages", errors=(*COMPUTES, 409))
+@routes.post("/v1/messages", errors=(*COMPUTES, 409), task="generate")
 async def create_message(
     body: MessagesBody, context: RequestContext
 ) -> AnthropicMessage | Stream[MessageEvent]:

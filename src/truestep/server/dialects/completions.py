@@ -6,6 +6,7 @@ from typing import NotRequired, cast
 
 from typing_extensions import TypedDict
 
+from truestep.engine.facts import fill_in_tokens
 from truestep.errors import InvalidRequestError
 from truestep.request import Delta, Request
 from truestep.server.bodies import Prompts, option
@@ -16,21 +17,8 @@ from truestep.server.generation import Stream
 from truestep.server.reference import COMPUTES, Routes
 from truestep.server.replies import Lazy, PromptLogprobs, Row, prompt_logprobs, rows
 from truestep.text.detokenizer import Detokenizer
-from truestep.text.tokenizer import Tokenizer
 
 routes = Routes()
-
-# The tokens that come before the prompt, before the suffix, and last.
-_FILL_IN_TOKENS = (
-    ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),  # Qwen, CodeGemma
-    ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),  # StarCoder, Granite
-    ("<\uff5cfim\u2581begin\uff5c>", "<\uff5cfim\u2581hole\uff5c>", "<\uff5cfim\u2581end\uff5c>"),  # DeepSeek
-    ("<|code_prefix|>", "<|code_suffix|>", "<|code_middle|>"),  # GLM
-)
-
-
-def fill_in_tokens(tokenizer: Tokenizer) -> Sequence[str] | None:
-    return next((tokens for tokens in _FILL_IN_TOKENS if all(map(tokenizer.stands_alone, tokens))), None)
 
 
 def around_gap(context: RequestContext, prefix: str | list[int], suffix: str) -> str:
@@ -71,7 +59,7 @@ class TextChoice(Choice):
     prompt_logprobs: NotRequired[PromptLogprobs]
 
 
-@routes.post("/v1/completions", errors=(*COMPUTES, 409))
+@routes.post("/v1/completions", errors=(*COMPUTES, 409), task="generate")
 async def complete(
     body: CompletionBody, context: RequestContext
 ) -> Choices[TextChoice] | Stream[Choices[TextChoice]]:

@@ -79,7 +79,7 @@ async def _check_ids(context: RequestContext, inputs: Sequence[Any]) -> None:
         context.warn(f"the ids in input are not those that this model's tokenizer gives. {_LANGCHAIN}")
 
 
-@routes.post("/v1/embeddings", errors=COMPUTES)
+@routes.post("/v1/embeddings", errors=COMPUTES, task="embed")
 async def embed(body: EmbeddingBody, context: RequestContext) -> Embeddings:
     """One vector for each input."""
     inputs = one_or_many(body.input) if body.input != [] else []

@@ -8,14 +8,17 @@ from typing import Annotated, Any, Literal, NotRequired, cast
 from pydantic_core import to_json
 from typing_extensions import TypedDict
 
+from truestep.config import Task
+from truestep.declarations import parse_duration
 from truestep.engine.chat import Finish, Usage
 from truestep.engine.prompting import PreparedChat
+from truestep.errors import ConfigError, InvalidRequestError
 from truestep.request import Request, SamplingParams
 from truestep.server import catalog
 from truestep.server.bodies import FAIL_FAST, Body, Objects, Texts, idle_values, must_be, option, other_names
 from truestep.server.catalog import OllamaDetails, OllamaModels, OllamaVersion
 from truestep.server.context import RequestContext
-from truestep.server.dialects.completions import around_gap, fill_in_tokens
+from truestep.server.dialects.completions import around_gap
 from truestep.server.dialects.embeddings import embed_inputs
 from truestep.server.errors import spelled_as
 from truestep.server.fields import (
@@ -28,9 +31,9 @@ from truestep.server.fields import (
     TurnFields,
 )
 from truestep.server.generation import Block, Stream, TurnGeneration, arguments_object
-from truestep.server.management import list_models, model_card
 from truestep.server.reference import COMPUTES, READS, Routes
 from truestep.server.replies import Lazy, doc
+from truestep.server.status import cards, get_model, serving
 from truestep.text.chat import ChatRequest
 from truestep.text.events import CallStart, Text, Thinking
 
@@ -40,13 +43,37 @@ Json = dict[str, Any]
 
 
 class OllamaTarget(TargetFields):
-    harmless = frozenset({"keep_alive"})
+    keep_alive: Any = option(
+        None, "How long the model then stays loaded: seconds, or like `5m`. Below 0 is for ever."
+    )
 
-    def target(self, context: RequestContext) -> Json:
+    async def borrow(self, context: RequestContext, task: Task | None) -> Json:
+        """Wait for the model, and return the request's target."""
+        model, seconds = context.choose(self.model, task), self._stay(context)
+        await context.borrow(model)
+        if seconds is not None:
+            context.lender.keep_for(model, seconds)
         self.model = self.model or None  # clients in Go send what they did not set
-        if self.model not in (None, context.model_name, *context.engine.adapter_names):
-            self.model = catalog.served_name(str(self.model))
-        return super().target(context)
+        if self.model and not context.lender.find(self.model):
+            self.model = catalog.served_name(self.model)
+        return self.target(context)
+
+    def unloads(self, context: RequestContext, task: Task | None) -> bool:
+        """For a request with no input: if it asks that the model go, see to that, and do not load it."""
+        if self._stay(context) != 0:
+            return False
+        model = context.choose(self.model, task)
+        self.model = self.model or model.name
+        context.lender.keep_for(model, 0)
+        return True
+
+    def _stay(self, context: RequestContext) -> float | None:
+        if context.lender.alone or self.keep_alive in (None, ""):
+            return None
+        try:
+            return parse_duration(self.keep_alive, "keep_alive")
+        except ConfigError as error:
+            raise InvalidRequestError(str(error), "keep_alive") from None
 
 
 class OllamaOptions(SamplingFields):
@@ -184,7 +211,7 @@ class OllamaAnswer(TypedDict):
 
 
 class OllamaEnd(TypedDict, total=False):
-    done_reason: Literal["stop", "length", "load"]
+    done_reason: Literal["stop", "length", "load", "unload"]
     weights_version: str
     total_duration: Annotated[int, doc("Durations are in nanoseconds.")]
     load_duration: int
@@ -203,25 +230,27 @@ class OllamaReply(OllamaEnd):
     thinking: NotRequired[Annotated[str, doc("From `/api/generate`.")]]
 
 
-@routes.post("/api/chat", errors=(*COMPUTES, 409))
+@routes.post("/api/chat", errors=(*COMPUTES, 409), borrows=False)
 async def chat(body: OllamaChatBody, context: RequestContext) -> OllamaReply | Stream[OllamaReply]:
     """Answer a conversation, as Ollama does."""
-    target = body.target(context)
-    context.engine.require_task("generate")
     if not body.messages:
-        return {**_loaded(context, body), "message": {"role": "assistant", "content": ""}}
+        reply = await _load_or_unload(context, body, "generate")
+        return {**reply, "message": {"role": "assistant", "content": ""}}
+    target = await body.borrow(context, "generate")
+    context.engine.require_task("generate")
     with spelled_as(prompt="messages", max_tokens="num_predict", response_format="format"):
         prepared = await context.prepare_chat(body.read)
         request = await context.chat_request(prepared, body.options.read(context), **target)
         return await OllamaGeneration(context, body, request, prepared).reply()
 
 
-@routes.post("/api/generate", errors=(*COMPUTES, 409))
+@routes.post("/api/generate", errors=(*COMPUTES, 409), borrows=False)
 async def generate(body: OllamaGenerateBody, context: RequestContext) -> OllamaReply | Stream[OllamaReply]:
     """Answer one message, or continue a text, as Ollama does."""
-    target, sampling = body.target(context), body.options.read(context)
     if not (body.prompt or body.suffix or body.images):
-        return {**_loaded(context, body), "response": ""}
+        return {**await _load_or_unload(context, body, None), "response": ""}
+    target = await body.borrow(context, "generate")
+    sampling = body.options.read(context)
     context.engine.require_task("generate")
     with spelled_as(messages="prompt", max_tokens="num_predict", response_format="format"):
         if body.raw or body.suffix or not context.tokenizer.chat_template:
@@ -238,10 +267,16 @@ async def generate(body: OllamaGenerateBody, context: RequestContext) -> OllamaR
         return await OllamaGeneration(context, body, request, prepared).reply()
 
 
-def _loaded(context: RequestContext, body: OllamaFields) -> OllamaReply:
-    """A request without a prompt asks Ollama to load the model."""
+async def _load_or_unload(context: RequestContext, body: OllamaFields, task: Task | None) -> OllamaReply:
+    """A request without a prompt asks Ollama to load the model, or with a `keep_alive` of 0 to unload it."""
+    reason: Literal["load", "unload"] = "unload"
+    if not body.unloads(context, task):
+        await body.borrow(context, task)
+        if task:
+            context.engine.require_task(task)
+        reason = "load"
     model, now = body.model or context.model_name, catalog.timestamp(time.time())
-    return {"model": model, "created_at": now, "done": True, "done_reason": "load"}
+    return {"model": model, "created_at": now, "done": True, "done_reason": reason}
 
 
 class OllamaGeneration(TurnGeneration[OllamaReply, OllamaReply]):
@@ -325,10 +360,13 @@ class OllamaEmbeddings(TypedDict):
     prompt_eval_count: int
 
 
-@routes.post("/api/embed", errors=COMPUTES)
+@routes.post("/api/embed", errors=COMPUTES, borrows=False)
 async def embed(body: OllamaEmbedBody, context: RequestContext) -> OllamaEmbeddings:
     """One vector for each input, as Ollama gives them."""
-    target, inputs = body.target(context), [body.input] if isinstance(body.input, str) else body.input
+    if not body.input and body.unloads(context, "embed"):
+        return {"model": str(body.model), "embeddings": [], "prompt_eval_count": 0}
+    target = await body.borrow(context, "embed")
+    inputs = [body.input] if isinstance(body.input, str) else body.input
     model = body.model or context.model_name
     if not body.input:  # this asks Ollama to load the model
         return {"model": model, "embeddings": [], "prompt_eval_count": 0}
@@ -349,10 +387,11 @@ class OllamaEmbedding(TypedDict):
     embedding: list[float]
 
 
-@routes.post("/api/embeddings", errors=COMPUTES)
+@routes.post("/api/embeddings", errors=COMPUTES, borrows=False)
 async def embed_one(body: OllamaEmbeddingBody, context: RequestContext) -> OllamaEmbedding:
     """Ollama's older route for one vector."""
-    vectors, _ = await embed_inputs(context, [body.prompt], None, truncate=True, **body.target(context))
+    target = await body.borrow(context, "embed")
+    vectors, _ = await embed_inputs(context, [body.prompt], None, truncate=True, **target)
     return {"embedding": vectors[0].tolist()}
 
 
@@ -369,38 +408,50 @@ class OllamaShown(TypedDict):
     capabilities: list[str]
 
 
-@routes.post("/api/show", errors=READS)
+@routes.post("/api/show", errors=READS, borrows=False)
 async def show(body: OllamaShowBody, context: RequestContext) -> OllamaShown:
     """What a model can do, and its context length."""
-    engine = context.engine
-    listed = catalog.ollama_model(model_card(context, body.target(context)["adapter"]))
-    generates = engine.config.task == "generate"
-    chats = generates and bool(context.tokenizer.chat_template)
+    model = context.choose(body.model)
+    name, facts = body.model or model.name, model.facts
+    card = await get_model(name if context.lender.find(name) else catalog.served_name(name), context)
+    listed = catalog.ollama_model(card)
     able = {
-        "completion": generates,
-        "embedding": engine.config.task == "embed",
-        "tools": chats,
-        "thinking": chats and engine.prompter.reply_format.thinks,
-        "vision": engine.prompter.takes_images,
-        "insert": generates and fill_in_tokens(context.tokenizer) is not None,
+        "completion": facts.task == "generate",
+        "embedding": facts.task == "embed",
+        "tools": facts.task == "generate" and bool(facts.chat_template),
+        "thinking": facts.thinks,
+        "vision": facts.takes_images,
+        "insert": facts.fills_in,
     }
     return {
         "modified_at": listed["modified_at"],
-        "template": context.tokenizer.chat_template or "",
+        "template": facts.chat_template or "",
         "details": listed["details"],
-        "model_info": {"general.architecture": "truestep", "truestep.context_length": engine.max_model_len},
+        "model_info": {"general.architecture": "truestep", "truestep.context_length": facts.max_model_len},
         "capabilities": [name for name, has in able.items() if has],
     }
 
 
-@routes.get("/api/tags", errors=(503,))
-@routes.get("/api/ps", errors=(503,))
+@routes.get("/api/tags", errors=(503,), borrows=False)
 async def tags(context: RequestContext) -> OllamaModels:
-    """The served model and its adapters, as Ollama lists them."""
-    return catalog.ollama_tags((await list_models(context))["data"])
+    """The served models with their adapters and aliases, as Ollama lists them."""
+    return catalog.ollama_tags(card for model in serving(context) for card in cards(model))
 
 
-@routes.get("/api/version")
+@routes.get("/api/ps", errors=(503,), borrows=False)
+async def running(context: RequestContext) -> OllamaModels:
+    """The models that are loaded, with the most memory that each takes, and when it will be unloaded."""
+    return {
+        "models": [
+            catalog.ollama_model(card, model.footprint, model.seconds_left)
+            for model in serving(context)
+            for card in cards(model)
+            if card["loaded"] and "alias_of" not in card
+        ]
+    }
+
+
+@routes.get("/api/version", borrows=False)
 async def version(context: RequestContext) -> OllamaVersion:
     """The release of Ollama whose API these routes follow."""
     return catalog.ollama_version()

@@ -285,7 +285,7 @@ class ChatChoice(Choice):
     logprobs: ChatLogprobs | None
 
 
-@routes.post("/v1/chat/completions", errors=(*COMPUTES, 409))
+@routes.post("/v1/chat/completions", errors=(*COMPUTES, 409), task="generate")
 async def chat(body: ChatBody, context: RequestContext) -> Choices[ChatChoice] | Stream[Choices[ChatChoice]]:
     """Answer a conversation, through the model's chat template."""
     target = body.target(context)

@@ -61,9 +61,9 @@ class Ranking(FromWeights):
     usage: EmbeddingUsage
 
 
-@routes.post("/v1/rerank", errors=COMPUTES)
-@routes.post("/v2/rerank", errors=COMPUTES)
-@routes.post("/rerank", errors=COMPUTES)
+@routes.post("/v1/rerank", errors=COMPUTES, task="rerank")
+@routes.post("/v2/rerank", errors=COMPUTES, task="rerank")
+@routes.post("/rerank", errors=COMPUTES, task="rerank")
 async def rerank(body: RerankBody, context: RequestContext) -> Ranking:
     """The documents in order of relevance to the query, each with a score from 0 to 1."""
     target, reranker = body.target(context), context.engine.reranker

@@ -244,7 +244,7 @@ class Deleted(TypedDict):
     deleted: bool
 
 
-@routes.post("/v1/responses", errors=(*COMPUTES, 409))
+@routes.post("/v1/responses", errors=(*COMPUTES, 409), task="generate")
 async def respond(body: ResponsesBody, context: RequestContext) -> ModelResponse | Stream[ResponseEvent]:
     """Answer a conversation, in OpenAI's Responses API."""
     target = body.target(context)
@@ -260,14 +260,14 @@ async def respond(body: ResponsesBody, context: RequestContext) -> ModelResponse
         return await ResponseGeneration(context, body, request, chat, items).reply()
 
 
-@routes.get("/v1/responses/{response_id}", errors=(404,))
+@routes.get("/v1/responses/{response_id}", errors=(404,), borrows=False)
 async def retrieve(response_id: str, context: RequestContext) -> ModelResponse:
     """A stored response."""
     response: ModelResponse = context.conversations.get(response_id)
     return response
 
 
-@routes.route("DELETE", "/v1/responses/{response_id}", errors=(404,))
+@routes.route("DELETE", "/v1/responses/{response_id}", errors=(404,), borrows=False)
 async def delete(response_id: str, context: RequestContext) -> Deleted:
     """Forget a stored response."""
     context.conversations.delete(response_id)

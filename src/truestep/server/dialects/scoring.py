@@ -65,7 +65,7 @@ class ScoredResponses(FromWeights):
     usage: ScoringUsage
 
 
-@routes.post("/v1/logprobs", errors=COMPUTES)
+@routes.post("/v1/logprobs", errors=COMPUTES, task="generate")
 async def score(body: ScoringBody, context: RequestContext) -> ScoredResponses:
     """Score each token of each response, computing the prompt once."""
     target = body.target(context)
@@ -139,7 +139,7 @@ class ViewScores(TypedDict):
     response_tokens: int
 
 
-@routes.post("/score", errors=COMPUTES)
+@routes.post("/score", errors=COMPUTES, task="generate")
 async def score_views(body: ViewsBody, context: RequestContext) -> ViewScores:
     """Score each token of a response, given the views and then the question as one user message."""
     response = body.response_ids

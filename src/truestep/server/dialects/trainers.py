@@ -67,7 +67,7 @@ class TokenGeneration(FromWeights):
     usage: TokenUsage
 
 
-@routes.post("/inference/v1/generate", errors=COMPUTES)
+@routes.post("/inference/v1/generate", errors=COMPUTES, task="generate")
 async def generate_tokens(body: TokenGenerateBody, context: RequestContext) -> TokenGeneration:
     """Continue and score token ids, as vLLM does."""
     params = body.sampling_params
@@ -205,7 +205,7 @@ class SglangResult(TypedDict):
     weights_version: str
 
 
-@routes.post("/generate", errors=COMPUTES)
+@routes.post("/generate", errors=COMPUTES, task="generate", named_by=("lora_path", "model"))
 async def generate(body: SglangBody, context: RequestContext) -> SglangResult | Iterable[SglangResult]:
     """Continue and score prompts, as SGLang does."""
     adapter = context.adapter(body.lora_path)

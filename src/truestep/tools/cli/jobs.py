@@ -71,9 +71,10 @@ class Target:
             yield self._remote
             return
         with loaded(self.config, self._settings) as engine:
+            from truestep.engine.lending import Lender
             from truestep.server.app import Application
 
-            endpoint = LocalEndpoint(Application(engine, self._settings))
+            endpoint = LocalEndpoint(Application(Lender.of_one(engine, self.model_name), self._settings))
             gc.freeze()  # as a server does
             yield endpoint
 

@@ -7,11 +7,9 @@ transformers also read the environment as they load, and so must come after `pre
 import gc
 import logging
 import os
-import resource
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument
@@ -19,7 +17,7 @@ from typer import Argument
 from truestep.config import EngineConfig, Limits
 from truestep.errors import ConfigError
 from truestep.fleet.settings import GatewaySettings, JoinSettings
-from truestep.hardware import available_memory, mebibytes
+from truestep.hardware import available_memory, mebibytes, resident_memory
 from truestep.net.addresses import is_loopback
 from truestep.server.listener import reserve, url_of
 from truestep.server.settings import EncoderSettings, HttpSettings, ServerSettings
@@ -73,9 +71,10 @@ def run_server(config: EngineConfig, settings: ServerSettings, joining: JoinSett
     with reserve(settings.host, settings.port) as listener:
         url = joining.advertised(url_of(listener, settings.scheme))
         with loaded(config, settings) as engine:
+            from truestep.engine.lending import Lender
             from truestep.server.app import Server
 
-            server = Server(engine, settings, listener)
+            server = Server(Lender.of_one(engine, settings.served_model_name), settings, listener)
             set_encoders = engine.set_encoders if joining.discover_encoders else None
             _join(server, joining, url, "replica", settings.served_model_name or config.model, set_encoders)
             gc.freeze()  # what start-up made lives for good, so no collection need stall a step to scan it
@@ -173,13 +172,6 @@ def _join(
 
 def _log_summary(description: str, settings: HttpSettings) -> None:
     log.info("truestep %s: %s", version(), description)
-    log.info("Memory: %s in use, %s available", mebibytes(_resident_bytes()), mebibytes(available_memory()))
+    log.info("Memory: %s in use, %s available", mebibytes(resident_memory()), mebibytes(available_memory()))
     if settings.api_key is None and settings.ssl_cert_reqs != 2 and not is_loopback(settings.host):
         log.warning("Whoever can reach %s can use this server: set --api-key", settings.host)
-
-
-def _resident_bytes() -> int:
-    try:
-        return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
-    except OSError:
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # macOS tells only the peak
