@@ -126,6 +126,11 @@ class Checkpoint:
         return self._reader.tensors
 
     @property
+    def settings(self) -> dict[str, Any]:
+        """As in config.json, with the overrides."""
+        return self._reader.settings
+
+    @property
     def has_tokenizer(self) -> bool:
         return self.tokenizer_keys is not None or (self.folder / "tokenizer.json").exists()
 
@@ -169,11 +174,17 @@ class Checkpoint:
         quantized = [name for name in tower if isinstance(tensors[name], OnlineTensor)]
         return self._digest(self._tower_settings, quantized)
 
-    def quantized(self, quantization: OnlineQuantization) -> Self:
+    def quantized(self, quantization: OnlineQuantization | None) -> Self:
         """The same open files, which are not hashed again, to be loaded with another quantisation."""
         other = copy.copy(self)
         other._quantization = quantization
         vars(other).pop("version", None)
+        return other
+
+    def with_reader(self, reader: Reader) -> Self:
+        """The same config and quantisation, for other weights."""
+        other = self.quantized(self._quantization)
+        other._reader, other._hashes = reader, []
         return other
 
     def start_hashing(self) -> None:
