@@ -122,6 +122,8 @@ class EngineConfig(Settings):
     max_memory: Size | None = _cache(None, "A cap on the whole process's memory: weights, caches and all.")
     max_memory_utilization: Share = _cache(0.8, "The share of the available memory that may be used.")
     enable_prefix_caching: bool = _cache(True, "Reuse the work done for earlier prompts.")
+    prompt_cache_dir: str | None = _cache(None, "Keep that work in this folder too, for after a restart.")
+    prompt_cache_size: Size = _cache("10GiB", "The most that --prompt-cache-dir may hold.")
 
     mm_processor_kwargs: dict[str, Any] | None = _images(None, "Default options of the image processor.")
     media_root: str | None = _images(None, "Allow images from files below this folder.")
@@ -173,6 +175,8 @@ class EngineConfig(Settings):
             raise ConfigError(
                 f"--speculate {SELF} drafts for 16- or 32-bit weights, not --quantization {self.quantization}"
             )
+        if self.prompt_cache_dir is not None and not self.enable_prefix_caching:
+            raise ConfigError("--prompt-cache-dir has no use with --no-enable-prefix-caching")
         self._set("backend", self._choose_backend())
         if self.speculate == MTP and (self.backend == "cuda" or self.tensor_parallel_size > 1):
             where = "on a GPU: add --device cpu" if self.backend == "cuda" else "with --tensor-parallel-size"

@@ -52,7 +52,8 @@ class Store:
         self._logged: set[str] = set()
 
     def path(self, key: str, fingerprint: str) -> Path:
-        return self.folder / f"{hashlib.sha256(_label(key, fingerprint)).hexdigest()[:32]}.truestep"
+        name = _name_prefix(fingerprint) + hashlib.sha256(_label(key, fingerprint)).hexdigest()[:24]
+        return self.folder / f"{name}.truestep"
 
     def contains(self, key: str, fingerprint: str) -> bool:
         """Without reading the file, so `get` may still miss."""
@@ -117,6 +118,17 @@ class Store:
                 self._admit(unfinished, self.path(key, fingerprint), _disk_bytes(writer.size))
             finally:
                 unfinished.unlink(missing_ok=True)
+
+    def clear(self, fingerprint: str) -> None:
+        """Remove all the files that were put with this fingerprint."""
+        try:
+            self._check_folder()
+            for path in self.folder.glob(f"{_name_prefix(fingerprint)}*.truestep"):
+                path.unlink(missing_ok=True)
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            self.complain("clear", error)
 
     def complain(self, action: str, error: OSError) -> None:
         """Once for each cause, as a full disk fails every write."""
@@ -206,6 +218,10 @@ class StoreWriter:
 
 def _label(key: str, fingerprint: str) -> bytes:
     return json.dumps([FORMAT_VERSION, key, fingerprint]).encode()
+
+
+def _name_prefix(fingerprint: str) -> str:
+    return hashlib.sha256(fingerprint.encode()).hexdigest()[:8]
 
 
 def _disk_bytes(size: int) -> int:

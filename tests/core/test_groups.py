@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 
 from tests.core.simulation import KINDS, SIZE, Simulation, continuation, sequence
@@ -115,16 +116,22 @@ def test_choices_share_a_prompt_that_is_longer_than_the_window():
 
 
 @pytest.mark.parametrize(
-    ("groups", "length"), [({}, 42), ({"window": 6}, 42), ({"window": 6, "slots": 4}, 36)]
+    ("groups", "length"), [({}, 40), ({"window": 6}, 40), ({"window": 6, "slots": 4}, 36)]
 )
 def test_what_one_cache_reads_another_can_write(groups, length):
     source, target = (Simulation(spare_window_slots=8, **groups) for _ in range(2))
     run(source, PROMPT)
     run(target, [7] * 30)
-    found, data = source.cache.read(sequence(PROMPT), source.memory)
-    assert found == length
-    for _ in ("new", "already there"):
-        assert target.cache.write(sequence(PROMPT), found, data, target.memory)
-    assert run(target, PROMPT, max_tokens=9).cached_tokens == length
+    hit = source.cache.match(sequence([*PROMPT[:LAST_BOUNDARY], KINDS]))
+    assert hit.start == length
+    wanted = [range(len(hit.path)), *(group.needed_at(length) for group in source.cache.groups)]
     small = Simulation(blocks=4, **groups)
-    assert not small.cache.write(sequence(PROMPT), found, data, small.memory)
+    for group, indices in enumerate(wanted):
+        blocks = hit.path[indices.start : indices.stop]
+        data = np.stack(list(source.cache.read(group, blocks, source.memory).values()))
+        for _ in ("new", "already there"):
+            assert target.cache.write(sequence(PROMPT), group, indices.start, data, target.memory)
+        assert not small.cache.write(sequence(PROMPT), group, indices.start, data, small.memory)
+    assert run(target, PROMPT, max_tokens=9).cached_tokens == length
+    source.cache.forget_all()
+    assert source.cache.read(0, hit.path, source.memory) == {}

@@ -38,23 +38,23 @@ class CachedScores:
 
     def __init__(self, tokens: int, temperature: float) -> None:
         self.temperature = temperature
-        self._scores = Scores.zeros(tokens)
-        self._top_k = np.full(tokens, -1, np.int32)  # how many alternatives each token has; -1 is no score
+        self.scores = Scores.zeros(tokens)
+        self.top_k = np.full(tokens, -1, np.int32)  # how many alternatives each token has; -1 is no score
 
     def lookup(self, start: int, stop: int, wanted: Scoring) -> Scores:
         """The scores from `start`, up to `stop` or the first that is missing."""
-        usable = (self._top_k[start:stop] >= wanted.top_k) & (wanted.temperature == self.temperature)
-        return self._scores[start : stop if usable.all() else start + int(usable.argmin())]
+        usable = (self.top_k[start:stop] >= wanted.top_k) & (wanted.temperature == self.temperature)
+        return self.scores[start : stop if usable.all() else start + int(usable.argmin())]
 
     def store(self, start: int, scores: Scores) -> None:
         top_k = scores.top_ids.shape[1]
-        if top_k > self._scores.top_ids.shape[1]:
-            narrow, self._scores = self._scores, Scores.zeros(len(self._scores), top_k)
-            self._scores.narrow(narrow.top_ids.shape[1])[:] = narrow
+        if top_k > self.scores.top_ids.shape[1]:
+            narrow, self.scores = self.scores, Scores.zeros(len(self.scores), top_k)
+            self.scores.narrow(narrow.top_ids.shape[1])[:] = narrow
         rows = slice(start, start + len(scores))
         # A token's shorter list of alternatives is a prefix of its longer one, which so stays valid.
-        self._scores.narrow(top_k)[rows] = scores
-        np.maximum(self._top_k[rows], top_k, out=self._top_k[rows])
+        self.scores.narrow(top_k)[rows] = scores
+        np.maximum(self.top_k[rows], top_k, out=self.top_k[rows])
 
 
 @dataclass(eq=False, slots=True)
@@ -71,6 +71,7 @@ class Block:
     children: list["Block"] = field(default_factory=list)  # sorted by their tokens
     scores: CachedScores | None = None
     trusted: bool = False  # a later row has attended to all of it and stayed finite, so it holds no NaN
+    digest: bytes = b""  # a hash of a whole block's prefix, once the cache on disk has needed it
 
     def closest_child(self, tokens: tuple[int, ...]) -> tuple["Block | None", int]:
         """The child that shares the longest prefix with these tokens, and that prefix's length."""

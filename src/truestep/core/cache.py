@@ -13,7 +13,7 @@ import numpy as np
 from truestep.backends.cache import Cache, CacheSpec
 from truestep.backends.formats import Bytes
 from truestep.core.block_pool import Block, BlockPool, CachedScores, shared_length
-from truestep.core.groups import Copy, Group, open_groups
+from truestep.core.groups import Copy, Group, Holds, open_groups
 from truestep.core.sequence import PromptScores, Sequence
 from truestep.scores import Ints, Scores
 
@@ -56,14 +56,21 @@ class CacheManager:
         return seq in self._entries
 
     def match(self, seq: Sequence) -> Hit:
-        path, matched = self._walk(seq)
+        return self.hit_on(seq, *self._walk(seq), Group.holds)
+
+    def hit_on(self, seq: Sequence, path: list[Block], matched: int, holds: Holds) -> Hit:
         scores = self._cached_scores(seq, path, matched)
-        start, limit = min(matched, seq.first_needed_row(sum(map(len, scores)))), -1
-        while start != limit:
-            limit = start
+        start = min(matched, seq.first_needed_row(sum(map(len, scores))))
+        return Hit(path, matched, self.resumable(path, start, holds), scores)
+
+    def resumable(self, path: list[Block], position: int, holds: Holds) -> int:
+        """The last position, up to this one, that every group can start from."""
+        limit = -1
+        while position != limit:
+            limit = position
             for group in self.groups:
-                start = group.resumable(path, start)
-        return Hit(path, matched, start, scores)
+                position = group.resumable(path, position, holds)
+        return position
 
     def find_leader(self, seq: Sequence, hit: Hit, prompts: list[Sequence]) -> tuple[Sequence, int] | None:
         """A running prompt that is about to extend this hit, and the position to wait for it to reach."""
@@ -182,28 +189,39 @@ class CacheManager:
         self.pool.forget_all()
         self._recent = (None, [], [])
 
-    def read(self, seq: Sequence, memory: Cache) -> tuple[int, list[Bytes]]:
-        """Between steps: the length of a waiting sequence's hit, and each group's bytes for it."""
-        hit = self.match(seq)
-        path = hit.path[: self._blocks_for(hit.start)]
-        slots = [[block.slot for block in path], *(g.cached_slots(path, hit.start) for g in self.groups)]
-        return hit.start, [memory.read(group, own) for group, own in enumerate(slots)]
+    def whole_blocks(self, seq: Sequence) -> list[Block]:
+        """Those that a running sequence has computed."""
+        return self._entries[seq].blocks[: seq.computed // self._size]
 
-    def write(self, seq: Sequence, length: int, data: list[Bytes], memory: Cache) -> bool:
-        """Between steps: cache what `read` gave for these tokens, here or elsewhere, if there is room."""
-        blocks = self._blocks_for(length)
-        if blocks > self.pool.available or any(len(data[g.index]) > g.slots.available for g in self.groups):
-            return False
+    def read(self, group: int, blocks: list[Block], memory: Cache) -> dict[Block, Bytes]:
+        """Between steps: one group's bytes for those of these whole blocks that are still cached."""
+        cached = self.groups[group - 1].slots.cached if group else {block: block.slot for block in blocks}
+        found = [block for block in blocks if block.parent and block in cached]
+        slots = [cached[block] for block in found]
+        return dict(zip(found, memory.read(group, slots), strict=True)) if slots else {}
+
+    def write(self, seq: Sequence, group: int, first: int, data: Bytes, memory: Cache) -> bool:
+        """Between steps: cache what `read` gave, here or elsewhere, for a waiting sequence's blocks.
+
+        They start at index `first`. It fails if there is no room, or the blocks that they hang on are gone.
+        """
+        path, matched = self._walk(seq)
+        path = path[: matched // self._size]
         for copy in self.take_copies({})[0]:  # their sources may be among the slots that are evicted now
             memory.copy(*copy)
-        entry = _Entry([self.pool.allocate() for _ in range(blocks)], array("i", bytes(4 * blocks)), 0, None)
-        memory.write(0, [block.slot for block in entry.blocks], data[0])
-        for index in range(blocks if self._caching else 0):
-            self._link(seq, entry, index, length)
-        for group in self.groups:
-            memory.write(group.index, group.restore(entry.blocks, length), data[group.index])
-        self.pool.release(entry.blocks)
-        return True
+        if group:
+            return self.groups[group - 1].write(path[first : first + len(data)], data, memory)
+        self.pool.acquire(path)
+        new = range(len(path), first + len(data))
+        fits = first <= len(path) and len(new) <= self.pool.available
+        if fits and new:
+            for index in new:
+                tokens = tuple(seq.keys(index * self._size, (index + 1) * self._size))
+                path.append(self.pool.allocate())
+                self.pool.link(path[index], tokens, path[index - 1] if index else None, seq.namespace)
+            memory.write(0, [path[index].slot for index in new], data[new.start - first :])
+        self.pool.release(path)
+        return fits
 
     def _walk(self, seq: Sequence) -> tuple[list[Block], int]:
         """The cached blocks that start with the sequence's tokens, and how many of its tokens they hold."""

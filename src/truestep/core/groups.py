@@ -3,12 +3,15 @@
 from abc import ABC, abstractmethod
 from array import array
 from collections import OrderedDict
+from collections.abc import Callable
 
-from truestep.backends.cache import CacheSpec, State, Window
+from truestep.backends.cache import Cache, CacheSpec, State, Window
+from truestep.backends.formats import Bytes
 from truestep.core.block_pool import Block
 from truestep.core.sequence import PromptScores, Sequence
 
 Copy = tuple[int, int, int]  # a group's index, a source slot and a destination slot
+Holds = Callable[["Group", Block], bool]  # whether a group's slot for a block can be had
 
 LEAST_STRIDE = 256  # tokens between the regular snapshots of a recurrent state
 
@@ -83,11 +86,18 @@ class Group(ABC):
         self.slots = SlotPool(capacity)
         self._size = block_size
         self._copies = copies
-        self._forks: dict[Sequence, set[int]] = {}  # positions where later prompts are likely to part from it
+        self.forks: dict[Sequence, set[int]] = {}  # positions where later prompts are likely to part from it
 
-    @abstractmethod
-    def resumable(self, path: list[Block], position: int) -> int:
-        """The last position, up to this one, that computing can start from."""
+    def holds(self, block: Block) -> bool:
+        return block in self.slots.cached
+
+    def resumable(self, path: list[Block], position: int, holds: Holds) -> int:
+        index = -(-position // self._size) - 1
+        while index >= self.needed_at(position).start:
+            if not holds(self, path[index]):
+                position = index * self._size
+            index -= 1
+        return position
 
     @abstractmethod
     def needed_at(self, position: int) -> range:
@@ -96,13 +106,15 @@ class Group(ABC):
     def cached_slots(self, path: list[Block], position: int) -> list[int]:
         return [self.slots.cached[path[index]] for index in self.needed_at(position)]
 
-    def restore(self, path: list[Block], position: int) -> list[int]:
-        """Make a position resumable. Returns new `cached_slots`, which the caller must fill."""
-        slots = {self.slots.allocate(): path[index] for index in self.needed_at(position)}
-        for slot, block in slots.items():
+    def write(self, blocks: list[Block], data: Bytes, memory: Cache) -> bool:
+        if not len(blocks) == len(data) <= self.slots.available:
+            return False
+        slots = [self.slots.allocate() for _ in blocks]
+        memory.write(self.index, slots, data)
+        for slot, block in zip(slots, blocks, strict=True):
             self.slots.attach(slot, block)
             self.slots.release(slot)
-        return list(slots)
+        return True
 
     @abstractmethod
     def fits(self, seq: Sequence, path: list[Block], start: int) -> bool: ...
@@ -111,11 +123,11 @@ class Group(ABC):
         # Its forks: where its hit ended; where scoring starts, as other responses to its prompt will; and a
         # little before its prompt's end, which the next turn's template may write differently.
         responses = seq.readout.wanted.start if isinstance(seq.readout, PromptScores) else 0
-        self._forks[seq] = {min(matched, seq.goal - 1), responses, len(seq.prompt_ids) - self._size}
+        self.forks[seq] = {min(matched, seq.goal - 1), responses, len(seq.prompt_ids) - self._size}
 
     def promise(self, leader: Sequence, position: int) -> int:
         """The last position, up to this one, that the leader will leave resumable."""
-        self._forks[leader].add(position)
+        self.forks[leader].add(position)
         return position
 
     def reserve(self, seq: Sequence) -> bool:
@@ -144,7 +156,7 @@ class Group(ABC):
         """The `changed` blocks of the sequence's path have just been published."""
 
     def release(self, seq: Sequence) -> None:
-        del self._forks[seq]
+        del self.forks[seq]
 
 
 class WindowGroup(Group):
@@ -162,14 +174,6 @@ class WindowGroup(Group):
     def most_slots(window: int, step_tokens: int, block_size: int) -> int:
         """For one sequence. Both ends may lie inside a block, and slots are freed up to a block late."""
         return (window + step_tokens) // block_size + 3
-
-    def resumable(self, path: list[Block], position: int) -> int:
-        index = -(-position // self._size) - 1
-        while index >= self.needed_at(position).start:
-            if path[index] not in self.slots.cached:
-                position = index * self._size
-            index -= 1
-        return position
 
     def needed_at(self, position: int) -> range:
         """Those with earlier tokens that the row at this position attends to."""
@@ -206,7 +210,7 @@ class WindowGroup(Group):
         table, first = self._tables[seq], self.needed_at(seq.computed).start
         for index in range(max(changed.start, self._first_held[seq]), changed.stop):
             self.slots.attach(table[index], path[index])
-        near_forks = [range(self.needed_at(fork).start, fork // self._size + 2) for fork in self._forks[seq]]
+        near_forks = [range(self.needed_at(fork).start, fork // self._size + 2) for fork in self.forks[seq]]
         for index in range(self._first_held[seq], first):
             # So that one long prompt does not flush what other conversations will go on from.
             self.slots.release(table[index], evict_first=not any(index in near for near in near_forks))
@@ -242,11 +246,8 @@ class StateGroup(Group):
         self._marks: dict[Sequence, tuple[int, int]] = {}  # the position and slot that `rewind` goes back to
         self._reply_ends: dict[Sequence, Block] = {}  # a reply keeps only its latest snapshot
 
-    def resumable(self, path: list[Block], position: int) -> int:
-        blocks = position // self._size
-        while blocks and path[blocks - 1] not in self.slots.cached:
-            blocks -= 1
-        return blocks * self._size
+    def resumable(self, path: list[Block], position: int, holds: Holds) -> int:
+        return super().resumable(path, position - position % self._size, holds)
 
     def needed_at(self, position: int) -> range:
         return range(position // self._size)[-1:]
@@ -256,7 +257,7 @@ class StateGroup(Group):
 
     def admit(self, seq: Sequence, path: list[Block], start: int, matched: int) -> None:
         super().admit(seq, path, start, matched)
-        self._forks[seq] = {fork - fork % self._size for fork in self._forks[seq]}
+        self.forks[seq] = {fork - fork % self._size for fork in self.forks[seq]}
         sources = self.cached_slots(path, start)
         for source in sources:  # it has just been used, so it is the last to be evicted
             self.slots.release(self.slots.acquire(source))
@@ -266,14 +267,14 @@ class StateGroup(Group):
     def promise(self, leader: Sequence, position: int) -> int:
         position -= position % self._size
         if position > leader.scheduled:
-            self._forks[leader].add(position)
-        return position if position in self._forks[leader] else 0
+            self.forks[leader].add(position)
+        return position if position in self.forks[leader] else 0
 
     def next_stop(self, seq: Sequence, stop: int) -> int:
         if not self._stride:
             return stop
         start, stride = seq.scheduled, self._size if seq.decoding else self._stride
-        return min(stop, start - start % stride + stride, *(x for x in self._forks[seq] if x > start))
+        return min(stop, start - start % stride + stride, *(x for x in self.forks[seq] if x > start))
 
     def add_tables(
         self, blocks: dict[Sequence, int], tables: list["array[int]"], states: "array[int]"
@@ -326,7 +327,7 @@ class StateGroup(Group):
             self.slots.release(slot)
 
     def _is_kept(self, seq: Sequence, position: int) -> bool:
-        return position % self._stride == 0 or position in self._forks[seq]
+        return position % self._stride == 0 or position in self.forks[seq]
 
 
 def open_groups(

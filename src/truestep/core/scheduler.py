@@ -5,6 +5,7 @@ from bisect import bisect_left, insort
 from collections import deque
 from collections.abc import Iterable
 from itertools import count
+from typing import Protocol
 
 from truestep.backends.batch import pending_token
 from truestep.core.batch import Step
@@ -17,9 +18,21 @@ LEAST_PACED_TOKENS = 32  # smaller steps wait on memory, and would slow prompts 
 ENOUGH_PROMPTS = 64  # in progress at once, if they fill a step. Each one more costs every step some time
 
 
+class Storage(Protocol):
+    """A larger, slower store of prefixes, behind the cache."""
+
+    def fetching(self, seq: Sequence, hit: Hit) -> bool:
+        """Whether a sequence that has room to start should wait for a longer hit."""
+
+    def review(self, step: Step) -> None: ...
+
+    def release(self, seq: Sequence) -> None: ...
+
+
 class Scheduler:
     def __init__(self, cache: CacheManager, max_sequences: int, max_tokens: int) -> None:
         self.cache = cache
+        self.storage: Storage | None = None
         self.running: list[Sequence] = []  # most urgent first
         self.waiting: list[Sequence] = []  # likewise
         self.in_flight: deque[Step] = deque()  # scheduled and not yet updated: at most two
@@ -44,6 +57,8 @@ class Scheduler:
         """Drop sequences that have finished, failed or paused. What steps in flight do for them is void."""
         for seq in sorted(sequences):
             self._leaders.pop(seq, None)
+            if self.storage:
+                self.storage.release(seq)
             if seq in self.cache:
                 self._evict(seq)
             elif self.waiting[(place := bisect_left(self.waiting, seq)) : place + 1] == [seq]:
@@ -79,6 +94,8 @@ class Scheduler:
                 step.errors[seq] = error
             if seq in step.errors:
                 self.cache.purge(seq)
+        if self.storage:
+            self.storage.review(step)
         return gained
 
     def discard(self, seq: Sequence) -> None:
@@ -144,7 +161,7 @@ class Scheduler:
             return
         prompts = [seq for seq in self.running if not seq.decoding and seq.computed < seq.goal]
         backlog = sum(seq.goal - seq.scheduled for seq in prompts)
-        followers = 0  # those waiting for a leader stay first in the queue, and count as running
+        followers = 0  # those waiting for a longer hit stay first in the queue, and count as running
         while followers < len(self.waiting):
             seq = self.waiting[followers]
             seated = len(self.running) + followers < self._max_sequences
@@ -165,7 +182,7 @@ class Scheduler:
                 break
 
     def _hit_or_follow(self, seq: Sequence, prompts: list[Sequence]) -> Hit | None:
-        """None if it should wait for a running sequence, its leader, to compute what they share."""
+        """None if it should wait for storage, or for a running leader to compute what they share."""
         if seq in self._leaders:
             leader, position = self._leaders[seq]
             if leader in self.cache and leader.computed < position:
@@ -174,6 +191,8 @@ class Scheduler:
         hit = self.cache.match(seq)
         if found := self.cache.find_leader(seq, hit, prompts):
             self._leaders[seq] = found
+            return None
+        if self.storage and self.cache.fits(seq, hit) and self.storage.fetching(seq, hit):
             return None
         return hit
 

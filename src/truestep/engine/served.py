@@ -34,6 +34,7 @@ from truestep.engine.loading import (
     sampling_defaults,
 )
 from truestep.engine.memory import Allowance
+from truestep.engine.prompt_cache import PromptCache
 from truestep.engine.prompting import Prompter
 from truestep.engine.reranking import CrossEncoder, Judge, Reranker
 from truestep.engine.speculation.draft_layer import DraftingProgram, LayerDrafter
@@ -135,6 +136,10 @@ class ServedModel:
         self.updates = Updater(
             loader, core, tokenizer, self._fingerprints, encoder, checkpoint.source_version
         )
+        self.prompt_cache: PromptCache | None = None
+        if config.prompt_cache_dir and core.scheduler.cache.keeps_context:
+            processor = image_prompts.fingerprint if image_prompts else None
+            core.scheduler.storage = self.prompt_cache = PromptCache(loader, core, processor)
         core.start(self._release_backend)
         loader.worker_exit.add_done_callback(self._on_worker_exit)
         self._host.tenants.add(self)
@@ -296,11 +301,16 @@ class ServedModel:
         ]
 
     def reset_prefix_cache(self) -> None:
-        self.core.between_steps(self.core.forget_all).result()
+        if self.prompt_cache:
+            self.prompt_cache.reset()
+        else:
+            self.core.between_steps(self.core.forget_all).result()
 
     def close(self) -> None:
         if os.getpid() != self._pid:  # a forked copy has no threads to end, and its locks may be held
             return
+        if self.prompt_cache:
+            self.prompt_cache.close()
         self.core.close()
         with self.updates.lock:
             self.loader.free()
