@@ -1,6 +1,6 @@
 """Compiles every kernel, through its launcher, for GPUs that need not be here, and prints what it made.
 
-python -m tests.cuda.compile_ahead [--every-variant] 80 90
+python -m tests.cuda.compile_ahead 80 90
 """
 
 import argparse
@@ -13,8 +13,18 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction
 
 from truestep.backends.cache import Attention, Recurrence
-from truestep.backends.cuda.kernels import attention, experts, linear, readout, recurrence, rowwise
-from truestep.backends.protocol import DeltaWeights, MambaWeights
+from truestep.backends.cuda.kernels import (
+    attention,
+    codes,
+    experts,
+    linear,
+    lora,
+    readout,
+    recurrence,
+    routing,
+    rowwise,
+)
+from truestep.backends.protocol import DeltaWeights
 
 LLAMA = {"heads": 32, "kv_heads": 8, "head_dim": 128, "scale": 0.1, "layer": 0}
 
@@ -38,20 +48,22 @@ def attend(
     q = empty(1, spec.heads * spec.head_dim, dtype=dtype)
     k, v = empty(64, 2, spec.kv_heads, spec.head_dim, dtype=dtype).unbind(1)
     tiles = attention.Tiles(words(1, 6), tile_rows, programs)
-    attention.attend(q, k, v, q, spec, tiles, words(4) if paged else None, 16, sinks, bias, ahead)
+    attention.attend(
+        q, k, v, q, spec, tiles, words(8192), words(4) if paged else None, 16, sinks, bias, ahead
+    )
 
 
-def stored(bits, dtype=torch.bfloat16, order=None):
+def stored(bits, *experts):
     if not bits:
-        return linear.Stored(empty(4096, 4096, dtype=dtype), 4096)
-    values = empty(4096, 512 * bits, dtype=torch.uint8 if bits == 4 else torch.int8)
-    return linear.Stored(values, 4096, bits, 32, floats(4096, 128), floats(4096, 128), order, floats(4096))
+        return codes.Stored(empty(*experts, 4096, 4096), 4096)
+    values, scales = empty(*experts, 4096, 1024, dtype=torch.int16), empty(128, 4096, dtype=torch.float16)
+    return codes.Stored(values, 4096, 4, 32, False, scales, None, None, floats(4096), floats(4096))
 
 
 def mix(weights, x):
-    routing = experts.Routing.of(*experts.route(x[:, :60], 4, True), 60)
-    banks = [experts.Bank(0, weights, empty(60, 6, dtype=torch.int64))]
-    experts.combine(experts.routed_linear(x, banks, routing, False), routing)
+    pairs, shares = routing.route(x[:, :64], words(8192), 4, True)
+    routing.list_pairs(pairs.chosen, 64, words(8192))
+    experts.combine(experts.routed_linear(x, [experts.Bank(0, weights, None)], None, pairs, False), shares)
 
 
 def launch_each():
@@ -60,11 +72,12 @@ def launch_each():
     rowwise.norm(x, x, floats(4096), None, 1e-5)
     rowwise.activate(x, "silu", x)
     rowwise.rope(kv, floats(1, 128), 128)
-    rowwise.rope_and_cache(x, kv, kv, floats(1, 128), empty(64, 2, 8, 128), words(1))
+    rowwise.rope_and_cache(x, kv, kv, floats(1, 128), None, empty(64, 2, 8, 128), words(1))
     attend(4, 2048)
-    linear.linear(x, stored(4), x, False)
-    linear.look_up(words(1), stored(0), 0, x)
-    mix(stored(0), x)
+    linear.linear(x, stored(4), x, words(8192), False)
+    codes.widen(stored(0), x, words(1))
+    lora.adapt(x, x, words(1), empty(2, 64, 3, dtype=torch.int64), 1)
+    mix(stored(0, 64), x)
     spec = Recurrence(key_heads=16, value_heads=32, key_dim=128, value_dim=128, taps=4, layer=0)
     weights = DeltaWeights(convolution=floats(8192 * 4), log_rate=floats(32), step_bias=floats(32))
     recurrence.delta_net(empty(1, 8192), x, x, weights, spec, [floats(1), floats(1)], words(1, 5), words(1))
@@ -74,50 +87,9 @@ def launch_each():
     readout.score(logits, words(1, 12), words(1, 5))
 
 
-def launch_variants():
-    x, codes = empty(1, 4096), empty(4096, 2048, dtype=torch.int8)
-    for small_floats in (
-        linear.Stored(empty(4096, 4096, dtype=torch.uint8), 4096, 8, 128, floats(4096, 32)),
-        linear.Stored(codes, 4096, 4, 32, empty(4096, 128, dtype=torch.uint8)),
-        linear.Stored(codes, 4096, 4, 16, empty(4096, 256, dtype=torch.int8), column_scales=floats(4096)),
-    ):
-        linear.linear(x, small_floats, x, False)
-    attend(64, 0)
-    attend(64, 0, paged=False, head_dim=72, kv_heads=32)
-    attend(64, 0, head_dim=256, window=512, softcap=50.0)
-    attend(64, 0, head_dim=256, window=1024, ahead=words(64))
-    attend(64, 0, head_dim=512, kv_heads=4)
-    attend(16, 0, head_dim=576, kv_heads=1)
-    attend(4, 2048, head_dim=576, kv_heads=1)
-    attend(4, 2048, head_dim=64, window=128, sinks=floats(32))
-    attend(64, 0, paged=False, window=65, bias=floats(32 * 1029))
-    spec = Recurrence(key_heads=8, value_heads=64, key_dim=128, value_dim=64, taps=4, layer=0)
-    weights, x = MambaWeights(**dict.fromkeys(MambaWeights.__dataclass_fields__, floats(64))), empty(1, 6144)
-    recurrence.mamba(x, x, weights, spec, [floats(1), floats(1)], words(1, 5), words(1))
-    recurrence.causal_conv(x, floats(64), spec, floats(1), words(1, 5), words(1))
-    attend(16, 0, torch.float16, window=512)
-    attend(4, 0, kv_heads=1, head_dim=64)
-    attend(64, 0, torch.float32)
-    attend(64, 0, torch.float32, head_dim=256)
-    for rows, bits, dtype in [(64, 0, torch.bfloat16), (512, 8, torch.float16), (512, 4, torch.bfloat16)]:
-        linear.linear(empty(rows, 4096, dtype=dtype), stored(bits, dtype), floats(rows, 4096), False)
-    linear.linear(floats(1, 4096), stored(0, torch.float32), floats(1, 4096), True)
-    mix(stored(0), empty(4096, 4096))
-    mix(stored(4, order=words(4096)), empty(1, 4096))
-    x = empty(1, 4096)
-    linear.look_up(words(1), stored(4, order=words(4096)), 0, x)
-    rowwise.norm(x, None, floats(128), floats(128), 1e-5)
-    rowwise.rope_and_cache(x, x, x, None, empty(64, 2, 1, 128, dtype=torch.float16), words(1))
-    rowwise.rope(x, floats(1, 32), 128)
-    for function in ("gelu", "gelu_tanh", "relu", "sigmoid"):
-        rowwise.activate(x, function, None)
-    readout.sample(floats(1, 301), words(1, 12), words(1, 5))
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("capabilities", nargs="+", type=int)
-    parser.add_argument("--every-variant", action="store_true", help="other types, tiles and formats too")
     options = parser.parse_args()
     launch = JITFunction.run
 
@@ -136,8 +108,6 @@ def main():
         )
         triton.runtime.driver.set_active(driver)
         launch_each()
-        if options.every_variant:
-            launch_variants()
 
 
 if __name__ == "__main__":

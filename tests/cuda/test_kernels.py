@@ -9,7 +9,6 @@ import pytest
 from tests.checkpoints.gguf_files import encode
 from tests.cuda.support import (
     DTYPES,
-    ON_GPU,
     assert_matches_eager,
     cuda_backend,
     given,
@@ -190,15 +189,15 @@ def test_four_bit_floats_keep_their_size(name):
             halves = [rows(count // 2, inputs, seed + half) for half in range(2)]
             return backend.quantized_matrix(f"matrix{seed}", (count, inputs), halves)
 
-        table = stacked(70, 160, 0)
+        table = stacked(70, 192, 0)
         if parts := getattr(table, "parts", None):
-            assert sum(part.values.nbytes + part.scales.nbytes for part in parts) <= 70 * 160 * 4.5 / 8
+            assert sum(part.values.nbytes + part.scales.nbytes for part in parts) <= 70 * 192 * 4.5 / 8
         gate_up, down = (
-            [stacked(*shape, 2 + index) for index in range(2)] for shape in [(64, 160), (160, 32)]
+            [stacked(*shape, 2 + index) for index in range(2)] for shape in [(64, 192), (192, 32)]
         )
         experts, router = (
             Experts(gate_up=gate_up, down=down, activation="silu"),
-            matrix(backend, "router", 2, 160),
+            matrix(backend, "router", 2, 192),
         )
 
         def forward(ops):
@@ -264,7 +263,7 @@ def test_a_shard_is_joined_before_its_bias_and_sum():
 
 
 @pytest.mark.parametrize("mixed", [False, True])
-def test_experts_route_anew_in_each_replay(monkeypatch, mixed):
+def test_experts_route_anew_in_each_replay(mixed):
     def build(backend):
         def gate_up(index):
             if not mixed or index == 2:
@@ -288,9 +287,6 @@ def test_experts_route_anew_in_each_replay(monkeypatch, mixed):
         return backend.compile(forward, None, make_cache(backend, []))
 
     batches = [make_batch(Chunk(range(n, n + 4), adapter=0), Chunk([7, 8, 9], 0, 1, 1)) for n in (0, 50)]
-    if not mixed:  # small tiles, so that an expert needs several
-        sizes = {"TILE_ROWS": 16 if ON_GPU else 2, "TILE_OUT": 64, "TILE_IN": 32}
-        monkeypatch.setattr("truestep.backends.cuda.kernels.experts.tiling", lambda *_: sizes)
     assert [result.graphed for result in assert_matches_eager(build, batches)] == [False, True]
 
 

@@ -15,7 +15,7 @@ from triton.runtime.interpreter import InterpretedFunction
 
 from tests.null_gpu.tracker import HOST, Tracker, Watch, tensors_in
 from truestep.backends.cuda import device, weights
-from truestep.backends.cuda.kernels.linear import Stored
+from truestep.backends.cuda.kernels.codes import Stored
 from truestep.checkpoints.checkpoint import Checkpoint
 
 H100_BYTES, H100_FREE_BYTES = 81559 << 20, 80500 << 20

@@ -407,6 +407,9 @@ class Backend(Protocol):
     def stack(self, name: str, parts: Sequence[Matrix]) -> Matrix:
         """One matrix whose outputs are those of the parts, which may differ in format. Not for tables."""
 
+    def keep_together(self, matrices: Sequence[Matrix]) -> None:
+        """Says that an op will choose among these, as among experts, so that they may share one tensor."""
+
     def vector(self, values: Floats) -> Vector: ...
 
     def slot_bytes(self, spec: CacheSpec) -> list[int]:

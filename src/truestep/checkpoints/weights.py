@@ -103,12 +103,15 @@ class Weights:
         pieces = [self._copy_in(f"{name}[{index}]", run) for index, run in enumerate(runs)]
         return self._backend.stack(name, pieces)
 
-    def expert(self, modules: Mapping[str, int], inputs: int) -> Matrix:
-        """A matrix of one expert of a mixture."""
-        matrix = self.matrix(modules, inputs)
-        interleaved = self._selection.naming.interleaved_experts and len(modules) > 1
-        self.sites |= {x: replace(self.sites[x], is_expert=True, interleaved=interleaved) for x in modules}
-        return matrix
+    def experts(self, each: Sequence[Mapping[str, int]], inputs: int) -> list[Matrix]:
+        """One matrix of every expert of a mixture, from each one's modules."""
+        matrices = [self.matrix(modules, inputs) for modules in each]
+        interleaved = self._selection.naming.interleaved_experts and len(each[0]) > 1
+        for module in chain.from_iterable(each):
+            self.sites[module] = replace(self.sites[module], is_expert=True, interleaved=interleaved)
+        if self._selection.includes(next(iter(each[0]))):
+            self._backend.keep_together(matrices)
+        return matrices
 
     def vector(self, tensors: Mapping[str, int | tuple[int, ...]], plus: float = 0) -> Vector:
         """These tensors, each of the given length or shape, flattened and end to end."""

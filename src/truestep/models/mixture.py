@@ -102,8 +102,8 @@ def load_experts(
 ) -> Experts:
     names = [f"{prefix}.experts.{index}" for index in range(count)]
     experts = Experts(
-        gate_up=[weights.expert({f"{x}.{part}": inner for part in widening}, width) for x in names],
-        down=[weights.expert({f"{x}.down_proj": width}, inner) for x in names],
+        gate_up=weights.experts([{f"{x}.{part}": inner for part in widening} for x in names], width),
+        down=weights.experts([{f"{x}.down_proj": width} for x in names], inner),
         activation=activation,
     )
     if not bias:

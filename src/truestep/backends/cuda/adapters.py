@@ -1,107 +1,108 @@
-"""LoRA. A row goes through every adapter and keeps only its own one's part, so a graph serves any mix."""
+"""LoRA adapters. Kernels find them through a table with a column for each slot, which CUDA graphs can hold.
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+So loading or unloading one uploads only its own weights and column, whatever its rank.
+"""
 
-import numpy as np
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor
 
-from truestep.backends.batch import NO_ADAPTER
-from truestep.backends.cuda.kernels.experts import Bank, Routing, routed_linear
-from truestep.backends.cuda.kernels.linear import INVARIANT_TILE_INPUTS, Stored
-from truestep.backends.cuda.weights import multiply
+from truestep.backends.cuda.kernels import lora
 from truestep.backends.protocol import LowRank
 from truestep.errors import CheckpointError
 
-NOBODY = NO_ADAPTER - 1  # the owner of ranks that are padding: no row has this slot
-
-
-@dataclass(frozen=True)
-class _Changes:
-    """Every adapter's change to one matrix, side by side along the rank."""
-
-    down: Stored
-    up: Stored
-    owners: Tensor  # the slot of each rank
-
-
-@dataclass(frozen=True)
-class _ExpertChanges:
-    down: list[Bank]
-    up: list[Bank]
-    owners: Tensor  # [experts, the most ranks]
+FIRST_SLOTS = 64  # the table doubles when they are taken
+UNCHANGED = 0  # the table's row for every matrix that no adapter has changed
 
 
 class CudaAdapters:
-    def __init__(self, dtype: torch.dtype, device: torch.device, batch_invariant: bool) -> None:
-        self.version = 0  # a CUDA graph captured under another version reads freed tensors
-        self._dtype, self._device, self._batch_invariant = dtype, device, batch_invariant
+    def __init__(self, dtype: torch.dtype, device: torch.device, batch_invariant: bool = False) -> None:
+        # It changes when the table grows. A CUDA graph captured before lacks launches, and reads the old one.
+        self.version = 0
+        self._dtype, self._device = dtype, device
+        self._rehearsing = False
         self.clear()
 
     def clear(self) -> None:
-        self._loaded: dict[int, Mapping[str, LowRank]] = {}
-        self._changes: dict[str, _Changes] = {}
-        self._of_experts: dict[str, _ExpertChanges | None] = {}  # by the first one's name, once used
+        self._weights: dict[int, Tensor] = {}  # each slot's, end to end
+        self._matrices: dict[str, int] = {}  # each one's row of the table
+        self._of_experts: dict[str, Tensor | None] = {}  # their rows, by the first one's name, once used
+        self._table: Tensor | None = None
 
     def set(self, slot: int, changes: Mapping[str, LowRank]) -> None:
-        loaded = self._loaded | {slot: changes}
-        names = {*changes, *self._loaded.get(slot, ())}
-        merged = {name: each for name, each in self._changes.items() if name not in names}
-        for name in names:
-            if owners := {owner: each[name] for owner, each in loaded.items() if name in each}:
-                merged[name] = self._merge(name, owners)
-        self._loaded, self._changes, self._of_experts = loaded, merged, {}
-        self.version += 1
+        """If it fails, nothing has changed."""
+        packed, starts = self._pack(changes)
+        weights = packed.to(self._device)
+        new = [name for name in changes if name not in self._matrices]
+        matrices = self._matrices | {name: row for row, name in enumerate(new, 1 + len(self._matrices))}
+        entries = [[0] * lora.ENTRY_FIELDS.value] * (1 + len(matrices))
+        for name, change in changes.items():
+            addresses = [weights.data_ptr() + start * weights.itemsize for start in starts[name]]
+            entries[matrices[name]] = [*addresses, len(change.down)]
+        table = self._table_with_room(len(entries), slot + 1)
+        table[:, slot] = torch.tensor(entries, dtype=torch.int64).to(self._device)
+        if table is not self._table:
+            self._table, self._matrices, self._of_experts = table, matrices, {}
+            self.version += 1
+        self._weights[slot] = weights
+
+    @contextmanager
+    def rehearsing(self) -> Iterator[None]:
+        """Inside, every product launches the kernel, so a warm-up compiles it before any adapter comes."""
+        self._table = self._table_with_room(1, 1)
+        self._rehearsing, self._of_experts = True, {}
+        try:
+            yield
+        finally:
+            self._rehearsing, self._of_experts = False, {}
 
     def apply(self, name: str, x: Tensor, slots: Tensor, y: Tensor) -> None:
         """Add what each row's adapter changes in y, this matrix's product with x."""
-        if changes := self._changes.get(name):
-            inner = multiply(x, [changes.down], self._batch_invariant)
-            inner.masked_fill_(slots[:, None] != changes.owners, 0)
-            y += multiply(inner, [changes.up], self._batch_invariant)
+        if self._table is not None and (self._rehearsing or name in self._matrices):
+            lora.adapt(x, y, slots, self._table, self._matrices.get(name, UNCHANGED))
 
-    def apply_to_pairs(
-        self, names: Sequence[str], x: Tensor, slots: Tensor, routing: Routing, y: Tensor
-    ) -> None:
-        """The same for experts, where y has a row for each pair."""
+    def of_experts(self, names: Sequence[str]) -> Tensor | None:
+        """These matrices' rows of the table, if any has been changed."""
         if names[0] not in self._of_experts:
-            self._of_experts[names[0]] = self._gather([self._changes.get(name) for name in names])
-        if changes := self._of_experts[names[0]]:
-            # Nothing is written for an expert that no adapter changes.
-            foreign = (changes.owners[routing.chosen] != slots[:, None, None]).flatten(0, 1)
-            inner = routed_linear(x, changes.down, routing, self._batch_invariant).masked_fill_(foreign, 0)
-            outer = routed_linear(inner, changes.up, routing, self._batch_invariant)
-            y += outer.masked_fill_(foreign.all(1, keepdim=True), 0)
+            rows = [self._matrices.get(name, UNCHANGED) for name in names]
+            changed = self._rehearsing or any(row != UNCHANGED for row in rows)
+            self._of_experts[names[0]] = (
+                torch.tensor(rows, dtype=torch.int32, device=self._device) if changed else None
+            )
+        return self._of_experts[names[0]]
 
-    def _merge(self, name: str, changes: Mapping[int, LowRank]) -> _Changes:
-        # When batch-invariant, each adapter starts a tile, so that its bits do not depend on those before it.
-        alignment = INVARIANT_TILE_INPUTS if self._batch_invariant else 16
-        downs, ups, owners = [], [], []
-        for slot, change in changes.items():
-            rank = len(change.down)
-            padding = -rank % alignment
-            downs.append(np.pad(change.down, ((0, padding), (0, 0))))
-            ups.append(np.pad(change.up, ((0, 0), (0, padding))))
-            owners += [slot] * rank + [NOBODY] * padding
-        down, up = (torch.from_numpy(each).to(self._dtype) for each in (np.vstack(downs), np.hstack(ups)))
-        if not up.isfinite().all():  # times zero, it would spoil other adapters' rows
-            raise CheckpointError(f"the adapter's change to {name} is not finite in {self._dtype}")
-        return _Changes(
-            Stored(down.contiguous().to(self._device), down.shape[1]),
-            Stored(up.contiguous().to(self._device), up.shape[1]),
-            torch.tensor(owners, dtype=torch.int32, device=self._device),
-        )
+    def apply_to_pairs(self, experts: lora.ByExpert, x: Tensor, slots: Tensor, y: Tensor) -> None:
+        assert self._table is not None
+        lora.adapt(x, y, slots, self._table, experts)
 
-    def _gather(self, experts: Sequence[_Changes | None]) -> _ExpertChanges | None:
-        if not (ranks := max((len(each.owners) for each in experts if each), default=0)):
-            return None
-        owners = torch.full((len(experts), ranks), NOBODY, dtype=torch.int32, device=self._device)
-        for row, each in zip(owners, experts, strict=True):
-            if each:
-                row[: len(each.owners)] = each.owners
-        return _ExpertChanges(
-            Bank.gather([[each.down] if each else [] for each in experts]),
-            Bank.gather([[each.up] if each else [] for each in experts]),
-            owners,
+    def _pack(self, changes: Mapping[str, LowRank]) -> tuple[Tensor, dict[str, list[int]]]:
+        """One tensor on the host, and where each change's two halves start in it."""
+        starts: dict[str, list[int]] = {name: [] for name in changes}
+        end = 0
+        for name, change in changes.items():
+            for half in (change.down, change.up):
+                starts[name].append(end)
+                end += half.size + -half.size % lora.ALIGNMENT.value
+        packed = torch.zeros(end, dtype=self._dtype)
+        for name, change in changes.items():
+            for start, half in zip(starts[name], (change.down, change.up.T), strict=True):
+                stored = packed[start : start + half.size].view(half.shape).copy_(torch.from_numpy(half))
+                if not stored.isfinite().all():
+                    raise CheckpointError(f"the adapter's change to {name} is not finite in {self._dtype}")
+        return packed, starts
+
+    def _table_with_room(self, matrices: int, slots: int) -> Tensor:
+        old = self._table
+        capacity = FIRST_SLOTS if old is None else old.shape[1]
+        if old is not None and matrices <= len(old) and slots <= capacity:
+            return old
+        while capacity < slots:
+            capacity *= 2
+        table = torch.zeros(
+            matrices, capacity, lora.ENTRY_FIELDS.value, dtype=torch.int64, device=self._device
         )
+        if old is not None:
+            table[: len(old), : old.shape[1]] = old
+        return table

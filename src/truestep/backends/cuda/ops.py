@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
@@ -13,13 +13,16 @@ from truestep.backends.cache import Attention, Recurrence
 from truestep.backends.cuda import sdpa
 from truestep.backends.cuda.adapters import CudaAdapters
 from truestep.backends.cuda.device import Gpu
+from truestep.backends.cuda.fusion import fuse as fuse
 from truestep.backends.cuda.inputs import CudaCache, Inputs, tile_rows
-from truestep.backends.cuda.kernels import attention, linear, recurrence, rowwise
-from truestep.backends.cuda.kernels.experts import Bank, Routing, combine, route, routed_linear
-from truestep.backends.cuda.weights import multiply
+from truestep.backends.cuda.kernels import attention, codes, linear, lora, recurrence, routing, rowwise
+from truestep.backends.cuda.kernels.counters import new_counters
+from truestep.backends.cuda.kernels.experts import combine, routed_linear
+from truestep.backends.cuda.kernels.routing import Pairs
+from truestep.backends.cuda.weights import PACKED_ROWS, CudaMatrix, banks, multiply
 from truestep.backends.eager.ops import EagerOps
 from truestep.backends.eager.weights import Shard
-from truestep.backends.graph import Fusion, Graph, Node
+from truestep.backends.graph import Graph
 from truestep.backends.protocol import (
     Activation,
     DeltaWeights,
@@ -59,45 +62,14 @@ class CudaContext:
                 ) from None
 
 
-def fuse(graph: Graph) -> Graph:
-    """Saves a kernel at each residual sum, and two at each attention."""
-    return _separate_residuals(graph).fuse(_fuse_add_into_norm).fuse(_fuse_rope_into_attention)
-
-
-def _separate_residuals(graph: Graph) -> Graph:
-    """No product's kernel adds the residual, so that sum becomes an op of its own."""
-    nodes, numbers = [], graph.unused_numbers()
+def row_classes(graph: Graph, most_rows: int) -> list[int]:
+    """Counts of rows whose steps, between them, launch every tile of the products that a step can."""
+    starts = {1, linear.FEW_ROWS + 1, linear.SOME_ROWS + 1, PACKED_ROWS + 1}
     for node in graph.nodes:
-        if residual := node.inputs.get("add"):
-            product = replace(node.outputs[0], number=next(numbers))
-            nodes.append(replace(node.with_arguments(add=None), outputs=[product]))
-            nodes.append(Node("add", {"x": product, "y": residual}, node.outputs, node.scope))
-        else:
-            nodes.append(node)
-    return Graph(nodes, graph.output)
-
-
-def _fuse_add_into_norm(graph: Graph, node: Node) -> Fusion | None:
-    """The norm gives the sum too, so it need only be the first to read it."""
-    if node.op not in ("rms_norm", "layer_norm"):
-        return None
-    total = node.inputs["x"]
-    add = graph.makers[total]
-    if add.op != "add" or graph.readers[total][0] is not node:
-        return None
-    return Node("add_and_norm", node.arguments | add.arguments, [total, *node.outputs], node.scope), [add]
-
-
-def _fuse_rope_into_attention(graph: Graph, node: Node) -> Fusion | None:
-    """The kernel that writes the cache rotates queries and keys as it reads them."""
-    if node.op != "attention" or node.arguments["spec"].layer is None:
-        return None
-    q, k = (graph.fusable_maker(node.inputs[name], "rope") for name in ("q", "k"))
-    if not (q and k) or q.inputs["angles"] != k.inputs["angles"]:
-        return None
-    if not q.arguments["head_dim"] == k.arguments["head_dim"] == node.arguments["spec"].head_dim:
-        return None
-    return node.with_arguments(q=q.inputs["x"], k=k.inputs["x"], angles=q.inputs["angles"]), [q, k]
+        if node.op == "experts":  # their tiles follow the pairs that an expert has on average
+            experts, top_k = len(node.arguments["experts"].down), node.inputs["chosen"].width
+            starts |= {-(-(most + 1) * experts // top_k) for most in (linear.FEW_ROWS, linear.SOME_ROWS)}
+    return sorted(rows for rows in starts if rows <= most_rows)
 
 
 class CudaOps(EagerOps):
@@ -117,6 +89,9 @@ class CudaOps(EagerOps):
         self._context = context
         self._inputs = inputs
         self._tables = tables
+        if "counters" not in tables:
+            tables["counters"] = new_counters(context.gpu.device)
+        self._counters: Tensor = tables["counters"]
 
     def embed(self, table: Matrix) -> Tensor:
         x = self._look_up(table, self._inputs.token_ids)
@@ -144,22 +119,49 @@ class CudaOps(EagerOps):
 
     def linear_by_head(self, x: Tensor, weights: Sequence[Matrix]) -> Tensor:
         """As experts that every row chooses, so that all the heads take one kernel."""
-        chosen = torch.arange(len(weights), device=x.device).expand(len(x), -1)
-        routing = Routing.of(chosen, chosen, len(weights))
+        chosen = torch.arange(len(weights), dtype=torch.int32, device=x.device).expand(len(x), -1)
+        pairs = routing.list_pairs(chosen, len(weights), self._counters)
         heads = x.reshape(len(x) * len(weights), x.shape[1] // len(weights))
-        return torch.unflatten(self._routed_product(heads, weights, (), routing), 0, chosen.shape).flatten(1)
+        return torch.unflatten(self._routed_product(heads, weights, (), pairs), 0, chosen.shape).flatten(1)
 
     def route(self, logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
-        return route(logits, top_k, renormalize)
+        return self.route_and_list(logits, top_k, renormalize)[:2]
+
+    def sigmoid_route(
+        self, logits: Tensor, bias: Tensor, top_k: int, groups: int, top_groups: int, renormalize: bool
+    ) -> tuple[Tensor, Tensor]:
+        return self.route_and_list(logits, top_k, renormalize, bias, groups, top_groups)[:2]
+
+    def route_and_list(
+        self,
+        logits: Tensor,
+        top_k: int,
+        renormalize: bool,
+        bias: Tensor | None = None,
+        groups: int = 1,
+        top_groups: int = 1,
+    ) -> tuple[Tensor, Tensor, Pairs]:
+        pairs, shares = routing.route(logits, self._counters, top_k, renormalize, bias, groups, top_groups)
+        return pairs.chosen, shares, pairs
 
     def experts(
-        self, x: Tensor, chosen: Tensor, shares: Tensor, experts: Experts, add: Tensor | None
+        self,
+        x: Tensor,
+        chosen: Tensor,
+        shares: Tensor,
+        experts: Experts,
+        add: Tensor | None,
+        pairs: Pairs | None = None,
     ) -> Tensor:
-        routing = Routing.of(chosen, shares, len(experts.down))
-        hidden = self._routed_product(x, experts.gate_up, experts.gate_up_biases, routing)
-        gated = self._gated(hidden, Shard.of(experts.down[0]).part.shape[1], experts)
-        y = self._routed_product(gated, experts.down, experts.down_biases, routing)
-        y = Shard.of(experts.down[0]).join(combine(y, routing))
+        pairs = pairs or routing.list_pairs(chosen, len(experts.down), self._counters)
+        inner = Shard.of(experts.down[0]).part.shape[1]
+        if self._can_gate_in_product(experts, inner):
+            gated = self._routed_product(x, experts.gate_up, experts.gate_up_biases, pairs, experts)
+        else:
+            hidden = self._routed_product(x, experts.gate_up, experts.gate_up_biases, pairs)
+            gated = self._gated(hidden, inner, experts)
+        y = self._routed_product(gated, experts.down, experts.down_biases, pairs)
+        y = Shard.of(experts.down[0]).join(combine(y, shares))
         return y if add is None else y + add
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -198,6 +200,7 @@ class CudaOps(EagerOps):
         sinks: Tensor | None,
         distance_bias: Tensor | None,
         angles: Tensor | None = None,
+        norms: rowwise.HeadNorms | None = None,
     ) -> Tensor:
         inputs, context = self._inputs, self._context
         if spec.layer is None:
@@ -206,7 +209,7 @@ class CudaOps(EagerOps):
             cache = self._required_cache()
             (group, store), blocks, block_size = cache.layers[spec.layer], inputs.blocks, cache.block_size
             # All writes come first, because a segment may read blocks that another fills in this step.
-            q = rowwise.rope_and_cache(q, k, v, angles, store, inputs.cache_slots[group])
+            q = rowwise.rope_and_cache(q, k, v, angles, norms, store, inputs.cache_slots[group])
             k, v = store.unbind(1)
         out = q.new_empty(q.shape)
         ahead = inputs.lookahead if spec.looks_ahead and len(inputs.lookahead) else None
@@ -223,7 +226,9 @@ class CudaOps(EagerOps):
         short = attention.Tiles(inputs.short_tiles[group], short_rows, programs)
         for tiles in (short, attention.Tiles(inputs.long_tiles[group], long_rows)):
             if len(tiles.table):
-                attention.attend(q, k, v, out, spec, tiles, blocks, block_size, sinks, distance_bias, ahead)
+                attention.attend(
+                    q, k, v, out, spec, tiles, self._counters, blocks, block_size, sinks, distance_bias, ahead
+                )
         return out
 
     def delta_net(self, qkv: Tensor, a: Tensor, b: Tensor, weights: DeltaWeights, spec: Recurrence) -> Tensor:
@@ -242,7 +247,7 @@ class CudaOps(EagerOps):
         shard = Shard.of(table)
         (part,) = shard.part.parts
         x = ids.new_empty(len(ids), part.inputs, dtype=self._context.dtype)
-        linear.look_up(ids, part, shard.first_row, x)
+        codes.widen(part, x, ids, shard.first_row)
         return shard.join(x).contiguous()
 
     def _embeddings(self, part: int, width: int) -> Tensor:
@@ -256,7 +261,7 @@ class CudaOps(EagerOps):
         self, x: Tensor, slots: Tensor, weight: Matrix, bias: Tensor | None, dtype: torch.dtype | None = None
     ) -> Tensor:
         shard = Shard.of(weight)
-        y = multiply(x, shard.part.parts, self._context.batch_invariant, dtype)
+        y = multiply(x, shard.part.parts, self._counters, self._context.batch_invariant, dtype)
         if self.adapted:
             self._context.adapters.apply(shard.part.name, x, slots, y)
         y = shard.join(y).contiguous()
@@ -266,17 +271,33 @@ class CudaOps(EagerOps):
         slots = self._inputs.readout_adapter_slots[tile]
         return self._product(x, slots, head.weight, cast(Tensor | None, head.bias), torch.float32)
 
+    def _can_gate_in_product(self, experts: Experts, inner: int) -> bool:
+        """Not with adapters, which come before the activation; nor if the bits must not depend on them."""
+        if self._context.batch_invariant or self._adapted_experts(experts.gate_up) is not None:
+            return False
+        return all(bank.stack.outputs == 2 * inner for bank in banks(_parts(experts.gate_up)))
+
+    def _adapted_experts(self, weights: Sequence[Matrix]) -> Tensor | None:
+        return self._context.adapters.of_experts([x.name for x in _parts(weights)]) if self.adapted else None
+
     def _routed_product(
-        self, x: Tensor, weights: Sequence[Matrix], biases: Sequence[Vector], routing: Routing
+        self,
+        x: Tensor,
+        weights: Sequence[Matrix],
+        biases: Sequence[Vector],
+        pairs: Pairs,
+        gating: Experts | None = None,
     ) -> Tensor:
-        if weights[0] not in self._tables:
-            self._tables[weights[0]] = Bank.gather([Shard.of(each).part.parts for each in weights])
-        y = routed_linear(x, self._tables[weights[0]], routing, self._context.batch_invariant)
-        if self.adapted:
-            names = [Shard.of(each).part.name for each in weights]
-            self._context.adapters.apply_to_pairs(names, x, self._adapter_slots(), routing, y)
-        if biases:
-            if (weights[0], "biases") not in self._tables:
-                self._tables[weights[0], "biases"] = torch.stack(cast(list[Tensor], biases))
-            y += self._tables[weights[0], "biases"].index_select(0, routing.chosen.flatten())
+        if biases and weights[0] not in self._tables:
+            self._tables[weights[0]] = torch.stack(cast(list[Tensor], biases))
+        stacked = self._tables[weights[0]] if biases else None
+        y = routed_linear(x, banks(_parts(weights)), stacked, pairs, self._context.batch_invariant, gating)
+        if (matrices := self._adapted_experts(weights)) is not None:
+            by_expert = lora.ByExpert(pairs.chosen, matrices)
+            self._context.adapters.apply_to_pairs(by_expert, x, self._adapter_slots(), y)
         return y
+
+
+def _parts(weights: Sequence[Matrix]) -> list[CudaMatrix]:
+    """This rank's part of each."""
+    return [cast(CudaMatrix, each.part if isinstance(each, Shard) else each) for each in weights]

@@ -68,6 +68,9 @@ class EagerBackend:
         """
         return Matrix(Shard(part, join, first_row))
 
+    def keep_together(self, matrices: Sequence[Matrix]) -> None:
+        """Each matrix is multiplied by itself, wherever it lies."""
+
     def vector(self, values: Floats) -> Vector:
         return Vector(torch.tensor(values, dtype=torch.float32).ravel())
 

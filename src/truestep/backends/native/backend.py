@@ -85,6 +85,9 @@ class NativeBackend:
             PackedMatrix(name, sum(matrix.outputs for matrix in packed), inputs, natives, [*packed])
         )
 
+    def keep_together(self, matrices: Sequence[Matrix]) -> None:
+        """The kernels take a pointer to each matrix, wherever it lies."""
+
     def vector(self, values: Floats) -> Vector:
         return Vector(values.astype(np.float32).ravel())
 

@@ -55,6 +55,9 @@ class ParallelBackend:
     def stack(self, name: str, parts: Sequence[Matrix]) -> Matrix:
         return Matrix(LazyMatrix(name, [piece for part in parts for piece in cast(LazyMatrix, part).pieces]))
 
+    def keep_together(self, matrices: Sequence[Matrix]) -> None:
+        """The ranks are told when they get their shares."""
+
     def vector(self, values: Floats) -> Vector:
         return Vector(HostVector(np.array(values, np.float32).ravel()))
 

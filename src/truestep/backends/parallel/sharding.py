@@ -166,6 +166,8 @@ class Placer:
             if experts.gate_up_biases:
                 biases.append(_cut_vector(cast(HostVector, experts.gate_up_biases[index]), outputs))
             parts["down"].append(_summed(loaded))
+        self._loader.keep_together(gate_ups)
+        self._loader.keep_together(downs)
         own = [
             replace(
                 experts,

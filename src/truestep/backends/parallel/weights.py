@@ -63,6 +63,11 @@ class ShardLoader:
             matrix.loaded = self._send(matrix, requested)
         return matrix.loaded
 
+    def keep_together(self, matrices: Sequence[LazyMatrix]) -> None:
+        """For matrices that are loaded."""
+        held = [self.load(matrix).held for matrix in matrices]
+        self._workers.call("keep_together", [(held,)] * self.ranks)
+
     def cut_adapter(self, changes: Mapping[str, LowRank]) -> list[dict[str, LowRank]]:
         """Cuts each change like its matrix, so that it is joined over the ranks with the product."""
         shares: list[dict[str, LowRank]] = [{} for _ in range(self.ranks)]

@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from truestep.backends.cache import Attention
+from truestep.backends.cuda.kernels.counters import arrives_last, load_shared
 from truestep.backends.cuda.kernels.rowwise import sigmoid
 
 # The columns of `Tiles.table`. The last two are those of the tile's whole segment.
@@ -34,34 +35,56 @@ class Tiles:
     programs: int = 0  # contexts are split until there are about this many
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit
+def _merge(partials, weights, part, live, splits, DIM: tl.constexpr, TILE_DIM: tl.constexpr):
+    """Each lane's weighted values and total weight, over the splits that start at its `part`."""
+    dims = tl.arange(0, TILE_DIM)[None, :]
+    best, total = tl.full(part.shape, LOWEST, tl.float32), tl.full(part.shape, 0, tl.float32)
+    mixed = tl.full((part.shape[0], TILE_DIM), 0, tl.float32)
+    UNROLL: tl.constexpr = 4 if part.shape[0] * TILE_DIM <= 2048 else 1  # so that loads overlap
+    for split in tl.range(0, splits, loop_unroll_factor=UNROLL):
+        own = load_shared(weights + (part + split) * 2, live, LOWEST)
+        weight = load_shared(weights + (part + split) * 2 + 1, live, 0)
+        values = load_shared(partials + (part + split)[:, None] * DIM + dims, live[:, None] & (dims < DIM), 0)
+        higher = tl.maximum(best, own)
+        fade, share = tl.exp2(best - higher), tl.exp2(own - higher)
+        best, total = higher, total * fade + weight * share
+        mixed = mixed * fade[:, None] + values * share[:, None]
+    return mixed, total
+
+
+@triton.jit(do_not_specialize_on_alignment=["tiles", "blocks", "lookahead"])
 def _attend(
-    q, k, v, out, partials, weights, tiles, blocks, sinks, bias, lookahead,
-    q_stride, k_stride, v_stride, splits,
+    q, k, v, out, partials, weights, counters, tiles, blocks, sinks, bias, lookahead,
+    q_stride, k_stride, v_stride,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, SCALE: tl.constexpr,
     WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, BLOCK_SIZE: tl.constexpr, REACH: tl.constexpr,
-    TILE_ROWS: tl.constexpr, TILE_HEADS: tl.constexpr, TILE_KEYS: tl.constexpr, TILE_DIM: tl.constexpr,
+    PARTS: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_HEADS: tl.constexpr, TILE_KEYS: tl.constexpr,
+    TILE_DIM: tl.constexpr,
 ):  # fmt: skip
-    tile = tiles + tl.program_id(0) * TILE_FIELDS
-    rows = tl.load(tile + ROWS)
-    if rows == 0:
+    """A tile's rows are dealt to PARTS programs, TILE_ROWS to each."""
+    tile, skipped = tiles + tl.program_id(0) // PARTS * TILE_FIELDS, tl.program_id(0) % PARTS * TILE_ROWS
+    rows = tl.minimum(tl.load(tile + ROWS) - skipped, TILE_ROWS)
+    if rows <= 0:
         return
     PROGRAMS_PER_GROUP: tl.constexpr = (GROUP + TILE_HEADS - 1) // TILE_HEADS
     kv_head = tl.program_id(1) // PROGRAMS_PER_GROUP
     lanes = tl.arange(0, TILE_ROWS * TILE_HEADS)
     offset = lanes // TILE_HEADS
     member = tl.program_id(1) % PROGRAMS_PER_GROUP * TILE_HEADS + lanes % TILE_HEADS
-    row, head = tl.load(tile + ROW).to(tl.int64) + offset, kv_head * GROUP + member
+    first_row = tl.load(tile + ROW) + skipped
+    row, head = first_row.to(tl.int64) + offset, kv_head * GROUP + member
     live = (offset < rows) & (member < GROUP)
     dims = tl.arange(0, TILE_DIM)[None, :]
     wanted = live[:, None] & (dims < DIM)
-    queries = tl.load(q + (row * q_stride + head * DIM)[:, None] + dims, wanted, 0)
+    q_rows = q + (row * q_stride + head * DIM)[:, None]
+    DTYPE: tl.constexpr = q.dtype.element_ty
 
-    position = tl.load(tile + POSITION)
+    position = tl.load(tile + POSITION) + skipped
     first = 0
     if blocks is None:
         base, end = tl.load(tile + SEGMENT_ROW), tl.load(tile + SEGMENT_ROWS)
-        position = tl.load(tile + ROW) - base
+        position = first_row - base
         if WINDOW is not None:
             end = tl.minimum(end, position + rows + WINDOW - 1)
     else:
@@ -69,15 +92,20 @@ def _attend(
     ahead = 0
     if lookahead is not None:
         ahead = tl.load(lookahead + row, offset < rows, 0)[:, None]
-        end += tl.load(lookahead + tl.load(tile + ROW) + rows - 1)
+        end += tl.load(lookahead + first_row + rows - 1)
     if WINDOW is not None:
         first = tl.maximum(position - WINDOW + 1, 0)
     begin = first // TILE_KEYS * TILE_KEYS
     if partials is not None:
-        span = tl.maximum(tl.cdiv(end - begin, splits * TILE_KEYS) * TILE_KEYS, SHORTEST_SPLIT)
+        span = tl.maximum(tl.cdiv(end - begin, tl.num_programs(2) * TILE_KEYS) * TILE_KEYS, SHORTEST_SPLIT)
+        splits = tl.cdiv(end - begin, span)
+        if tl.program_id(2) >= splits:
+            return
         begin += tl.program_id(2) * span
         end = tl.minimum(end, begin + span)
 
+    if tl.float32 != DTYPE:
+        queries = tl.load(q_rows + dims, wanted, 0)
     best = tl.full((TILE_ROWS * TILE_HEADS,), LOWEST, tl.float32)
     total = tl.full((TILE_ROWS * TILE_HEADS,), 0, tl.float32)
     mixed = tl.full((TILE_ROWS * TILE_HEADS, TILE_DIM), 0, tl.float32)
@@ -102,8 +130,18 @@ def _attend(
             if blocks is None:
                 visible = visible & (distance > -WINDOW)
         columns, readable = kv_head * DIM + dims, written[:, None] & (dims < DIM)
-        seen = tl.load(k + slots[:, None] * k_stride + columns, readable, 0).to(queries.dtype)
-        scores = tl.dot(queries, tl.trans(seen), input_precision="ieee")
+        if tl.float32 == DTYPE:
+            # Without tensor cores, a thread holds whole rows of both operands, and so takes short ones.
+            scores = tl.full((TILE_ROWS * TILE_HEADS, TILE_KEYS), 0, tl.float32)
+            for first_dim in range(0, DIM, 16):
+                some = first_dim + tl.arange(0, 16)[None, :]
+                asked = tl.load(q_rows + some, live[:, None] & (some < DIM), 0)
+                at = k + slots[:, None] * k_stride + kv_head * DIM + some
+                seen = tl.load(at, written[:, None] & (some < DIM), 0).to(DTYPE)
+                scores = tl.dot(asked, tl.trans(seen), scores, input_precision="ieee")
+        else:
+            seen = tl.load(k + slots[:, None] * k_stride + columns, readable, 0).to(DTYPE)
+            scores = tl.dot(queries, tl.trans(seen))
         if SOFTCAP is not None:  # tanh(y) is 2 sigmoid(2y) - 1
             scores = (sigmoid(scores * (2 * SCALE / SOFTCAP)) * 2 - 1) * SOFTCAP * LOG2_E
         else:
@@ -114,67 +152,53 @@ def _attend(
         scores = tl.where(visible, scores, -float("inf"))
         higher = tl.maximum(best, tl.max(scores, 1))
         shares, fade = tl.exp2(scores - higher[:, None]), tl.exp2(best - higher)
-        values = tl.load(v + slots[:, None] * v_stride + columns, readable, 0).to(queries.dtype)
-        mixed = tl.dot(shares.to(queries.dtype), values, mixed * fade[:, None], input_precision="ieee")
+        values = tl.load(v + slots[:, None] * v_stride + columns, readable, 0).to(DTYPE)
+        mixed = tl.dot(shares.to(DTYPE), values, mixed * fade[:, None], input_precision="ieee")
         best, total = higher, total * fade + tl.sum(shares, 1)
 
-    if partials is None:
-        tl.store(out + ((row * HEADS + head) * DIM)[:, None] + dims, mixed / total[:, None], wanted)
-    else:
-        part = ((tl.program_id(0) * TILE_ROWS + offset) * HEADS + head) * splits + tl.program_id(2)
-        tl.store(weights + part * 2, best, live)
-        tl.store(weights + part * 2 + 1, total, live)
-        tl.store(partials + part[:, None].to(tl.int64) * DIM + dims, mixed, wanted & (begin < end))
-
-
-@triton.jit(do_not_specialize=["splits"])
-def _merge(
-    out, partials, weights, tiles, splits,
-    HEADS: tl.constexpr, DIM: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_SPLITS: tl.constexpr,
-):  # fmt: skip
-    tile, head = tiles + tl.program_id(0) * TILE_FIELDS, tl.program_id(1)
-    row = tl.load(tile + ROW).to(tl.int64)
-    split, dims = tl.arange(0, TILE_SPLITS), tl.arange(0, triton.next_power_of_2(DIM))
-    for offset in range(tl.load(tile + ROWS)):
-        part = ((tl.program_id(0) * TILE_ROWS + offset) * HEADS + head) * splits + split
-        best = tl.load(weights + part * 2, split < splits, LOWEST)
-        total = tl.load(weights + part * 2 + 1, split < splits, 0)
-        fade = tl.exp2(best - tl.max(best))
-        stored = (total != 0)[:, None] & (dims < DIM)[None, :]
-        mixed = tl.load(partials + part[:, None].to(tl.int64) * DIM + dims[None, :], stored, 0)
-        merged = tl.sum(mixed * fade[:, None], 0) / tl.sum(total * fade)
-        tl.store(out + ((row + offset) * HEADS + head) * DIM + dims, merged, dims < DIM)
+    if partials is not None and splits > 1:
+        part = ((tl.program_id(0).to(tl.int64) * TILE_ROWS + offset) * HEADS + head) * tl.num_programs(2)
+        own = part + tl.program_id(2)
+        tl.store(weights + own * 2, best, live)
+        tl.store(weights + own * 2 + 1, total, live)
+        tl.store(partials + own[:, None] * DIM + dims, mixed, wanted)
+        last = arrives_last(counters + tl.program_id(0) * tl.num_programs(1) + tl.program_id(1), splits)
+        if last:
+            mixed, total = _merge(partials, weights, part, live, splits, DIM, TILE_DIM)
+        wanted &= last
+    tl.store(out + ((row * HEADS + head) * DIM)[:, None] + dims, mixed / total[:, None], wanted)
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, out: Tensor, spec: Attention, tiles: Tiles,
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor, spec: Attention, tiles: Tiles, counters: Tensor,
     blocks: Tensor | None, block_size: int, sinks: Tensor | None = None, bias: Tensor | None = None,
     lookahead: Tensor | None = None,
 ) -> None:  # fmt: skip
     """Fill the tiles' rows of `out`. With `blocks`, k and v are the cache's; else they are the batch's."""
-    count, group = len(tiles.table), spec.heads // spec.kv_heads
+    group = spec.heads // spec.kv_heads
     # Sized for the 99 KB of shared memory that the smallest of these GPUs gives a program. A product needs
     # at least 16 of each dimension.
     tile_dim = max(16, triton.next_power_of_2(spec.head_dim))
     head_bytes = tile_dim * max(q.itemsize, k.itemsize)
     tile_keys = min(max((16 << 10) // head_bytes, 16), 64)
-    most_lanes = 128 if tiles.rows >= 64 and head_bytes <= 256 else 64 if head_bytes <= 1024 else 16
-    tile_heads = max(min(triton.next_power_of_2(group), most_lanes // tiles.rows), 16 // tiles.rows, 1)
-    programs = spec.kv_heads * triton.cdiv(group, tile_heads)
-    splits = min(max(tiles.programs // (count * programs), 1), MOST_SPLITS)
+    most_lanes = 128 if tiles.rows >= 64 and head_bytes <= 256 else 64 if head_bytes <= 512 else 16
+    if q.itemsize == 4:
+        tile_keys, most_lanes = (32, 64) if tile_dim <= 64 else (16, 32) if tile_dim <= 128 else (16, 16)
+    tile_rows = min(tiles.rows, most_lanes)
+    tile_heads = max(min(triton.next_power_of_2(group), most_lanes // tile_rows), 16 // tile_rows, 1)
+    parts = tiles.rows // tile_rows
+    count, programs = len(tiles.table) * parts, spec.kv_heads * triton.cdiv(group, tile_heads)
+    splits = min(max(min(tiles.programs, len(counters)) // (count * programs), 1), MOST_SPLITS)
     partials = weights = None
-    if splits > 1:
-        parts = count * tiles.rows * spec.heads * splits
-        partials = q.new_empty(parts, spec.head_dim, dtype=torch.float32)
-        weights = q.new_empty(parts, 2, dtype=torch.float32)
+    if tiles.programs:  # even for one split, so that any number of tiles runs the same compiled kernel
+        room = count * tile_rows * spec.heads * splits if splits > 1 else 1
+        partials = q.new_empty(room, spec.head_dim, dtype=torch.float32)
+        weights = q.new_empty(room, 2, dtype=torch.float32)
     _attend[count, programs, splits](
-        q, k, v, out, partials, weights, tiles.table, blocks, sinks, bias, lookahead,
-        q.stride(0), k.stride(0), v.stride(0), splits,
+        q, k, v, out, partials, weights, counters, tiles.table, blocks, sinks, bias, lookahead,
+        q.stride(0), k.stride(0), v.stride(0),
         spec.heads, group, spec.head_dim, float(spec.scale), spec.window, spec.softcap or None, block_size,
-        0 if bias is None else len(bias) // spec.heads // 2, tiles.rows, tile_heads, tile_keys, tile_dim,
-        num_warps=8 if tiles.rows * tile_heads > 64 else 4, num_stages=1 if q.itemsize == 4 else 2,
+        0 if bias is None else len(bias) // spec.heads // 2,
+        parts, tile_rows, tile_heads, tile_keys, tile_dim,
+        num_warps=8 if tile_rows * tile_heads > 64 else 4, num_stages=1 if q.itemsize == 4 else 2,
     )  # fmt: skip
-    if splits > 1:
-        _merge[count, spec.heads](
-            out, partials, weights, tiles.table, splits, spec.heads, spec.head_dim, tiles.rows, MOST_SPLITS
-        )

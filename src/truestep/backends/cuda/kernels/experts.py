@@ -1,151 +1,108 @@
-"""Mixtures of experts. A pair is one row with one of its experts; pairs are grouped on the device."""
+"""The products of a mixture's experts, each with its own pairs, and the weighted sum of the results."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from truestep.backends.cuda.kernels.linear import Stored, multiply_tile, tiling
+from truestep.backends.cuda.kernels.codes import Stored
+from truestep.backends.cuda.kernels.linear import Tiling, multiply_tile
+from truestep.backends.cuda.kernels.routing import Pairs
+from truestep.backends.cuda.kernels.rowwise import activated
+from truestep.backends.protocol import Experts
 
-# The columns of `Bank.places`.
-PRESENT, VALUES, SCALES, OFFSETS, ORDER, COLUMN_SCALES, PLACE_FIELDS = map(tl.constexpr, range(7))
 COMBINE_TILE = 1024
 
 
 @dataclass(frozen=True)
 class Bank:
-    """The experts' weights for one run of outputs, in one format. They stay where they were loaded."""
+    """The experts' weights for one run of outputs, in one format."""
 
     first_output: int
-    base: Stored
-    places: Tensor  # for each expert, how many elements each of its tensors lies from the base's
-
-    @staticmethod
-    def gather(experts: Sequence[Sequence[Stored]]) -> list["Bank"]:
-        """From each expert's parts. There is one bank, unless formats are mixed."""
-        alike: dict[object, dict[int, Stored]] = defaultdict(dict)
-        banks = []
-        for index, parts in enumerate(experts):
-            first = 0
-            for part in parts:
-                kinds = [None if each is None else (each.dtype, each.shape) for each in _tensors(part)]
-                alike[first, part.bits, part.group, *kinds][index] = part
-                first += len(part.values)
-        for (first, *_), members in alike.items():  # type: ignore[misc]
-            base = next(iter(members.values()))
-            places = [_place(members.get(index), base) for index in range(len(experts))]
-            banks.append(Bank(first, base, torch.tensor(places, device=base.values.device)))
-        return banks
+    stack: Stored
+    places: Tensor | None  # each expert's place in the stack, or -1; None if all are there
 
 
-def _tensors(part: Stored) -> tuple[Tensor | None, ...]:
-    return part.values, part.scales, part.offsets, part.order, part.column_scales
-
-
-def _place(part: Stored | None, base: Stored) -> list[int]:
-    if part is None:
-        return [0] * PLACE_FIELDS.value
-    return [1] + [
-        0 if ours is None or theirs is None else (ours.data_ptr() - theirs.data_ptr()) // ours.itemsize
-        for ours, theirs in zip(_tensors(part), _tensors(base), strict=True)
-    ]
-
-
-@dataclass(frozen=True)
-class Routing:
-    chosen: Tensor  # [rows, top_k]
-    shares: Tensor
-    pairs: Tensor  # their indices, in order of expert
-    bounds: Tensor  # where each expert's pairs start, and where the last one's end
-
-    @classmethod
-    def of(cls, chosen: Tensor, shares: Tensor, experts: int) -> "Routing":
-        ordered, pairs = chosen.flatten().sort()
-        each = torch.arange(experts + 1, dtype=chosen.dtype, device=chosen.device)
-        return cls(chosen, shares.contiguous(), pairs, torch.searchsorted(ordered, each, out_int32=True))
-
-
-@triton.jit
-def _route(
-    logits, chosen, shares, stride, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, RENORMALIZE: tl.constexpr
-):
-    row = tl.program_id(0).to(tl.int64)
-    experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
-    values = tl.load(logits + row * stride + experts, experts < EXPERTS, -float("inf")).to(tl.float32)
-    # Whatever a padding row holds, it must choose experts that exist. A NaN comes first, and so is noticed.
-    left = tl.where(values == values, tl.maximum(values, -3e38), float("inf"))
-    left = tl.where(experts < EXPERTS, left, -float("inf"))
-    ranks = tl.full(experts.shape, TOP_K, tl.int32)
-    for rank in range(TOP_K):
-        taken = experts == tl.min(tl.where(left == tl.max(left), experts, EXPERTS))
-        ranks, left = tl.where(taken, rank, ranks), tl.where(taken, -float("inf"), left)
-    weights = tl.exp(values - tl.max(values))
-    if RENORMALIZE:
-        weights = tl.where(ranks < TOP_K, weights, 0)
-    tl.store(chosen + row * TOP_K + ranks, experts, ranks < TOP_K)
-    tl.store(shares + row * TOP_K + ranks, weights / tl.sum(weights), ranks < TOP_K)
-
-
-def route(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
-    rows, experts = logits.shape
-    chosen = logits.new_empty(rows, top_k, dtype=torch.int32)
-    shares = logits.new_empty(rows, top_k, dtype=torch.float32)
-    _route[(rows,)](logits, chosen, shares, logits.stride(0), experts, top_k, renormalize, num_warps=1)
-    return chosen, shares
-
-
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def _routed_linear(
-    x, out, pairs, bounds, places, x_stride, out_stride, order,
-    values, scales, offsets, column_scales, outputs, inputs, stride, groups,
-    EXPERTS: tl.constexpr, PAIRS_PER_ROW: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr,
-    RUN: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_OUT: tl.constexpr, TILE_IN: tl.constexpr,
+    x, out, lists, counts, places, biases, rows, x_stride, out_stride, bias_stride, order,
+    values, scales, offsets, column_scales, row_scales, outputs, inputs, stride,
+    EXPERTS: tl.constexpr, PAIRS_PER_ROW: tl.constexpr,
+    ACTIVATION: tl.constexpr, LIMIT: tl.constexpr, SLOPE: tl.constexpr,
+    BITS: tl.constexpr, FLOATS: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr, RUNS: tl.constexpr,
+    TILE_ROWS: tl.constexpr, TILE_OUT: tl.constexpr,
 ):  # fmt: skip
     experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
-    counts = tl.load(bounds + experts + 1, experts < EXPERTS, 0) - tl.load(
-        bounds + experts, experts < EXPERTS, 0
-    )
-    tiles = tl.cdiv(counts, TILE_ROWS)
+    tiles = tl.cdiv(tl.load(counts + experts, experts < EXPERTS, 0), TILE_ROWS)
     earlier = tl.cumsum(tiles, 0) <= tl.program_id(0)
     expert = tl.sum(earlier.to(tl.int32))
-    place = places + expert * PLACE_FIELDS
-    if tl.load(place + PRESENT, expert < EXPERTS, 0) == 0:
+    if places is None:
+        place = tl.where(expert < EXPERTS, expert, -1).to(tl.int64)
+    else:
+        place = tl.load(places + expert, expert < EXPERTS, -1).to(tl.int64)
+    if place < 0:
         return
-    tile = tl.program_id(0) - tl.sum(tl.where(earlier, tiles, 0))
-    at = tl.load(bounds + expert) + tile * TILE_ROWS + tl.arange(0, TILE_ROWS)
-    live = at < tl.load(bounds + expert + 1)
-    pair = tl.load(pairs + at, live, 0)
-    values += tl.multiple_of(tl.load(place + VALUES), 16)  # each is an allocation of its own
+    at = (tl.program_id(0) - tl.sum(tl.where(earlier, tiles, 0))) * TILE_ROWS + tl.arange(0, TILE_ROWS)
+    live = at < tl.load(counts + expert)
+    pair = tl.load(lists + expert * rows + at, live, 0).to(tl.int64)
+    values += place * outputs * stride
     if scales is not None:
-        scales += tl.load(place + SCALES)
+        scales += place * outputs * tl.cdiv(inputs, GROUP)
     if offsets is not None:
-        offsets += tl.load(place + OFFSETS)
+        offsets += place * outputs * tl.cdiv(inputs, GROUP)
     if order is not None:
-        order += tl.load(place + ORDER)
+        order += place * inputs
     if column_scales is not None:
-        column_scales += tl.load(place + COLUMN_SCALES)
-    multiply_tile(
-        x + pair // PAIRS_PER_ROW * x_stride, out + pair * out_stride, live,
-        values, scales, offsets, column_scales, order, outputs, inputs, stride, groups,
-        BITS, GROUP, RUN, TILE_ROWS, TILE_OUT, TILE_IN,
+        column_scales += place * inputs
+
+    output = tl.program_id(1) * TILE_OUT + tl.arange(0, TILE_OUT)
+    wanted = output < outputs
+    if ACTIVATION is not None:  # the tile's columns alternate between a gate and what it multiplies
+        output = output // 2 + output % 2 * (outputs // 2)
+    total = multiply_tile(
+        x + pair // PAIRS_PER_ROW * x_stride, live, output, wanted, 0, tl.cdiv(inputs, RUN * RUNS),
+        values, scales, offsets, column_scales, order, outputs, inputs, stride,
+        BITS, FLOATS, GROUP, RUN, RUNS, TILE_ROWS, TILE_OUT,
     )  # fmt: skip
+    if row_scales is not None:
+        total *= tl.load(row_scales + place * outputs + output, wanted, 0)[None, :]
+    if biases is not None:
+        total += tl.load(biases + expert * bias_stride + output, wanted, 0)[None, :]
+    if ACTIVATION is not None:
+        gate, up = tl.split(tl.reshape(total, (TILE_ROWS, TILE_OUT // 2, 2)))
+        if LIMIT is not None:  # these comparisons keep a NaN
+            gate = tl.where(gate > LIMIT, LIMIT, gate) * SLOPE
+            up = (tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)) + 1) / SLOPE
+        total = activated(gate, ACTIVATION) * up
+        output = tl.program_id(1) * (TILE_OUT // 2) + tl.arange(0, TILE_OUT // 2)
+        wanted = output < outputs // 2
+    tl.store(out + pair[:, None] * out_stride + output[None, :], total, live[:, None] & wanted[None, :])
 
 
-def routed_linear(x: Tensor, banks: Sequence[Bank], routing: Routing, batch_invariant: bool) -> Tensor:
-    """A row for each pair. `x` has one for each row, or for each pair."""
-    pairs, experts = len(routing.pairs), len(routing.bounds) - 1
-    out = x.new_empty(pairs, max(bank.first_output + len(bank.base.values) for bank in banks))
-    tiles = tiling(pairs // experts, x, batch_invariant)
-    most_tiles = min(pairs, pairs // tiles["TILE_ROWS"] + experts)  # each expert may leave one part empty
+def routed_linear(
+    x: Tensor, banks: Sequence[Bank], biases: Tensor | None, pairs: Pairs, batch_invariant: bool,
+    gating: Experts | None = None,
+) -> Tensor:  # fmt: skip
+    """A row for each pair. `x` has one for each row, or for each pair.
+
+    With `gating`, it is the activation of the gates times the other half. Each bank must then hold both.
+    """
+    count, experts = pairs.chosen.numel(), len(pairs.counts)
+    outputs = max(bank.first_output + bank.stack.outputs for bank in banks)
+    out = x.new_empty(count, outputs // 2 if gating else outputs)
+    clamp = gating.clamp if gating else None
     for bank in banks:
-        _routed_linear[most_tiles, triton.cdiv(len(bank.base.values), tiles["TILE_OUT"])](
-            x, out[:, bank.first_output :], routing.pairs, routing.bounds, bank.places,
-            x.stride(0), out.stride(0), bank.base.order,
-            EXPERTS=experts, PAIRS_PER_ROW=pairs // len(x), **bank.base.arguments, **tiles,
+        tiling = Tiling.of(count // experts, x, bank.stack, batch_invariant)
+        most_tiles = min(count, count // tiling.rows + experts)  # each expert may leave one part empty
+        _routed_linear[most_tiles, triton.cdiv(bank.stack.outputs, tiling.outputs)](
+            x, out[:, bank.first_output :], pairs.lists, pairs.counts, bank.places,
+            None if biases is None else biases[:, bank.first_output :],
+            len(pairs.chosen), x.stride(0), out.stride(0), outputs, bank.stack.order,
+            EXPERTS=experts, PAIRS_PER_ROW=count // len(x), ACTIVATION=gating.activation if gating else None,
+            LIMIT=float(clamp.limit) if clamp else None, SLOPE=float(clamp.slope) if clamp else None,
+            **tiling.arguments(x, bank.stack),
         )  # fmt: skip
     return out
 
@@ -162,9 +119,9 @@ def _combine(x, shares, out, width, TOP_K: tl.constexpr, TILE: tl.constexpr):
     tl.store(out + row * width + columns, total, columns < width)
 
 
-def combine(x: Tensor, routing: Routing) -> Tensor:
+def combine(x: Tensor, shares: Tensor) -> Tensor:
     """Each row's pairs, weighted and summed."""
-    (rows, top_k), width = routing.shares.shape, x.shape[1]
+    (rows, top_k), width = shares.shape, x.shape[1]
     out = x.new_empty(rows, width)
-    _combine[rows, triton.cdiv(width, COMBINE_TILE)](x, routing.shares, out, width, top_k, COMBINE_TILE)
+    _combine[rows, triton.cdiv(width, COMBINE_TILE)](x, shares.contiguous(), out, width, top_k, COMBINE_TILE)
     return out

@@ -1,171 +1,176 @@
-"""Products with, and rows of, dense or quantised weights. Each output is summed over its inputs in order."""
+"""Products with dense or quantised weights. The order of each sum follows from the tile and the matrix."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-INVARIANT_TILE_INPUTS = 64
-LOOK_UP_ROWS, LOOK_UP_COLUMNS = 8, 256
+from truestep.backends.cuda.kernels.codes import Stored, load_codes, load_scales
+from truestep.backends.cuda.kernels.counters import arrives_last, load_shared
+
+FEW_ROWS, SOME_ROWS = 16, 128  # the most that take the small tile, and the middle one
+PROGRAMS_PER_SPLIT = 64  # a matrix's inputs are split until it has this many programs, times `most_splits`
+FEWEST_STEPS = 4  # in a split
+E4M3_LARGEST = tl.constexpr(448.0)
+ROUNDING_TILE = 2048
 
 
-@dataclass(frozen=True, eq=False)
-class Stored:
-    """Rows of weights in one format. Quantised ones are as in `Quantized`."""
+@dataclass(frozen=True)
+class Tiling:
+    rows: int
+    outputs: int
+    dense_inputs: int  # a quantised format sets its own
+    warps: int
+    most_splits: int
 
-    # 4-bit codes come two to a byte, the first in the low half: as uint8 integers raised by 8, or as int8
-    # E2M1 floats. 8-bit codes are int8 integers, or uint8 E4M3 floats.
-    values: Tensor
-    inputs: int
-    bits: int = 0  # 0 is dense
-    group: int = 0
-    scales: Tensor | None = None  # floats; or MXFP4's exponents as uint8, or NVFP4's E4M3 as int8
-    offsets: Tensor | None = None
-    order: Tensor | None = None
-    column_scales: Tensor | None = None  # the input scales, in the order of the columns
+    @staticmethod
+    def of(rows: int, x: Tensor, weights: Stored, batch_invariant: bool) -> "Tiling":
+        """`batch_invariant` gives the same arithmetic for any number of rows."""
+        if x.itemsize == 4:  # no tensor cores, so larger tiles only spill
+            return Tiling(32, 64, 32, 4, 4)
+        if rows <= FEW_ROWS and not batch_invariant:  # bound by memory, so it wants many programs
+            return Tiling(16, 64 if weights.bits else 32, 128, 4, 8)
+        if rows <= SOME_ROWS or batch_invariant or weights.bits:
+            return Tiling(64, 64, 64, 4, 4)
+        return Tiling(128, 128, 64, 8, 1)
 
-    @property
-    def arguments(self) -> dict[str, Any]:
-        """How the kernels take it, apart from its order."""
-        return {
-            "values": self.values,
-            "scales": self.scales,
-            "offsets": self.offsets,
-            "column_scales": self.column_scales,
-            "outputs": len(self.values),
-            "inputs": self.inputs,
-            "stride": self.values.shape[1],
-            "groups": 0 if self.scales is None else self.scales.shape[1],
-            "BITS": self.bits,
-            "GROUP": self.group,
-            "RUN": math.gcd(self.group, 32),  # columns that share a scale, wherever a tile starts
-        }
-
-
-def tiling(rows: int, x: Tensor, batch_invariant: bool) -> dict[str, int]:
-    """`batch_invariant` gives the same arithmetic for any number of rows."""
-    if x.itemsize == 4:  # no tensor cores, so larger tiles only spill
-        sizes = (32, 64, 32, 4)
-    elif batch_invariant or 16 < rows <= 128:
-        sizes = (64, 64, INVARIANT_TILE_INPUTS, 4)
-    else:  # few rows are bound by memory, and want many programs
-        sizes = (16, 32, 128, 4) if rows <= 16 else (128, 128, 64, 8)
-    return dict(zip(("TILE_ROWS", "TILE_OUT", "TILE_IN", "num_warps"), sizes, strict=True))
-
-
-@triton.jit
-def _small_floats(codes, EXPONENT: tl.constexpr, MANTISSA: tl.constexpr):
-    """Their bits, moved into a float16, give a smaller number. So no GPU needs FP8 or FP4 instructions."""
-    SIGN: tl.constexpr = 1 << (EXPONENT + MANTISSA)
-    wide = codes.to(tl.int32)
-    halves = (wide & SIGN) << (15 - EXPONENT - MANTISSA) | (wide & (SIGN - 1)) << (10 - MANTISSA)
-    return halves.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * (
-        1 << (16 - (1 << (EXPONENT - 1)))
-    )
-
-
-@triton.jit
-def _load_weights(
-    values, scales, offsets, column_scales, rows, live, step, inputs, stride, groups,
-    BITS: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
-    """The `step`th run of columns of these rows, with zeros beyond the matrix."""
-    STORED: tl.constexpr = COLUMNS // 2 if BITS == 4 else COLUMNS
-    columns = step * STORED + tl.arange(0, STORED)[None, :]
-    tile = tl.load(values + rows[:, None] * stride + columns, live[:, None] & (columns < stride), 0)
-    if BITS == 4:
-        tile = tl.interleave(tile & 15, tile >> 4 & 15)
-        tile = _small_floats(tile, 2, 1) if values.dtype.element_ty == tl.int8 else tile.to(tl.float32) - 8
-    elif values.dtype.element_ty == tl.uint8:
-        tile = _small_floats(tile, 4, 3)
-    if BITS > 0:
-        group = (step * COLUMNS + tl.arange(0, COLUMNS // RUN)[None, :] * RUN) // GROUP
-        at, present = rows[:, None] * groups + group, live[:, None] & (group < groups)
-        runs = tl.reshape(tile.to(tl.float32), (ROWS, COLUMNS // RUN, RUN))
-        factors = tl.load(scales + at, present, 0)
-        if scales.dtype.element_ty == tl.uint8:
-            factors = (factors.to(tl.uint32) << 23).to(tl.float32, bitcast=True)
-        elif scales.dtype.element_ty == tl.int8:
-            factors = _small_floats(factors, 4, 3)
-        runs *= factors.to(tl.float32)[:, :, None]
-        if offsets is not None:
-            runs += tl.load(offsets + at, present, 0)[:, :, None]
-        tile = tl.reshape(runs, (ROWS, COLUMNS))
-    if column_scales is not None:  # on the weights, since scaled inputs could overflow float16
-        columns = step * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-        tile *= tl.load(column_scales + columns, columns < inputs, 0)
-    return tile
+    def arguments(self, x: Tensor, weights: Stored) -> dict[str, Any]:
+        own = {"TILE_ROWS": self.rows, "TILE_OUT": self.outputs, "num_warps": self.warps}
+        return weights.arguments(self.dense_inputs, x.itemsize) | own
 
 
 @triton.jit
 def multiply_tile(
-    x_rows, out_rows, live, values, scales, offsets, column_scales, order, outputs, inputs, stride, groups,
-    BITS: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr,
-    TILE_ROWS: tl.constexpr, TILE_OUT: tl.constexpr, TILE_IN: tl.constexpr,
+    x_rows, live, output, wanted, first_step, end_step,
+    values, scales, offsets, column_scales, order, outputs, inputs, stride,
+    BITS: tl.constexpr, FLOATS: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr, RUNS: tl.constexpr,
+    TILE_ROWS: tl.constexpr, TILE_OUT: tl.constexpr,
 ):  # fmt: skip
-    """The grid's second axis picks the outputs. `x_rows` and `out_rows` point at the start of each row."""
-    output = tl.program_id(1) * TILE_OUT + tl.arange(0, TILE_OUT)
-    total = tl.full((TILE_ROWS, TILE_OUT), 0, tl.float32)
-    for step in range(tl.cdiv(inputs, TILE_IN)):
-        columns = step * TILE_IN + tl.arange(0, TILE_IN)
-        present = columns < inputs
-        if order is not None:
-            columns = tl.load(order + columns, present, 0)
-        x = tl.load(x_rows[:, None] + columns[None, :], live[:, None] & present[None, :], 0)
-        weights = _load_weights(
-            values, scales, offsets, column_scales, output.to(tl.int64), output < outputs, step,
-            inputs, stride, groups, BITS, GROUP, RUN, TILE_OUT, TILE_IN,
-        )  # fmt: skip
-        total = tl.dot(x, tl.trans(weights.to(x.dtype)), total, input_precision="ieee")
-    tl.store(out_rows[:, None] + output[None, :], total, live[:, None] & (output < outputs)[None, :])
+    """[rows, outputs], summed over some steps, before any row scales. `x_rows` point at their rows' starts.
+
+    Codes are multiplied as they are, and scales apply to the product, which has fewer elements. Codes are the
+    left operand, as only that one can stay in registers on every GPU.
+    """
+    DTYPE: tl.constexpr = x_rows.dtype.element_ty
+    if BITS == 0:
+        total = tl.full((TILE_ROWS, TILE_OUT), 0, tl.float32)
+        weights = values + output.to(tl.int64)[None, :] * stride
+        for step in range(first_step, end_step):
+            columns = step * RUN + tl.arange(0, RUN)
+            x = tl.load(x_rows[:, None] + columns[None, :], live[:, None] & (columns < inputs)[None, :], 0)
+            tile = tl.load(weights + columns[:, None], wanted[None, :] & (columns < inputs)[:, None], 0)
+            total = tl.dot(x, tile, total, input_precision="ieee")
+    else:
+        ONE_SCALE: tl.constexpr = GROUP % (RUN * RUNS) == 0  # for a whole step
+        sums = tl.full((TILE_OUT, TILE_ROWS), 0, tl.float32)
+        for step in range(first_step, end_step):
+            product = tl.full((TILE_OUT, TILE_ROWS), 0, tl.float32)
+            for index in tl.static_range(RUNS):
+                start = (step * RUNS + index) * RUN
+                scaled_from = step * (RUN * RUNS) if ONE_SCALE else start
+                at, present = scaled_from // GROUP * outputs + output, wanted & (scaled_from < inputs)
+                columns = start + tl.arange(0, RUN)
+                inside, sources = columns < inputs, columns
+                if order is not None:
+                    sources = tl.load(order + columns, inside, 0)
+                x = tl.load(x_rows[None, :] + sources[:, None], live[None, :] & inside[:, None], 0)
+                if column_scales is not None:
+                    x = (x.to(tl.float32) * tl.load(column_scales + columns, inside, 0)[:, None]).to(DTYPE)
+                codes = load_codes(
+                    values, offsets, output.to(tl.int64), wanted, step, at, present, stride,
+                    index, DTYPE, BITS, FLOATS, RUN, RUNS,
+                )  # fmt: skip
+                if scales is None:
+                    sums = tl.dot(codes, x, sums, input_precision="ieee")
+                else:
+                    product = tl.dot(codes, x, product, input_precision="ieee")
+                    if not ONE_SCALE or index == RUNS - 1:
+                        sums += product * load_scales(scales + at, present)[:, None]
+                        product = tl.full((TILE_OUT, TILE_ROWS), 0, tl.float32)
+                if offsets is not None and offsets.dtype.element_ty == tl.float32:
+                    # An offset multiplies the sum of its inputs, which tensor cores add up fastest.
+                    ones = tl.full((TILE_OUT, RUN), 1, tl.float32).to(DTYPE)
+                    sums += (
+                        tl.dot(ones, x, input_precision="ieee") * tl.load(offsets + at, present, 0)[:, None]
+                    )
+        total = tl.trans(sums)
+    return total
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "span"])
 def _linear(
-    x, out, rows, x_stride, out_stride, values, scales, offsets, column_scales,
-    outputs, inputs, stride, groups, BITS: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr,
-    TILE_ROWS: tl.constexpr, TILE_OUT: tl.constexpr, TILE_IN: tl.constexpr,
+    x, out, partials, counters, rows, span, x_stride, out_stride,
+    values, scales, offsets, column_scales, row_scales, outputs, inputs, stride,
+    BITS: tl.constexpr, FLOATS: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr, RUNS: tl.constexpr,
+    TILE_ROWS: tl.constexpr, TILE_OUT: tl.constexpr, MOST_SPLITS: tl.constexpr,
 ):  # fmt: skip
+    """Each `span` of steps is summed alone, then the spans in order, in one program or in several."""
     row = tl.program_id(0).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)
-    multiply_tile(
-        x + row * x_stride, out + row * out_stride, row < rows, values, scales, offsets, column_scales, None,
-        outputs, inputs, stride, groups, BITS, GROUP, RUN, TILE_ROWS, TILE_OUT, TILE_IN,
-    )  # fmt: skip
+    output = tl.program_id(1) * TILE_OUT + tl.arange(0, TILE_OUT)
+    split, splits, steps = tl.program_id(2), tl.num_programs(2), tl.cdiv(inputs, RUN * RUNS)
+    total = tl.full((TILE_ROWS, TILE_OUT), 0, tl.float32)
+    for first in range(split * span, steps, splits * span):
+        total += multiply_tile(
+            x + row * x_stride, row < rows, output, output < outputs, first, tl.minimum(first + span, steps),
+            values, scales, offsets, column_scales, None, outputs, inputs, stride,
+            BITS, FLOATS, GROUP, RUN, RUNS, TILE_ROWS, TILE_OUT,
+        )  # fmt: skip
+    live, complete = (row < rows)[:, None] & (output < outputs)[None, :], splits == 1
+    if splits > 1:
+        parts = partials + row[:, None] * outputs + output[None, :]
+        tl.store(parts + split * rows * outputs, total, live)
+        complete = arrives_last(counters + tl.program_id(0) * tl.num_programs(1) + tl.program_id(1), splits)
+        if complete:
+            total = tl.full((TILE_ROWS, TILE_OUT), 0, tl.float32)
+            for part in tl.static_range(MOST_SPLITS):
+                total += load_shared(parts + part * rows * outputs, live & (part < splits), 0)
+    if row_scales is not None:
+        total *= tl.load(row_scales + output, output < outputs, 0)[None, :]
+    tl.store(out + row[:, None] * out_stride + output[None, :], total, live & complete)
 
 
-def linear(x: Tensor, weights: Stored, out: Tensor, batch_invariant: bool) -> None:
+def linear(x: Tensor, weights: Stored, out: Tensor, counters: Tensor, batch_invariant: bool) -> None:
     """`out = x @ weights.T`."""
     if weights.order is not None:
         x = x.index_select(1, weights.order)  # once, not in every program
-    tiles = tiling(len(x), x, batch_invariant)
-    grid = triton.cdiv(len(x), tiles["TILE_ROWS"]), triton.cdiv(len(weights.values), tiles["TILE_OUT"])
-    _linear[grid](x, out, len(x), x.stride(0), out.stride(0), **weights.arguments, **tiles)
-
-
-@triton.jit(do_not_specialize=["rows", "first"])
-def _look_up(
-    ids, out, rows, first, order, values, scales, offsets, column_scales, outputs, inputs, stride, groups,
-    BITS: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    own = tl.load(ids + row, row < rows, 0).to(tl.int64) - first
-    tile = _load_weights(
-        values, scales, offsets, column_scales, own, (own >= 0) & (own < outputs), tl.program_id(1),
-        inputs, stride, groups, BITS, GROUP, RUN, ROWS, COLUMNS,
+    tiling = Tiling.of(len(x), x, weights, batch_invariant)
+    arguments = tiling.arguments(x, weights)
+    row_tiles, output_tiles = triton.cdiv(len(x), tiling.rows), triton.cdiv(weights.outputs, tiling.outputs)
+    steps = triton.cdiv(weights.inputs, arguments["RUN"] * arguments["RUNS"])
+    # The spans depend on the matrix alone. The rows decide only whether each gets a program of its own.
+    programs = PROGRAMS_PER_SPLIT * tiling.most_splits
+    spans = min(triton.cdiv(programs, output_tiles), tiling.most_splits)
+    span = max(triton.cdiv(steps, spans), FEWEST_STEPS)
+    splits = triton.cdiv(steps, span) if row_tiles * output_tiles < programs else 1
+    partials = x.new_empty(splits * out.numel() if splits > 1 else 1, dtype=torch.float32)
+    _linear[row_tiles, output_tiles, splits](
+        x, out, partials, counters, len(x), span, x.stride(0), out.stride(0),
+        **arguments, MOST_SPLITS=tiling.most_splits,
     )  # fmt: skip
-    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    present = columns < inputs
-    if order is not None:
-        columns = tl.load(order + columns, present, 0)
-    tl.store(out + row[:, None] * inputs + columns[None, :], tile, (row < rows)[:, None] & present[None, :])
 
 
-def look_up(ids: Tensor, table: Stored, first: int, out: Tensor) -> None:
-    """Each id's row of a table that starts at id `first`. An id that it lacks gives zeros."""
-    grid = triton.cdiv(len(ids), LOOK_UP_ROWS), triton.cdiv(table.inputs, LOOK_UP_COLUMNS)
-    _look_up[grid](
-        ids, out, len(ids), first, table.order, **table.arguments, ROWS=LOOK_UP_ROWS, COLUMNS=LOOK_UP_COLUMNS
-    )
+@triton.jit
+def _round_to_fp8(x, codes, scales, stride, width, TILE: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    largest = tl.full((TILE,), 1e-20, tl.float32)
+    for start in range(0, width, TILE):
+        columns = start + tl.arange(0, TILE)
+        values = tl.load(x + row * stride + columns, columns < width, 0).to(tl.float32)
+        largest = tl.maximum(largest, tl.abs(values))
+    scale = tl.max(largest) / E4M3_LARGEST
+    tl.store(scales + row, scale)
+    for start in range(0, width, TILE):
+        columns = start + tl.arange(0, TILE)
+        values = tl.load(x + row * stride + columns, columns < width, 0).to(tl.float32)
+        tl.store(codes + row * width + columns, (values / scale).to(tl.float8e4nv), columns < width)
+
+
+def round_to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
+    """E4M3 codes, and a scale for each row. Only GPUs from compute capability 8.9 on can compile it."""
+    codes = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
+    scales = x.new_empty(len(x), 1, dtype=torch.float32)
+    _round_to_fp8[(len(x),)](x, codes, scales, x.stride(0), x.shape[1], ROUNDING_TILE, num_warps=8)
+    return codes, scales

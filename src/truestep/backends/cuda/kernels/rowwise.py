@@ -1,5 +1,7 @@
 """Norms with the residual sum before them, gated activations, and rope with the write to the cache."""
 
+from dataclasses import dataclass
+
 import torch
 import triton
 import triton.language as tl
@@ -55,11 +57,7 @@ def sigmoid(x):
 
 
 @triton.jit
-def _activate(x, times, out, width, x_stride, times_stride, FUNCTION: tl.constexpr, TILE: tl.constexpr):
-    row = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
-    live = columns < width
-    values = tl.load(x + row * x_stride + columns, live, 0).to(tl.float32)
+def activated(values, FUNCTION: tl.constexpr):
     if FUNCTION == "silu":
         values *= sigmoid(values)
     elif FUNCTION == "gelu_tanh":  # (1 + tanh(y)) / 2 is sigmoid(2y)
@@ -71,6 +69,15 @@ def _activate(x, times, out, width, x_stride, times_stride, FUNCTION: tl.constex
     else:
         tl.static_assert(FUNCTION == "sigmoid")
         values = sigmoid(values)
+    return values
+
+
+@triton.jit
+def _activate(x, times, out, width, x_stride, times_stride, FUNCTION: tl.constexpr, TILE: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    live = columns < width
+    values = activated(tl.load(x + row * x_stride + columns, live, 0).to(tl.float32), FUNCTION)
     if times is not None:
         values *= tl.load(times + row * times_stride + columns, live, 0).to(tl.float32)
     tl.store(out + row * width + columns, values, live)
@@ -86,61 +93,94 @@ def activate(x: Tensor, function: Activation, times: Tensor | None) -> Tensor:
 
 
 @triton.jit
-def _turn(source, target, angles, HEADS: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr):
-    """Copy one row's heads, turning the first pairs of each."""
+def _turned(source, angles, norm, eps, HEADS: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr):
+    """One row's heads, after any RMS norm, with the first pairs of each turned. Also their places."""
     heads = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
+    dims = tl.arange(0, triton.next_power_of_2(DIM))[None, :]
+    at, live = heads * DIM + dims, (heads < HEADS) & (dims < DIM)
+    values = tl.load(source + at, live, 0).to(tl.float32)
+    if norm is not None:
+        factors = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / DIM + eps)
+        values *= factors * tl.load(norm + dims, dims < DIM, 0)
     if PAIRS > 0:
-        pairs = tl.arange(0, triton.next_power_of_2(PAIRS))[None, :]
-        at, live = heads * DIM + pairs, (heads < HEADS) & (pairs < PAIRS)
-        cos = tl.load(angles + pairs, pairs < PAIRS, 0)
-        sin = tl.load(angles + PAIRS + pairs, pairs < PAIRS, 0)
-        first = tl.load(source + at, live, 0).to(tl.float32)
-        second = tl.load(source + PAIRS + at, live, 0).to(tl.float32)
-        tl.store(target + at, first * cos - second * sin, live)
-        tl.store(target + PAIRS + at, second * cos + first * sin, live)
-    if DIM > 2 * PAIRS:
-        rest = 2 * PAIRS + tl.arange(0, triton.next_power_of_2(DIM - 2 * PAIRS))[None, :]
-        at, live = heads * DIM + rest, (heads < HEADS) & (rest < DIM)
-        tl.store(target + at, tl.load(source + at, live, 0).to(tl.float32), live)
+        turns, shift = dims < 2 * PAIRS, tl.where(dims < PAIRS, PAIRS, -PAIRS)
+        partners = tl.load(source + at + shift, live & turns, 0).to(tl.float32)
+        if norm is not None:
+            partners *= factors * tl.load(norm + dims + shift, turns, 0)
+        cos = tl.load(angles + dims % PAIRS, turns, 1)
+        sin = tl.load(angles + PAIRS + dims % PAIRS, turns, 0)
+        values = values * cos + partners * tl.where(dims < PAIRS, -sin, sin)
+    return values, at, live
 
 
 @triton.jit
 def _rope(x, out, angles, stride, HEADS: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
-    _turn(x + row * stride, out + row * (HEADS * DIM), angles + row * (2 * PAIRS), HEADS, DIM, PAIRS)
+    values, at, live = _turned(x + row * stride, angles + row * (2 * PAIRS), None, 0, HEADS, DIM, PAIRS)
+    tl.store(out + row * (HEADS * DIM) + at, values, live)
 
 
 def rope(x: Tensor, angles: Tensor, head_dim: int) -> Tensor:
     out = x.new_empty(x.shape)
     heads, pairs = x.shape[1] // head_dim, angles.shape[1] // 2
-    _rope[(len(x),)](x, out, angles.contiguous(), x.stride(0), heads, head_dim, pairs)
+    _rope[(len(x),)](
+        x, out, angles.contiguous(), x.stride(0), heads, head_dim, pairs, num_warps=_warps(heads, head_dim)
+    )
     return out
+
+
+def _warps(heads: int, head_dim: int) -> int:
+    return min(max(triton.next_power_of_2(heads) * triton.next_power_of_2(head_dim) // 512, 1), 16)
+
+
+@dataclass(frozen=True)
+class HeadNorms:
+    """RMS norms of each head of the queries and the keys."""
+
+    q: Tensor
+    k: Tensor
+    eps: float
 
 
 @triton.jit
 def _rope_and_cache(
-    q, k, v, out, angles, cache, slots, q_stride, k_stride, v_stride,
+    q, k, v, out, angles, q_norm, k_norm, eps, cache, slots, q_stride, k_stride, v_stride,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     if PAIRS > 0:
         angles += row * (2 * PAIRS)
-        _turn(q + row * q_stride, out + row * (HEADS * DIM), angles, HEADS, DIM, PAIRS)
+    if out is not None:
+        queries, places, wanted = _turned(q + row * q_stride, angles, q_norm, eps, HEADS, DIM, PAIRS)
+        tl.store(out + row * (HEADS * DIM) + places, queries, wanted)
     cache += tl.load(slots + row).to(tl.int64) * (2 * KV_HEADS * DIM)
-    _turn(k + row * k_stride, cache, angles, KV_HEADS, DIM, PAIRS)
-    _turn(v + row * v_stride, cache + KV_HEADS * DIM, angles, KV_HEADS, DIM, 0)
+    keys, at, live = _turned(k + row * k_stride, angles, k_norm, eps, KV_HEADS, DIM, PAIRS)
+    tl.store(cache + at, keys, live)
+    tl.store(cache + KV_HEADS * DIM + at, tl.load(v + row * v_stride + at, live, 0).to(tl.float32), live)
 
 
 def rope_and_cache(
-    q: Tensor, k: Tensor, v: Tensor, angles: Tensor | None, cache: Tensor, slots: Tensor
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    angles: Tensor | None,
+    norms: HeadNorms | None,
+    cache: Tensor,
+    slots: Tensor,
 ) -> Tensor:
-    """Turn q and k, write k and v to each row's slot of `[slots, 2, kv_heads, head_dim]`, and return q."""
+    """Normalise and turn q and k, write k and v to each row's slot of the cache, and return q.
+
+    The cache is `[slots, 2, kv_heads, head_dim]`.
+    """
     _, _, kv_heads, head_dim = cache.shape
-    out, pairs = q, 0
+    out, pairs, heads = None, 0, q.shape[1] // head_dim
     if angles is not None:
-        out, pairs, angles = q.new_empty(q.shape), angles.shape[1] // 2, angles.contiguous()
+        pairs, angles = angles.shape[1] // 2, angles.contiguous()
+    if pairs or norms:
+        out = q.new_empty(q.shape)
     _rope_and_cache[(len(q),)](
-        q, k, v, out, angles, cache, slots, q.stride(0), k.stride(0), v.stride(0),
-        q.shape[1] // head_dim, kv_heads, head_dim, pairs,
+        q, k, v, out, angles, *((norms.q, norms.k, float(norms.eps)) if norms else (None, None, 0.0)),
+        cache, slots, q.stride(0), k.stride(0), v.stride(0), heads, kv_heads, head_dim, pairs,
+        num_warps=_warps(kv_heads if out is None else heads, head_dim),
     )  # fmt: skip
-    return out
+    return q if out is None else out
