@@ -3,8 +3,10 @@
 import codecs
 import io
 import json
+import tomllib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from truestep.errors import ConfigError
 
@@ -40,3 +42,10 @@ def read_text(path: Path | str) -> str:
         if is_damaged(line):
             raise ConfigError(f"line {number} of {path} {NOT_UNICODE}")
     return "".join(f"{line}\n" for line in lines)
+
+
+def read_toml(path: Path | str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise ConfigError(f"{path} is not valid TOML: {error}") from None

@@ -108,11 +108,9 @@ class Lender:
             self._thread.start()
 
     @classmethod
-    def of_one(cls, engine: ServedModel, name: str | None = None) -> "Lender":
-        config = engine.config
-        return cls(
-            [HostedModel.resident(name or config.model, engine)], None, 0, config.limits.max_waiting_calls
-        )
+    def of_one(cls, engine: ServedModel, name: str | None = None, aliases: Sequence[str] = ()) -> "Lender":
+        model = HostedModel.resident(name or engine.config.model, engine, aliases)
+        return cls([model], None, 0, engine.config.limits.max_waiting_calls)
 
     @property
     def metrics(self) -> Collector:

@@ -189,9 +189,13 @@ def cache_spec(config: EngineConfig, model: TextModel) -> CacheSpec:
     return CacheSpec(model.cache_groups, config.block_size, np.dtype(config.kv_cache_dtype))
 
 
+def step_bytes(config: EngineConfig, model: TextModel) -> int:
+    """A generous bound on a step's activations and logits."""
+    return 4 * (32 * model.hidden_size * _step_rows(config, model) + 128 * model.vocab_size)
+
+
 def working_bytes(config: EngineConfig, model: TextModel) -> int:
-    """A generous bound on a step's activations and logits, and on the tokenizer and server."""
-    return 4 * (32 * model.hidden_size * _step_rows(config, model) + 128 * model.vocab_size) + SERVER_BYTES
+    return step_bytes(config, model) + SERVER_BYTES
 
 
 def tower_bytes(config: EngineConfig, tower: Tower | None) -> int:

@@ -173,18 +173,28 @@ def load_parts(
     config: Any, weights: Weights, *, decoder: bool = True, tower: bool = True, head: bool = True
 ) -> Model:
     """Build the parts asked for, and check that the whole model has a use for every tensor."""
+    built_decoder, built_tower = _build(config, weights, Selection(_family(config).naming, decoder, tower, head))
+    return Model(built_decoder if decoder else None, built_tower if tower else None)
+
+
+def load_outline(config: Any, weights: Weights, head: bool = True) -> tuple[TextModel, Tower | None]:
+    """The same check, but no matrix is read. What it returns knows its sizes, and cannot run."""
+    return _build(config, weights, Selection(_family(config).naming, False, False, head))
+
+
+def _build(config: Any, weights: Weights, selection: Selection) -> tuple[TextModel, Tower | None]:
     family = _family(config)
-    weights.select(Selection(family.naming, decoder, tower, head))
+    weights.select(selection)
     try:
         # A part left out is built too, from empty handles: that checks its tensors and lists its sites.
-        built_tower = family.load_tower(config, weights) if family.load_tower else None
-        built_decoder = family.load_text(config, weights)
+        tower = family.load_tower(config, weights) if family.load_tower else None
+        decoder = family.load_text(config, weights)
         weights.finish()
     except CheckpointError as error:
         raise CheckpointError(
             f"cannot load the model that {weights.config_file} describes: {error}"
         ) from error
-    return Model(built_decoder if decoder else None, built_tower if tower else None)
+    return decoder, tower
 
 
 def load_model(config: Any, weights: Weights) -> TextModel:

@@ -60,7 +60,7 @@ class Location:
         files = list_files(source.name, self.revision) if source.on_hub else _list_folder(source.folder)
         towers = [file for file in files if _is_gguf(file) and _is_tower(file)]
         towers.sort(key=lambda file: ([kind not in file.lower() for kind in TOWER_TYPES], file))
-        return towers, source.on_hub or len(_models(files)) == 1
+        return towers, source.on_hub or len(model_files(files)) == 1
 
 
 def locate(name: str, revision: str | None, root: Path | None) -> Location | None:
@@ -90,7 +90,7 @@ def locate(name: str, revision: str | None, root: Path | None) -> Location | Non
 def _only_gguf(folder: Path, name: str) -> str | None:
     """The GGUF file of a folder that holds no other kind of model."""
     files = _list_folder(folder)
-    found = _models(files)
+    found = model_files(files)
     if "config.json" in files or not found:
         return None
     if len(found) > 1:
@@ -101,7 +101,7 @@ def _only_gguf(folder: Path, name: str) -> str | None:
 def _on_hub(repo: str, wanted: str, revision: str | None) -> Location:
     file = wanted
     if not _is_gguf(wanted):
-        files = _models(list_files(repo, revision))
+        files = model_files(list_files(repo, revision))
         ending = re.compile(rf"(^|[-_./]){re.escape(wanted)}\.gguf$", re.IGNORECASE)
         matches = [each for each in files if ending.search(PART.sub("", each))]
         if len(matches) != 1:
@@ -122,14 +122,20 @@ def _in_ollama(name: str) -> Location | None:
     pattern = (
         f"manifests/{parts['host'] or '*'}/{parts['owner'] or 'library'}/{parts['model']}/{parts['tag']}"
     )
-    for store in [os.environ["OLLAMA_MODELS"]] if os.environ.get("OLLAMA_MODELS") else OLLAMA_STORES:
-        folder = Path(os.path.expanduser(store))  # noqa: PTH111
-        if os.access(folder, os.R_OK | os.X_OK) and (manifests := sorted(folder.glob(pattern))):
-            return _read_manifest(name, manifests[0], folder / "blobs")
+    for folder in ollama_stores():
+        if manifests := sorted(folder.glob(pattern)):
+            return read_manifest(name, manifests[0], folder / "blobs")
     return None
 
 
-def _read_manifest(name: str, manifest: Path, blobs: Path) -> Location:
+def ollama_stores() -> list[Path]:
+    """Those that can be read."""
+    stores = [os.environ["OLLAMA_MODELS"]] if os.environ.get("OLLAMA_MODELS") else OLLAMA_STORES
+    folders = [Path(os.path.expanduser(store)) for store in stores]  # noqa: PTH111
+    return [folder for folder in folders if os.access(folder, os.R_OK | os.X_OK)]
+
+
+def read_manifest(name: str, manifest: Path, blobs: Path) -> Location:
     files: dict[str, list[str]] = {"model": [], "projector": [], "adapter": []}
     try:
         for layer in json.loads(manifest.read_bytes())["layers"]:
@@ -145,7 +151,7 @@ def _read_manifest(name: str, manifest: Path, blobs: Path) -> Location:
     return Location(Source(name, blobs.resolve()), files["model"][0], towers=tuple(files["projector"]))
 
 
-def _models(files: Iterable[str]) -> list[str]:
+def model_files(files: Iterable[str]) -> list[str]:
     """Each model's file, or its first part."""
     models = (file for file in sorted(files) if _is_gguf(file) and not _is_tower(file))
     return [file for file in models if (part := PART.search(file)) is None or int(part["number"]) == 1]

@@ -58,9 +58,12 @@ def with_flags(*flags: Parameter) -> Callable[[Function], Function]:
 
 def from_flags(settings: type[T], given: Mapping[str, Any], **others: Any) -> T:
     """The settings that the parsed flags give. `others` are for fields that no flag has set."""
-    declared = declarations(settings).items()  # type: ignore[arg-type]
-    values = {name: _value(each, given[name]) for name, each in declared if given.get(name) is not None}
-    return settings(**others | values)
+    return settings(**others | flag_values(settings, given))
+
+
+def flag_values(settings: type, given: Mapping[str, Any]) -> dict[str, Any]:
+    declared = declarations(settings).items()
+    return {name: _value(each, given[name]) for name, each in declared if given.get(name) is not None}
 
 
 def _option(declared: Declaration) -> Parameter:
@@ -169,12 +172,12 @@ class Command(TyperCommand):
     def _repeat_list_flags(self, arguments: Sequence[str]) -> list[str]:
         """Turn `--flag a b`, as vLLM takes it, into `--flag a --flag b`, as typer does."""
         options: dict[str, Any] = {name: x for x in self.params for name in (*x.opts, *x.secondary_opts)}
-        positions_left = sum(x.param_type_name == "argument" for x in self.params)
+        positions_left = sum(x.param_type_name == "argument" and x.nargs == 1 for x in self.params)
         repeated, current, has_value = [], "", True
         for argument in arguments:
             option = options.get(current)
             # Only its place, or the `=` of a pair, tells a list's value from the model's name.
-            is_value = "=" in argument if option and option.metavar == PAIRS else not positions_left
+            is_value = "=" in argument if option and option.metavar == PAIRS else positions_left <= 0
             if argument.startswith("-"):
                 current, equals, _ = argument.partition("=")
                 has_value = bool(equals) or (current in options and options[current].is_flag)

@@ -18,6 +18,7 @@ from typer import Argument, Context, Option
 
 from truestep.config import EngineConfig, Limits
 from truestep.declarations import check_setting, flag
+from truestep.engine.roster import RosterEntry, RosterSettings
 from truestep.errors import ConfigError, TruestepError, excerpt
 from truestep.net.replies import PeerError
 from truestep.server.settings import ServerSettings
@@ -39,18 +40,19 @@ ApiKey = Annotated[str | None, Option(help="The key of the server at --url.")]
 # The flags of `serve` that mean something without a socket.
 with_loading_flags = with_flags(
     *flags_of(ServerSettings, only=("served_model_name", "max_body_size", "max_json_depth")),
+    *flags_of(RosterSettings, only=("models_file",)),
     *flags_of(EngineConfig, Limits),
 )
 
 
 class Target:
-    """A server at `--url`, or a model of our own. It checks its settings at once, and loads when opened."""
+    """A server at `--url`, or models of our own. It checks its settings at once, and loads when opened."""
 
     def __init__(
         self, ctx: Context, model: str | None, url: str | None, api_key: str | None, flags: dict[str, Any]
     ) -> None:
         self.model_name = model
-        self.config: EngineConfig | None = None
+        self._roster: list[RosterEntry] = []
         typed = names_from(ctx, "COMMANDLINE")
         if url is not None and "model" in typed and "url" not in typed:
             url = None  # a model on the command line wins over TRUESTEP_URL
@@ -59,31 +61,32 @@ class Target:
                 raise ConfigError(f"{idle[0]} is for a model that is loaded here, not for one at --url")
             self._remote = RemoteEndpoint(url, api_key)
             return
-        if model is None:
+        listed = flags["models_file"] is not None  # then the model's name only chooses, as with --url
+        if model is None and not listed:
             raise ConfigError("name a model to load, or give --url")
-        self.config, settings = read_flags(model, flags | {"api_key": api_key})
+        self._roster, settings = read_flags([] if listed else [str(model)], flags | {"api_key": api_key})
         self._settings = replace(settings, api_key=None, access_log=False)  # the key is for encoder workers
-        self.model_name = self._settings.served_model_name or model
+        self.model_name = settings.served_model_name or model
 
     @contextmanager
     def open(self) -> Iterator[ApiEndpoint]:
-        if self.config is None:
+        if not self._roster:
             yield self._remote
             return
-        with loaded(self.config, self._settings) as engine:
-            from truestep.engine.lending import Lender
+        with loaded(self._roster, self._settings) as lender:
             from truestep.server.app import Application
 
-            endpoint = LocalEndpoint(Application(Lender.of_one(engine, self.model_name), self._settings))
+            endpoint = LocalEndpoint(Application(lender, self._settings))
             gc.freeze()  # as a server does
             yield endpoint
 
     @property
     def usual_concurrency(self) -> int:
-        if self.config is None:
+        if not self._roster:
             return REMOTE_CONCURRENCY
         # A full queue behind the running sequences, even if they all end in one step.
-        return min(2 * self.config.max_num_seqs, self.config.limits.max_waiting_calls)
+        config = self._roster[0].config
+        return min(2 * config.max_num_seqs, config.limits.max_waiting_calls)
 
 
 @with_loading_flags
@@ -94,7 +97,7 @@ def batch(
         Path, Option("-o", "--output-file", metavar="OUT.jsonl", help="A row for each line. It is resumed.")
     ],
     model: Annotated[
-        str | None, Option(help="The model to load; with --url, the one for lines that name none.")
+        str | None, Option(help="The model to load; with --url or --models-file, the one for lines that name none.")
     ] = None,
     url: Url = None,
     api_key: ApiKey = None,
@@ -156,7 +159,7 @@ def _say(message: str) -> None:
 def chat(
     ctx: Context,
     model: Annotated[
-        str | None, Argument(metavar="MODEL", help="The model to load; with --url, the one to ask for.")
+        str | None, Argument(metavar="MODEL", help="The model to load; with --url or --models-file, the one to ask for.")
     ] = None,
     url: Url = None,
     api_key: ApiKey = None,

@@ -10,13 +10,15 @@ from truestep.errors import TruestepError, printable
 from truestep.tools.cli.cluster import cluster
 from truestep.tools.cli.flags import Command
 from truestep.tools.cli.jobs import batch, bench, chat, quantize
+from truestep.tools.cli.models import list_models, pull
 from truestep.tools.cli.servers import encoder, gateway, serve
 from truestep.version import version
 
 # Plain help, because the boxed kind cuts long flags short on an 80-column terminal.
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-for command in (serve, chat, batch, quantize, gateway, encoder):
+for command in (serve, chat, pull, batch, quantize, gateway, encoder):
     app.command(cls=Command)(command)
+app.command("list")(list_models)
 app.command()(bench)  # it calls other people's servers, so our variables must not reach it
 app.add_typer(cluster, name="cluster")
 

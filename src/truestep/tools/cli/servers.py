@@ -15,17 +15,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument
 
 from truestep.config import EngineConfig, Limits
+from truestep.engine.roster import RosterEntry, RosterSettings, read_roster
 from truestep.errors import ConfigError
 from truestep.fleet.settings import GatewaySettings, JoinSettings
 from truestep.hardware import available_memory, mebibytes, resident_memory
 from truestep.net.addresses import is_loopback
 from truestep.server.listener import reserve, url_of
 from truestep.server.settings import EncoderSettings, HttpSettings, ServerSettings
-from truestep.tools.cli.flags import flags_of, from_flags, with_flags
+from truestep.tools.cli.flags import flag_values, flags_of, from_flags, with_flags
 from truestep.version import version
 
 if TYPE_CHECKING:
-    from truestep.engine.served import ServedModel
+    from truestep.engine.lending import Lender
     from truestep.fleet.registry import Role
     from truestep.server.draining import DrainingServer
 
@@ -43,53 +44,67 @@ ENCODER_FLAGS = {
 }
 
 
-@with_flags(*flags_of(ServerSettings, JoinSettings, EngineConfig, Limits))
+@with_flags(*flags_of(ServerSettings, JoinSettings, RosterSettings, EngineConfig, Limits))
 def serve(
-    model: Annotated[str, Argument(metavar="MODEL", help="A hub name, folder or GGUF file.")], **flags: Any
+    model: Annotated[
+        str | None, Argument(metavar="MODEL", help="A hub name, folder or GGUF file.", show_default=False)
+    ] = None,
+    more_models: Annotated[
+        list[str] | None, Argument(metavar="[MODEL]...", help="With several, each loads when first used.")
+    ] = None,
+    **flags: Any,
 ) -> None:
-    """Serve a model over an OpenAI-compatible HTTP API."""
-    run_server(*read_flags(model, flags), from_flags(JoinSettings, flags))
+    """Serve models over OpenAI's, Anthropic's and Ollama's HTTP APIs."""
+    models = [] if model is None else [model, *(more_models or ())]
+    run_server(*read_flags(models, flags), from_flags(JoinSettings, flags))
 
 
-def read_flags(model: str, flags: Mapping[str, Any]) -> tuple[EngineConfig, ServerSettings]:
+def read_flags(models: Sequence[str], flags: Mapping[str, Any]) -> tuple[list[RosterEntry], ServerSettings]:
     settings = from_flags(ServerSettings, flags)
-    config = from_flags(
-        EngineConfig,
-        flags,
-        model=model,
-        enable_updates=settings.update_root is not None,
-        discover_encoders=bool(flags.get("discover_encoders")),
-        encoder_api_key=settings.api_key,
-        limits=from_flags(Limits, flags),
-    )
-    if (name := settings.served_model_name or model) in config.lora_modules:
-        raise ConfigError(f"--lora-modules names an adapter {name!r}, which is the served model's name")
-    return config, settings
+    shared = {
+        "enable_updates": settings.update_root is not None,
+        "discover_encoders": bool(flags.get("discover_encoders")),
+        "encoder_api_key": settings.api_key,
+        **flag_values(EngineConfig, flags),
+        **flag_values(Limits, flags),
+    }
+    return read_roster(models, from_flags(RosterSettings, flags), shared, settings.served_model_name), settings
 
 
-def run_server(config: EngineConfig, settings: ServerSettings, joining: JoinSettings) -> None:
+def run_server(roster: Sequence[RosterEntry], settings: ServerSettings, joining: JoinSettings) -> None:
+    if joining.discover_encoders and roster[0].keep_alive is not None:
+        raise ConfigError("--discover-encoders needs a model that stays loaded: leave out --keep-alive")
     with reserve(settings.host, settings.port) as listener:
         url = joining.advertised(url_of(listener, settings.scheme))
-        with loaded(config, settings) as engine:
-            from truestep.engine.lending import Lender
+        with loaded(roster, settings) as lender:
             from truestep.server.app import Server
 
-            server = Server(Lender.of_one(engine, settings.served_model_name), settings, listener)
-            set_encoders = engine.set_encoders if joining.discover_encoders else None
-            _join(server, joining, url, "replica", settings.served_model_name or config.model, set_encoders)
+            server, first = Server(lender, settings, listener), lender.models[0]
+            set_encoders = first.engine.set_encoders if joining.discover_encoders and first.engine else None
+            _join(server, joining, url, "replica", first.name, set_encoders)
             gc.freeze()  # what start-up made lives for good, so no collection need stall a step to scan it
             server.serve_until_stopped()
 
 
 @contextmanager
-def loaded(config: EngineConfig, settings: ServerSettings) -> Iterator["ServedModel"]:
-    prepare_process(config)
+def loaded(roster: Sequence[RosterEntry], settings: ServerSettings) -> Iterator["Lender"]:
+    """A lone model is loaded now, and stays. Several are only checked, and load when they are first used."""
+    prepare_process(*(entry.config for entry in roster))
+    from truestep.engine.lending import Lender
     from truestep.engine.served import ServedModel
 
+    first = roster[0]
+    if len(roster) == 1 and first.keep_alive is None:
+        engine = ServedModel(first.config, show_progress=True)
+        lender, description = Lender.of_one(engine, first.name, first.aliases), engine.description
+    else:
+        from truestep.engine.survey import open_models
+
+        lender, description = open_models(roster), ", ".join(entry.name for entry in roster)
     try:
-        with closing(ServedModel(config, show_progress=True)) as engine:
-            _log_summary(engine.description, settings)
-            yield engine
+        with closing(lender):
+            _log_summary(description, settings)
+            yield lender
     finally:
         gc.unfreeze()  # or the native objects are reported as leaks at exit
 
@@ -133,14 +148,15 @@ def gateway(**flags: Any) -> None:
         server.serve_until_stopped()
 
 
-def prepare_process(config: EngineConfig) -> None:
+def prepare_process(*configs: EngineConfig) -> None:
     _start_logging()
     # Other thread pools would fight the engine's for its cores.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    if config.backend == "native":
+    if all(config.backend == "native" for config in configs):
         os.environ.setdefault("OMP_NUM_THREADS", "1")
         os.environ.setdefault("MKL_NUM_THREADS", "1")
-    if config.backend == "native" or config.tensor_parallel_size > 1:  # then only the workers compute
+    # With tensor parallelism, only the workers compute.
+    if all(config.backend == "native" or config.tensor_parallel_size > 1 for config in configs):
         # transformers imports torch wherever it is installed: seconds, and hundreds of megabytes.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
 

@@ -14,11 +14,12 @@ from pydantic_core import to_json
 
 from truestep.errors import InvalidRequestError, TruestepError, printable
 from truestep.net.replies import EventReader, Json, PeerError, error_in
-from truestep.tools.offline.endpoint import ApiEndpoint
+from truestep.tools.offline.endpoint import ApiEndpoint, chat_models
 
 FENCE = '"""'
 HELP = f"""\
 /image PATH [TEXT]  attach an image to the next message, or to TEXT
+/model [NAME]       list the chat models, or go on with another
 /clear              start a new conversation
 /exit               leave; so does Ctrl-D
 {FENCE}                 start and end a message of several lines
@@ -37,6 +38,24 @@ class ChatSession:
 
     def clear(self) -> None:
         self._turns, self._images = [], []
+
+    async def choose_model(self, name: str) -> None:
+        try:
+            self.options["model"] = await self.endpoint.chat_model(name)
+        finally:
+            await self.endpoint.disconnect()
+
+    async def describe_models(self) -> str:
+        """A line for each model that can chat, with the current one marked."""
+        try:
+            models = await self.endpoint.models(None)
+        finally:
+            await self.endpoint.disconnect()
+        lines = []
+        for name in chat_models(models):
+            mark = "*" if name == self.options["model"] else " "
+            lines.append(f"{mark} {name} (takes images)" if models[name].get("takes_images") else f"{mark} {name}")
+        return "\n".join(lines)
 
     def attach(self, path: Path) -> None:
         """Add an image to the next message. It travels in the request: a server cannot see our files."""
@@ -129,6 +148,11 @@ class TerminalChat:
             _note(HELP)
         elif command == "/clear":
             self._conversation.clear()
+        elif command == "/model" and rest.strip():
+            self._runner.run(self._conversation.choose_model(rest.strip()))
+            _note(f"Chatting with {rest.strip()}.")
+        elif command in ("/model", "/models"):
+            _note(self._runner.run(self._conversation.describe_models()))
         elif command == "/image":
             path, question = _split_path(rest.strip())
             self._conversation.attach(path)

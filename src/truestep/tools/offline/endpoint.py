@@ -67,11 +67,17 @@ class ApiEndpoint(ABC):
     async def chat_model(self, wanted: str | None) -> str:
         """Without a name, the first that generates. Other servers do not say, so any of theirs will do."""
         models = await self.models(wanted)
-        able = [name for name, entry in models.items() if entry.get("task") in ("generate", None)]
+        able = chat_models(models)
         if wanted is None and not able:
             served = ", ".join(f"{name} ({entry['task']})" for name, entry in models.items())
             raise ConfigError(f"{self.name} has no chat model up; it serves {excerpt(served)}")
+        if wanted is not None and wanted not in able:
+            raise ConfigError(f"{wanted} cannot chat: its task is {excerpt(str(models[wanted]['task']))}")
         return wanted or able[0]
+
+
+def chat_models(models: Mapping[str, Json]) -> list[str]:
+    return [name for name, entry in models.items() if entry.get("task") in ("generate", None)]
 
 
 class RemoteEndpoint(ApiEndpoint):
