@@ -8,14 +8,16 @@ import pytest
 
 from truestep.config import EngineConfig, Limits
 from truestep.declarations import flag
+from truestep.engine.roster import RosterSettings
 from truestep.errors import ConfigError
 from truestep.server.listener import listen, reserve
-from truestep.engine.roster import RosterSettings
 from truestep.server.settings import ServerSettings
 from truestep.tools.cli import servers
 from truestep.tools.cli.main import main
 
-SETTINGS = [entry for kind in (ServerSettings, RosterSettings, EngineConfig, Limits) for entry in fields(kind)]
+SETTINGS = [
+    entry for kind in (ServerSettings, RosterSettings, EngineConfig, Limits) for entry in fields(kind)
+]
 FLAGS = [
     flag(entry.name) for entry in SETTINGS if "help" in entry.metadata and entry.name != "enable_updates"
 ]
@@ -25,7 +27,9 @@ FLAGS = [
 def parse(monkeypatch):
     parsed = []
     monkeypatch.delenv("TRUESTEP_API_KEY", raising=False)
-    monkeypatch.setattr(servers, "run_server", lambda roster, settings, _: parsed.append((roster[0].config, settings)))
+    monkeypatch.setattr(
+        servers, "run_server", lambda roster, settings, _: parsed.append((roster[0].config, settings))
+    )
 
     def run(line):
         assert main(["serve", *line.split()]) == 0

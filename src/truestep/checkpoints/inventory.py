@@ -39,7 +39,9 @@ def _in_hub_cache() -> Iterator[StoredModel]:
             if CONFIG in files and any(name.endswith(".safetensors") for name in files):
                 found[repo.repo_id] = [x.blob_path for name, x in files.items() if not name.endswith(".gguf")]
             for first in model_files(files):
-                parts = [x.blob_path for name, x in files.items() if PART.sub("", name) == PART.sub("", first)]
+                parts = [
+                    x.blob_path for name, x in files.items() if PART.sub("", name) == PART.sub("", first)
+                ]
                 found[f"{repo.repo_id}:{first}"] = parts
         for name, paths in found.items():
             yield _stored(name, paths, "Hugging Face")

@@ -32,7 +32,9 @@ ONE_MODEL_ONLY = ("revision", "adapter_path", "lora_modules", "discover_encoders
 
 @dataclass(frozen=True, kw_only=True)
 class RosterSettings(Settings):
-    models_file: str | None = setting(None, "A TOML file of models, with their settings and aliases.", "Model")
+    models_file: str | None = setting(
+        None, "A TOML file of models, with their settings and aliases.", "Model"
+    )
     keep_alive: str | None = setting(
         None,
         f"Unload a model idle this long; -1 never. Default: {USUAL_KEEP_ALIVE}, but a lone model stays.",
@@ -105,7 +107,9 @@ def _check_names(entries: Sequence[RosterEntry]) -> None:
     for entry in entries:
         names = [(entry.name, "a served model's name")]
         names += [(alias, f"an alias of {entry.name}") for alias in entry.aliases]
-        names += [(name, f"an adapter of {entry.name} (--lora-modules)") for name in entry.config.lora_modules]
+        names += [
+            (name, f"an adapter of {entry.name} (--lora-modules)") for name in entry.config.lora_modules
+        ]
         for name, meaning in names:
             if not name:
                 raise ConfigError(f"{meaning} is empty")

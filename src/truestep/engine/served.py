@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace as changed
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from truestep.core.runner import AdapterSlots, version_with
 from truestep.core.scheduler import Scheduler
 from truestep.declarations import parse_size
 from truestep.engine.embedding import Embedder
-from truestep.engine.facts import ModelFacts, Version
+from truestep.engine.facts import Fingerprints, ModelFacts, Version
 from truestep.engine.host import Host, shared_host
 from truestep.engine.images import ImageEmbeddings
 from truestep.engine.loading import (
@@ -41,7 +41,7 @@ from truestep.engine.speculation.draft_layer import DraftingProgram, LayerDrafte
 from truestep.engine.speculation.draft_model import ModelDrafter, SelfDrafter
 from truestep.engine.speculation.ngram import NgramDrafter
 from truestep.engine.speculation.policy import Drafter, Speculator, StepCosts
-from truestep.engine.updates import Fingerprints, Updater, check_adapter_name
+from truestep.engine.updates import Updater, check_adapter_name
 from truestep.engine.validation import Validator
 from truestep.errors import EngineStoppedError, InvalidRequestError, UnknownModelError
 from truestep.hardware import mebibytes
@@ -122,9 +122,17 @@ class ServedModel:
             self.prompter = Prompter(
                 config, tokenizer, image_prompts, self.max_model_len, any_path, self.grammars
             )
+            self.facts = ModelFacts.of(task, self.max_model_len, tokenizer, self.prompter)
             self._fingerprints = Fingerprints(
-                loader, tokenizer, image_prompts, recipe, self.max_model_len, self.sampling_defaults
+                loader.config,
+                self.facts,
+                loader.backend.arithmetic,
+                loader.eos_token_ids,
+                image_prompts.fingerprint if image_prompts else None,
+                recipe,
+                self.sampling_defaults,
             )
+            self._fingerprints.add(loader.model.version, loader.model.digest)
             self.core = core = self._assemble_core(metrics)
             if image_prompts:
                 core.images = self.images = ImageEmbeddings(loader, core, image_prompts)
@@ -198,10 +206,6 @@ class ServedModel:
         if None in updated or any(name in updated for name in names):
             return True
         return set(names) != set(self.config.lora_modules)
-
-    @cached_property
-    def facts(self) -> ModelFacts:
-        return ModelFacts.of(self.config.task, self.max_model_len, self.tokenizer, self.prompter)
 
     def versions(self) -> dict[str | None, Version]:
         """The model's own under None, then its adapters'."""

@@ -152,7 +152,9 @@ class ModelPlan:
         checkpoint, self._backend = files.checkpoint, backend
         self._files = files
         self._config = config = with_types(files.config, checkpoint)
-        self._outline(checkpoint, four_bit_copy(checkpoint, config) if config.speculate == SELF else files.draft)
+        self._outline(
+            checkpoint, four_bit_copy(checkpoint, config) if config.speculate == SELF else files.draft
+        )
         self._read_tokenizer()
         adapter_bytes = self._read_adapters()
 

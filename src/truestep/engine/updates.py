@@ -1,21 +1,18 @@
-"""Changing the weights and adapters of a running engine, and naming what a reply's bits depend on."""
+"""Changing the weights and adapters of a running engine."""
 
 import gc
-import hashlib
-import json
 import threading
 import time
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from truestep.checkpoints.adapters import load_adapter
 from truestep.checkpoints.quantization import OnlineQuantization
-from truestep.checkpoints.sentence import Recipe
 from truestep.core.engine import EngineCore
 from truestep.core.sequence import Pooler, Sequence
+from truestep.engine.facts import Fingerprints
 from truestep.engine.loading import LoadedModel, Loader, load_tokenizer
 from truestep.errors import (
     CheckpointError,
@@ -27,49 +24,7 @@ from truestep.errors import (
 from truestep.models.opening import open_checkpoint
 from truestep.request import Pooling, SamplingParams
 from truestep.text.tokenizer import Tokenizer
-from truestep.version import arithmetic, library
-from truestep.vision.prompts import ImagePrompts
 from truestep.vision.protocol import Encoder
-
-
-class Fingerprints:
-    """By these, another replica can tell whether it may finish a reply."""
-
-    def __init__(
-        self,
-        loader: Loader,
-        tokenizer: Tokenizer,
-        images: ImagePrompts | None,
-        recipe: Recipe | None,
-        max_model_len: int,
-        sampling_defaults: dict[str, Any],
-    ) -> None:
-        config, backend = loader.config, loader.backend.arithmetic
-        prompts = [tokenizer.fingerprint, tokenizer.chat_template, config.mm_processor_kwargs]
-        if sampling_defaults:
-            prompts.append(sampling_defaults)
-        if config.parse_special_tokens:
-            prompts.append("parse special tokens")
-        lengths = [max_model_len, config.max_model_len, sorted(loader.eos_token_ids)]
-        readout = recipe.summary() if recipe else library("llguidance")  # which tokens a grammar allows
-        formulas = arithmetic(images.fingerprint if images else None)
-        settings = json.dumps(
-            [formulas, backend, config.kv_cache_dtype, prompts, lengths, readout], sort_keys=True
-        )
-        self._settings = None if backend is None else hashlib.sha256(settings.encode()).hexdigest()
-        self._digests: dict[str, str] = {}  # an update may give any weights any name
-        self.add(loader.model)
-
-    def add(self, model: LoadedModel) -> None:
-        self._digests[model.version] = model.digest
-
-    def of(self, weights_version: str) -> str | None:
-        """For a version of the weights, followed by `+` and a hash if there is an adapter."""
-        if self._settings is None:
-            return None
-        name = weights_version if weights_version in self._digests else weights_version.rpartition("+")[0]
-        content = self._digests[name] + weights_version.removeprefix(name)
-        return "fp_" + hashlib.sha256((self._settings + content).encode()).hexdigest()[:20]
 
 
 class Updater:
@@ -163,7 +118,7 @@ class Updater:
 
     def _swap(self, model: LoadedModel) -> None:
         self._try_one_token(model)
-        self._fingerprints.add(model)
+        self._fingerprints.add(model.version, model.digest)
         self._loader.model, self._core.runner, self._core.weights_version = model, model.runner, model.version
         self._core.forget_all()
         if self._encoder:

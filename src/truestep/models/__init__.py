@@ -173,7 +173,9 @@ def load_parts(
     config: Any, weights: Weights, *, decoder: bool = True, tower: bool = True, head: bool = True
 ) -> Model:
     """Build the parts asked for, and check that the whole model has a use for every tensor."""
-    built_decoder, built_tower = _build(config, weights, Selection(_family(config).naming, decoder, tower, head))
+    built_decoder, built_tower = _build(
+        config, weights, Selection(_family(config).naming, decoder, tower, head)
+    )
     return Model(built_decoder if decoder else None, built_tower if tower else None)
 
 

@@ -97,7 +97,8 @@ def batch(
         Path, Option("-o", "--output-file", metavar="OUT.jsonl", help="A row for each line. It is resumed.")
     ],
     model: Annotated[
-        str | None, Option(help="The model to load; with --url or --models-file, the one for lines that name none.")
+        str | None,
+        Option(help="The model to load; with --url or --models-file, the one for lines that name none."),
     ] = None,
     url: Url = None,
     api_key: ApiKey = None,
@@ -159,7 +160,8 @@ def _say(message: str) -> None:
 def chat(
     ctx: Context,
     model: Annotated[
-        str | None, Argument(metavar="MODEL", help="The model to load; with --url or --models-file, the one to ask for.")
+        str | None,
+        Argument(metavar="MODEL", help="The model to load; with --url or --models-file, the one to ask for."),
     ] = None,
     url: Url = None,
     api_key: ApiKey = None,

@@ -68,7 +68,9 @@ def read_flags(models: Sequence[str], flags: Mapping[str, Any]) -> tuple[list[Ro
         **flag_values(EngineConfig, flags),
         **flag_values(Limits, flags),
     }
-    return read_roster(models, from_flags(RosterSettings, flags), shared, settings.served_model_name), settings
+    return read_roster(
+        models, from_flags(RosterSettings, flags), shared, settings.served_model_name
+    ), settings
 
 
 def run_server(roster: Sequence[RosterEntry], settings: ServerSettings, joining: JoinSettings) -> None:

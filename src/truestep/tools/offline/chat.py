@@ -54,7 +54,9 @@ class ChatSession:
         lines = []
         for name in chat_models(models):
             mark = "*" if name == self.options["model"] else " "
-            lines.append(f"{mark} {name} (takes images)" if models[name].get("takes_images") else f"{mark} {name}")
+            lines.append(
+                f"{mark} {name} (takes images)" if models[name].get("takes_images") else f"{mark} {name}"
+            )
         return "\n".join(lines)
 
     def attach(self, path: Path) -> None:
