@@ -65,6 +65,14 @@ def test_the_model_is_picked_by_its_task(chat, server, capsys):
     assert "no chat model up; it serves vectors (embed)" in capsys.readouterr().err
 
 
+def test_another_model_can_be_chosen(chat, server, capsys):
+    server.listed = [{"id": "a"}, {"id": "b", "takes_images": True}, {"id": "vectors", "task": "embed"}]
+    assert chat("One\n/model b\n/model\nTwo\n/model vectors") == 1
+    assert [body["model"] for body in server.bodies] == ["a", "b"] and len(server.bodies[1]["messages"]) == 3
+    said = capsys.readouterr().err
+    assert "  a\n* b (takes images)\n" in said and "vectors cannot chat: its task is embed" in said
+
+
 def test_a_saved_script_may_have_a_bom_and_quote_a_command(chat, server):
     assert chat('\ufeff"""\n/exit is what?\n"""\n"""/clear"""') == 0
     assert contents(server.bodies[-1]) == ["/exit is what?", "Yes.", "/clear"]

@@ -16,6 +16,7 @@ Pool = TypeVar("Pool", bound=ThreadPool)
 class Cores:
     def __init__(self, count: int) -> None:
         self.count = self._free = count
+        self.warnings: set[str] = set()  # about this CPU, and already logged
         self._lock = threading.Lock()
         self._queue: deque[tuple[int, threading.Event]] = deque()
         self._pools: dict[Hashable, Any] = {}

@@ -42,13 +42,13 @@ class NativeBackend:
             isa = supported[0]
         if isa not in supported:
             raise ConfigError(f"--isa {isa}: this CPU runs only {', '.join(supported)}")
+        self._cores, self._threads, self._closed = cores or Cores(threads), threads, False
         products = "bfloat16 products, " if bfloat16 else ""
         self.description = f"native ({isa}, {products}{threads} thread{'s' if threads > 1 else ''})"
         if isa != supported[0]:
-            log.warning("--isa %s leaves this CPU's faster %s kernels unused", isa, supported[0])
+            self._warn(f"--isa {isa} leaves this CPU's faster {supported[0]} kernels unused")
         elif unused := _core.unused_features():
-            log.warning("This CPU has %s, which truestep's kernels do not use", " and ".join(unused))
-        self._cores, self._threads, self._closed = cores or Cores(threads), threads, False
+            self._warn(f"This CPU has {' and '.join(unused)}, which truestep's kernels do not use")
         layout = [_core.Domain(*domain) for domain in domains or [(threads, 0, ())]]
         self.machine = self._cores.open_pool(
             isa, threads, lambda: _core.Machine(supported.index(isa), layout)
@@ -59,7 +59,7 @@ class NativeBackend:
                 f"--dtype bfloat16 needs a GPU or a CPU with AVX512-BF16, and this one runs {isa}"
             )
         if not bfloat16 and isa == "avx512" and self.machine.rounds_inputs:
-            log.warning(
+            self._warn(
                 "This CPU has AVX512-BF16, which only --dtype bfloat16 uses, for faster 16-bit prompts"
             )
         self.arithmetic = "native with bfloat16 products" if bfloat16 else "native"
@@ -122,3 +122,9 @@ class NativeBackend:
         if not self._closed:
             self._closed = True
             self._cores.close_pool(self.machine)
+
+    def _warn(self, message: str) -> None:
+        """Once, however many models are loaded on these cores."""
+        if message not in self._cores.warnings:
+            self._cores.warnings.add(message)
+            log.warning("%s", message)
