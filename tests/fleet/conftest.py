@@ -14,6 +14,7 @@ def hurried(monkeypatch):
     monkeypatch.setattr(peers, "FIRST_PAUSE", 0.05)
     monkeypatch.setattr(peers, "TICK_SECONDS", 0.02)
     monkeypatch.setattr(peers, "PROBE_INTERVAL", 0.3)
+    monkeypatch.setattr("truestep.fleet.updates.FIRST_PAUSE", 0.05)
     monkeypatch.setattr("truestep.fleet.gateway.HEARTBEATS_TO_GATHER", 0)
     monkeypatch.delenv("TRUESTEP_API_KEY", raising=False)
 

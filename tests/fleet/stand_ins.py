@@ -43,7 +43,7 @@ def words(seed, index=0):
 
 
 class StandIn:
-    """Answers like truestep, or with `native=False` like any other server.
+    """Answers like the first release of truestep, or with `native=False` like any other server.
 
     Each request takes the next of `faults`: a status, a ready reply, or how to fail and after what event.
     """
@@ -54,7 +54,7 @@ class StandIn:
         self.faults, self.requests = [], []
         self.delay = 0.0
         self.frozen = self.paused = False  # it answers nothing; it answers only probes
-        self.healthy = True
+        self.healthy = self.takes_updates = True
         self.port = self.running = self.probes = 0
         self.start()
 
@@ -131,7 +131,7 @@ class StandIn:
             request.transport.close()
             return web.Response()
         if "lora_name" in body or "model_path" in body:
-            return self._update(body)
+            return self._update(body) if self.takes_updates else web.Response(status=500)
         if body.get("stream"):
             return await self._stream(request, body, *fault or (None, None))
         if fault:

@@ -1,6 +1,7 @@
 """Adapters and weights across replicas."""
 
 import shutil
+import time
 
 from tests.support.models import save_lora, save_tiny_llama
 from tests.support.server import NAME, eventually, serving
@@ -68,51 +69,70 @@ def test_neither_a_weight_format_nor_a_reused_label_hides_who_took_an_update(
     eventually(lambda: api.state(b) == "down")
 
 
-def test_a_replica_that_missed_the_weights_gets_no_traffic_from_any_gateway(stand_in, gateway):
+def test_a_replica_that_missed_the_weights_gets_no_traffic_until_it_has_them(stand_in, gateway):
     a, b, other = stand_in(), stand_in(), stand_in("other")
     api = gateway(a, b, other)
     assert "several" in api.refusal(WEIGHTS, model_path="v1")["message"]
     api.refusal(WEIGHTS, 404, model_path="v1", model="nobody")
     api.post(LOAD, lora_name="tuned", lora_path="t1", model="m")
-    b.faults.append(500)
+    b.takes_updates = False
     reply = api.post(f"{WEIGHTS}?model=m", model_path="v1")
     assert [(each["url"], each["success"]) for each in reply["replicas"]] == [(a.url, True), (b.url, False)]
     assert not other.requests and api.replicas()[b.url]["missed_updates"] == ["m", "tuned"]
     second = gateway(a, b)
     assert users(api, "m") == users(api, "tuned") == users(second, "m") == {a.url}
 
+    a.takes_updates = False
     a.stop()
     a.start()  # with its first weights
-    eventually(lambda: "m" in api.replicas()[a.url]["missed_updates"])
+    eventually(lambda: "answered 500" in (api.replicas()[a.url]["update_problem"] or ""))
     assert "missed an update" in api.refusal("/v1/completions", 503, model="m")["message"]
+    a.takes_updates = b.takes_updates = True
+    eventually(lambda: users_or_none(api, "tuned") == {a.url, b.url})
+    assert [{name: each.versions[name][0] for name in each.versions} for each in (a, b)] == [
+        {None: "v1", "tuned": "t1"}
+    ] * 2
     second.post(WEIGHTS, model_path="v2")
-    eventually(lambda: users_or_none(api) == {a.url, b.url})
+    eventually(lambda: api.http.get("/v1/models/m").json().get("weights_id") == "v2")
 
 
-def users_or_none(api):
-    return users(api, "m") if api.http.get("/v1/models/m").is_success else None
+def users_or_none(api, model):
+    return users(api, model) if api.http.get(f"/v1/models/{model}").is_success else None
+
+
+def test_a_replica_of_the_first_release_that_applies_an_update_late_takes_nobody_back(stand_in, gateway):
+    a, b = stand_in(), stand_in()
+    api = gateway(a, b)
+    api.post(WEIGHTS, model_path="v1")
+    api.post(WEIGHTS, model_path="v2")
+    b.versions[None] = "v1", time.time()
+    eventually(lambda: b.versions[None][0] == "v2")
+    assert [body["model_path"] for body in a.requests] == ["v1", "v2"]
 
 
 def test_a_replica_that_missed_an_adapter_still_serves_the_model(stand_in, gateway):
     a, b, c = stand_in(), stand_in(), stand_in(native=False)
     api = gateway(a, b, c)
     everyone = {a.url, b.url, c.url}
-    b.faults.append(500)
+    b.takes_updates = False
     api.post(LOAD, lora_name="tuned", lora_path="t1")
     assert users(api, "tuned") == {a.url, c.url} and users(api, "m") == everyone
     assert api.replicas()[b.url]["missed_updates"] == ["tuned"]
 
-    a.faults.append(500)
-    c.faults.append(500)
+    a.takes_updates, b.takes_updates, c.takes_updates = False, True, False
     api.post(LOAD, lora_name="tuned", lora_path="t2", load_inplace=True)
     assert users(api, "tuned") == {b.url}
     api.post("/generate", lora_path="tuned")
     assert b.requests[-1] == {"lora_path": "tuned"}
+    a.takes_updates = c.takes_updates = True
+    eventually(lambda: users(api, "tuned") == everyone)
 
-    b.faults.append(500)
+    b.takes_updates = False
     api.post(UNLOAD, lora_name="tuned")
     api.refusal("/v1/completions", 404, model="tuned")
     assert [card.id for card in api.openai.models.list()] == ["m"]
+    b.takes_updates = True
+    eventually(lambda: "tuned" not in b.versions)
     api.post(LOAD, lora_name="tuned", lora_path="t3")
     assert users(api, "tuned") == everyone
 

@@ -17,6 +17,7 @@ from truestep.errors import (
     UnknownModelError,
     UnknownResponseError,
 )
+from truestep.fleet.journal import Journal
 from truestep.fleet.registry import Candidate, ModelCatalog, Registry
 from truestep.fleet.replica import LoadSnapshot, Replica, steps_in
 from truestep.fleet.requests import RoutedRequest
@@ -31,8 +32,16 @@ from truestep.fleet.streams import (
     check_reply,
 )
 from truestep.net.http import open_session
+from truestep.net.ledger import NEEDS_HEADER, as_header
 from truestep.net.peers import Attempt
-from truestep.net.replies import DiedError, HttpReply, Json, PeerError, UnreachableError
+from truestep.net.replies import (
+    DiedError,
+    HttpReply,
+    Json,
+    OutOfDescriptorsError,
+    PeerError,
+    UnreachableError,
+)
 
 # Names the fleet that sent a request, so that a gateway can tell when it is its own replica.
 SENDER_HEADER = "truestep-sender"
@@ -48,10 +57,12 @@ LONGEST_PAUSE = 8.0
 
 
 @asynccontextmanager
-async def open_fleet(config: FleetConfig) -> AsyncIterator["Fleet"]:
-    """A fleet whose listed replicas have each been probed once."""
+async def open_fleet(config: FleetConfig, journal: Journal | None = None) -> AsyncIterator["Fleet"]:
+    """A fleet whose listed replicas have each been probed once. A gateway gives its `journal`."""
     async with open_session({SENDER_HEADER: uuid.uuid4().hex}) as http:
         fleet = Fleet(http, config)
+        if journal:
+            fleet.registry.keep_order(journal.order, journal.restored)
         await fleet.registry.probe(fleet.registry.peers.values())
         async with fleet.registry.watching():
             yield fleet
@@ -83,6 +94,8 @@ class Fleet:
                 async with aclosing(self._attempt(request, candidate, uncached, transcript)) as parts:
                     async for part in parts:
                         yield part
+            except OutOfDescriptorsError as error:
+                raise OverloadedError(str(error)) from None
             except PeerError as error:
                 if self._stopped:
                     break
@@ -103,11 +116,15 @@ class Fleet:
         self, request: RoutedRequest, candidate: Candidate, uncached: int, transcript: Transcript
     ) -> Answer:
         payload = request.payload(candidate.info, transcript.resume(candidate.info))
+        headers = dict(request.headers)
+        # It may have restarted since our last probe, so it checks too. A stream keeps its weights.
+        if not transcript.fingerprint and (needs := self.registry.catalog.needs(candidate.info)):
+            headers[NEEDS_HEADER] = as_header({candidate.info.model: needs})
         with (
             Attempt(candidate.replica, self.config.reply_timeout) as attempt,
             LoadMeter(self.registry.catalog, candidate, request, uncached) as meter,
         ):
-            streams = await attempt.send(request.path, payload, request.headers)
+            streams = await attempt.send(request.path, payload, headers)
             request.reply_headers, request.served_name = attempt.reply_headers, candidate.info.name
             if streams:
                 self.resumed_streams += transcript.events > 0
@@ -179,7 +196,8 @@ class LoadMeter:
 
     def _measure(self, start: LoadSnapshot, steps: float) -> None:
         replica, info = self._candidate
-        if slowdown := replica.latency.measure(*self._load.since(start, steps)):
+        seconds, work = self._load.since(start, steps)
+        if slowdown := replica.latency.measure(seconds, work, self._load.prompt_tokens_since(start)):
             # If all its peers have slowed too, it is the requests that have changed.
             half = (replica.latency.recent or 0) / 2
             peers = (peer for peer, _ in self._catalog.current([info.name]))
@@ -300,7 +318,14 @@ class ReplicaSearch:
                 return "it was not tried, since the retries had run out"
             if fingerprint:
                 return "it would not give the same bits, so it cannot finish the stream"
-            return "it has no such route" if replica in current else "it has missed an update"
+            if replica in current:
+                return "it has no such route"
+            if any(self._catalog.is_in_doubt(Candidate(replica, info)) for info in replica.models.values()):
+                frozen = min(each.url for each in self._catalog.frozen)
+                return f"{frozen} is frozen, and may have a newer update: end it, or send an update"
+            if replica.update_problem:
+                return f"it has missed an update, and has not taken it since: {replica.update_problem}"
+            return "it has missed an update"
 
         causes = {replica.url: cause(replica) for replica in (*self._errors, *self._concerned())}
         if not causes:

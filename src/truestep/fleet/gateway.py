@@ -13,21 +13,24 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import BaseRoute, Route
 from starlette.types import Receive, Scope, Send
 
+from truestep.declarations import parse_size
 from truestep.errors import ConfigError, InvalidRequestError, UnknownModelError
 from truestep.fleet import reports
 from truestep.fleet.failover import SENDER_HEADER, Fleet, open_fleet
 from truestep.fleet.joining import JOIN_PATH, LEAVE_PATH, LONGEST_INTERVAL, Heartbeat, Welcome
+from truestep.fleet.journal import Journal
 from truestep.fleet.registry import Member, Registry
 from truestep.fleet.relay import Relay, json_body, whole_response
 from truestep.fleet.requests import ROUTES
 from truestep.fleet.settings import FleetConfig, GatewaySettings
-from truestep.fleet.updates import UPDATE_PATHS, Updates
+from truestep.fleet.updates import UPDATE_PATHS, Updates, sending_updates
 from truestep.net.addresses import base_url, host_of, is_local, is_wildcard
+from truestep.net.ledger import FROM_STREAM
 from truestep.net.replies import Json
 from truestep.server.catalog import ollama_tags, ollama_version
 from truestep.server.draining import DrainingServer
 from truestep.server.errors import error_reply, wrong_path
-from truestep.server.middleware import POLLED_PATHS, has_key, standard_middleware
+from truestep.server.middleware import POLLED_PATHS, body_pieces, has_key, standard_middleware
 from truestep.server.page import page_routes
 
 # A member is dropped once it has missed about this many heartbeats.
@@ -53,9 +56,15 @@ class GatewayServer(DrainingServer):
 
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
         # The fleet belongs to the event loop, so the real application can be made only once that runs.
-        async with open_fleet(self._fleet_config) as self.fleet:
-            self.config.app = create_gateway_app(self.fleet, self._gateway_settings, self._more_routes)
-            await super().serve(sockets)
+        with Journal(self._gateway_settings.state_dir) as journal:
+            async with (
+                open_fleet(self._fleet_config, journal) as self.fleet,
+                sending_updates(self.fleet, journal) as updates,
+            ):
+                self.config.app = create_gateway_app(
+                    self.fleet, updates, self._gateway_settings, self._more_routes
+                )
+                await super().serve(sockets)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self.fleet.registry.keep_members()
@@ -66,9 +75,9 @@ class GatewayServer(DrainingServer):
 
 
 def create_gateway_app(
-    fleet: Fleet, settings: GatewaySettings, more_routes: Sequence[BaseRoute] = ()
+    fleet: Fleet, updates: Updates, settings: GatewaySettings, more_routes: Sequence[BaseRoute] = ()
 ) -> Starlette:
-    joining, updates = JoinRoutes(fleet.registry, settings), Updates(fleet)
+    joining = JoinRoutes(fleet.registry, settings)
 
     async def health(request: Request) -> Response:
         if request.headers.get(SENDER_HEADER) == fleet.http.headers[SENDER_HEADER]:
@@ -102,8 +111,16 @@ def create_gateway_app(
         return JSONResponse(ollama_version())
 
     async def update(request: Request) -> Response:
-        body, model = await json_body(request, settings), request.query_params.get("model")
-        return whole_response(await updates.apply(request.scope["path"], body, model))
+        path, query = request.scope["path"], request.query_params
+        if path == FROM_STREAM:
+            weights = body_pieces(
+                request, parse_size(settings.max_stream_size), settings.read_timeout, "--max-stream-size"
+            )
+            return whole_response(
+                await updates.apply_stream(weights, query.get("model"), query.multi_items())
+            )
+        body = await json_body(request, settings)
+        return whole_response(await updates.apply(path, body, query.get("model"), query.multi_items()))
 
     async def not_found(scope: Scope, receive: Receive, send: Send) -> None:
         raise wrong_path(scope["path"], [route.path for route in routes])

@@ -4,21 +4,26 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from aiohttp import ClientSession
 
 from truestep.errors import InvalidRequestError
+from truestep.fleet.order import UpdateOrder
 from truestep.fleet.replica import ModelInfo, Replica
 from truestep.fleet.settings import FleetConfig
+from truestep.net.http import takes_connections
+from truestep.net.ledger import ADAPTER, WEIGHTS, Marks, as_header, version_of
 from truestep.net.peers import PeerPool
 
 log = logging.getLogger(__name__)
 
 # The alias for requests that name no model.
 DEFAULT = "default"
+# Of the news in one probe, which must stay well within a server's limit on headers.
+NEWS_BYTES = 4096
 
 Role = Literal["replica", "encoder"]
 
@@ -30,29 +35,18 @@ class Candidate(NamedTuple):
     info: ModelInfo
 
 
-@dataclass(frozen=True)
-class LatestUpdate:
-    """The latest update of a model or an adapter."""
-
-    time: float
-    version: str | None
-    incarnations: Collection[int] = ()  # of the replicas that took it but report no versions
-
-    def reached(self, candidate: Candidate) -> bool:
-        has_version = self.version is not None and candidate.info.version == self.version
-        return has_version or candidate.replica.incarnation in self.incarnations
-
-
 class ModelCatalog:
-    """Replicas report when they were updated, so every gateway and client can tell who has missed out."""
+    """What the replicas serve, and which of them have missed no update."""
 
     def __init__(self, replicas: Collection[Replica], aliases: Mapping[str, Sequence[str]]) -> None:
         self.aliases = aliases
         self.seen: dict[str, Candidate] = {}  # where each model was last served: it may come back
+        self.order = UpdateOrder()
+        # Listed replicas that have been frozen since a gateway started with no state: any may have an update
+        # that no other knows of. That doubt ends for a model's slot once this gateway has updated it.
+        self.frozen: set[Replica] = set()
+        self.updated: set[tuple[str, str]] = set()
         self._replicas = replicas  # a live view
-        self._updates: dict[
-            str, LatestUpdate
-        ] = {}  # those that we sent, which outlast the replicas that took them
 
     def models(self) -> list[str]:
         """The names of the served models, without adapters."""
@@ -90,42 +84,61 @@ class ModelCatalog:
 
     def current(self, names: Iterable[str]) -> list[Candidate]:
         """The candidates that have missed no update: an adapter's own, or its model's."""
-        candidates = [candidate for name in names for candidate in self._up_to_date(name)]
-        behind = {
-            parent: {c.replica for c in self.candidates([parent])}
-            - {c.replica for c in self._up_to_date(parent)}
-            for parent in {info.parent for _, info in candidates if info.parent}
-        }
-        return [c for c in candidates if not c.info.parent or c.replica not in behind[c.info.parent]]
+        return [c for c in self.candidates(names) if self._is_current(c) and not self.is_in_doubt(c)]
+
+    def needs(self, info: ModelInfo) -> Marks:
+        return self.order.needs(info.model, info.adapter)
+
+    def is_in_doubt(self, candidate: Candidate) -> bool:
+        replica, info = candidate
+        if not (self.frozen and (report := replica.report(info.model)) and report["enabled"]):
+            return False
+        return not {(info.model, WEIGHTS), (info.model, info.slot)} <= self.updated
 
     def expects(self, names: Sequence[str]) -> bool:
         """Whether these may be served some day, rather than being a mistake."""
         return self._awaits_replicas or any(map(self._exists, names))
 
-    def record_update(self, name: str, version: str | None, incarnations: Collection[int]) -> None:
-        """With no version and no incarnations, it is an adapter's unloading."""
-        latest = self._latest(name, self.candidates([name]))
-        self._updates[name] = LatestUpdate(latest.time if latest else 0, version, incarnations)
-        if not (version or incarnations or self.candidates([name])):
-            del self._updates[name]  # nobody has missed it
+    def learn_from(self, replica: Replica) -> None:
+        for name, info in replica.models.items():
+            if info.is_model:
+                self.seen[name] = Candidate(replica, info)
+            if info.is_model and info.updates:
+                # What it has heard comes first: it may hold the wrong content under the same number.
+                for slot, mark in (*info.updates["heard"].items(), *info.updates["held"].items()):
+                    self.order.learn(name, slot, mark)
+            if info.version and info.updated and not replica.report(info.model):
+                self.order.learn_unnumbered(info.model, info.slot, version_of(info.version), info.updated)
+
+    def news_for(self, replica: Replica) -> dict[str, Marks]:
+        """The newest updates that it has not heard of, as many as fit in a probe."""
+        news: dict[str, Marks] = {}
+        room = NEWS_BYTES
+        for name, info in replica.models.items():
+            if not (info.is_model and info.is_direct and info.updates and info.updates["enabled"]):
+                continue
+            for slot, mark in self.order.marks(name).items():
+                if info.updates["heard"].get(slot) == mark:
+                    continue
+                if (size := len(as_header({name: {slot: mark}}))) <= room:
+                    news.setdefault(name, {})[slot] = mark
+                    room -= size
+        return news
+
+    def _is_current(self, candidate: Candidate) -> bool:
+        replica, info = candidate
+        return all(replica.held(info.model, slot).reaches(mark) for slot, mark in self.needs(info).items())
 
     def _exists(self, name: str) -> bool:
-        candidates = self.candidates([name])
-        if latest := self._latest(name, candidates):
-            return bool(latest.version or latest.incarnations)
-        return bool(candidates) or name in self.seen
-
-    def _up_to_date(self, name: str) -> list[Candidate]:
-        candidates = self.candidates([name])
-        latest = self._latest(name, candidates)
-        return list(filter(latest.reached, candidates)) if latest else candidates
-
-    def _latest(self, name: str, candidates: Sequence[Candidate]) -> LatestUpdate | None:
-        ours = self._updates.get(name)
-        newest = max((info for _, info in candidates), key=lambda info: info.updated, default=None)
-        if newest and newest.updated > (ours.time if ours else 0):
-            return LatestUpdate(newest.updated, newest.version)
-        return ours
+        """An adapter that nobody lists may be on its way back, and a listed one on its way out."""
+        slot = ADAPTER + name
+        marks = {model: mark for model in self.order.state.newest if (mark := self.order.newest(model, slot))}
+        if any(
+            mark.version is not None and self.order.can_replay(model, slot) for model, mark in marks.items()
+        ):
+            return True
+        unloaded = {model for model, mark in marks.items() if mark.version is None}
+        return name in self.seen or any(info.parent not in unloaded for _, info in self.candidates([name]))
 
 
 @dataclass(frozen=True)
@@ -143,11 +156,19 @@ class Registry(PeerPool[Replica]):
         super().__init__()
         self.members: dict[str, Member] = {}
         self.catalog = ModelCatalog(self.peers.values(), config.aliases)
+        self.on_probe: Callable[[Replica], None] = lambda replica: None
         self._http = http
         self._config = config
         self._used_at = self._gathered_at = time.monotonic()
+        self._keeps_order = False
+        self._unheard: set[Replica] = set()
         for url, key in config.keys.items():
             self.add(Replica(http, url, key, config.probe_timeout))
+
+    def keep_order(self, order: UpdateOrder, complete: bool) -> None:
+        """For a gateway, before its first probe. `complete` says that `order` is from before its restart."""
+        self.catalog.order, self._keeps_order = order, True
+        self._unheard = set() if complete else set(self.peers.values())
 
     @property
     def usable(self) -> list[Replica]:
@@ -193,10 +214,22 @@ class Registry(PeerPool[Replica]):
         self.members = {url: replace(member, expires=math.inf) for url, member in self.members.items()}
 
     async def probe_one(self, peer: Replica) -> None:
+        if self._keeps_order:
+            peer.news = self.catalog.news_for(peer)
         await peer.probe()
-        self.catalog.seen |= {
-            name: Candidate(peer, info) for name, info in peer.models.items() if info.is_model
-        }
+        if self._keeps_order:
+            self.catalog.learn_from(peer)
+        else:  # a client cannot bring a replica up to date, so it follows what the replicas say now
+            self.catalog.order = UpdateOrder()
+            for replica in self.peers.values():
+                self.catalog.learn_from(replica)
+        if not peer.silent:
+            self.catalog.frozen.discard(peer)
+        if peer in self._unheard:
+            self._unheard.remove(peer)
+            if peer.silent and await takes_connections(peer.url, self._config.probe_timeout):
+                self.catalog.frozen.add(peer)
+        self.on_probe(peer)
 
     def tick(self) -> None:
         now = time.monotonic()

@@ -1,15 +1,32 @@
 """One server of the fleet: what it serves, how much work it holds, and how fast it is."""
 
+import asyncio
 import math
 import re
 import time
-from collections import Counter, deque
-from dataclasses import dataclass
+from collections import Counter, defaultdict, deque
+from contextlib import suppress
+from dataclasses import dataclass, field
 from statistics import median, median_low
 from typing import NamedTuple, Self
 
 from aiohttp import ClientSession
+from pydantic import ValidationError
 
+from truestep.net.ledger import (
+    ADAPTER,
+    AT_START,
+    NEWS_HEADER,
+    REPORT,
+    UNKNOWN,
+    WEIGHTS,
+    Mark,
+    Marks,
+    UpdateReport,
+    as_header,
+    untouched,
+    version_of,
+)
 from truestep.net.peers import Peer
 from truestep.net.replies import Json, PeerError
 
@@ -21,6 +38,8 @@ NOTICEABLE_SECONDS = 0.1
 MEMORY_SECONDS = 30.0
 # Prompt tokens are computed together, so this many take about as long as generating one.
 PROMPT_TOKENS_PER_STEP = 8
+# Attention makes a long prompt's tokens slower. Below this many, that hardly shows.
+SHORT_PROMPT_TOKENS = 512
 
 _COUNT = re.compile(rb"\s*(\d{1,12})")
 
@@ -36,13 +55,17 @@ class ModelInfo:
     version: str | None  # of the weights, or of the adapter
     updated: float  # when it was loaded, if that was after start-up; else 0
     fingerprint: str | None  # equal ones give the same bits
+    updates: UpdateReport | None  # of its model. Other servers, and the first release, keep no order
     entry: Json
 
     @classmethod
     def read(cls, entry: Json) -> Self:
         native = entry.get("owned_by") == "truestep"
         ours, parent = entry if native else {}, _text(entry, "parent")
-        updated = ours.get("updated")
+        updated, updates = ours.get("updated"), None
+        if "updates" in ours:
+            with suppress(ValidationError):
+                updates = REPORT.validate_python(ours["updates"])
         return cls(
             name=entry["id"],
             parent=parent,
@@ -51,8 +74,29 @@ class ModelInfo:
             version=_text(ours, "adapter_version" if parent else "weights_id"),
             updated=updated if isinstance(updated, int | float) else 0,
             fingerprint=_text(ours, "system_fingerprint"),
+            updates=updates,
             entry=entry,
         )
+
+    @property
+    def model(self) -> str:
+        """The model whose weights serve it."""
+        return self.parent or self._own_name
+
+    @property
+    def adapter(self) -> str | None:
+        return self._own_name if self.parent else None
+
+    @property
+    def slot(self) -> str:
+        return ADAPTER + self._own_name if self.parent else WEIGHTS
+
+    @property
+    def _own_name(self) -> str:
+        match self.entry.get("alias_of"):
+            case [str(name), *_]:
+                return name
+        return self.name
 
     @property
     def is_direct(self) -> bool:
@@ -73,16 +117,41 @@ class Replica(Peer):
         self.load = Load()
         self.outcomes: Counter[str] = Counter()
         self.chosen_at = -math.inf
+        self.news: dict[str, Marks] = {}  # for its next probe
+        self.update_problem: str | None = None  # why it could not be brought up to date
+        # For a server that keeps no order itself: one update at a time, and what it took, by model and slot.
+        self.updating: defaultdict[tuple[str, str], asyncio.Lock] = defaultdict(asyncio.Lock)
+        self.taken: dict[tuple[str, str], Mark] = {}
 
     def __str__(self) -> str:
         return f"{self.url} ({', '.join(map(repr, self.models)) or 'no model'})"
+
+    def restarted(self) -> None:
+        super().restarted()
+        self.taken.clear()
+
+    def report(self, model: str) -> UpdateReport | None:
+        return self.models[model].updates if model in self.models else None
+
+    def held(self, model: str, slot: str) -> Mark:
+        """What it has, as far as we know."""
+        if report := self.report(model):
+            return report["held"].get(slot) or untouched(slot)
+        taken = self.taken.get((model, slot)) or untouched(slot)
+        if slot in AT_START:
+            return taken
+        if (info := self.models.get(model if slot == WEIGHTS else slot.removeprefix(ADAPTER))) is None:
+            return Mark(0, None)
+        if info.version is None:
+            return Mark(0 if taken.version is None else taken.number, UNKNOWN)
+        return Mark(taken.number, version_of(info.version))
 
     async def check(self) -> None:
         # Unlike truestep, other servers may list their models long after they have died.
         ours = self.state == "live" and any(info.is_direct for info in self.models.values())
         if not ours and (health := await self.get("/health")).status >= 500:
             raise PeerError(str(health) if b'"error"' in health.body else "it reports that it cannot serve")
-        reply = await self.get("/v1/models")
+        reply = await self.get("/v1/models", {NEWS_HEADER: as_header(self.news)} if self.news else {})
         if reply.status in (401, 403):
             raise PeerError("it refuses our API key" if self.headers else "it wants an API key")
         if reply.status != 200:
@@ -96,13 +165,21 @@ class Replica(Peer):
             self.latency.doubt()
 
 
+@dataclass
+class _Measures:
+    latest: deque[float] = field(default_factory=lambda: deque(maxlen=3))
+    usual: deque[float] = field(default_factory=lambda: deque(maxlen=32))
+
+
 class Latency:
     """A replica's seconds for a token: lately, and usually."""
 
     def __init__(self) -> None:
         self.recent: float | None = None
         self._latest: deque[float] = deque(maxlen=3)
-        self._usual: deque[float] = deque(maxlen=32)
+        # A measure is judged only against those that had prompts of about the same length beside them.
+        self._by_length: defaultdict[int, _Measures] = defaultdict(_Measures)
+        self._alike = self._by_length[0]  # of the last measure
         self._measured_at = -math.inf
 
     @property
@@ -110,26 +187,29 @@ class Latency:
         """It takes two measures to trust one: the first may be of a server that is warming up."""
         return len(self._latest) < 2 or time.monotonic() - self._measured_at > MEMORY_SECONDS
 
-    def measure(self, seconds: float, work: float) -> float | None:
+    def measure(self, seconds: float, work: float, prompt_tokens: int = 0) -> float | None:
         """Returns how many times slower than usual the replica now is, if that is over `SLOWDOWN`."""
         if self.uncertain:
             self.doubt()
         self._latest.append(seconds / work)
         self._measured_at = time.monotonic()
         self.recent = median_low(self._latest)
-        if len(self._usual) < 3 or seconds < NOTICEABLE_SECONDS:
+        self._alike = alike = self._by_length[(prompt_tokens // SHORT_PROMPT_TOKENS).bit_length()]
+        alike.latest.append(seconds / work)
+        if len(alike.usual) < 3 or seconds < NOTICEABLE_SECONDS:
             return None
-        slowdown = self.recent / median(self._usual)
+        slowdown = median_low(alike.latest) / median(alike.usual)
         return slowdown if slowdown > SLOWDOWN else None
 
     def accept(self) -> None:
         """Make the last measure part of what is usual."""
-        self._usual.append(self._latest[-1])
+        self._alike.usual.append(self._latest[-1])
 
     def doubt(self) -> None:
         """Keep only the last measure, so that the next one decides."""
-        while len(self._latest) > 1:
-            self._latest.popleft()
+        for latest in (self._latest, *(measures.latest for measures in self._by_length.values())):
+            while len(latest) > 1:
+                latest.popleft()
 
 
 class LoadSnapshot(NamedTuple):
@@ -157,6 +237,9 @@ class Load:
         self._summed_at = now
         return LoadSnapshot(now, self._choice_seconds, self.prompt_tokens_done)
 
+    def prompt_tokens_since(self, start: LoadSnapshot) -> int:
+        return self.prompt_tokens_sent - start.prompt_tokens_done
+
     def since(self, start: LoadSnapshot, steps: float) -> tuple[float, float]:
         """The seconds in which a request gained `steps` tokens, and the replica's whole work in them.
 
@@ -165,7 +248,7 @@ class Load:
         now = self.snapshot()
         seconds = max(now.time - start.time, 1e-6)
         batch = max((now.choice_seconds - start.choice_seconds) / seconds, 1)
-        prompts = (self.prompt_tokens_sent - start.prompt_tokens_done) / PROMPT_TOKENS_PER_STEP
+        prompts = self.prompt_tokens_since(start) / PROMPT_TOKENS_PER_STEP
         # In a batch of 16, a token takes about 4 times as long on a CPU.
         return seconds, max(steps, 1) * math.sqrt(batch) + prompts
 

@@ -55,7 +55,6 @@ def health(registry: Registry, detailed: bool) -> Json:
     if not detailed:
         return report
     parents = {info.name: info.parent for r in registry.peers.values() for info in r.models.values()}
-
     served = {name for _, name in current}
 
     def describe(replica: Replica) -> Json:
@@ -66,6 +65,7 @@ def health(registry: Registry, detailed: bool) -> Json:
             "problem": replica.problem,
             "models": list(replica.models),
             "missed_updates": sorted({name for name in due if (replica, name) not in current}),
+            "update_problem": replica.update_problem,
             "native": any(info.native for info in replica.models.values()),
             "joined": replica.url in registry.members,
             "in_flight": len(replica.attempts),

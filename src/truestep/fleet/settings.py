@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 from annotated_types import Interval
 
-from truestep.declarations import NonNegative, Port, Seconds, Size, flag, setting
+from truestep.declarations import NonNegative, Port, PositiveSize, Seconds, Size, flag, setting
 from truestep.errors import ConfigError
 from truestep.net.addresses import base_url, check_key, host_of, is_local, is_loopback, is_wildcard
 from truestep.server.settings import DEEPEST_JSON, HttpSettings
@@ -55,6 +55,8 @@ class GatewaySettings(HttpSettings):
     probe_timeout: Seconds = _fleet(3.0, "Seconds to answer a health probe. Missing two in a row is a hang.")
     reply_timeout: Seconds = _fleet(3600.0, "Seconds of silence on a request, though probes are answered.")
     member_timeout: Seconds = _fleet(10.0, "Seconds without a heartbeat until a joined server is dropped.")
+    state_dir: str | None = _fleet(None, "A folder in which the newest updates outlast a restart.")
+    max_stream_size: PositiveSize = _fleet("64GiB", "The size of streamed weights, which are kept on disk.")
 
     def __post_init__(self) -> None:
         super().__post_init__()

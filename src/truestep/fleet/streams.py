@@ -10,6 +10,7 @@ from typing import Any
 from truestep.errors import InvalidRequestError, excerpt
 from truestep.fleet.replica import ModelInfo
 from truestep.fleet.requests import RoutedRequest
+from truestep.net.ledger import MISSED_UPDATE
 from truestep.net.peers import Attempt
 from truestep.net.replies import EventReader, HttpReply, Json, PeerError, error_in
 from truestep.server.errors import CODE_HEADER
@@ -27,7 +28,7 @@ class DeclinedError(PeerError):
 
 
 class MissingModelError(DeclinedError):
-    """The replica no longer has the model that it listed."""
+    """The replica no longer has the model, or the update, that it listed."""
 
 
 class BusyError(DeclinedError):
@@ -46,7 +47,7 @@ def check_reply(reply: HttpReply, resuming: bool) -> None:
     code = reply.headers.get(CODE_HEADER) or reply.error.get("code")  # only OpenAI's errors hold a code
     if status == 429:
         raise BusyError(str(reply))
-    if code == "model_not_found":
+    if code in ("model_not_found", MISSED_UPDATE):
         raise MissingModelError(str(reply))
     if code == "previous_response_not_found":
         raise NotStoredError(reply.error["message"])

@@ -18,8 +18,15 @@ from typing import Generic, Literal, Self, TypeVar
 from aiohttp import ClientConnectionError, ClientConnectorError, ClientResponse, ClientSession
 
 from truestep.net.addresses import authorization
-from truestep.net.http import NETWORK_ERRORS, explain, fetch, send
-from truestep.net.replies import DiedError, HttpReply, PeerError, RefusedError, UnreachableError
+from truestep.net.http import NETWORK_ERRORS, Payload, explain, fetch, send
+from truestep.net.replies import (
+    DiedError,
+    HttpReply,
+    OutOfDescriptorsError,
+    PeerError,
+    RefusedError,
+    UnreachableError,
+)
 
 log = logging.getLogger(__name__)
 
@@ -47,10 +54,6 @@ _INCARNATIONS = count()
 class Peer(ABC):
     """One server, as its callers see it. Changed only on the event loop's thread."""
 
-    # A draining server refuses connections but finishes its requests. One that is also silent for this long
-    # has rebooted instead.
-    longest_drain = 120.0
-
     def __init__(self, http: ClientSession, url: str, key: str | None, probe_timeout: float) -> None:
         self.http = http
         self.url = url
@@ -58,6 +61,7 @@ class Peer(ABC):
         self.state: State = "starting"
         self.problem: str | None = "it has not answered yet"
         self.incarnation = next(_INCARNATIONS)  # changes with a restart, which loses caches and updates
+        self.silent = False  # its last probe timed out
         self.attempts: set[Attempt] = set()  # in flight
         self.heard_at = self.retry_at = self._probed_at = -math.inf
         self._probe_timeout = probe_timeout
@@ -92,11 +96,14 @@ class Peer(ABC):
         async with self._probing:
             if self._probed_at > called:
                 return
-            self._probed_at = time.monotonic()
+            self._probed_at, silent = time.monotonic(), False
             try:
                 async with asyncio.timeout(self._probe_timeout):
                     await self.check()
+            except OutOfDescriptorsError:
+                return
             except TimeoutError:
+                silent = True
                 self._missed(f"it answers no probe within {self._probe_timeout:g} s")
             except RefusedError as error:
                 self._refused(str(error))
@@ -106,11 +113,12 @@ class Peer(ABC):
                 self.set_aside("down", str(error))
             else:
                 self.passed_probe()
+            self.silent = silent
 
-    async def get(self, path: str) -> HttpReply:
+    async def get(self, path: str, headers: Mapping[str, str] | None = None) -> HttpReply:
         try:
-            reply = await fetch(self.http, self.url + path, headers=self.headers)
-        except RefusedError:
+            reply = await fetch(self.http, self.url + path, headers={**(headers or {}), **self.headers})
+        except (RefusedError, OutOfDescriptorsError):
             raise
         except PeerError as error:
             raise _UnansweredError(str(error)) from None
@@ -154,11 +162,10 @@ class Peer(ABC):
             self.interrupt(problem)
 
     def _refused(self, problem: str) -> None:
+        """Its requests stay, since it may be draining. After a reboot, TCP's keep-alive ends them."""
         self._misses = 0
         self.restarted()
         self.set_aside("down", problem)
-        if time.monotonic() - self.heard_at > self.longest_drain:
-            self.interrupt(problem)
 
 
 class _UnansweredError(PeerError):
@@ -236,7 +243,7 @@ class Attempt:
     async def send(
         self,
         path: str,
-        body: bytes | None,
+        body: Payload | None,
         headers: Mapping[str, str],
         method: str = "POST",
         once_with: ClientSession | None = None,

@@ -15,6 +15,10 @@ class PeerError(TruestepError):
     """A server did not serve a request, through no fault of the request. Another server may."""
 
 
+class OutOfDescriptorsError(PeerError):
+    """We cannot open a connection, which says nothing about the server."""
+
+
 class UnreachableError(PeerError):
     """The server takes no connections."""
 

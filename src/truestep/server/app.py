@@ -3,6 +3,7 @@
 import socket
 from collections.abc import Mapping
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 from starlette.requests import Request
@@ -30,6 +31,7 @@ from truestep.server.dialects import (
 from truestep.server.draining import DrainingServer
 from truestep.server.errors import wrong_path
 from truestep.server.middleware import standard_middleware
+from truestep.server.ordering import Ordering
 from truestep.server.page import page_routes
 from truestep.server.reference import Operation, reference_route
 from truestep.server.replies import JsonReply
@@ -66,6 +68,7 @@ class Application(Router):
         self.settings = settings
         self.threads = PromptThreads(lender.max_waiting)
         self.conversations = Conversations(parse_size(settings.response_store_size))
+        self.ordering = Ordering(lender, settings)
         self.warned: set[str] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -87,15 +90,22 @@ class Endpoint:
         with closing(RequestContext(scope, len(await request.body()))) as context:
             if operation.guard:
                 operation.guard(context)
+            context.ordering.read(request.headers)
             arguments = {"context": context, **request.path_params}
             fields: dict[str, Any] = {}
             if operation.body:
                 fields = await read_object(request, context.settings)
                 arguments["body"], unknown = await check_body(request, operation.body, fields)
                 context.ignore([name for name in unknown if context.lender.alone or name != "model"])
+            handle = partial(operation.handle, **arguments)
             if operation.borrows:
                 await context.borrow(context.choose(self._model_named(request, fields), operation.task))
-            reply = await operation.handle(**arguments)
+                body = arguments.get("body")
+                reply = await context.ordering.in_order(
+                    request.headers, context.path, context.model, body, handle
+                )
+            else:
+                reply = await handle()
             await (reply if isinstance(reply, Response) else JsonReply(reply))(scope, receive, send)
 
     def _model_named(self, request: Request, fields: Mapping[str, Any]) -> str | None:

@@ -30,6 +30,11 @@ class IdleConnections:
     def add(self, connection: "GuardedProtocol") -> None:
         self._waiting[connection] = None
 
+    def renew(self, connection: "GuardedProtocol") -> None:
+        """A body that is still arriving goes to the back of the line."""
+        if connection in self._waiting:
+            self._waiting[connection] = self._waiting.pop(connection)
+
     def discard(self, connection: "GuardedProtocol") -> None:
         self._waiting.pop(connection, None)
 
@@ -74,6 +79,8 @@ class GuardedProtocol(HttpToolsProtocol):
     def data_received(self, data: bytes) -> None:
         if self._head_bytes is not None:
             self._head_bytes += len(data)
+        else:
+            self._idle.renew(self)
         super().data_received(data)
         if (self._head_bytes or 0) > MAX_HEAD_BYTES and not self.transport.is_closing():
             self.transport.write(_HEAD_TOO_LARGE)

@@ -21,6 +21,7 @@ from truestep.server.bodies import LARGE_BODY
 from truestep.server.catalog import served_name
 from truestep.server.conversations import Conversations
 from truestep.server.middleware import IGNORED_HEADER, WARNING_HEADER, Visit, harmless_text
+from truestep.server.ordering import Ordering
 from truestep.server.settings import ServerSettings
 from truestep.text.chat import ChatRequest, image_references
 from truestep.text.tokenizer import Tokenizer
@@ -92,6 +93,7 @@ class RequestContext:
         self.settings: ServerSettings = scope["app"].settings
         self.threads: PromptThreads = scope["app"].threads
         self.conversations: Conversations = scope["app"].conversations
+        self.ordering: Ordering = scope["app"].ordering
         self.path: str = scope["path"]
         self.visit: Visit = scope["visit"]
         self.usage: Callable[[], Usage] | None = None  # the log reads it when the request ends

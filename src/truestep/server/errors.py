@@ -31,6 +31,7 @@ from truestep.errors import (
     UnknownModelError,
     UnknownResponseError,
 )
+from truestep.net.ledger import MISSED_UPDATE, MissedUpdateError, StaleUpdateError
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +43,7 @@ STATUSES = {
     401: "The key is missing or wrong.",
     403: "The server was not started to allow this: see `--update-root`, or for joining, `--api-key`.",
     404: "No such model or adapter is served, or no such response is stored.",
-    409: "The stream in `resume` began under another `system_fingerprint`.",
+    409: "The stream in `resume` began under another `system_fingerprint`, or a numbered update is late.",
     413: "The body is over `--max-body-size`.",
     429: "Too many calls are waiting: see `Retry-After`.",
     500: "The model gave NaN or Inf, or the server failed and its log says why.",
@@ -204,6 +205,10 @@ def explain(error: Exception) -> Failure:
             return Failure(503, str(error), "encoder_unavailable", headers={"Retry-After": "1"})
         case FleetUnavailableError():
             return Failure(503, str(error), "fleet_unavailable", headers={"Retry-After": "1"})
+        case StaleUpdateError():
+            return Failure(409, str(error), "stale_update")
+        case MissedUpdateError():
+            return Failure(503, str(error), MISSED_UPDATE, headers={"Retry-After": "1"})
         case HTTPException():
             # Python's name for 413 depends on its version.
             code = (

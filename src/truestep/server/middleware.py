@@ -4,10 +4,11 @@ import asyncio
 import hashlib
 import hmac
 import logging
+import math
 import re
 import time
 import uuid
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from urllib.parse import quote
 
@@ -15,9 +16,12 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from truestep.declarations import parse_size
+from truestep.errors import OverloadedError
+from truestep.net.ledger import FROM_STREAM
 from truestep.server.errors import CODE_HEADER, dialect_of, explain
 from truestep.server.page import PAGE_PATHS
 from truestep.server.settings import HttpSettings
@@ -35,7 +39,13 @@ WARNING_HEADER = "truestep-warning"
 CLIENT_LEFT = 499
 # Only so many bodies are read past this size at once, which bounds the memory that stalled ones hold.
 _LARGE_UPLOADS, _LARGE_UPLOAD_BYTES = 4, 1 << 20
+# While others wait for such a turn, one that stalls for this long loses its own.
+_TURN_STALL_SECONDS = 5.0
+# What the other unfinished bodies may hold together. Past it, only small ones are read.
+_OTHER_UPLOADS_BYTES, _SMALL_BODY_BYTES = 128 << 20, 64 << 10
 _SLOWEST_BYTES_A_SECOND = 4096
+# Their bodies are too large to hold, so the route reads them itself, with `body_pieces`.
+STREAMED_PATHS = frozenset({FROM_STREAM})
 
 
 def standard_middleware(settings: HttpSettings, polled: frozenset[str] = POLLED_PATHS) -> list[Middleware]:
@@ -126,6 +136,8 @@ class ErrorReplies:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             await self.app(scope, receive, send)
+        except ClientDisconnect:
+            return
         except Exception as error:
             if scope["visit"].status is not None:
                 raise  # breaks the connection, so that half a reply cannot pass for a whole one
@@ -158,6 +170,56 @@ def has_key(scope: Scope, key: str) -> bool:
     return any(hmac.compare_digest(hashlib.sha256(x.strip().encode("latin-1")).digest(), ours) for x in given)
 
 
+class _BodyReader:
+    """A client's bytes buy it time, so a trickle counts as a stall."""
+
+    def __init__(self, scope: Scope, receive: Receive, max_bytes: int, timeout: float, flag: str) -> None:
+        self.size = 0
+        self.done = False
+        self._receive, self._max_bytes, self._timeout, self._flag = receive, max_bytes, timeout, flag
+        self._seconds_left = timeout
+        self._check_size(int(Headers(scope=scope).get("content-length", 0)))
+
+    async def read(self, patience: float = math.inf) -> Message | None:
+        """The next piece, or None if it has not come within `patience`."""
+        started = time.monotonic()
+        try:
+            async with asyncio.timeout(min(self._seconds_left, patience)):
+                message = await self._receive()
+        except TimeoutError:
+            if patience >= self._seconds_left:
+                raise _stalled(f"for {self._timeout:g} s (--read-timeout)") from None
+            self._seconds_left -= patience
+            return None
+        if message["type"] == "http.disconnect":
+            raise ClientDisconnect
+        added = len(message.get("body", b""))
+        self.size, self.done = self.size + added, not message.get("more_body", False)
+        self._check_size(self.size)
+        bought = added / _SLOWEST_BYTES_A_SECOND - (time.monotonic() - started)
+        self._seconds_left = min(self._seconds_left + bought, self._timeout)
+        return message
+
+    def _check_size(self, size: int) -> None:
+        if size > self._max_bytes:
+            raise HTTPException(413, f"the body is over the limit of {self._max_bytes} bytes ({self._flag})")
+
+
+def _stalled(how: str) -> HTTPException:
+    return HTTPException(408, f"the body stalled {how}", {"Connection": "close"})
+
+
+async def body_pieces(request: Request, max_bytes: int, timeout: float, flag: str) -> AsyncIterator[bytes]:
+    """The body of one of `STREAMED_PATHS`. It raises `ClientDisconnect` if the client leaves."""
+    # A web page may send text or a form to any address, loopback included, without asking first.
+    if "origin" in request.headers and request.headers.get("content-type") != "application/octet-stream":
+        raise HTTPException(400, "the body must be sent with Content-Type: application/octet-stream")
+    reader = _BodyReader(request.scope, request.receive, max_bytes, timeout, flag)
+    while not reader.done:
+        if message := await reader.read():
+            yield message.get("body", b"")
+
+
 class FollowClient:
     """Reads the body, up to a limit, then runs the route for as long as the client stays."""
 
@@ -166,17 +228,19 @@ class FollowClient:
         self.max_bytes = max_bytes
         self.timeout = timeout
         self.flag = flag
-        self._large_uploads = asyncio.Semaphore(_LARGE_UPLOADS)
+        self._turns = asyncio.Semaphore(_LARGE_UPLOADS)
+        self._waiting = 0  # for a turn
+        self._held = 0  # bytes of unfinished bodies that have no turn
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._check_size(int(Headers(scope=scope).get("content-length", 0)))
+        if scope.get("path") in STREAMED_PATHS:
+            await self.app(scope, receive, send)
+            return
         inbox: asyncio.Queue[Message] = asyncio.Queue()
         try:
-            if not await self._read(receive, inbox):
-                return
-        except TimeoutError:
-            message = f"the body stalled for {self.timeout:g} s (--read-timeout)"
-            raise HTTPException(408, message, {"Connection": "close"}) from None
+            await self._read(_BodyReader(scope, receive, self.max_bytes, self.timeout, self.flag), inbox)
+        except ClientDisconnect:
+            return
 
         route = asyncio.ensure_future(self.app(scope, inbox.get, send))
         # After the body, the only message left is the disconnect.
@@ -190,27 +254,37 @@ class FollowClient:
         if not route.cancelled():
             route.result()
 
-    async def _read(self, receive: Receive, inbox: asyncio.Queue[Message]) -> bool:
-        """Returns whether the client has stayed. Its bytes buy it time, so a trickle counts as a stall."""
-        size, now = 0, asyncio.get_running_loop().time
-        deadline = now() + self.timeout
-        async with AsyncExitStack() as turn:
-            while True:
-                async with asyncio.timeout_at(deadline):
-                    message = await receive()
-                if message["type"] == "http.disconnect":
-                    return False
-                added = len(message.get("body", b""))
-                size += added
-                self._check_size(size)
-                inbox.put_nowait(message)
-                if not message.get("more_body", False):
-                    return True
-                deadline = min(deadline + added / _SLOWEST_BYTES_A_SECOND, now() + self.timeout)
-                if size - added <= _LARGE_UPLOAD_BYTES < size:
-                    await turn.enter_async_context(self._large_uploads)
-                    deadline = now() + self.timeout
+    async def _read(self, reader: _BodyReader, inbox: asyncio.Queue[Message]) -> None:
+        held = 0
+        try:
+            while reader.size <= _LARGE_UPLOAD_BYTES:
+                if message := await reader.read():
+                    inbox.put_nowait(message)
+                if reader.done:
+                    return
+                self._held, held = self._held + reader.size - held, reader.size
+                if held > _SMALL_BODY_BYTES and self._held > _OTHER_UPLOADS_BYTES:
+                    raise OverloadedError("too many uploads are unfinished")
+            await self._wait_for_turn()
+        finally:
+            self._held -= held
+        try:
+            while not reader.done:
+                if message := await reader.read(_TURN_STALL_SECONDS):
+                    inbox.put_nowait(message)
+                elif self._waiting:
+                    raise _stalled(f"for {_TURN_STALL_SECONDS:g} s, while other uploads waited")
+        finally:
+            self._turns.release()
 
-    def _check_size(self, size: int) -> None:
-        if size > self.max_bytes:
-            raise HTTPException(413, f"the body is over the limit of {self.max_bytes} bytes ({self.flag})")
+    async def _wait_for_turn(self) -> None:
+        self._waiting += 1
+        try:
+            async with asyncio.timeout(self.timeout):
+                await self._turns.acquire()
+        except TimeoutError:
+            raise OverloadedError(
+                f"other large uploads kept this one waiting for {self.timeout:g} s"
+            ) from None
+        finally:
+            self._waiting -= 1

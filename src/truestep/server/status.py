@@ -11,6 +11,7 @@ from typing_extensions import TypedDict
 from truestep.engine.facts import Version
 from truestep.engine.lending import HostedModel
 from truestep.errors import EngineStoppedError, UnknownModelError
+from truestep.net.ledger import UpdateReport
 from truestep.server.context import RequestContext
 from truestep.server.reference import Routes
 from truestep.server.replies import doc
@@ -61,6 +62,7 @@ class Model(TypedDict):
     weights_id: NotRequired[Annotated[str | None, doc("The same on all replicas that took one update.")]]
     adapter_version: NotRequired[str | None]
     system_fingerprint: NotRequired[str | None]
+    updates: NotRequired[Annotated[UpdateReport, doc("For a gateway: the numbered updates that it knows.")]]
     replicas: NotRequired[Annotated[int, doc("From a gateway: how many can serve it now.")]]
     alias_of: NotRequired[Annotated[list[str], doc("For an alias, the models that it stands for.")]]
 
@@ -112,7 +114,12 @@ async def metrics(context: RequestContext) -> Response:
 @routes.get("/v1/models", errors=(503,), borrows=False)
 async def list_models(context: RequestContext) -> Models:
     """Each served model, followed by its adapters and aliases."""
-    return {"object": "list", "data": [card for model in serving(context) for card in cards(model)]}
+    listed = []
+    for model in serving(context):
+        own, *others = cards(model)
+        own["updates"] = context.ordering.report(model)
+        listed += [own, *others]
+    return {"object": "list", "data": listed}
 
 
 @routes.get("/v1/models/{model:path}", errors=(404,), borrows=False)

@@ -38,8 +38,6 @@ OUTCOMES = ("encoded", "failed", "refused", "cancelled")
 class RemoteWorker(Peer):
     """One encoder worker, as a server sees it."""
 
-    longest_drain = math.inf  # each image has its own deadline
-
     def __init__(self, http: ClientSession, url: str, key: str | None, wanted: wire.Identity) -> None:
         super().__init__(http, url, key, PROBE_TIMEOUT)
         self.wanted = self._identity = wanted

@@ -22,6 +22,8 @@ class ReplicaHealth(Documented):
     models: list[str]
     missed_updates: list[str]
     """Models and adapters that it is not sent requests for, since it lacks their last update."""
+    update_problem: str | None
+    """Why it could not be brought up to date."""
     native: bool
     """Whether it is a truestep server."""
     joined: bool
