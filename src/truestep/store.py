@@ -35,6 +35,7 @@ _HEADER = struct.Struct("<8sIQ16s28x")  # magic, format version, number of buffe
 _USAGE = struct.Struct("<Q")
 _OUR_NAME = re.compile(r"[0-9a-f]{32}\.truestep")
 _DISK_BLOCK = 4096
+_WINDOW = 1 << 30  # of an unfinished file, mapped at a time: each mapping holds a descriptor
 _KEPT_SHARE = 0.9  # eviction frees a tenth, so that listing the folder costs a constant for each file put
 
 
@@ -42,11 +43,16 @@ class DamagedFileError(Exception):
     pass
 
 
+def default_folder() -> str:
+    home = os.environ.get("XDG_CACHE_HOME", "")
+    return f"{home if home.startswith('/') else '~/.cache'}/truestep"  # a relative one is invalid
+
+
 class Store:
     """Threads may share one. Nothing is created until the first write."""
 
     def __init__(self, folder: Path | str, max_bytes: int) -> None:
-        self.folder, self.max_bytes = Path(folder).expanduser(), max_bytes
+        self.folder, self.max_bytes = Path(os.path.expanduser(folder)), max_bytes  # noqa: PTH111 (it never raises)
         self._unfinished = self.folder / ".truestep-unfinished"
         self._counted = False
         self._logged: set[str] = set()
@@ -188,6 +194,8 @@ class StoreWriter:
         self.size = _HEADER.size
         self._sizes: list[int] = []
         self._checksum = xxhash.xxh3_128()
+        self._window: NDArray[np.uint8] = np.zeros(0, np.uint8)
+        self._window_start = 0
 
     def append(self, buffer: Buffer) -> int:
         """Returns where the buffer starts in the file."""
@@ -201,10 +209,23 @@ class StoreWriter:
         self._sizes.append(len(data))
         return start
 
+    def append_mapped(self, buffer: Buffer) -> NDArray[np.uint8]:
+        """Returns the buffer's bytes as they lie in the file, so that the caller can let its own go."""
+        start = self.append(buffer)
+        if self.size > self._window_start + len(self._window):
+            self._window_start = start - start % mmap.ALLOCATIONGRANULARITY
+            length = max(self.size - self._window_start, _WINDOW)
+            os.ftruncate(self.descriptor, self._window_start + length)  # a hole, until it is written
+            mapping = mmap.mmap(self.descriptor, length, prot=mmap.PROT_READ, offset=self._window_start)
+            self._window = np.frombuffer(mapping, np.uint8)
+        return self._window[start - self._window_start :][: self._sizes[-1]]
+
     def finish(self, label: bytes) -> None:
         self._write(memoryview(np.array(self._sizes, "<u8").tobytes() + label))
         header = _HEADER.pack(_MAGIC, FORMAT_VERSION, len(self._sizes), self._checksum.digest())
         os.pwrite(self.descriptor, header, 0)
+        if len(self._window):
+            os.ftruncate(self.descriptor, self.size)
 
     def _write(self, data: memoryview) -> None:
         if _disk_bytes(self.size + len(data)) > self._max_bytes:

@@ -1,6 +1,7 @@
 """The versions of the package and of its arithmetic."""
 
 import hashlib
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 
@@ -28,6 +29,13 @@ def source_hash(*packages: str) -> str:
 
 def library(name: str) -> str:
     return f"{name} {metadata.version(name)}"
+
+
+@cache
+def derivation() -> str:
+    """All that turns a checkpoint's files into a config, a tokenizer and packed weights, for their caches."""
+    sources = source_hash("backends", "checkpoints", "models", "text")
+    return f"sources {sources}, {library('transformers')}, {library('tokenizers')}"
 
 
 def arithmetic(image_processor: str | None) -> str:

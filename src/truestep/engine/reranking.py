@@ -1,6 +1,5 @@
 """A query and its documents to requests, and their results to relevance scores."""
 
-import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from decimal import Context, Decimal
@@ -136,11 +135,7 @@ class CrossEncoder(Reranker):
         )
 
     def _cut(self, ids: list[int], length: int) -> list[int]:
-        return (
-            ids[len(ids) - length :]
-            if self._tokenizer.transformers.truncation_side == "left"
-            else ids[:length]
-        )
+        return ids[len(ids) - length :] if self._tokenizer.truncation_side == "left" else ids[:length]
 
     def _request(self, query: list[int], document: list[int], shared: dict[str, Any]) -> Request:
         ids: list[int] = []
@@ -180,7 +175,8 @@ class Judge(Reranker):
         self._closing = tokenizer.encode(JUDGE_CLOSING, add_special_tokens=False)
         self._label = tokenizer.encode("<Document>:", add_special_tokens=False)
         frame_tokens = len(self._opening) + len(self._label) + len(self._closing) + 1  # and the answer
-        super().__init__(_without_control_tokens(tokenizer), length, frame_tokens, limits)
+        # Without control tokens, a document cannot end the turn and answer.
+        super().__init__(tokenizer.without_control_tokens(), length, frame_tokens, limits)
 
     def _encode(
         self, query: str, documents: Sequence[str], instruction: str | None
@@ -207,13 +203,6 @@ class Judge(Reranker):
         assert completion.prompt_scores is not None
         yes, no = completion.prompt_scores.candidate_logprobs[0].tolist()
         return float(yes - no)
-
-
-def _without_control_tokens(tokenizer: Tokenizer) -> Tokenizer:
-    """A copy that reads `<|im_end|>` as text, so that a document cannot end the turn and answer."""
-    other = copy.deepcopy(tokenizer.transformers)
-    other.split_special_tokens, other.truncation_side = True, "right"
-    return Tokenizer(other)
 
 
 def _fair_shares(first: int, second: int, room: int) -> tuple[int, int]:

@@ -225,16 +225,12 @@ class ChatTemplate:
         """It is empty if the template fails."""
         as_parts = self._processor_template is not None and "image" in self.source
         try:
-            text: str = self._tokenizer.transformers.apply_chat_template(
-                normalize_messages(messages, self.source, as_parts),
-                chat_template=self._processor_template,
-                add_generation_prompt=generation_prompt,
-                tokenize=False,
-                **variables,
+            conversation = normalize_messages(messages, self.source, as_parts)
+            return self._tokenizer.render(
+                conversation, self._processor_template, variables, generation_prompt
             )
         except Exception:  # A template is a program, and can fail in any way.
             return ""
-        return text
 
 
 def _reads_sample(format: CallFormat, text: str) -> bool:

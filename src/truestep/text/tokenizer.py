@@ -2,21 +2,32 @@
 
 import copy
 import hashlib
-import inspect
 import json
 import os
 import re
 import threading
-from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from jinja2 import TemplateSyntaxError
+
 from truestep.errors import CheckpointError, ConfigError, ContextLengthError, InvalidRequestError
+from truestep.store import Store
 from truestep.text.chat import Message, normalize_messages
 from truestep.text.control_tokens import MARK, ControlTokens
 from truestep.text.detokenizer import Spelling
 from truestep.text.pipeline import KEPT_RUN, LengthBound, collapsible_runs
+from truestep.text.rendering import RESERVED_VARIABLES, compile_template, render_chat
+from truestep.text.stored_tokenizer import (
+    StoredTokenizer,
+    content_key,
+    folder_key,
+    read_tokenizer,
+    write_tokenizer,
+)
 
 # Nearly any text has a token in this many characters.
 _CHARACTERS_PER_TOKEN = 8
@@ -42,7 +53,7 @@ def tokenizer_fingerprint(tokenizer: Any) -> str:
 
 
 class Tokenizer:
-    """A transformers tokenizer that any number of threads may use at once."""
+    """A transformers tokenizer, or a `StoredTokenizer`, that any number of threads may use at once."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
@@ -56,7 +67,8 @@ class Tokenizer:
         self._backend.no_padding()
         self._backend.encode_special_tokens = tokenizer.split_special_tokens
 
-        self.size: int = max(self._backend.get_vocab().values()) + 1
+        stored = isinstance(tokenizer, StoredTokenizer)
+        self.size: int = tokenizer.size if stored else max(self._backend.get_vocab().values()) + 1
         self.eos_token_id: int | None = tokenizer.eos_token_id
         self.eos_token: str | None = tokenizer.eos_token
         self.bos_token: str | None = tokenizer.bos_token
@@ -66,56 +78,44 @@ class Tokenizer:
         self.spelling = Spelling(self._backend, self.size)
 
     @classmethod
-    def load(cls, folder: Path) -> "Tokenizer":
+    def load(cls, folder: Path, store: Store | None = None) -> "Tokenizer":
         # transformers would take any other path for the name of a hub model.
         if not folder.is_dir():
             raise CheckpointError(f"cannot load a tokenizer from {folder}: it is not a folder")
-        _prepare_libraries()
-        from transformers import AutoTokenizer
-
-        try:
-            tokenizer = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
-        except Exception as error:  # The Rust library raises plain Exception.
-            raise CheckpointError(_load_failure(folder, f"{type(error).__name__}: {error}")) from error
-        if not hasattr(tokenizer, "backend_tokenizer"):
-            cause = f"{type(tokenizer).__name__} is not built on the tokenizers library"
-            raise CheckpointError(_load_failure(folder, cause))
-        # With its files missing, transformers makes up a tokenizer of special tokens alone.
-        if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
-            raise CheckpointError(_load_failure(folder, "its vocabulary is empty"))
-        return cls(tokenizer)
+        return cls._through(store, store and folder_key(folder), partial(_from_folder, folder))
 
     @classmethod
-    def from_gguf(cls, metadata: Mapping[str, Any], name: str) -> "Tokenizer":
-        _prepare_libraries()
-        from truestep.text.gguf_tokenizer import build_tokenizer
+    def from_gguf(cls, metadata: Mapping[str, Any], name: str, store: Store | None = None) -> "Tokenizer":
+        return cls._through(store, store and content_key(metadata), partial(_from_gguf, metadata, name))
 
-        try:
-            return cls(build_tokenizer(metadata))
-        except Exception as error:  # The Rust library raises plain Exception.
-            cause = f"tokenizer.ggml.{error.args[0]} is missing" if isinstance(error, KeyError) else error
-            raise CheckpointError(f"cannot load the tokenizer in {name}: {cause}") from error
+    @classmethod
+    def _through(cls, store: Store | None, key: str | None, build: Callable[[], Any]) -> "Tokenizer":
+        _prepare_libraries()
+        if store and key and (stored := read_tokenizer(store, key, build)):
+            return cls(stored)
+        tokenizer = cls(build())
+        if store and key and not tokenizer.sanitizes:
+            write_tokenizer(store, key, tokenizer.transformers, tokenizer.size, tokenizer.fingerprint)
+        return tokenizer
 
     def replace_chat_template(self, template: str) -> None:
         """Before the tokenizer is in use."""
-        from jinja2 import TemplateSyntaxError
-
         try:
-            self._tokenizer.apply_chat_template(
-                [{"role": "user", "content": ""}], chat_template=template, tokenize=False
-            )
+            compile_template(template)
         except TemplateSyntaxError as error:
             raise ConfigError(
                 f"--chat-template is not valid Jinja, at line {error.lineno}: {error.message}"
             ) from error
-        except Exception:  # It compiles, and only dislikes this conversation.
-            pass
         self.chat_template = self._tokenizer.chat_template = template
 
-    @property
+    @cached_property
     def transformers(self) -> Any:
-        """The wrapped tokenizer, to read its settings from."""
-        return self._tokenizer
+        """The whole tokenizer, to read its settings from. This may take seconds to import."""
+        return self._tokenizer.build() if isinstance(self._tokenizer, StoredTokenizer) else self._tokenizer
+
+    @property
+    def truncation_side(self) -> str:
+        return str(self._tokenizer.truncation_side)
 
     @cached_property
     def control_tokens(self) -> ControlTokens:
@@ -123,6 +123,8 @@ class Tokenizer:
 
     @cached_property
     def fingerprint(self) -> str:
+        if isinstance(self._tokenizer, StoredTokenizer):
+            return self._tokenizer.fingerprint
         return tokenizer_fingerprint(self._backend)
 
     def encode(
@@ -146,7 +148,7 @@ class Tokenizer:
         """Each text's ids. A text far beyond `max_tokens` may lose a part that `truncate` would cut."""
         for text in texts:
             self._check(text, None, param)
-        from_end = self._tokenizer.truncation_side == "left"
+        from_end = self.truncation_side == "left"
         excerpts = [self._excerpt(text, max_tokens, from_end) for text in texts]
         return self._encode_all(excerpts, add_special_tokens)
 
@@ -165,7 +167,7 @@ class Tokenizer:
     def truncate(self, ids: list[int], length: int) -> list[int]:
         """Cut on the tokenizer's `truncation_side`, keeping the special tokens there."""
         before, after = self.frame
-        if self._tokenizer.truncation_side == "left":
+        if self.truncation_side == "left":
             kept = before if ids[: len(before)] == before else []
             return [*kept, *ids[len(ids) - length + len(kept) :]]
         kept = after if ids[len(ids) - len(after) :] == after else []
@@ -183,6 +185,29 @@ class Tokenizer:
         rest = [] if backend.normalizer is None else [backend.normalizer]
         backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *rest])
         return Tokenizer(other)
+
+    def without_control_tokens(self) -> "Tokenizer":
+        """A copy that reads `<|im_end|>` as text, and cuts a long text's end."""
+        other = copy.deepcopy(self._tokenizer)
+        other.split_special_tokens, other.truncation_side = True, "right"
+        return Tokenizer(other)
+
+    def render(
+        self,
+        conversation: Sequence[Message],
+        template: str | None,
+        variables: Mapping[str, Any],
+        add_generation_prompt: bool,
+        continue_final_message: bool = False,
+    ) -> str:
+        """The text of normalised messages, by the tokenizer's own template unless another is given."""
+        if template is None:
+            template = own = self._tokenizer.chat_template
+            if isinstance(own, dict):
+                uses_tools = variables.get("tools") is not None and "tool_use" in own
+                template = own["tool_use" if uses_tools else "default"]
+        variables = {**self._tokenizer.special_tokens_map, **variables}
+        return render_chat(template, conversation, variables, add_generation_prompt, continue_final_message)
 
     def encode_chat(
         self,
@@ -206,32 +231,29 @@ class Tokenizer:
                 "continue_final_message needs add_generation_prompt to be false", "continue_final_message"
             )
         variables = chat_template_kwargs or {}
-        if reserved := ", ".join(sorted(self._reserved_variables.intersection(variables))):
+        if reserved := ", ".join(sorted(RESERVED_VARIABLES.intersection(variables))):
             raise InvalidRequestError(f"chat_template_kwargs may not set {reserved}", "chat_template_kwargs")
         # A template that knows nothing of images would print a list of parts as Python does.
         as_parts = processor_template is not None and "image" in template
         conversation = normalize_messages(messages, template, as_parts)
 
-        def apply(**options: bool) -> Any:
-            try:
-                return self._tokenizer.apply_chat_template(
+        with _template_errors():
+            text = self.render(
+                conversation, processor_template, variables, add_generation_prompt, continue_final_message
+            )
+        self._check(text.replace(MARK, ""), max_tokens, "messages")
+        if self.sanitizes:
+            # This tokenizer reads control tokens inside messages as plain text, which `text` cannot express.
+            with self._sanitizing, _template_errors():
+                ids = self._tokenizer.apply_chat_template(
                     conversation,
                     chat_template=processor_template,
                     add_generation_prompt=add_generation_prompt,
                     continue_final_message=continue_final_message,
-                    **options,
+                    return_dict=False,
                     **variables,
                 )
-            except Exception as error:  # A template is a program, and can fail in any way.
-                cause = str(error).replace(MARK, "")
-                raise InvalidRequestError(f"the chat template failed: {cause:.300}", "messages") from error
-
-        text = apply(tokenize=False)
-        self._check(text.replace(MARK, ""), max_tokens, "messages")
-        if self.sanitizes:
-            # This tokenizer reads control tokens inside messages as plain text, which `text` cannot express.
-            with self._sanitizing:
-                return list(apply(tokenize=True, return_dict=False))
+            return list(ids)
         # The template has written the special tokens: adding them again would double BOS.
         # A processor trusts it to have done so only if it starts with BOS.
         starts_with_bos = self.bos_token is not None and text.startswith(self.bos_token)
@@ -324,11 +346,14 @@ class Tokenizer:
     def _length_bound(self) -> LengthBound:
         return LengthBound(self._backend)
 
-    @cached_property
-    def _reserved_variables(self) -> set[str]:
-        """Names that would steer transformers instead of reaching the template."""
-        arguments = set(inspect.signature(self._tokenizer.apply_chat_template).parameters)
-        return (arguments | {"self", "messages", "conversations"}) - {"tools", "documents"}
+
+@contextmanager
+def _template_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # A template is a program, and can fail in any way.
+        cause = str(error).replace(MARK, "")
+        raise InvalidRequestError(f"the chat template failed: {cause:.300}", "messages") from error
 
 
 def _prepare_libraries() -> None:
@@ -341,3 +366,29 @@ def _prepare_libraries() -> None:
 def _load_failure(folder: Path, cause: str) -> str:
     hint = "" if (folder / "tokenizer.json").exists() else ", which has no tokenizer.json"
     return f"cannot load a tokenizer from {folder}{hint}: {cause}"
+
+
+def _from_folder(folder: Path) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+    except Exception as error:  # The Rust library raises plain Exception.
+        raise CheckpointError(_load_failure(folder, f"{type(error).__name__}: {error}")) from error
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        cause = f"{type(tokenizer).__name__} is not built on the tokenizers library"
+        raise CheckpointError(_load_failure(folder, cause))
+    # With its files missing, transformers makes up a tokenizer of special tokens alone.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+        raise CheckpointError(_load_failure(folder, "its vocabulary is empty"))
+    return tokenizer
+
+
+def _from_gguf(metadata: Mapping[str, Any], name: str) -> Any:
+    from truestep.text.gguf_tokenizer import build_tokenizer
+
+    try:
+        return build_tokenizer(metadata)
+    except Exception as error:  # The Rust library raises plain Exception.
+        cause = f"tokenizer.ggml.{error.args[0]} is missing" if isinstance(error, KeyError) else error
+        raise CheckpointError(f"cannot load the tokenizer in {name}: {cause}") from error

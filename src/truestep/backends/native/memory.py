@@ -1,13 +1,20 @@
 """Large buffers: on huge pages, zeroed, and committed only as they are touched."""
 
 import contextlib
+import ctypes
 import mmap
+import sys
+import threading
+from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
 _HUGE_PAGE = 2 << 20
 _SLAB = 64 << 20
+_MOVED_AT_ONCE = 8 * _HUGE_PAGE
+_MREMAP_MAYMOVE, _MREMAP_FIXED = 1, 2
 
 
 def reserve(size: int) -> NDArray[np.uint8]:
@@ -33,3 +40,40 @@ class Slabs:
             self._rest = reserve(max(size, _SLAB))
         taken, self._rest = self._rest[:size], self._rest[size + -size % 64 :]
         return taken
+
+
+def move_to_huge_pages(buffers: Sequence[NDArray[np.uint8]], stop: threading.Event) -> None:
+    """Put a copy in place of these consecutive buffers of one mapped file, at the same addresses.
+
+    Threads may read them meanwhile, since mremap swaps pages atomically. Only Linux has it.
+    """
+    if sys.platform != "linux":
+        return
+    libc = ctypes.CDLL(None)
+    libc.mmap.restype = libc.mremap.restype = pointer = ctypes.c_void_p
+    size = ctypes.c_size_t
+    libc.mmap.argtypes = [pointer, size, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
+    libc.mremap.argtypes = [pointer, size, size, ctypes.c_int, pointer]
+    libc.madvise.argtypes = [pointer, size, ctypes.c_int]
+    libc.munmap.argtypes = [pointer, size]
+
+    start, end = buffers[0].ctypes.data, buffers[-1].ctypes.data + len(buffers[-1])
+    start, end = start - start % mmap.PAGESIZE, end + -end % mmap.PAGESIZE
+    edges = [start, *range(start + -start % _MOVED_AT_ONCE, end, _MOVED_AT_ONCE), end]
+    # One mapping for all the pieces, which then merge again. Python's own would unmap what has moved away.
+    length = end - start + _HUGE_PAGE
+    spare = libc.mmap(None, length, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANON, -1, 0)
+    if spare == pointer(-1).value:
+        return
+    libc.madvise(spare, length, mmap.MADV_HUGEPAGE)
+    copy = first_copy = spare + (start - spare) % _HUGE_PAGE  # so that huge pages move whole
+    for piece, piece_end in pairwise(sorted(set(edges))):
+        count = piece_end - piece
+        if stop.is_set():
+            break
+        ctypes.memmove(copy, piece, count)
+        if libc.mremap(copy, count, count, _MREMAP_MAYMOVE | _MREMAP_FIXED, piece) != piece:
+            break
+        copy += count
+    libc.munmap(spare, first_copy - spare)
+    libc.munmap(copy, spare + length - copy)

@@ -1,9 +1,9 @@
 """Packs weights into the panels that the kernels read; native/data.h describes the layout."""
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import chain, pairwise
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from ml_dtypes import bfloat16
@@ -13,7 +13,7 @@ from truestep.backends.formats import Blocks, Bytes, QuantizedRows
 from truestep.backends.native import _core
 from truestep.backends.quantized import Quantized
 from truestep.errors import CheckpointError
-from truestep.scores import Ints
+from truestep.scores import Floats, Ints
 
 LANES = 16
 
@@ -31,10 +31,37 @@ class PackedMatrix:
     inputs: int
     parts: list[_core.Matrix]  # stacked; several only where formats differ
     memory: list[object]  # what they point to
+    panels: "Panels | None" = None  # unless it is a stack
 
     @property
     def shape(self) -> tuple[int, int]:
         return self.outputs, self.inputs
+
+
+@dataclass(frozen=True, eq=False)
+class Panels:
+    """All that a kernel needs of one matrix."""
+
+    kernel: str
+    shape: tuple[int, int]
+    block_inputs: int
+    data: Bytes  # [panel][block][bytes]
+    half_scales: bool = False
+    order: Ints | None = None
+    input_scales: Floats | None = None
+
+    def exported(self) -> tuple[list[Any], list[NDArray[Any]]]:
+        """As JSON data and buffers."""
+        arrays = [self.data, self.order, self.input_scales]
+        description = [self.kernel, self.shape, self.block_inputs, self.data.shape, self.half_scales]
+        return [*description, [x is not None for x in arrays[1:]]], [x for x in arrays if x is not None]
+
+    @classmethod
+    def imported(cls, description: list[Any], buffers: Sequence[Bytes]) -> Self:
+        kernel, shape, block_inputs, size, half_scales, (has_order, has_scales) = description
+        order = buffers[1].view(np.int32).copy() if has_order else None
+        scales = buffers[-1].view(np.float32).copy() if has_scales else None
+        return cls(kernel, tuple(shape), block_inputs, buffers[0].reshape(size), half_scales, order, scales)
 
 
 @dataclass(frozen=True)
@@ -56,7 +83,8 @@ class Packer:
         self, name: str, shape: tuple[int, int], dtype: np.dtype[Any], rows: Iterable[NDArray[Any]]
     ) -> PackedMatrix:
         if self.rounds_inputs:
-            return self._pack(name, shape, Layout("bfloat16 by bfloat16", 2), map(_bfloat16_pairs, rows))
+            pairs = map(_bfloat16_pairs, rows)
+            return self.adopt(name, self._pack(shape, Layout("bfloat16 by bfloat16", 2), pairs))
         # Two bfloat16 weights travel as one word.
         layout = (
             Layout(dtype.name, 1, {0: 2}) if dtype == np.float16 else Layout(dtype.name, 4 // dtype.itemsize)
@@ -67,7 +95,7 @@ class Packer:
             values = np.ascontiguousarray(np.pad(group, ((0, 0), (0, padding))) if padding else group, dtype)
             return values.view(np.uint8).reshape(len(group), -1, layout.inputs * dtype.itemsize)
 
-        return self._pack(name, shape, layout, map(blocks, rows))
+        return self.adopt(name, self._pack(shape, layout, map(blocks, rows)))
 
     def quantized(self, name: str, shape: tuple[int, int], rows: Iterable[QuantizedRows]) -> PackedMatrix:
         rest = iter(rows)
@@ -82,11 +110,12 @@ class Packer:
         if first.data.shape[1] % entry.bytes or first.inputs != shape[1]:
             raise CheckpointError(f"{name} has {entry.name} blocks that do not fit its {shape[1]} inputs")
         layout = Layout(entry.name, entry.weights, entry.narrow_fields)
-        packed = self._pack(name, shape, layout, map(_file_blocks, groups))
-        if order is not None:
-            packed.parts[0].set_groups(False, order, None)
-            packed.memory.append(order)
-        return packed
+        return self.adopt(name, replace(self._pack(shape, layout, map(_file_blocks, groups)), order=order))
+
+    def adopt(self, name: str, panels: Panels) -> PackedMatrix:
+        native = _core.Matrix(self.machine, panels.kernel, panels.data, *panels.shape, panels.block_inputs)
+        native.set_groups(panels.half_scales, panels.order, panels.input_scales)
+        return PackedMatrix(name, *panels.shape, [native], [panels], panels)
 
     def _grouped(
         self,
@@ -111,14 +140,10 @@ class Packer:
             kernel = "fp8"
         half_scales = first.scales.dtype == np.float16
         layout = Layout(kernel, first.group, {scale_at: 2} if half_scales else {})
-        packed = self._pack(name, shape, layout, map(_grouped_blocks, rows))
-        packed.parts[0].set_groups(half_scales, order, scales)
-        packed.memory.extend([order, scales])
-        return packed
+        panels = self._pack(shape, layout, map(_grouped_blocks, rows))
+        return self.adopt(name, replace(panels, half_scales=half_scales, order=order, input_scales=scales))
 
-    def _pack(
-        self, name: str, shape: tuple[int, int], layout: Layout, groups: Iterable[Bytes]
-    ) -> PackedMatrix:
+    def _pack(self, shape: tuple[int, int], layout: Layout, groups: Iterable[Bytes]) -> Panels:
         """From consecutive groups of rows, each `[rows, blocks, bytes]`."""
         rest = iter(groups)
         first = next(rest)
@@ -133,8 +158,7 @@ class Packer:
             waiting, vacant = rows[whole * LANES :].copy(), vacant[whole:]
         if len(waiting):
             _interleave(np.pad(waiting, ((0, LANES - len(waiting)), (0, 0), (0, 0))), layout, vacant)
-        native = _core.Matrix(self.machine, layout.kernel, panels, *shape, layout.inputs)
-        return PackedMatrix(name, *shape, [native], [panels])
+        return Panels(layout.kernel, shape, layout.inputs, panels)
 
 
 def _bfloat16_pairs(rows: NDArray[Any]) -> Bytes:
