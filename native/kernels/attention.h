@@ -63,23 +63,22 @@ inline void write_cache(const Pages& pages, int position, const float* key, cons
   });
 }
 
-// One span of one tile. Positions count from the span's start, and `scores` is [page][Height][16].
-template <class F, int Height>
+// One span of one tile. Positions count from the span's start, and `scores` is [page][height][16]. Only the
+// two products are compiled for each cache type and height, as their instances are most of the build.
 struct SpanAttention {
-  using Element = typename F::Element;
-
   const QueryTile& tile;
-  const int first_page, chunks;
+  const int height, first_page, chunks;
   float* const partials;
-  int begin[Height], end[Height];
-  alignas(64) float scores[kSpanPages * Height * kLanes];
+  int begin[kTileRows], end[kTileRows];
+  alignas(64) float scores[kSpanPages * kTileRows * kLanes];
 
   SpanAttention(const QueryTile& tile, int span, float* partials)
       : tile(tile),
+        height(tile.count),
         first_page(span * kSpanPages),
         chunks(ceil_div(tile.head_dim, kLanes)),
         partials(partials) {
-    for (int q = 0; q < Height; ++q) {
+    for (int q = 0; q < height; ++q) {
       begin[q] = min(max(tile.begin[q] - span * kSpan, 0), kSpan);
       end[q] = min(max(tile.end[q] - span * kSpan, 0), kSpan);
     }
@@ -87,24 +86,28 @@ struct SpanAttention {
 
   float* partial(int q) { return partials + q * partial_floats(tile.head_dim); }
   float* score(int q, int position) {
-    return scores + (position / kLanes * Height + q) * kLanes + position % kLanes;
+    return scores + (position / kLanes * height + q) * kLanes + position % kLanes;
   }
 
-  __attribute__((noinline)) void run() {
-    std::memset(partials, 0, Height * partial_floats(tile.head_dim) * sizeof(float));
-    score_keys();
+  template <class F>
+  void run() {
+    std::memset(partials, 0, height * partial_floats(tile.head_dim) * sizeof(float));
+    with_height(height, [&]<int Height>() TRUESTEP_INLINED { score_keys<F, Height>(); });
     if constexpr (kScaled<F>) apply_scales(&Pages::keys);
-    for (int q = 0; q < Height; ++q) soften(q);
+    for (int q = 0; q < height; ++q) soften(q);
     if constexpr (kScaled<F>) apply_scales(&Pages::values);
     // A query must never touch a value that it cannot see: zero times a stale NaN is NaN. So the
     // positions that all see go through the tile, and the ragged ends one query at a time.
-    const int shared_begin = begin[Height - 1], shared_end = max(end[0], shared_begin);
-    for (int q = 0; q < Height; ++q) add_values<1>(q, begin[q], min(shared_begin, end[q]));
-    add_values<Height>(0, shared_begin, shared_end);
-    for (int q = 0; q < Height; ++q) add_values<1>(q, shared_end, end[q]);
+    const int shared_begin = begin[height - 1], shared_end = max(end[0], shared_begin);
+    for (int q = 0; q < height; ++q) add_values<F, 1>(q, begin[q], min(shared_begin, end[q]));
+    with_height(height,
+                [&]<int Height>() TRUESTEP_INLINED { add_values<F, Height>(0, shared_begin, shared_end); });
+    for (int q = 0; q < height; ++q) add_values<F, 1>(q, shared_end, end[q]);
   }
 
+  template <class F, int Height>
   void score_keys() {
+    using Element = typename F::Element;
     alignas(64) float queries[Height * kMaxHeadDim];
     _Pragma("GCC unroll 1") for (int q = 0; q < Height; ++q) {
       pack_row(tile.query[q], tile.head_dim, tile.scale, queries + q * kLanes, Height * kLanes);
@@ -138,10 +141,10 @@ struct SpanAttention {
 
   // Stale scales spoil only the places of tokens that a query does not see.
   void apply_scales(std::byte* (Pages::*half)(int) const) {
-    for (int page = begin[0] / kLanes; page * kLanes < end[Height - 1]; ++page) {
+    for (int page = begin[0] / kLanes; page * kLanes < end[height - 1]; ++page) {
       const float* scales = tile.pages.scales((tile.pages.*half)(first_page + page));
       float* const to = score(0, page * kLanes);
-      for_lanes(Height * kLanes,
+      for_lanes(height * kLanes,
                 [&](int part, int i) { store(to + i, load(to + i) * load(scales + part * kWidth)); });
     }
   }
@@ -151,7 +154,8 @@ struct SpanAttention {
     if (begin[q] >= end[q]) return;
     const int first = begin[q] / kLanes * kLanes, last = round_up(end[q], kLanes);
     float* const from = score(q, first);
-    const auto at = [&](int part, int i) { return from + (i - part * kWidth) * Height + part * kWidth; };
+    const ptrdiff_t rows = height;
+    const auto at = [&](int part, int i) { return from + (i - part * kWidth) * rows + part * kWidth; };
     if (const float cap = tile.softcap) {
       for_lanes(last - first,
                 [&](int part, int i) { store(at(part, i), soft_capped(load(at(part, i)), cap)); });
@@ -174,8 +178,9 @@ struct SpanAttention {
     partial(q)[chunks * kLanes + 1] = sums.sum();
   }
 
-  template <int Count>
+  template <class F, int Count>
   void add_values(int first_query, int from, int to) {
+    using Element = typename F::Element;
     if (from >= to) return;
     for_panels<panels_for(Count)>(0, chunks, [&]<int Panels>(int chunk) {
       float* const out = partial(first_query) + chunk * kLanes;
@@ -198,9 +203,7 @@ struct SpanAttention {
 };
 
 inline void attend(const QueryTile& tile, int span, float* partials) {
-  with_cache_type(tile.pages.type, [&]<class F>(F) {
-    with_height(tile.count, [&]<int Height>() { SpanAttention<F, Height>(tile, span, partials).run(); });
-  });
+  with_cache_type(tile.pages.type, [&]<class F>(F) { SpanAttention(tile, span, partials).run<F>(); });
 }
 
 // `totals` starts as zeros. A sum of zero marks a query that has seen nothing yet.
