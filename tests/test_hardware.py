@@ -1,5 +1,9 @@
 import os
+import subprocess
+import sys
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from truestep.hardware import available_memory, domains, usable_cpus
@@ -12,6 +16,7 @@ V1_UNLIMITED = 9223372036854771712
 @pytest.fixture
 def host(tmp_path, monkeypatch):
     """Writes the files of a host that has 8 CPUs and 16 GiB available."""
+    monkeypatch.setattr(sys, "platform", "linux")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
 
     def write(files):
@@ -151,10 +156,21 @@ def test_a_kernel_without_mem_available(host):
 
 
 def test_a_system_without_proc(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "platform", "linux")
     monkeypatch.delattr(os, "sched_getaffinity", raising=False)
     monkeypatch.setattr(os, "cpu_count", lambda: 6)
     monkeypatch.setattr(os, "sysconf", {"SC_PHYS_PAGES": MIB, "SC_PAGE_SIZE": 16384}.get)
     assert (usable_cpus(tmp_path), available_memory(tmp_path)) == (6, 8 * GIB)
+
+
+@pytest.mark.parametrize(("performance_cores", "cpus"), [("4\n", 4), ("", 6)])
+def test_a_mac(tmp_path, monkeypatch, performance_cores, cpus):
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.delattr(os, "sched_getaffinity", raising=False)
+    monkeypatch.setattr(os, "cpu_count", lambda: 6)
+    monkeypatch.setattr(subprocess, "run", lambda *_, **__: SimpleNamespace(stdout=performance_cores))
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=5 * GIB))
+    assert (usable_cpus(tmp_path), available_memory(tmp_path), domains(6, tmp_path)) == (cpus, 5 * GIB, [])
 
 
 def test_this_host():

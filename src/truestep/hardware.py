@@ -4,6 +4,8 @@ import ctypes
 import gc
 import os
 import resource
+import subprocess
+import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import accumulate, pairwise
@@ -28,6 +30,8 @@ class Domain(NamedTuple):
 
 def usable_cpus(root: Path = _ROOT) -> int:
     """How many compute threads can run flat out: one for each physical core, within any CPU quota."""
+    if sys.platform == "darwin" and (cores := _performance_cores()):
+        return cores
     quotas = [quota for group in _cgroups(root, "cpu") if (quota := _cpu_quota(group)) is not None]
     return max(1, min([_count_cores(root, _allowed_cpus()), *quotas]))
 
@@ -109,6 +113,13 @@ def _count_cores(root: Path, cpus: list[int]) -> int:
     return len({_read(root / _CPU.format(cpu) / "topology/thread_siblings_list") or str(cpu) for cpu in cpus})
 
 
+def _performance_cores() -> int | None:
+    """On Apple's chips, whose efficiency cores would keep the others waiting in every round."""
+    command = ["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"]
+    answer = subprocess.run(command, capture_output=True, text=True).stdout.strip()
+    return int(answer) if answer.isdecimal() else None
+
+
 def _cpu_quota(group: Path) -> int | None:
     """Whole CPUs, rounded down: a thread too many gets all of them throttled in mid-step."""
     quota, _, period = _read(group / "cpu.max").partition(" ")
@@ -119,13 +130,17 @@ def _cpu_quota(group: Path) -> int | None:
 
 
 def _host_memory(root: Path) -> int:
+    if sys.platform == "darwin":
+        import psutil
+
+        return int(psutil.virtual_memory().available)
     kib = _table(root / "proc/meminfo")
     if "MemAvailable" in kib:
         return kib["MemAvailable"] * 1024
     if "MemFree" in kib:
         return (kib["MemFree"] + kib.get("Active(file)", 0) + kib.get("Inactive(file)", 0)) * 1024
     try:
-        # macOS tells only the total.
+        # Without /proc, only the total is known.
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
     except (AttributeError, OSError, ValueError):
         return _ASSUMED_MEMORY

@@ -2,9 +2,13 @@
 
 import os
 import signal
+import subprocess
+import sys
+
+import pytest
 
 from tests.support.server import eventually
-from truestep.fleet.cluster.supervisor import Supervisor, Timeouts
+from truestep.fleet.cluster.supervisor import TETHER, Supervisor, Timeouts
 
 
 def test_a_frozen_server_is_killed_and_restarted(tmp_path):
@@ -26,3 +30,21 @@ def test_a_frozen_server_is_killed_and_restarted(tmp_path):
     finally:
         supervisor.stop()
     assert supervisor.report().state == "stopped"
+
+
+@pytest.mark.parametrize("platform", [sys.platform, "darwin"])
+def test_a_server_dies_with_its_supervisor(platform):
+    tether = f"import ctypes, sys; sys.platform = {platform!r}; exec(open({str(TETHER)!r}).read())"
+    server = [
+        sys.executable,
+        "-S",
+        "-c",
+        "import time; print('up', flush=True); time.sleep(120); print('lived')",
+    ]
+    parent = "import os, subprocess, sys; subprocess.run([*sys.argv[1:4], str(os.getpid()), *sys.argv[4:]])"
+    command = [sys.executable, "-S", "-c", parent, sys.executable, "-c", tether, *server]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as supervisor:
+        assert supervisor.stdout.readline() == b"up\n"
+        supervisor.kill()
+        supervisor.wait()
+        assert supervisor.stdout.read() == b""

@@ -12,7 +12,7 @@ from truestep.backends.native.memory import reserve
 from truestep.backends.native.weights import LANES, round_up
 from truestep.config import PAGE_TOKENS
 
-_SYSTEM_PAGE = 4096
+_CACHE_STRIDE = 4096  # addresses a multiple of this apart may share a set of the CPU's L1 cache
 
 
 def delta_shape(spec: Recurrence) -> _core.DeltaShape:
@@ -36,8 +36,8 @@ def slot_bytes(group: CacheGroup, spec: CacheSpec) -> int:
     size = _layer_offsets(group, spec)[-1]
     if isinstance(group, State) or not size:
         return size
-    # An odd number of system pages: else one head's pages in all blocks would share a few CPU cache sets.
-    return (round_up(size, _SYSTEM_PAGE) // _SYSTEM_PAGE | 1) * _SYSTEM_PAGE
+    # An odd number of strides: else one head's pages in all blocks would share a few CPU cache sets.
+    return (round_up(size, _CACHE_STRIDE) // _CACHE_STRIDE | 1) * _CACHE_STRIDE
 
 
 class NativeCache:

@@ -22,7 +22,8 @@ from truestep.errors import EngineStoppedError
 Arguments = Sequence[Sequence[Any]]  # for each rank
 
 # Collectives have no authentication, so nothing of theirs may listen beyond this machine.
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "=lo", "NCCL_IB_DISABLE": "1"}
+_INTERFACE = "lo" if sys.platform == "linux" else "lo0"
+LOOPBACK = {"GLOO_SOCKET_IFNAME": _INTERFACE, "NCCL_SOCKET_IFNAME": f"={_INTERFACE}", "NCCL_IB_DISABLE": "1"}
 _EXPECTED_ERRORS = {"MemoryError": MemoryError} | {
     name: kind for name, kind in vars(errors).items() if isinstance(kind, type)
 }
