@@ -3,9 +3,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 CXX_FILES := $(wildcard native/*.cpp native/*.h native/*/*.cpp native/*/*.h)
 OTHER_CXX_FILES := $(wildcard tests/native/*.cpp tests/native/*/*.h benchmarks/*.cpp)
-BUILD_INPUTS := pyproject.toml native/CMakeLists.txt $(CXX_FILES)
+BUILD_INPUTS := pyproject.toml CMakeLists.txt native/CMakeLists.txt $(CXX_FILES)
+TOOLS := build/tools/bin
+# Without --verbose, pip hides the compiler's progress.
+INSTALL := $(BIN)/pip install --verbose --editable
 
-.PHONY: serve test test-slow check-kernels check-gpu reliability lint format
+.PHONY: serve test test-slow wheel check-wheel check-versions check-kernels check-gpu reliability lint format
 
 serve: .venv/installed
 	$(BIN)/truestep serve $(MODEL) $(FLAGS)
@@ -15,6 +18,18 @@ test: lint
 
 test-slow: .venv/installed-dev
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q -m slow $(FLAGS)
+
+wheel: $(TOOLS)/auditwheel
+	rm -rf build/wheel dist/*.whl
+	TRUESTEP_BUILD_ISAS=all $(TOOLS)/pip wheel --verbose --no-deps --wheel-dir build/wheel .
+	$(TOOLS)/abi3audit --strict build/wheel/*.whl
+	PATH="$(TOOLS):$$PATH" auditwheel repair --strip --wheel-dir dist build/wheel/*.whl
+
+check-wheel: wheel
+	$(TOOLS)/python tests/install/serve_wheel.py dist/*.whl $(MODEL)
+
+check-versions: wheel
+	PATH="$(CURDIR)/$(TOOLS):$$PATH" tests/install/versions.sh dist/*.whl $(FLAGS)
 
 check-kernels:
 	tests/native/check.sh
@@ -42,10 +57,15 @@ format: .venv/installed-dev
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
+$(TOOLS)/auditwheel:
+	$(PYTHON) -m venv build/tools
+	$(TOOLS)/pip install --quiet abi3audit auditwheel patchelf uv
+
 .venv/installed: $(BUILD_INPUTS) | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable .
+	$(INSTALL) .
 	touch $@
 
+# The tests compare every instruction set. What an earlier install compiled is kept.
 .venv/installed-dev: $(BUILD_INPUTS) | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	TRUESTEP_BUILD_ISAS=all $(INSTALL) '.[dev]'
 	touch $@ .venv/installed

@@ -1,5 +1,7 @@
 #include "isa.h"
 
+#include <string_view>
+
 #if defined(__x86_64__)
 #include <cpuid.h>
 #elif defined(__aarch64__) && defined(__linux__)
@@ -30,8 +32,22 @@ namespace {
 
 struct Cpu {
   std::vector<Tier> tiers;
-  std::vector<std::string> unused;
+  std::vector<std::string> runnable, unused;
 };
+
+// TRUESTEP_BUILT has the tiers' names, each between spaces.
+constexpr bool is_built(std::string_view name) {
+  return std::string_view(TRUESTEP_BUILT).find(name) != std::string_view::npos;
+}
+
+// A macro, because the kernels of a tier that was left out must not be named outside a discarded statement.
+#define TRUESTEP_OFFER(cpu, tier, floats, rounded)                               \
+  do {                                                                           \
+    cpu.runnable.push_back(#tier);                                               \
+    if constexpr (is_built(" " #tier " ")) {                                     \
+      cpu.tiers.push_back({#tier, floats::kKernels, tier::kQuantized, rounded}); \
+    }                                                                            \
+  } while (false)
 
 #if defined(__x86_64__)
 
@@ -51,14 +67,12 @@ Cpu detect() {
                           __builtin_cpu_supports("avx512vl");
   Cpu cpu;
   if (kEmulated || (has_avx512 && __builtin_cpu_supports("avx512vnni"))) {
-    const WeightFormat* rounded = kEmulated || subleaf_eax >> 5 & 1 ? &avx512bf16::kRounded : nullptr;
-    cpu.tiers.push_back({"avx512", avx512bw::kKernels, avx512::kQuantized, rounded});
+    const bool has_bf16 = kEmulated || subleaf_eax >> 5 & 1;
+    TRUESTEP_OFFER(cpu, avx512, avx512bw, has_bf16 ? &avx512bf16::kRounded : nullptr);
   }
-  if (kEmulated || has_avx512) cpu.tiers.push_back({"avx512bw", avx512bw::kKernels, avx512bw::kQuantized});
-  if (kEmulated || (has_avx2 && subleaf_eax >> 4 & 1)) {
-    cpu.tiers.push_back({"avxvnni", avx2::kKernels, avxvnni::kQuantized});
-  }
-  if (has_avx2) cpu.tiers.push_back({"avx2", avx2::kKernels, avx2::kQuantized});
+  if (kEmulated || has_avx512) TRUESTEP_OFFER(cpu, avx512bw, avx512bw, nullptr);
+  if (kEmulated || (has_avx2 && subleaf_eax >> 4 & 1)) TRUESTEP_OFFER(cpu, avxvnni, avx2, nullptr);
+  if (has_avx2) TRUESTEP_OFFER(cpu, avx2, avx2, nullptr);
   if (!has_avx2 && __builtin_cpu_supports("avx")) cpu.unused.push_back("AVX");
   if (leaf_edx >> 25 & 1) cpu.unused.push_back("AMX");
   return cpu;
@@ -83,8 +97,8 @@ Cpu detect() {
   const bool has_sdot = false, has_sve = false, has_i8mm = false, has_bf16 = false, has_sme = false;
 #endif
   Cpu cpu;
-  if (has_sdot && has_i8mm) cpu.tiers.push_back({"i8mm", neon::kKernels, i8mm::kQuantized});
-  if (has_sdot) cpu.tiers.push_back({"neon", neon::kKernels, neon::kQuantized});
+  if (has_sdot && has_i8mm) TRUESTEP_OFFER(cpu, i8mm, neon, nullptr);
+  if (has_sdot) TRUESTEP_OFFER(cpu, neon, neon, nullptr);
   if (!has_sdot) cpu.unused.push_back("NEON");
   if (has_bf16) cpu.unused.push_back("BF16");
   if (has_sve) cpu.unused.push_back("SVE");
@@ -104,6 +118,12 @@ std::vector<Tier> supported_tiers() {
   std::vector<Tier> tiers = detect().tiers;
   tiers.push_back({"portable", portable::kKernels, portable::kQuantized, &portable::kRounded});
   return tiers;
+}
+
+std::vector<std::string> runnable_tiers() {
+  std::vector<std::string> names = detect().runnable;
+  names.push_back("portable");
+  return names;
 }
 
 std::vector<std::string> unused_features() { return detect().unused; }

@@ -72,13 +72,13 @@ void pack(Machine& machine, std::span<Operands> all) {
 }
 
 // Some panels of a matrix, which one product takes.
-struct Run {
+struct PanelRun {
   int operands, first_panel, panels;
 };
 
 // The outputs that one matrix gives, or a gate and an up projection together.
 struct Job {
-  Run main, up;  // all their panels; `up` has none unless it is gated
+  PanelRun main, up;  // all their panels; `up` has none unless it is gated
   const float* bias;
   Rows add, out;
   Activation activation;
@@ -90,7 +90,7 @@ struct Job {
 struct Task {
   const Job* job;
   int first_tile, last_tile, runs;
-  Run run[kTaskRuns];
+  PanelRun run[kTaskRuns];
 };
 
 // Products that share two rounds.
@@ -102,7 +102,8 @@ class Products {
     for (const Matrix& part : layer.parts) operands_.emplace_back(part, x, norm);
     if (gated) {
       const int panels = out.width / kLanes;
-      const Run up = layer.parts.size() == 1 ? Run{first, panels, panels} : Run{first + 1, 0, panels};
+      const PanelRun up =
+          layer.parts.size() == 1 ? PanelRun{first, panels, panels} : PanelRun{first + 1, 0, panels};
       jobs_.push_back({{first, 0, panels}, up, layer.bias, add, out, activation});
       return;
     }
@@ -143,17 +144,17 @@ class Products {
     const int tasks = cut(machine.pool.threads());
     for (int index = 0; index < tasks; ++index) {
       const Task own = task(index);
-      for (const Run& run : std::span(own.run, own.runs)) {
+      for (const PanelRun& run : std::span(own.run, own.runs)) {
         move_to_node(start(run, 0), bytes(run), machine.pool.node_of(index, tasks));
       }
     }
   }
 
  private:
-  const std::byte* start(const Run& run, int input) const {
+  const std::byte* start(const PanelRun& run, int input) const {
     return operands_[run.operands].weight->block(run.first_panel, input);
   }
-  size_t bytes(const Run& run) const { return run.panels * operands_[run.operands].weight->panel_bytes; }
+  size_t bytes(const PanelRun& run) const { return run.panels * operands_[run.operands].weight->panel_bytes; }
 
   // Tasks take as many panels as leave enough tasks. Rows are split only after that, as it reads weights
   // again.
@@ -270,7 +271,7 @@ class Products {
       const Operands& main = operands_[own.run[0].operands];
       counted.inputs_read +=
           (main.tiling.first_row(own.last_tile) - main.tiling.first_row(own.first_tile)) * main.row_bytes;
-      for (const Run& run : std::span(own.run, own.runs)) counted.weights_read += bytes(run);
+      for (const PanelRun& run : std::span(own.run, own.runs)) counted.weights_read += bytes(run);
     }
   }
 

@@ -210,6 +210,7 @@ NB_MODULE(_core, m) {
     for (const Tier& tier : supported_tiers()) names.push_back(tier.name);
     return names;
   });
+  m.def("runnable_isas", &runnable_tiers);
   m.def("unused_features", &unused_features);
 
   bind_rounding(m);
@@ -244,9 +245,9 @@ NB_MODULE(_core, m) {
 
   nb::class_<Matrix>(m, "Matrix")
       .def("__init__",
-           [](Matrix* self, const Machine& machine, const std::string& format, Bytes panels, int outputs,
-              int inputs, int block_inputs) {
-             new (self) Matrix{reinterpret_cast<std::byte*>(panels.data()),
+           [](Matrix* self, const Machine& machine, const std::string& format, Array<const uint8_t> panels,
+              int outputs, int inputs, int block_inputs) {
+             new (self) Matrix{reinterpret_cast<const std::byte*>(panels.data()),
                                machine.format(format),
                                outputs,
                                inputs,

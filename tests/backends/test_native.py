@@ -415,6 +415,15 @@ def test_an_isa_that_the_cpu_lacks_is_refused():
         NativeBackend(1, "avx2" if "neon" in ISAS else "neon")
 
 
+def test_a_build_for_another_cpu_says_what_it_lacks(caplog, monkeypatch):
+    assert set(ISAS) <= set(_core.runnable_isas())
+    monkeypatch.setattr(_core, "runnable_isas", lambda: ["wider", *ISAS])
+    NativeBackend(1).close()
+    assert "lacks the wider kernels, and is slow" in caplog.text
+    with pytest.raises(ConfigError, match=r"this build has only .* TRUESTEP_BUILD_ISAS=all"):
+        NativeBackend(1, "wider")
+
+
 def test_start_up_warns_of_unused_instructions(caplog, monkeypatch):
     monkeypatch.setattr(_core, "unused_features", list)
     NativeBackend(1).close()

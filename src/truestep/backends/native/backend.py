@@ -20,6 +20,8 @@ from truestep.scores import Floats
 
 log = logging.getLogger(__name__)
 
+_BUILD_ALL = "For every instruction set, install it again with TRUESTEP_BUILD_ISAS=all"
+
 # Threads, their memory node, and the CPUs to keep them on, for each set of cores that share a cache.
 Domains = Sequence[tuple[int, int, Sequence[int]]]
 
@@ -37,16 +39,20 @@ class NativeBackend:
         cores: Cores | None = None,
     ) -> None:
         """With `bfloat16`, products round their inputs and unquantised weights to that type."""
-        supported = _core.supported_isas()
+        supported, runnable = _core.supported_isas(), _core.runnable_isas()
         if isa == "auto":
             isa = supported[0]
+        if isa not in runnable:
+            raise ConfigError(f"--isa {isa}: this CPU runs only {', '.join(runnable)}")
         if isa not in supported:
-            raise ConfigError(f"--isa {isa}: this CPU runs only {', '.join(supported)}")
+            raise ConfigError(f"--isa {isa}: this build has only {', '.join(supported)}. {_BUILD_ALL}")
         self._cores, self._threads, self._closed = cores or Cores(threads), threads, False
         products = "bfloat16 products, " if bfloat16 else ""
         self.description = f"native ({isa}, {products}{threads} thread{'s' if threads > 1 else ''})"
         if isa != supported[0]:
             self._warn(f"--isa {isa} leaves this CPU's faster {supported[0]} kernels unused")
+        elif isa != runnable[0]:
+            self._warn(f"This build lacks the {runnable[0]} kernels, and is slow on this CPU. {_BUILD_ALL}")
         elif unused := _core.unused_features():
             self._warn(f"This CPU has {' and '.join(unused)}, which truestep's kernels do not use")
         layout = [_core.Domain(*domain) for domain in domains or [(threads, 0, ())]]
