@@ -29,7 +29,7 @@ Request = tuple[str, dict[str, Any]]
 
 def make_request(model: str, kind: int) -> Request:
     words = random.Random(kind)
-    texts = [" ".join(words.choices(WORDS, k=words.randint(5, 60))) for _ in range(4)]
+    texts = [" ".join(words.choices(WORDS, k=words.randint(5, 200))) for _ in range(4)]
     if model == EMBEDDER:
         return "/v1/embeddings", {"model": model, "input": texts}
     if model == RERANKER:

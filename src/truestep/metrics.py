@@ -28,9 +28,19 @@ class _TokenLatency(Collector):
         yield family
 
 
+class _Registry(CollectorRegistry):
+    def __init__(self) -> None:
+        super().__init__()
+        self.collectors: list[Collector] = []
+
+    def register(self, collector: Collector) -> None:
+        super().register(collector)
+        self.collectors.append(collector)
+
+
 class Metrics:
     def __init__(self) -> None:
-        self.registry = registry = CollectorRegistry()
+        self.registry = registry = _Registry()
 
         def counter(name: str, help: str, *labels: str) -> Counter:
             return Counter(f"truestep:{name}", help, labels, registry=registry)
@@ -63,6 +73,12 @@ class Metrics:
         self._images = counter("images", "Images in prompts: encoded, or found in the cache.", "source")
         self.image_bytes = gauge("encoder_cache_bytes", "Memory that the embeddings of images take.")
         self.finished = counter("request_success", "Choices that ended, by reason.", "finished_reason")
+        self._own_count = len(registry.collectors)
+
+    def forget_parts(self) -> None:
+        """Drop the metrics that an engine's optional parts added, so that the next engine's can add them."""
+        while len(self.registry.collectors) > self._own_count:
+            self.registry.unregister(self.registry.collectors.pop())
 
     def reset_gauges(self) -> None:
         """For a model that is unloaded. The gauges read its scheduler, and would keep that in memory."""

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.server import eventually
 from truestep.fleet.registry import Candidate
-from truestep.fleet.replica import Latency, Load, Replica, steps_in
+from truestep.fleet.replica import Latency, Load, ModelInfo, Replica, steps_in
 from truestep.fleet.requests import RoutedRequest
 from truestep.fleet.routing import Router
 
@@ -21,9 +21,9 @@ class Routed:
             backend.passed_probe()
 
     def send(self, path="/v1/completions", hold=False, **body):
-        backend = self.router.choose(RoutedRequest(path, body), [Candidate(b, None) for b in self.backends])[
-            0
-        ].replica
+        backend = self.router.choose(
+            RoutedRequest(path, body), [Candidate(b, ModelInfo.read({"id": "m"})) for b in self.backends]
+        )[0].replica
         backend.load.choices += hold
         return self.backends.index(backend)
 

@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager
 
 import pytest
 
+from tests.fleet.stand_ins import gateway_for
 from tests.support import embedders
 from tests.support.families import FAMILIES, save_family
 from tests.support.models import save_lora
@@ -195,7 +196,7 @@ def test_updates_go_to_the_model_named_and_keep_it_loaded(root):
 
 def test_under_a_cap_models_take_turns_and_those_that_cannot_run_fail_alone(root, tmp_path, monkeypatch):
     monkeypatch.setattr(hardware, "resident_memory", lambda: 0)
-    cap, copy = {"max_memory": "200MiB"}, shutil.copytree(root / "chat", tmp_path / "copy")
+    cap, copy = {"max_memory": "180MiB"}, shutil.copytree(root / "chat", tmp_path / "copy")
     entries = [entry(name, root / name, **cap) for name in ("chat", "embed")]
     entries += [entry("huge", root / "chat", max_cache_size="1GiB", **cap), entry("changed", copy, **cap)]
     with hosting(*entries) as api:
@@ -207,6 +208,44 @@ def test_under_a_cap_models_take_turns_and_those_that_cannot_run_fail_alone(root
         assert loaded(api) == ["chat"]
         api.post("/v1/embeddings", input="Hi")
         assert loaded(api) == ["embed"] and api.http.get("/health").status_code == 200
+
+
+def test_prompts_on_disk_outlast_unloading(root, tmp_path):
+    with hosting(entry("chat", root / "chat", prompt_cache_dir=str(tmp_path / "prompts"))) as api:
+        cold = api.complete([*range(3, 100)], **GREEDY)
+        unload(api, "chat")
+        warm = api.complete([*range(3, 100)], **GREEDY)
+        assert warm["choices"] == cold["choices"] and warm["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def test_a_gateway_routes_by_name_and_task_to_replicas_with_many_models(root):
+    def replica(**other):
+        chat = entry("chat", root / "chat", ["gpt"], enable_updates=True)
+        return hosting(
+            entry("embed", root / "embed"), chat, entry("other", root / "other", **other), **options
+        )
+
+    def tokens(api, name):
+        return api.post("/generate", model=name, text="Hi", sampling_params=greedy)["output_ids"]
+
+    options = {"update_root": str(root), "strict_fields": True}
+    greedy = {"max_new_tokens": 4, "temperature": 0}
+    with replica(max_cache_size="100TiB") as small, replica() as large:
+        large.post("/api/generate", model="embed")
+        with gateway_for(small, large, retries=1) as gateway:
+            listed = {model.id: (model.task, model.loaded) for model in gateway.openai.models.list()}
+            assert (listed["embed"], listed["gpt"]) == (("embed", True), ("generate", False))
+            assert loaded(gateway) == ["embed"]
+            for _ in range(3):
+                assert gateway.post("/v1/embeddings", input="Hi")["model"] == "embed"
+            assert loaded(small) == []
+            assert "there are several" in gateway.refusal("/v1/completions", prompt="Hi")["message"]
+            assert tokens(gateway, "other") == tokens(gateway, "other") != tokens(gateway, "gpt")
+            assert gateway.state(small) == "live"
+            infos = [gateway.http.get(f"/tokenizer_info?model={name}").json() for name in ("embed", "chat")]
+            assert infos == [large.http.get(f"/tokenizer_info?model={x}").json() for x in ("embed", "chat")]
+            gateway.post("/update_weights_from_disk?model=chat", model_path="other")
+            assert tokens(small, "gpt") == tokens(gateway, "gpt") == tokens(large, "other")
 
 
 def test_engines_share_one_pool_and_one_cap(root, monkeypatch):

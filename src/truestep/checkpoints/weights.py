@@ -192,6 +192,11 @@ class Weights:
         self.sites[table] = replace(self.sites[table], is_embedding=True)
         return matrices
 
+    @property
+    def has_head(self) -> bool:
+        """Whether the model is built with one. Its handle is empty if the decoder is left out."""
+        return self._selection.head
+
     def holds(self, pattern: str) -> bool:
         """Whether any tensor's name matches this shell pattern."""
         return any(fnmatchcase(name, pattern) for name in self._tensors)

@@ -291,6 +291,7 @@ class Lender:
         try:
             engine = model.load()
         except Exception as error:
+            self._host.metrics.of(model.name).forget_parts()
             message = f"{model.name} could not be loaded: "
             log.error("%s%s", message, error, exc_info=not isinstance(error, TruestepError))
             message += str(error) if isinstance(error, TruestepError) else "the server's log has the cause"
@@ -304,7 +305,9 @@ class Lender:
             self._admit(model)  # at once, so that it is never unloaded before it has served them
 
     def _unload(self, model: HostedModel, engine: ServedModel, reason: str) -> None:
+        assert self._host
         engine.close()
+        self._host.metrics.of(model.name).forget_parts()
         log.info("Unloaded %s: %s", model.name, reason)
 
     def _report(self, host: Host) -> None:

@@ -31,7 +31,7 @@ from truestep.engine.loading import (
     require_draft_layer,
     sampling_defaults,
 )
-from truestep.engine.memory import Allowance, MemoryBudget, cache_spec, step_bytes, tower_bytes
+from truestep.engine.memory import SERVER_BYTES, Allowance, MemoryBudget, cache_spec, step_bytes, tower_bytes
 from truestep.engine.prompting import Prompter
 from truestep.engine.roster import USUAL_KEEP_ALIVE, RosterEntry, blaming
 from truestep.engine.served import ServedModel
@@ -45,6 +45,9 @@ log = logging.getLogger("truestep")
 
 # Without --max-model-len, a model's cache holds at least this many tokens, even if others must then leave.
 LEAST_CONTEXT = 8192
+# For each token of the vocabulary, with the grammars' copy. SmolLM3's takes 1,340.
+TOKENIZER_BYTES = 1400
+ENGINE_BYTES = 32 << 20  # its plan, its tables of drafts, and the buffers of its prompts on disk
 # Given to every model at once, these are meant for those that generate.
 FOR_GENERATING = ("max_model_len", "kv_cache_tokens")
 
@@ -62,7 +65,7 @@ def open_models(entries: Sequence[RosterEntry]) -> Lender:
                 plans[name] = ModelPlan(files[name], backend)
             hardware.return_free_memory()
         residents = _load_residents({name: files[name] for name in files if name not in plans}, host, undo)
-        budget = _divide_memory(host.budget(shared), list(plans.values()))
+        budget = _divide_memory(host.budget(shared) - SERVER_BYTES, list(plans.values()))
         models = []
         for entry in entries:
             if entry.name in residents:
@@ -162,7 +165,9 @@ class ModelPlan:
         self._fixed_bytes = sizes.fixed_bytes(decoders, self._tower, self._facts.takes_images)
         steps = sum(step_bytes(config, decoder) for decoder in decoders)
         self.scratch_bytes = steps + tower_bytes(config, self._tower)
-        self.own_bytes = self._fixed_bytes - steps + adapter_bytes
+        shared = steps + SERVER_BYTES * len(decoders)  # counted once for all models
+        tokenizer_bytes = TOKENIZER_BYTES * decoders[0].vocab_size
+        self.own_bytes = self._fixed_bytes - shared + ENGINE_BYTES + tokenizer_bytes + adapter_bytes
 
         asked = config.kv_cache_tokens or config.max_model_len
         usual = asked or min(decoders[0].max_positions, LEAST_CONTEXT)

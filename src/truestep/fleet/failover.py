@@ -124,7 +124,7 @@ class Fleet:
             Attempt(candidate.replica, self.config.reply_timeout) as attempt,
             LoadMeter(self.registry.catalog, candidate, request, uncached) as meter,
         ):
-            streams = await attempt.send(request.path, payload, headers)
+            streams = await attempt.send(request.path_for(candidate.info), payload, headers)
             request.reply_headers, request.served_name = attempt.reply_headers, candidate.info.name
             if streams:
                 self.resumed_streams += transcript.events > 0
@@ -196,6 +196,8 @@ class LoadMeter:
 
     def _measure(self, start: LoadSnapshot, steps: float) -> None:
         replica, info = self._candidate
+        if not replica.is_timed_by(info):
+            return
         seconds, work = self._load.since(start, steps)
         if slowdown := replica.latency.measure(seconds, work, self._load.prompt_tokens_since(start)):
             # If all its peers have slowed too, it is the requests that have changed.

@@ -107,6 +107,9 @@ def create_gateway_app(
     async def list_for_ollama(request: Request) -> Response:
         return JSONResponse(ollama_tags(models()))
 
+    async def list_loaded(request: Request) -> Response:
+        return JSONResponse(ollama_tags(entry for entry in models() if entry["loaded"]))
+
     async def version_for_ollama(request: Request) -> Response:
         return JSONResponse(ollama_version())
 
@@ -135,7 +138,7 @@ def create_gateway_app(
         Route("/v1/models/{model:path}", get_model),
         Route("/v1/responses/{response_id}", relay.stored_response, methods=["GET", "DELETE"]),
         Route("/api/tags", list_for_ollama),
-        Route("/api/ps", list_for_ollama),
+        Route("/api/ps", list_loaded),
         Route("/api/version", version_for_ollama),
         Route(JOIN_PATH, joining.join, methods=["POST"]),
         Route(LEAVE_PATH, joining.leave, methods=["POST"]),

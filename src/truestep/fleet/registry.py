@@ -61,10 +61,13 @@ class ModelCatalog:
             return self.aliases.get(model, [model])
         if DEFAULT in self.aliases:
             return self.aliases[DEFAULT]
-        models = self._models_for(task) if task else self.models()
+        models = self._models_for(task) if task else self._generating_models() or self.models()
         if len(models) > 1:
             raise InvalidRequestError(f"give a model: there are several, {models!r:.500}", "model")
         return models
+
+    def _generating_models(self) -> list[str]:
+        return [name for name in self.models() if self.candidates([name])[0].info.task in ("generate", None)]
 
     def _models_for(self, task: str) -> list[str]:
         served = self.models()
@@ -73,7 +76,7 @@ class ModelCatalog:
         if gone := [name for name, (_, info) in self.seen.items() if info.task == task]:
             return gone[-1:]
         # If all replicas have answered, none is for this task, and one of them can say so best.
-        return [] if self._awaits_replicas else served
+        return [] if self._awaits_replicas else served[:1]
 
     @property
     def _awaits_replicas(self) -> bool:

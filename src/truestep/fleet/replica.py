@@ -104,8 +104,12 @@ class ModelInfo:
         return self.native and "replicas" not in self.entry
 
     @property
+    def is_loaded(self) -> bool:
+        return self.entry.get("loaded") is not False
+
+    @property
     def is_model(self) -> bool:
-        """Not an adapter, nor another gateway's alias."""
+        """Not an adapter, nor an alias."""
         return self.parent is None and "alias_of" not in self.entry
 
 
@@ -145,6 +149,12 @@ class Replica(Peer):
         if info.version is None:
             return Mark(0 if taken.version is None else taken.number, UNKNOWN)
         return Mark(taken.number, version_of(info.version))
+
+    def is_timed_by(self, info: ModelInfo) -> bool:
+        """Its latency is that of one model, once loaded: a larger one's would only make it look slow."""
+        models = [own for own in self.models.values() if own.is_model]
+        timed = next((own for own in models if own.task == "generate"), models[0] if models else info)
+        return not info.is_direct or (info.is_loaded and info.model == timed.model)
 
     async def check(self) -> None:
         # Unlike truestep, other servers may list their models long after they have died.

@@ -35,6 +35,7 @@ def listed_models(catalog: ModelCatalog) -> list[Json]:
             **candidates[0].info.entry,
             "id": name,
             "replicas": len(candidates),
+            "loaded": any(candidate.info.is_loaded for candidate in candidates),
             **alias,
         }
 

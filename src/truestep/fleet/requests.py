@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
+from urllib.parse import urlencode
 from zlib import crc32
 
 from pydantic_core import to_json
@@ -103,6 +104,12 @@ class RoutedRequest:
     def suits(self, info: ModelInfo) -> bool:
         """Whether that server is known to have the route. Others may lack it, or mean something else."""
         return {"openai": True, "truestep": info.native, "task": info.task is not None}[self.route.needs]
+
+    def path_for(self, info: ModelInfo) -> str:
+        """Some routes have no `model` in their body. A replica with several reads it from the query."""
+        if info.native and self.path in ("/generate", "/score", "/tokenizer_info"):
+            return f"{self.path}?{urlencode({'model': info.name})}"
+        return self.path
 
     def payload(self, info: ModelInfo, resume: Json | None) -> bytes | None:
         """The body for one replica, which names the model as that does."""

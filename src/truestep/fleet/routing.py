@@ -18,6 +18,8 @@ REPLY_TOKEN_COST = 2
 RECOMPUTATION_COST = 2
 # The most requests by which a holder's queue may be longer, so that a hot prefix spreads in the end.
 LONGEST_LEAD = 32
+# Waiting for a replica to load the model counts as this many requests in its queue.
+LOADING_COST = 8
 
 
 class Router:
@@ -33,7 +35,8 @@ class Router:
         latencies, cached = _latencies(replicas), self._cached_tokens(request)
 
         def wait(replica: Replica) -> tuple[float, float]:
-            return (replica.load.choices + 1) * latencies[replica], replica.chosen_at
+            ahead = replica.load.choices + (0 if by_replica[replica].info.is_loaded else LOADING_COST)
+            return (ahead + 1) * latencies[replica], replica.chosen_at
 
         def uncached(replica: Replica) -> int:
             return max(request.prompt_tokens - cached[replica.incarnation], 0)

@@ -80,7 +80,7 @@ class Dense:
             table=table,
             layers=layers,
             norm=self.final_norm(),
-            head=None if head is None else self.head(head),
+            head=self.head(Matrix(head)) if self.weights.has_head else None,
         )
 
     def head(self, weight: Matrix) -> Head:
