@@ -19,6 +19,7 @@ from truestep.errors import (
 if TYPE_CHECKING:
     from truestep.engine.api import Engine, Stream
     from truestep.fleet.client import Client
+    from truestep.fleet.trl import patch_trl
     from truestep.request import Choice, Completion, Delta, SamplingParams
     from truestep.scores import Scores
     from truestep.text.tokenizer import tokenizer_fingerprint
@@ -42,6 +43,7 @@ __all__ = [
     "Stream",
     "TruestepError",
     "UnknownModelError",
+    "patch_trl",
     "tokenizer_fingerprint",
 ]
 
@@ -51,6 +53,7 @@ _HOMES = {
     "Stream": "engine.api",
     "tokenizer_fingerprint": "text.tokenizer",
     "Client": "fleet.client",
+    "patch_trl": "fleet.trl",
     "Scores": "scores",
     **dict.fromkeys(("Choice", "Completion", "Delta", "SamplingParams"), "request"),
 }

@@ -27,6 +27,14 @@ class InvalidRequestError(TruestepError, ValueError):
         self.param = param
 
 
+class BadImageError(InvalidRequestError):
+    """One of a prompt's images cannot be read, or is refused. `index` says which."""
+
+    def __init__(self, message: str, param: str | None = None, index: int = 0) -> None:
+        super().__init__(message, param)
+        self.index = index
+
+
 class UnknownModelError(InvalidRequestError):
     """A request names a model or adapter that is not loaded."""
 
@@ -49,6 +57,10 @@ class NumericalError(TruestepError):
 
 class EngineStoppedError(TruestepError):
     """The engine or the client was closed, or the engine died."""
+
+
+class AsleepError(EngineStoppedError):
+    """The model has lent its memory to a trainer, and runs nothing until it is woken."""
 
 
 class ModelUnavailableError(TruestepError):

@@ -5,6 +5,13 @@ import re
 
 from jsonschema import Draft202012Validator
 
+BROADCAST_ROUTES = {
+    "/init_weight_transfer_engine",
+    "/start_weight_update",
+    "/update_weights",
+    "/finish_weight_update",
+}
+
 
 class Reference:
     def __init__(self, api):
@@ -21,11 +28,11 @@ class Reference:
         content = self.document["paths"][path]["post"]["requestBody"]["content"]
         return self.validator(content["application/json"]["schema"])
 
-    def check(self, path, body=None, status=200, method=None, **parameters):
+    def check(self, path, body=None, status=200, method=None, content=None, **parameters):
         operations = self.document["paths"][path]
         [method] = [method] if method else operations
         operation = operations[method]
-        reply = self.api.http.request(method, path.format(**parameters), json=body)
+        reply = self.api.http.request(method, path.format(**parameters), json=body, content=content)
         assert reply.status_code == status, reply.text
         if status == 200:
             self.unchecked.discard(path)

@@ -11,7 +11,7 @@ import httpx
 import pytest
 from fastapi.openapi.models import OpenAPI
 
-from tests.server.reference import Reference
+from tests.server.reference import BROADCAST_ROUTES, Reference
 from tests.support.embedders import save_cross_encoder
 from tests.support.models import save_lora
 from tests.support.server import NAME, Api, eventually, serving
@@ -20,6 +20,7 @@ from tests.support.vision import random_image
 
 MESSAGES = [{"role": "user", "content": "Hi"}]
 SCORED = {"max_tokens": 2, "prompt_logprobs": 1, "return_token_ids": True, "user": "me", "best_of": 1}
+NOT_RELAYED = BROADCAST_ROUTES | {"/get_world_size", "/server_info", "/version", "/is_paused", "/is_sleeping"}
 STREAMED = {"stream": True, "stream_options": {"include_usage": True}, "resume": {}}
 
 
@@ -28,7 +29,7 @@ def test_real_replies_fit_the_document(tiny_model, vlm, tmp_path):
     shutil.copytree(tiny_model, tmp_path / "weights")
     (tmp_path / "weights/chat_template.jinja").write_text(real_template("llama3_1"))
     random_image(32, 32).save(tmp_path / "view.png")
-    with serving(tmp_path / "weights", update_root=str(tmp_path)) as api:
+    with serving(tmp_path / "weights", update_root=str(tmp_path), weight_transfer="stream") as api:
         check = (reference := Reference(api)).check
         for extra in ({}, SCORED | {"logprobs": 1, "echo": True, "seed": None}, SCORED | STREAMED):
             check("/v1/completions", {"prompt": ["One", "Two"], **extra})
@@ -71,6 +72,11 @@ def test_real_replies_fit_the_document(tiny_model, vlm, tmp_path):
         check("/update_weights_from_disk", {"model_path": "weights"})
         for path in ("/tokenizer_info", "/health", "/metrics", "/v1/models", "/reset_prefix_cache"):
             check(path)
+        for path in ("/server_info", "/version", "/get_world_size", "/is_paused", "/is_sleeping"):
+            check(path)
+        for path in ("/pause", "/sleep", "/health", "/wake_up", "/resume"):
+            check(path)
+        check("/update_weights_from_stream", content=(tiny_model / "model.safetensors").read_bytes())
         check("/v1/models/{model}", model=NAME)
         check("/v1/unload_lora_adapter", {"lora_name": "a"})
 
@@ -92,7 +98,7 @@ def test_real_replies_fit_the_document(tiny_model, vlm, tmp_path):
     with serving(save_cross_encoder(tmp_path / "reranker", "bert"), kv_cache_tokens=None) as reference.api:
         for path in ("/v1/rerank", "/v2/rerank", "/rerank"):
             check(path, {"query": "One", "documents": ["Two", {"text": "Three"}]})
-    assert reference.unchecked == set()
+    assert reference.unchecked == BROADCAST_ROUTES  # test_training.py checks those
 
 
 def test_a_gateway_has_a_document_of_its_own(api, tmp_path):
@@ -127,7 +133,7 @@ def test_a_gateway_has_a_document_of_its_own(api, tmp_path):
                 check("/metrics", None, 401)
         finally:
             process.kill()
-    assert reference.document["paths"].keys() >= Reference(api).document["paths"].keys()
+    assert reference.document["paths"].keys() >= Reference(api).document["paths"].keys() - NOT_RELAYED
 
 
 @pytest.mark.parametrize("mistake", [{"top_k": "1"}, {"best_of": 2}, {"prompt": None}])

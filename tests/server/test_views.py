@@ -4,6 +4,7 @@ import pytest
 from tests.server.pictures import QUESTION, RESPONSE, expected
 from tests.support.server import serving
 from tests.support.vision import random_image
+from truestep import Client
 from truestep.errors import InvalidRequestError
 from truestep.server.dialects.scoring import choose_views
 from truestep.server.settings import ServerSettings
@@ -115,3 +116,15 @@ def test_errors_from_before_the_route_are_plain_too(teacher):
 
 def test_a_text_model_says_that_it_takes_no_images(api):
     assert "takes no images" in plain_error(api.http.post("/score", json=BODY))
+
+
+def test_a_bad_view_is_named_by_its_place_in_the_prompt(teacher):
+    reply = teacher.http.post("/score", json=BODY | {"image_paths": PATHS | {"left": "absent.png"}})
+    assert plain_error(reply).startswith("view 1 ('left'): cannot read the image file")
+
+
+def test_a_client_scores_views(teacher, vlm):
+    with Client(teacher.url, api_key="key") as client:
+        assert_matches(client.score_views(QUESTION, PATHS, RESPONSE), vlm, ["front", "left"])
+        with pytest.raises(InvalidRequestError, match="view 0"):
+            client.score_views(QUESTION, PATHS | {"front": "absent.png"}, RESPONSE)

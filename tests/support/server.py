@@ -105,7 +105,7 @@ def serving(model: Path | str, **options: Any) -> Iterator[Served]:
     usual: dict[str, Any] = {"port": 0, "served_model_name": NAME, "drain_seconds": 0}
     settings = ServerSettings(**usual | ours)
     defaults: dict[str, Any] = {"threads": 1, "kv_cache_tokens": 16384}
-    defaults["enable_updates"] = settings.update_root is not None
+    defaults["enable_updates"] = settings.takes_updates
     engine = ServedModel(EngineConfig(model=str(model), **defaults | options))
     server = Server(
         Lender.of_one(engine, settings.served_model_name), settings, reserve(settings.host, settings.port)

@@ -19,6 +19,7 @@ from truestep.engine.chat import CHAT_OPTIONS, MessageReader, read_tool_choice
 from truestep.engine.prompting import PreparedChat
 from truestep.engine.served import Candidates, ServedModel
 from truestep.errors import ConfigError, EngineStoppedError, InvalidRequestError
+from truestep.named_tensors import NamedTensors, as_arrays
 from truestep.request import Completion, Delta, Request, SamplingParams
 from truestep.scores import Floats, Scores
 from truestep.text.chat import ChatRequest
@@ -248,10 +249,24 @@ class Engine:
     def unload_adapter(self, name: str) -> None:
         self._served.updates.unload_adapter(name)
 
-    def update_weights(self, path: str | PathLike[str], version: str | None = None) -> str:
-        """Replace the weights, once earlier calls have ended, and return their version."""
-        self._served.updates.update_weights(fspath(path), version)
-        return self._served.weights_version
+    def update_weights(self, path: str | PathLike[str] | NamedTensors, version: str | None = None) -> str:
+        """Replace the weights, once earlier calls have ended, and return their version.
+
+        In place of a folder, give numpy or PyTorch tensors: a `state_dict()`, or pairs of name and tensor.
+        """
+        served = self._served
+        if isinstance(path, str | PathLike):
+            served.updates.update_weights(fspath(path), version)
+        else:  # for a GPU, the arrays are kept, so they must not be the trainer's own
+            served.updates.update_weights(as_arrays(path, copy=bool(served.config.gpus)), version)
+        return served.weights_version
+
+    def sleep(self, level: int = 1) -> None:
+        """Give up the cache, and at level 2 the weights, once earlier calls have ended. Later calls fail."""
+        self._served.sleeper.sleep(level, "wait")
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        self._served.sleeper.wake_up(tags)
 
     @property
     def _served(self) -> ServedModel:

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from rich.console import Console
 from rich.progress import DownloadColumn, Progress
@@ -81,6 +81,16 @@ class LoadedModel:
 
 
 @dataclass(frozen=True)
+class Outline:
+    """What new weights must fit, and what they inherit. It outlasts the old ones while a model sleeps."""
+
+    layout: dict[str, object]
+    draft_layer: DraftLayer | None
+    draft_decoder: TextModel | None  # of a separate draft model
+    draft_size: float
+
+
+@dataclass(frozen=True)
 class ModelFiles:
     """A model's checkpoints, found and opened. Loading from them again gives the same model."""
 
@@ -130,6 +140,7 @@ class Loader:
         self.worker_exit: Future[None] = Future()  # fails if the back end loses a worker process
         self.backend = open_backend(config, self.worker_exit.set_exception, cores)
         self._metrics = metrics
+        self._dropped: Outline | None = None
         self._serves_images = has_tower(checkpoint.config)
         self._parts = {"tower": not config.remote_encoders, "head": config.task != "embed"}
         try:
@@ -157,28 +168,78 @@ class Loader:
         copy = four_bit_copy(checkpoint, self.config) if self.config.speculate == SELF else None
         weights = Weights(checkpoint, self.backend, require_finite=True)
         parts = self._load(checkpoint, weights)
-        if isinstance(served := self.model.decoder, DraftingDecoder):
-            layer = served.draft_layer  # a trainer's checkpoint often has none, and the old one still drafts
+        served = self._outline()
+        if layer := served.draft_layer:  # a trainer's checkpoint often has none, and the old one still drafts
             if has_draft_layer(checkpoint):
                 layer = load_draft_layer(checkpoint.config, Weights(checkpoint, self.backend))
             parts = _with_draft_layer(parts, layer)
         assert parts.decoder
-        ours, theirs = _layout(self.model.decoder, self.model.sites), _layout(parts.decoder, weights.sites)
+        ours, theirs = served.layout, _layout(parts.decoder, weights.sites)
         for name in ours | theirs:
             if ours.get(name) != theirs.get(name):
                 raise CheckpointError(
                     f"{checkpoint.name} is not the served architecture: "
                     f"{name} is {theirs.get(name)}, not {ours.get(name)}"
                 )
+        own_copy = self._load_draft(copy, None) if copy else None
+        if self._dropped:
+            cache = self._new_cache(parts.decoder, self.capacities)
+            model = self._compile(checkpoint, weights, parts, cache)
+            return self._restarted(model, own_copy or served.draft_decoder, served.draft_size)
         cache, draft = self.model.runner.cache, self.model.draft
-        if draft and copy:
-            draft = self._compile_draft(self._load_draft(copy, None), cache, draft.size)
+        if draft and own_copy:
+            draft = self._compile_draft(own_copy, cache, draft.size)
         return replace(self._compile(checkpoint, weights, parts, cache), draft=draft)
+
+    @property
+    def has_weights(self) -> bool:
+        return self._dropped is None
+
+    def install(self, model: LoadedModel) -> None:
+        self.model, self._dropped = model, None
+
+    def renew_caches(self) -> None:
+        """For a model on the host, whose new caches take no memory until they are written."""
+        model, draft = self.model, self.model.draft
+        runner = self._runner(model.decoder, self._new_cache(model.decoder, self.capacities))
+        model = replace(model, runner=runner)
+        self.model = self._restarted(model, draft.decoder, draft.size) if draft else model
+
+    def drop_weights(self) -> None:
+        """And the caches. Until a replacement is installed, `model` only tells which weights they were."""
+        self._dropped = self._outline()
+        nothing = cast(Any, None)
+        self.model = replace(self.model, decoder=nothing, runner=nothing, vision=None, draft=None)
+
+    def _outline(self) -> Outline:
+        if self._dropped:
+            return self._dropped
+        decoder, draft = self.model.decoder, self.model.draft
+        return Outline(
+            _layout(decoder, self.model.sites),
+            decoder.draft_layer if isinstance(decoder, DraftingDecoder) else None,
+            draft.decoder if draft and self.config.speculate != SELF else None,
+            draft.size if draft else 0,
+        )
+
+    def _new_cache(self, decoder: TextModel, capacities: list[int]) -> Cache:
+        return self.backend.cache(cache_spec(self.config, decoder), capacities)
+
+    def _restarted(self, model: LoadedModel, drafter: TextModel | None, size: float) -> LoadedModel:
+        """Readies a model whose cache is new, and gives it its draft model."""
+        warm_up(self.config, model.decoder, model.runner.program)
+        if drafter is None:
+            return model
+        shares = self.config.speculate == SELF
+        cache = model.runner.cache if shares else self._new_cache(drafter, self._draft_capacities)
+        draft = self._compile_draft(drafter, cache, size)
+        warm_up(self.config, drafter, draft.runner.program)
+        return replace(model, draft=draft)
 
     def free(self) -> None:
         """Give the memory back now, whoever still refers to this loader. The back end is closed already."""
         with suppress(AttributeError):  # it was freed before
-            del self.model, self.backend
+            del self.model, self.backend, self._dropped
 
     def _load_first(
         self, checkpoint: Checkpoint, draft: Checkpoint | None, allowance: Allowance, show: bool
@@ -233,14 +294,9 @@ class Loader:
     def _compile(self, checkpoint: Checkpoint, weights: Weights, parts: Model, cache: Cache) -> LoadedModel:
         decoder = parts.decoder
         assert decoder
-        program = (
-            DraftingProgram(self.backend, decoder, cache)
-            if isinstance(decoder, DraftingDecoder)
-            else self.backend.compile(decoder.forward, decoder.head, cache)
-        )
         return LoadedModel(
             decoder=decoder,
-            runner=Runner(program, cache, decoder.vocab_size, self._metrics),
+            runner=self._runner(decoder, cache),
             vision=VisionEncoder(parts.tower, self.backend) if parts.tower else None,
             draft=None,
             sites=weights.sites,
@@ -248,6 +304,14 @@ class Loader:
             digest=checkpoint.version,
             version=checkpoint.version,
         )
+
+    def _runner(self, decoder: TextModel, cache: Cache) -> Runner:
+        program = (
+            DraftingProgram(self.backend, decoder, cache)
+            if isinstance(decoder, DraftingDecoder)
+            else self.backend.compile(decoder.forward, decoder.head, cache)
+        )
+        return Runner(program, cache, decoder.vocab_size, self._metrics)
 
     def _compile_draft(self, decoder: TextModel, cache: Cache, size: float) -> DraftModel:
         program = self.backend.compile(decoder.forward, decoder.head, cache)

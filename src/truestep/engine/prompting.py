@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from truestep.config import EngineConfig
-from truestep.errors import ConfigError, InvalidRequestError
+from truestep.errors import BadImageError, ConfigError, InvalidRequestError
 from truestep.images import Image, Prompt
 from truestep.request import Request, SamplingParams
 from truestep.text.chat import ChatRequest, Message, image_references
@@ -290,8 +290,11 @@ class Prompter:
                 f"the prompt has {len(references)} images, but the limit is {self._max_images} (--max-images)"
             )
         self._vision.options(options)  # refuses bad ones before any image is fetched
-        sources = (
-            self._sources.read(str(item), bare_base64) if isinstance(item, str | Path) else item
-            for item in references
-        )
-        return [self._vision.open(source, options) for source in sources]
+        images = []
+        for index, item in enumerate(references):
+            try:
+                source = self._sources.read(str(item), bare_base64) if isinstance(item, str | Path) else item
+                images.append(self._vision.open(source, options))
+            except InvalidRequestError as error:
+                raise BadImageError(str(error), error.param, index) from error
+        return images

@@ -34,9 +34,11 @@ from truestep.engine.loading import (
     sampling_defaults,
 )
 from truestep.engine.memory import Allowance
+from truestep.engine.pausing import Gate
 from truestep.engine.prompt_cache import PromptCache
 from truestep.engine.prompting import Prompter
 from truestep.engine.reranking import CrossEncoder, Judge, Reranker
+from truestep.engine.sleep import Sleeper
 from truestep.engine.speculation.draft_layer import DraftingProgram, LayerDrafter
 from truestep.engine.speculation.draft_model import ModelDrafter, SelfDrafter
 from truestep.engine.speculation.ngram import NgramDrafter
@@ -141,9 +143,8 @@ class ServedModel:
             raise
         self.description = self._describe()
         encoder = self.images.encoder if self.images else None
-        self.updates = Updater(
-            loader, core, tokenizer, self._fingerprints, encoder, checkpoint.source_version
-        )
+        self.updates = Updater(loader, core, tokenizer, self._fingerprints, encoder, checkpoint)
+        self.sleeper = Sleeper(self._gate, self.updates)
         self.prompt_cache: PromptCache | None = None
         if config.prompt_cache_dir and core.scheduler.cache.keeps_context:
             processor = image_prompts.fingerprint if image_prompts else None
@@ -203,6 +204,8 @@ class ServedModel:
     def has_changes(self) -> bool:
         """Whether loading the model again, from its settings, would lose anything."""
         names, updated = self.adapter_names, self.updates.updated_at
+        if self.sleeper.is_paused or self.sleeper.is_sleeping:
+            return True
         if None in updated or any(name in updated for name in names):
             return True
         return set(names) != set(self.config.lora_modules)
@@ -251,12 +254,12 @@ class ServedModel:
         It blocks to compile the `structured_outputs` of a request that has no `grammar` yet.
         """
         self.require_task(requests[0].task if requests else "generate")
-        call = Call([*map(self._with_grammar, self._validator.complete(requests))], self.core.abort)
+        call = Call([*map(self._with_grammar, self._validator.complete(requests))], self._gate.abort)
         (adapter,) = {request.adapter for request in requests}
         self.core.adapters.find(adapter)
         if self.images and any(request.images for request in requests):
             self.images.encoder.check_available()
-        self.core.submit(call)
+        self._gate.submit(call)
         return call
 
     def scoring_requests(
@@ -335,6 +338,7 @@ class ServedModel:
             loader.model.version,
             metrics,
         )
+        self._gate = gate = Gate(core, config.limits.max_waiting_calls)
         # By default only where drafts cannot change a reply, nor keep two steps from overlapping.
         harmless = config.task == "generate" and backend.arithmetic is not None and not backend.overlaps
         if harmless if config.speculate is None else config.speculate != OFF:
@@ -345,7 +349,7 @@ class ServedModel:
         core.overlaps = backend.overlaps and not core.speculation  # drafts follow from the last step's tokens
         # The gauges are read when scraped, so that they cost a step nothing.
         metrics.running.set_function(lambda: len(scheduler.running))
-        metrics.waiting.set_function(lambda: core.waiting_choices)
+        metrics.waiting.set_function(lambda: core.waiting_choices + gate.held_choices)
         for state in ("free", "used", "cached"):
             metrics.blocks.labels(state).set_function(partial(getattr, scheduler.cache.pool, state))
         return core
@@ -365,7 +369,7 @@ class ServedModel:
             costs,
             self._run_draft,
             self.loader.cache_manager(draft=True),
-            copy_slot=draft.runner.cache.copy,
+            copy_slot=self._copy_draft_slot,
             size=draft.size,
             max_positions=draft.decoder.max_positions,
             max_rows=config.max_num_batched_tokens,
@@ -384,11 +388,17 @@ class ServedModel:
         draft.runner.launch(step)
         draft.runner.finish(step)
 
+    def _copy_draft_slot(self, group: int, source: int, destination: int) -> None:
+        draft = self.loader.model.draft  # sleep replaces its cache
+        assert draft
+        draft.runner.cache.copy(group, source, destination)
+
     def _on_worker_exit(self, exited: Future[None]) -> None:
         """A tensor-parallel worker has ended. Raising its error on the engine's thread ends that too."""
         self.core.post(exited.result)
 
     def _release_backend(self) -> None:
+        self._gate.close()
         if self.images:
             self.images.forget_all()
             self.images.encoder.close()

@@ -1,19 +1,25 @@
 """Changing the weights and adapters of a running engine."""
 
 import gc
+import math
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from truestep.checkpoints.adapters import load_adapter
+from truestep.checkpoints.checkpoint import Checkpoint
+from truestep.checkpoints.in_memory import HeldFile, Overlay
+from truestep.checkpoints.naming import HEAD
 from truestep.checkpoints.quantization import OnlineQuantization
 from truestep.core.engine import EngineCore
 from truestep.core.sequence import Pooler, Sequence
 from truestep.engine.facts import Fingerprints
 from truestep.engine.loading import LoadedModel, Loader, load_tokenizer
+from truestep.engine.weight_transfer import WeightTransfer
 from truestep.errors import (
     CheckpointError,
     EngineStoppedError,
@@ -21,7 +27,10 @@ from truestep.errors import (
     NumericalError,
     OverloadedError,
 )
+from truestep.hardware import return_free_memory
+from truestep.models import naming_of
 from truestep.models.opening import open_checkpoint
+from truestep.named_tensors import Arrays
 from truestep.request import Pooling, SamplingParams
 from truestep.text.tokenizer import Tokenizer
 from truestep.vision.protocol import Encoder
@@ -35,9 +44,9 @@ class Updater:
         tokenizer: Tokenizer,
         fingerprints: Fingerprints,
         encoder: Encoder | None,
-        weights_id: str,
+        checkpoint: Checkpoint,
     ) -> None:
-        self.weights_id = weights_id  # the same on all replicas that took the same update
+        self.weights_id = checkpoint.source_version  # the same on all replicas that took the same update
         self.updated_at: dict[str | None, float] = {}  # by adapter; None is the weights. Not at start-up
         self.lock = threading.Lock()  # there is room for only one more copy of the weights
         self._loader, self._core, self._tokenizer = loader, core, tokenizer
@@ -45,6 +54,15 @@ class Updater:
         self._sites = loader.model.sites  # the same for every version of the weights
         self._waiting_since: float | None = None
         self._last_failed = False
+        self._on_disk = checkpoint  # the last that was, which supplies the tensors that an update leaves out
+        self._from_memory: set[str] = set()  # the tensors that have been replaced since
+        self._reloadable: Checkpoint | None = checkpoint  # where the served weights can be read again
+        self._kept: HeldFile | None = None  # its arrays, if it is in memory
+        self._on_device = bool(loader.config.gpus)
+        # A tied head may be sent twice.
+        sizes = [math.prod(tensor.shape) for tensor in checkpoint.tensors.values()]
+        self.max_bytes = 4 * (sum(sizes) + max(sizes))
+        self.transfer = WeightTransfer(self.max_bytes, loader.config.update_timeout)
 
     @property
     def pending(self) -> dict[str, float] | None:
@@ -69,60 +87,137 @@ class Updater:
 
     def update_weights(
         self,
-        path: str,
+        weights: str | Arrays,
         version: str | None = None,
         root: Path | None = None,
         left: Future[None] | None = None,
     ) -> None:
-        """Serve a folder's weights from now on. If that fails, or the caller has `left`, nothing changes."""
-        config = self._loader.config
-        if not config.enable_updates:
+        """Serve a folder's weights, or arrays. If that fails, or the caller has `left`, nothing changes."""
+        if not self._loader.config.enable_updates:
             raise InvalidRequestError("no memory was set aside for updates: start with enable_updates=True")
         with self.lock:
             self._core.require_alive()
-            checkpoint = open_checkpoint(
-                path, root=root, quantization=OnlineQuantization.of(config), overrides=config.hf_overrides
-            )
-            if (
-                checkpoint.has_tokenizer
-                and load_tokenizer(checkpoint).fingerprint != self._tokenizer.fingerprint
-            ):
-                raise CheckpointError(f"{path} has another tokenizer than the served model")
-            if self._last_failed:  # its error's traceback is a cycle, which holds the weights that it loaded
-                gc.collect()
-            self._last_failed = True
-            model = self._loader.load_replacement(checkpoint)
-            self._swap_when_idle(replace(model, version=version or model.version), left or Future())
-            self._last_failed = False
-            self.weights_id = checkpoint.source_version + (f"/{version}" if version else "")
+            if isinstance(weights, str):
+                source_version = self._update_from_disk(weights, version, root, left)
+            else:
+                source_version = self._update_from_memory(weights, version, left)
+            self.weights_id = source_version + (f"/{version}" if version else "")
             self.updated_at[None] = time.time()
 
-    def _swap_when_idle(self, model: LoadedModel, left: Future[None]) -> None:
+    def drain(self, left: Future[None] | None) -> None:
+        """Wait until the calls that have started have ended."""
+        with self.lock:
+            self._when_idle(lambda: None, left, "the model was not paused")
+
+    def release_memory(self, keep_weights: bool, left: Future[None] | None) -> None:
+        """Only while no new calls come. `keep_weights` keeps those that are in the host's memory."""
+        with self.lock:
+            self._when_idle(partial(self._release, keep_weights), left, "the model was not put to sleep")
+            if not keep_weights and self._kept:
+                self._set_reloadable(None)
+            return_free_memory()
+
+    def restore_weights(self) -> None:
+        """Load the served weights again, if they were dropped and no update has brought others."""
+        with self.lock:
+            self._core.require_alive()
+            if self._loader.has_weights:
+                return
+            if self._reloadable is None:
+                raise InvalidRequestError(
+                    "the weights came from memory, and sleep level 2 gave them up: update them, then wake up"
+                )
+            try:
+                self._replace(self._reloadable, self._core.weights_version, None)
+            except CheckpointError as error:
+                raise CheckpointError(f"it sleeps on until its weights are updated: {error}") from error
+
+    def _update_from_disk(
+        self, path: str, version: str | None, root: Path | None, left: Future[None] | None
+    ) -> str:
+        config = self._loader.config
+        checkpoint = open_checkpoint(
+            path, root=root, quantization=OnlineQuantization.of(config), overrides=config.hf_overrides
+        )
+        if checkpoint.has_tokenizer and load_tokenizer(checkpoint).fingerprint != self._tokenizer.fingerprint:
+            raise CheckpointError(f"{path} has another tokenizer than the served model")
+        self._replace(checkpoint, version, left)
+        self._on_disk, self._from_memory = checkpoint, set()
+        self._set_reloadable(checkpoint)
+        return checkpoint.source_version
+
+    def _update_from_memory(self, arrays: Arrays, version: str | None, left: Future[None] | None) -> str:
+        overlay = Overlay(self._on_disk, arrays, naming_of(self._on_disk.config), self._tied_names())
+        try:
+            if missing := sorted(self._from_memory - overlay.modules):
+                raise CheckpointError(
+                    f"{missing[0]} is missing, and cannot come from disk, since an earlier update replaced it"
+                )
+            self._replace(overlay.checkpoint, version, left)
+        except BaseException:
+            overlay.file.release()
+            raise
+        self._from_memory = overlay.modules
+        if self._on_device:  # sleep at level 1 empties the GPU, so the host keeps the weights
+            self._set_reloadable(overlay.checkpoint, overlay.file)
+        else:
+            self._set_reloadable(None)
+            overlay.file.release()
+        return overlay.checkpoint.source_version
+
+    def _tied_names(self) -> list[str]:
+        sites, head = self._loader.model.sites, self._loader.model.sites.get(HEAD)
+        return [f"{module}.weight" for module, site in sites.items() if head and site.matrix == head.matrix]
+
+    def _set_reloadable(self, checkpoint: Checkpoint | None, kept: HeldFile | None = None) -> None:
+        if self._kept:
+            self._kept.release()
+        self._reloadable, self._kept = checkpoint, kept
+
+    def _replace(self, checkpoint: Checkpoint, version: str | None, left: Future[None] | None) -> None:
+        if self._last_failed:  # its error's traceback is a cycle, which holds the weights that it loaded
+            gc.collect()
+        self._last_failed = True
+        model = self._loader.load_replacement(checkpoint)
+        swap = partial(self._swap, replace(model, version=version or model.version))
+        self._when_idle(swap, left, "the weights were not replaced")
+        self._last_failed = False
+
+    def _when_idle(self, action: Callable[[], None], left: Future[None] | None, failure: str) -> None:
+        left = left or Future()
         if left.done():
             raise EngineStoppedError("the update was aborted")
         timeout, self._waiting_since = self._loader.config.update_timeout, time.monotonic()
         try:
-            swapped = self._core.when_idle(partial(self._swap, model))
+            done = self._core.when_idle(action)
             try:
-                wait([swapped, left], timeout, FIRST_COMPLETED)
-            finally:  # also after KeyboardInterrupt. It has no effect once the swap has begun
-                swapped.cancel()
-            if swapped.cancelled():
+                wait([done, left], timeout, FIRST_COMPLETED)
+            finally:  # also after KeyboardInterrupt. It has no effect once the action has begun
+                done.cancel()
+            if done.cancelled():
                 raise OverloadedError(
-                    f"the weights were not replaced: earlier calls did not end within {timeout:g} s "
-                    "(--update-timeout)"
+                    f"{failure}: earlier calls did not end within {timeout:g} s (--update-timeout)"
                 )
-            swapped.result()
+            done.result()
         finally:
             self._waiting_since = None
 
     def _swap(self, model: LoadedModel) -> None:
         self._try_one_token(model)
         self._fingerprints.add(model.version, model.digest)
-        self._loader.model, self._core.runner, self._core.weights_version = model, model.runner, model.version
+        self._loader.install(model)
+        self._core.runner, self._core.weights_version = model.runner, model.version
         self._core.forget_all()
         if self._encoder:
             self._encoder.expect(model.tower_version)
+
+    def _release(self, keep_weights: bool) -> None:
+        if self._on_device or not keep_weights:
+            self._loader.drop_weights()
+        elif self._loader.has_weights:
+            self._loader.renew_caches()
+        self._core.runner = self._loader.model.runner
+        self._core.forget_all()
 
     def _try_one_token(self, model: LoadedModel) -> None:
         """Weights that have diverged may be finite, yet overflow."""

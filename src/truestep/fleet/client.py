@@ -10,11 +10,11 @@ import threading
 import uuid
 import weakref
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal, Self, overload
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
 
 from pydantic_core import PydanticSerializationError, from_json, to_json
 
@@ -27,6 +27,7 @@ from truestep.errors import (
     NumericalError,
     TruestepError,
 )
+from truestep.fleet.control import Control
 from truestep.fleet.failover import Answer, BrokenStreamError, Fleet, open_fleet
 from truestep.fleet.requests import RoutedRequest
 from truestep.fleet.settings import Aliases, FleetConfig, checked_aliases
@@ -34,6 +35,10 @@ from truestep.net.addresses import base_url, check_key
 from truestep.net.background import Background
 from truestep.net.replies import HttpReply, Json
 
+if TYPE_CHECKING:
+    from truestep.named_tensors import Arrays, NamedTensors
+
+T = TypeVar("T")
 Prompt = str | Sequence[int]
 Prompts = Prompt | Sequence[Prompt]
 Messages = Sequence[Mapping[str, Any]]
@@ -71,6 +76,7 @@ class Client:
             sleep_after=SLEEP_AFTER_SECONDS,
             try_every_replica=True,
         )
+        self._control = Control(self._config.keys, timeout, probe_timeout)
         self._status_file = None if status_file is None else Path(status_file).absolute()
         if self._status_file and self._status_file.is_dir():
             raise ConfigError(f"status_file must be a file, and {self._status_file} is a folder")
@@ -143,6 +149,75 @@ class Client:
     ) -> Json:
         call = self._call("/v1/logprobs", prompt=prompt, responses=responses, **fields)
         return _whole(await call.aresult())
+
+    def score_views(self, question: str, image_paths: Mapping[str, Any], response_ids: Sequence[int]) -> Json:
+        """`/score`: the scores of a response, after named views of a scene and a question."""
+        return _whole(self._views_call(question, image_paths, response_ids).result())
+
+    async def ascore_views(
+        self, question: str, image_paths: Mapping[str, Any], response_ids: Sequence[int]
+    ) -> Json:
+        return _whole(await self._views_call(question, image_paths, response_ids).aresult())
+
+    # The calls below go to every server, and raise unless all take them.
+
+    def health(self) -> dict[str, Json]:
+        """Each server's `/health`, by its URL. One that does not answer has `ok: False` and a `problem`."""
+        return self._wait(self._control.health)
+
+    def update_weights(
+        self,
+        weights: str | os.PathLike[str] | NamedTensors,
+        version: str | None = None,
+        *,
+        model: str | None = None,
+    ) -> str:
+        """From named tensors, or a folder below the servers' `--update-root`. Returns the new version."""
+        if isinstance(weights, str | os.PathLike):
+            body = {"model_path": os.fspath(weights), "weight_version": version, "model": model}
+            return str(self._post("/update_weights_from_disk", body)["weights_version"])
+        from truestep.named_tensors import as_arrays  # brings in numpy
+
+        query = {"weight_version": version, "model": model}
+        reply = self._post("/update_weights_from_stream", None, as_arrays(weights), **query)
+        return str(reply["weights_version"])
+
+    def load_adapter(
+        self, name: str, path: str | os.PathLike[str], *, replace: bool = False, model: str | None = None
+    ) -> None:
+        """From a folder below the servers' `--update-root`. Calls then give `model=name`."""
+        body = {"lora_name": name, "lora_path": os.fspath(path), "load_inplace": replace, "model": model}
+        self._post("/v1/load_lora_adapter", body)
+
+    def unload_adapter(self, name: str) -> None:
+        self._post("/v1/unload_lora_adapter", {"lora_name": name})
+
+    def pause(self, mode: str = "wait", *, model: str | None = None) -> None:
+        """New requests wait until `resume`. Running ones end first, or fail with `abort`."""
+        self._post("/pause", mode=mode, clear_cache="false", model=model)
+
+    def resume(self, *, model: str | None = None) -> None:
+        self._post("/resume", model=model)
+
+    def sleep(self, level: int = 1, mode: str = "wait", *, model: str | None = None) -> None:
+        """The servers give up their caches, and at level 2 their weights, until `wake_up`."""
+        self._post("/sleep", level=level, mode=mode, model=model)
+
+    def wake_up(self, tags: Sequence[str] | None = None, *, model: str | None = None) -> None:
+        self._post("/wake_up", tags=tags, model=model)
+
+    def _post(self, path: str, body: Json | None = None, arrays: Arrays | None = None, **query: Any) -> Json:
+        return self._wait(lambda: self._control.post(path, query, body, arrays))
+
+    def _wait(self, work: Callable[[], Awaitable[T]]) -> T:
+        future = self._background().submit(lambda _: work())
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after KeyboardInterrupt
+
+    def _views_call(self, question: str, paths: Mapping[str, Any], response_ids: Sequence[int]) -> ClientCall:
+        return self._call("/score", question=question, image_paths=paths, response_ids=response_ids)
 
     def _chat_call(self, messages: Messages, thinking: bool | None = None, **fields: Any) -> ClientCall:
         return self._call("/v1/chat/completions", messages=messages, **{"enable_thinking": thinking} | fields)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from truestep.checkpoints.checkpoint import Checkpoint
-from truestep.checkpoints.naming import Selection
+from truestep.checkpoints.naming import Naming, Selection
 from truestep.checkpoints.safetensors import CONFIG
 from truestep.checkpoints.weights import Weights
 from truestep.errors import CheckpointError
@@ -141,6 +141,10 @@ def _has_image_processor(checkpoint: Checkpoint) -> bool:
     if (checkpoint.folder / "preprocessor_config.json").exists():
         return True
     return "image_processor" in checkpoint.source.read_json("processor_config.json")
+
+
+def naming_of(config: Any) -> Naming:
+    return _family(config).naming
 
 
 def generates(config: Any) -> bool:

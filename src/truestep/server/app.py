@@ -13,8 +13,8 @@ from starlette.types import Receive, Scope, Send
 
 from truestep.declarations import parse_size
 from truestep.engine.lending import Lender
-from truestep.server import management, status
-from truestep.server.bodies import check_body, read_object
+from truestep.server import management, status, training
+from truestep.server.bodies import check_body, read_object, read_query
 from truestep.server.context import PromptThreads, RequestContext
 from truestep.server.conversations import Conversations
 from truestep.server.dialects import (
@@ -30,7 +30,7 @@ from truestep.server.dialects import (
 )
 from truestep.server.draining import DrainingServer
 from truestep.server.errors import wrong_path
-from truestep.server.middleware import standard_middleware
+from truestep.server.middleware import STREAMED_PATHS, standard_middleware
 from truestep.server.ordering import Ordering
 from truestep.server.page import page_routes
 from truestep.server.reference import Operation, reference_route
@@ -49,6 +49,7 @@ MODULES = (
     trainers,
     status,
     management,
+    training,
 )
 
 
@@ -87,11 +88,16 @@ class Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, operation = Request(scope, receive), self._operation
-        with closing(RequestContext(scope, len(await request.body()))) as context:
+        size = 0 if operation.path in STREAMED_PATHS else len(await request.body())
+        with closing(RequestContext(scope, size)) as context:
             if operation.guard:
                 operation.guard(context)
             context.ordering.read(request.headers)
             arguments = {"context": context, **request.path_params}
+            if operation.path in STREAMED_PATHS:
+                arguments["request"] = request
+            if operation.query:
+                arguments["query"] = read_query(request, operation.query)
             fields: dict[str, Any] = {}
             if operation.body:
                 fields = await read_object(request, context.settings)

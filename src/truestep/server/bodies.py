@@ -3,7 +3,7 @@
 import asyncio
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, get_origin
 
 from pydantic import (
     BaseModel,
@@ -88,6 +88,20 @@ async def check_body(request: Request, kind: type[BaseModel], value: dict[str, A
         if len(await request.body()) > LARGE_BODY:
             return await asyncio.to_thread(kind.model_validate, value, context=unknown), unknown
         return kind.model_validate(value, context=unknown), unknown
+    except ValidationError as error:
+        raise _named(error.errors()[0]) from None
+
+
+def read_query(request: Request, kind: type[BaseModel]) -> BaseModel:
+    """A parameter that is declared as a list may be repeated. Unknown ones are ignored."""
+    query = request.query_params
+    given = {
+        name: query.getlist(name) if get_origin(field.annotation) is list else query[name]
+        for name, field in kind.model_fields.items()
+        if name in query
+    }
+    try:
+        return kind.model_validate(given)
     except ValidationError as error:
         raise _named(error.errors()[0]) from None
 

@@ -94,6 +94,7 @@ class RequestContext:
         self.threads: PromptThreads = scope["app"].threads
         self.conversations: Conversations = scope["app"].conversations
         self.ordering: Ordering = scope["app"].ordering
+        self.scope = scope
         self.path: str = scope["path"]
         self.visit: Visit = scope["visit"]
         self.usage: Callable[[], Usage] | None = None  # the log reads it when the request ends

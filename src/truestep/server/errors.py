@@ -18,6 +18,7 @@ from starlette.responses import JSONResponse
 from typing_extensions import TypedDict
 
 from truestep.errors import (
+    AsleepError,
     CheckpointError,
     ConfigError,
     ContextLengthError,
@@ -41,7 +42,7 @@ CODE_HEADER = "truestep-error-code"
 STATUSES = {
     400: "A bad field, malformed JSON, a limit, more tokens than the context holds, or a bad checkpoint.",
     401: "The key is missing or wrong.",
-    403: "The server was not started to allow this: see `--update-root`, or for joining, `--api-key`.",
+    403: "The server was not started to allow this: see the flag that the message names.",
     404: "No such model or adapter is served, or no such response is stored.",
     409: "The stream in `resume` began under another `system_fingerprint`, or a numbered update is late.",
     413: "The body is over `--max-body-size`.",
@@ -197,6 +198,8 @@ def explain(error: Exception) -> Failure:
             return Failure(429, str(error), "overloaded", headers={"Retry-After": "1"})
         case NumericalError():
             return Failure(500, str(error), "numerical_error")
+        case AsleepError():
+            return Failure(503, str(error), "model_asleep")
         case EngineStoppedError():
             return Failure(503, str(error), "engine_stopped")
         case ModelUnavailableError():

@@ -9,6 +9,7 @@ from typing import Annotated, NotRequired, TypeVar
 from starlette.exceptions import HTTPException
 from typing_extensions import TypedDict
 
+from truestep.engine.served import ServedModel
 from truestep.errors import EngineStoppedError, InvalidRequestError
 from truestep.server.bodies import Body, Ids, idle_values, must_be, option
 from truestep.server.context import RequestContext
@@ -147,7 +148,7 @@ def _folder_below(root: Path, path: str, param: str) -> str:
     raise InvalidRequestError(f"{param} must be a folder below --update-root, links resolved", param)
 
 
-async def _in_thread(work: Callable[[], T]) -> T:
+async def in_thread(work: Callable[[], T]) -> T:
     return await asyncio.get_running_loop().run_in_executor(_UPDATES, work)
 
 
@@ -160,7 +161,7 @@ async def load_adapter(body: LoadAdapterBody, context: RequestContext) -> Update
         raise InvalidRequestError(f"lora_name already stands for the model {other.name}", "lora_name")
     root = _update_root(context)
     folder = _folder_below(root, body.lora_path, "lora_path")
-    await _in_thread(
+    await in_thread(
         lambda: context.engine.updates.load_adapter(
             body.lora_name, folder, replace=body.load_inplace, root=root
         )
@@ -174,7 +175,7 @@ async def load_adapter(body: LoadAdapterBody, context: RequestContext) -> Update
 )
 async def unload_adapter(body: UnloadAdapterBody, context: RequestContext) -> Update:
     """Unload an adapter."""
-    await _in_thread(lambda: context.engine.updates.unload_adapter(body.lora_name))
+    await in_thread(lambda: context.engine.updates.unload_adapter(body.lora_name))
     return {"success": True, "lora_name": body.lora_name}
 
 
@@ -187,9 +188,13 @@ async def update_weights(body: UpdateWeightsBody, context: RequestContext) -> Up
     engine = context.engine
     left: Future[None] = Future()
     try:
-        await _in_thread(lambda: engine.updates.update_weights(folder, asked, root, left))
+        await in_thread(lambda: engine.updates.update_weights(folder, asked, root, left))
     finally:
         left.set_result(None)  # if the client has gone, an update that still waits is dropped
+    return replaced(engine)
+
+
+def replaced(engine: ServedModel) -> Update:
     versions: Update = {"weights_version": engine.weights_version, "weights_id": engine.updates.weights_id}
     return {"success": True, "message": "the weights were replaced", **versions}
 
@@ -200,7 +205,7 @@ async def reset_prefix_cache(context: RequestContext) -> Update:
     for model in context.lender.models:
         try:
             if engine := model.engine:
-                await _in_thread(engine.reset_prefix_cache)
+                await in_thread(engine.reset_prefix_cache)
         except EngineStoppedError:
             if model.stopped:  # else it has just been unloaded, with its cache
                 raise

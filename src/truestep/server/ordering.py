@@ -24,8 +24,8 @@ class Ordering:
     def __init__(self, lender: Lender, settings: ServerSettings) -> None:
         self._models = {model.name: model for model in lender.models}
         self._ledgers: defaultdict[str, UpdateLedger] = defaultdict(UpdateLedger)
-        self._streams = getattr(settings, "weight_transfer", None) is not None
-        self._enabled = settings.update_root is not None or self._streams
+        self._streams = settings.weight_transfer is not None
+        self._enabled = settings.takes_updates
 
     def report(self, model: HostedModel) -> UpdateReport:
         ours = self._ledger(model)

@@ -23,7 +23,7 @@ from starlette.routing import Route
 
 from truestep.config import Task
 from truestep.server.errors import STATUSES, dialect_of
-from truestep.server.middleware import OPEN_PATHS, REFERENCE_PATH
+from truestep.server.middleware import OPEN_PATHS, REFERENCE_PATH, STREAMED_PATHS
 from truestep.server.settings import HttpSettings
 from truestep.version import version
 
@@ -54,10 +54,11 @@ class Operation:
     path: str
     description: str
     body: type[BaseModel] | None = None
+    query: type[BaseModel] | None = None
     reply: Any  # a type; `str` is plain text
     event: Any = None  # the type of each event, if it can stream
     errors: Collection[int] = ()
-    handle: Any = None  # takes `context`, `body` and the path's parameters, by name
+    handle: Any = None  # takes `context`, `body`, `query` and the path's parameters, by name
     guard: Any = None  # takes the context, and may refuse before the body is parsed
     borrows: bool = True  # whether a model is loaded for it, and is `context.engine` until the reply ends
     task: Task | None = None  # what that model must do; None takes any, and by default the one that generates
@@ -76,7 +77,11 @@ class Routes(list[Operation]):
     def route(self, method: str, path: str, **options: Any) -> Callable[[Handler], Handler]:
         def add(handle: Handler) -> Handler:
             types = handle.__annotations__
-            found = {"body": types.get("body"), **_reply_and_event(types["return"])}
+            found = {
+                "body": types.get("body"),
+                "query": types.get("query"),
+                **_reply_and_event(types["return"]),
+            }
             description = getdoc(handle) or ""
             self.append(
                 Operation(method=method, path=path, description=description, handle=handle, **found | options)
@@ -142,10 +147,18 @@ def _describe(operation: Operation, schemas: dict[Any, Json], secured: bool) -> 
     described: Json = {"description": operation.description, "responses": responses}
     if operation.body:
         described["requestBody"] = {"required": True, "content": content(operation.body)}
+    elif operation.path in STREAMED_PATHS:
+        described["requestBody"] = {"required": True, "content": {"application/octet-stream": {}}}
     described["parameters"] = [
         {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
         for name in re.findall(r"\{(\w+)", operation.path)
     ]
+    if operation.query:
+        fields = operation.query.model_json_schema(schema_generator=_Schemas)["properties"]
+        described["parameters"] += [
+            {"name": name, "in": "query", "description": field.pop("description"), "schema": field}
+            for name, field in fields.items()
+        ]
     return described | {"security": [{"key": []}] if guarded else []}
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any, Literal, NoReturn
 
 from annotated_types import Interval
 
@@ -96,10 +96,17 @@ def _refuse_passphrase() -> NoReturn:
 class ServerSettings(HttpSettings):
     served_model_name: str | None = _server(None, "The model's name in the API. Default: MODEL.")
     update_root: str | None = _server(None, "Allow loading adapters and weights from below this folder.")
+    weight_transfer: Literal["stream", "gloo"] | None = _server(
+        None, "Take weights from a trainer's memory: as a stream, or with gloo by broadcast too."
+    )
     strict_fields: bool = _server(False, "Refuse unknown request fields, instead of ignoring them.")
     response_store_size: Size = _limit("256MiB", "Responses kept for previous_response_id; 0 keeps none.")
     view_order: str | None = _images(None, "The order of the views in a /score prompt, as a,b,c.")
     num_views: Count | None = _images(None, "/score uses the first N views. Default: all.")
+
+    @property
+    def takes_updates(self) -> bool:
+        return self.update_root is not None or self.weight_transfer is not None
 
     @property
     def view_names(self) -> list[str]:

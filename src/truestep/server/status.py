@@ -31,7 +31,7 @@ class EncoderState(TypedDict):
 class ModelState(TypedDict):
     id: str
     task: str
-    state: Literal["loaded", "unloaded", "stopped"]
+    state: Literal["loaded", "unloaded", "asleep", "stopped"]
 
 
 class Health(TypedDict):
@@ -44,6 +44,8 @@ class Health(TypedDict):
     view_order: list[str] | None
     encoders: NotRequired[Annotated[list[EncoderState], doc("With encoder workers.")]]
     pending_update: NotRequired[Annotated[dict[str, float], doc("`seconds_waited` and `calls_ahead`.")]]
+    is_paused: NotRequired[Annotated[bool, doc("While it is, requests wait for `/resume`.")]]
+    is_sleeping: NotRequired[Annotated[bool, doc("While it is, requests are refused until `/wake_up`.")]]
     models: NotRequired[Annotated[list[ModelState], doc("With several models.")]]
 
 
@@ -93,6 +95,10 @@ async def health(context: RequestContext) -> Response:
             report["encoders"] = cast(list[EncoderState], encoders)
         if pending := engine.updates.pending:
             report["pending_update"] = pending
+        if engine.sleeper.is_paused:
+            report["is_paused"] = True
+        if engine.sleeper.is_sleeping:
+            report["is_sleeping"] = True
     if not context.lender.alone:
         report["models"] = list(map(_state, models))
     return JSONResponse(report, 200 if alive else 503)
@@ -100,8 +106,9 @@ async def health(context: RequestContext) -> Response:
 
 def _state(model: HostedModel) -> ModelState:
     state: ModelState = {"id": model.name, "task": model.facts.task, "state": "unloaded"}
-    if model.engine:
-        state["state"] = "stopped" if model.stopped else "loaded"
+    if engine := model.engine:
+        running: Literal["asleep", "loaded"] = "asleep" if engine.sleeper.is_sleeping else "loaded"
+        state["state"] = "stopped" if model.stopped else running
     return state
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, NotRequired
 from numpy.typing import NDArray
 from typing_extensions import TypedDict
 
-from truestep.errors import ContextLengthError, InvalidRequestError
+from truestep.errors import BadImageError, ContextLengthError, InvalidRequestError
 from truestep.request import Completion
 from truestep.server.bodies import FAIL_FAST, Body, IdLists, Ids, TextOrIds, idle_values, must_be, option
 from truestep.server.context import RequestContext
@@ -148,7 +148,11 @@ async def score_views(body: ViewsBody, context: RequestContext) -> ViewScores:
     views = choose_views(body.image_paths, context.settings)
     parts = [{"type": "image", "path": body.image_paths[name]} for name in views]
     messages = [{"role": "user", "content": [*parts, {"type": "text", "text": body.question}]}]
-    prompt = (await context.prepare_chat(lambda: ChatRequest(messages=messages))).prompt
+    try:
+        prompt = (await context.prepare_chat(lambda: ChatRequest(messages=messages))).prompt
+    except BadImageError as error:
+        view = f"view {error.index} ({views[error.index]!r:.100})"
+        raise InvalidRequestError(f"{view}: {error}", "image_paths") from error
     if (total := len(prompt.ids) + len(response)) > (limit := context.engine.max_model_len):
         raise ContextLengthError(
             f"the prompt has {len(prompt.ids)} tokens and the response {len(response)}, {total} in all, "

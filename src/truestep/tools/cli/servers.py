@@ -62,7 +62,7 @@ def serve(
 def read_flags(models: Sequence[str], flags: Mapping[str, Any]) -> tuple[list[RosterEntry], ServerSettings]:
     settings = from_flags(ServerSettings, flags)
     shared = {
-        "enable_updates": settings.update_root is not None,
+        "enable_updates": settings.takes_updates,
         "discover_encoders": bool(flags.get("discover_encoders")),
         "encoder_api_key": settings.api_key,
         **flag_values(EngineConfig, flags),
