@@ -9,7 +9,11 @@ from truestep.errors import CheckpointError
 
 HEAD = "lm_head"
 # transformers 5 can save all of a layer's experts as two tensors. These are each expert's modules in them.
-FUSED_EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+FUSED_EXPERTS = {
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "up_proj": ("up_proj",),
+    "down_proj": ("down_proj",),
+}
 
 
 @dataclass(frozen=True)
@@ -88,7 +92,7 @@ def as_modules(tensors: Mapping[str, StoredTensor], naming: Naming) -> Iterator[
             continue
         if parent.endswith(".experts") and last in FUSED_EXPERTS:
             # Either way round, the two tensors have the model's width on opposite sides.
-            gate_up, down = (shapes.get(f"{parent}.{fused}") for fused in FUSED_EXPERTS)
+            gate_up, down = (shapes.get(f"{parent}.{fused}") for fused in ("gate_up_proj", "down_proj"))
             by_inputs = bool(gate_up and down and gate_up[2:] != down[1:2] and gate_up[1:2] == down[2:])
             yield from _cut_experts(
                 parent, FUSED_EXPERTS[last], tensor, by_inputs, naming.interleaved_experts
