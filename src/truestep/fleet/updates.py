@@ -324,7 +324,7 @@ def _typical(path: str, replies: Sequence[Json]) -> Json:
 
 def _may_yet_take(outcome: Json | HttpReply | PeerError) -> bool:
     if isinstance(outcome, HttpReply):
-        return outcome.status >= 500  # it may be a proxy's
+        return outcome.status == 409 or outcome.status >= 500  # a proxy may have doubled it, or given up
     return not isinstance(outcome, UnreachableError)
 
 
