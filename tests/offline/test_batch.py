@@ -4,10 +4,12 @@ import asyncio
 import fcntl
 import itertools
 import json
+import runpy
 import socket
 import subprocess
 import sys
 import tracemalloc
+from pathlib import Path
 
 import pytest
 from aiohttp import web
@@ -83,7 +85,7 @@ def test_an_output_cut_at_any_byte_resumes_with_no_line_lost_or_doubled(job, ser
             server.bodies.clear()
             assert job.run("--url", server.url, "--concurrency", 1) == 0
             assert job.output.read_bytes() == whole
-            assert len(server.bodies) == sum(end > cut for end in ends[1:])
+            assert len(server.bodies) == sum(end - (not hole) > cut for end in ends[1:])
 
 
 def test_killed_again_and_again_it_finishes(job, server):
@@ -111,6 +113,59 @@ def test_mended_moved_and_added_lines_run_and_their_old_errors_go(job, server):
     job.write([line("b"), line("a"), line("c"), "worse", line("d", "other"), line("e")])
     assert job.run("--url", server.url) == 0
     assert (job.answered(), job.errors(), len(server.bodies)) == (list("abcde"), [(4, "invalid_json")], 5)
+
+
+def test_a_batch_whose_every_line_failed_resumes_once_they_are_mended(job, server):
+    job.write(["bad", line("b") | {"url": "/nowhere"}])
+    job.run("--url", server.url)
+    job.write(map(line, "ab"))
+    assert job.run("--url", server.url) == 0
+    assert (job.answered(), job.errors()) == (["a", "b"], [])
+
+
+def test_an_input_saved_with_other_key_order_and_numbers_resumes(job, server):
+    job.write([line("a", temperature=0.0, logit_bias={"9": 1.0, "1": 0.5})])
+    job.run("--url", server.url)
+    job.write(
+        [json.dumps(line("a", temperature=0, logit_bias={"9": 1, "1": 0.5}), sort_keys=True), line("b")]
+    )
+    assert job.run("--url", server.url) == 0
+    assert (job.answered(), len(server.bodies)) == (["a", "b"], 2)
+
+
+@pytest.mark.parametrize(("start", "between", "end"), [("", "\n", ""), ("\ufeff", "\r\n", "\r\n")])
+def test_an_output_saved_by_an_editor_resumes_whole(job, server, start, between, end):
+    job.write(map(line, "ab"))
+    job.run("--url", server.url)
+    job.output.write_bytes((start + between.join(map(json.dumps, job.rows())) + end).encode())
+    job.write(map(line, "abc"))
+    assert job.run("--url", server.url) == 0
+    assert (job.answered(), len(server.bodies)) == (["a", "b", "c"], 3)
+    assert job.output.read_bytes().startswith(b"{") and b"\r" not in job.output.read_bytes()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs /dev/full")
+def test_a_full_disk_under_standard_error_stops_nothing(job, server):
+    job.write([line("a")])
+    job.run("--url", server.url)
+    job.write([line("a"), line("b"), "bad"])
+    with Path("/dev/full").open("wb") as full:
+        command = [sys.executable, "-m", "truestep", *job.arguments("--url", server.url)]
+        assert subprocess.run(command, stderr=full, timeout=120).returncode == 0
+    assert job.answered() == ["a", "b"]
+
+
+def test_ctrl_c_during_the_imports_is_quiet(monkeypatch):
+    class Interrupted:
+        __spec__ = None
+
+        @property
+        def main(self):
+            raise KeyboardInterrupt
+
+    monkeypatch.setitem(sys.modules, "truestep.tools.cli.main", Interrupted())
+    with pytest.raises(SystemExit, match="130"):
+        runpy.run_module("truestep", run_name="__main__")
 
 
 def test_failed_lines_are_sent_again_on_request(job, server):

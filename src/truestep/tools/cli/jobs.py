@@ -6,7 +6,7 @@ import random
 import sqlite3
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, redirect_stderr
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -26,7 +26,7 @@ from truestep.tools.bench.compare import Comparison, Table, as_json, compare, wa
 from truestep.tools.bench.load import PRESETS, BenchClient, Workload, parse_server
 from truestep.tools.cli.flags import flags_of, from_flags, names_from, with_flags
 from truestep.tools.cli.servers import loaded, prepare_process, read_flags
-from truestep.tools.offline.batch import BatchRun, ProgressLine
+from truestep.tools.offline.batch import BatchRun, LossyStream, ProgressLine
 from truestep.tools.offline.endpoint import ApiEndpoint, LocalEndpoint, RemoteEndpoint
 from truestep.tools.offline.lines import Ledger, grouped
 from truestep.tools.offline.results import Results
@@ -116,7 +116,7 @@ def batch(
     target = Target(ctx, model, url, api_key, flags)
     if output_file.exists() and input_file.exists() and output_file.samefile(input_file):
         raise ConfigError("the output must not be the input file")
-    with ExitStack() as stack:
+    with redirect_stderr(LossyStream(sys.stderr)), ExitStack() as stack:
         try:
             ledger = stack.enter_context(closing(Ledger(input_file, target.model_name)))
             results = stack.enter_context(closing(Results(output_file)))

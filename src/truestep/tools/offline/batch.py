@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import os
 import random
 import shutil
 import sys
@@ -10,7 +11,8 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any, TextIO, TypeVar
 
 from pydantic_core import to_json
 
@@ -29,6 +31,29 @@ FIRST_PAUSE = 0.1
 LONGEST_PAUSE = 5.0
 # A server that cannot even list its models in this time has hung, or its host is gone.
 SILENT_SECONDS = 120.0
+
+
+class LossyStream:
+    """A standard error that goes nowhere once it cannot be written: a full disk must not end the work."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError:
+            # What is left in its buffer would fail again at exit, and change the exit status.
+            with Path(os.devnull).open("wb") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+        return len(text)
+
+    def flush(self) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
 
 
 class ProgressLine:

@@ -1,6 +1,7 @@
 """A batch's input: lines of `{custom_id, method, url, body}`, which of them are open, and in what order."""
 
 import hashlib
+import json
 import sqlite3
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -28,6 +29,7 @@ _TABLES = """
     CREATE TABLE lines (
         number INTEGER PRIMARY KEY,
         id TEXT,
+        first_id TEXT,
         duplicate_of INTEGER,
         default_model TEXT,  -- what answers it, if it names no model itself
         row INTEGER  -- where the output holds its result
@@ -57,13 +59,13 @@ class Line:
     body: dict[str, Any] = field(default_factory=dict)
     size: int = 0
     problem: Problem | None = None
+    first_id: str | None = None  # as the first release made it, from the keys and numbers as they were spelt
 
     def as_duplicate_of(self, first: int) -> "Line":
         # Its row gets no custom_id, so that looking one up never finds this error in place of the answer.
         message = f"custom_id {self.custom_id!r:.100} is already used by line {first}"
-        return Line(
-            self.number, _id(f"{self.id} {first}".encode()), problem=Problem("duplicate_custom_id", message)
-        )
+        id, first_id = (_id(f"{own} {first}".encode()) for own in (self.id, self.first_id or self.id))
+        return Line(self.number, id, problem=Problem("duplicate_custom_id", message), first_id=first_id)
 
 
 def is_blank(text: str) -> bool:
@@ -98,7 +100,18 @@ def parse_line(number: int, text: str) -> Line:
         return refused("invalid_body", "body must be a JSON object", custom_id)
     if body.get("stream"):
         return refused("invalid_body", "a batch cannot stream: remove `stream`", custom_id)
-    return Line(number, _id(to_json([custom_id, url, body])), custom_id, url, body, len(text))
+    asked = to_json([custom_id, url, body])
+    return Line(number, _id(_canonical(asked)), custom_id, url, body, len(text), first_id=_id(asked))
+
+
+def _canonical(content: bytes) -> bytes:
+    """The same JSON, whatever the order of its keys and whether it spells 0 as 0.0."""
+
+    def number(text: str) -> float:
+        value = float(text)
+        return int(value) if value.is_integer() else value
+
+    return json.dumps(json.loads(content, parse_float=number), sort_keys=True).encode()
 
 
 def _id(content: bytes) -> str:
@@ -164,11 +177,12 @@ class Ledger:
                 ).fetchone()
                 line = line.as_duplicate_of(first)
         model = default_model if line.body.get("model") is None else None
-        self._db.execute("INSERT INTO lines VALUES (?, ?, ?, ?, NULL)", (line.number, line.id, first, model))
+        values = (line.number, line.id, line.first_id, first, model)
+        self._db.execute("INSERT INTO lines VALUES (?, ?, ?, ?, ?, NULL)", values)
         self.total += 1
 
     def _claim(self, row: int | None, id: str, condition: str, *values: object) -> bool:
-        update = f"UPDATE lines SET row = ? WHERE id = ? AND row IS NULL AND {condition}"
+        update = f"UPDATE lines SET row = ? WHERE ? IN (id, first_id) AND row IS NULL AND {condition}"
         return self._db.execute(update, (row, id, *values)).rowcount == 1
 
 

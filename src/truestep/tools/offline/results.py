@@ -2,7 +2,9 @@
 
 import fcntl
 import os
+import re
 import shutil
+from codecs import BOM_UTF8
 from collections.abc import Iterator
 from contextlib import contextmanager
 from io import FileIO
@@ -15,6 +17,7 @@ from truestep.errors import ConfigError
 from truestep.tools.offline.lines import ID_PREFIX, Ledger, Line, Problem
 
 _ROW_START = b'{"id":"' + ID_PREFIX.encode()
+_OUR_ID = re.compile(ID_PREFIX.encode() + rb"[0-9a-f]{24}")
 
 
 class Results:
@@ -31,15 +34,17 @@ class Results:
     def resume(self, ledger: Ledger, retry_errors: bool) -> None:
         """Tell the ledger of an earlier run's rows. A file that is not ours is refused, and left as it is."""
         recognised = dropped = end = 0
+        saved_again = False
         with self._explained(), self.path.open("rb") as file:
             for number, text in enumerate(file, 1):
                 if _is_torn(text):
                     break
                 end += len(text)
-                if text.isspace():
+                saved_again |= text != _as_written(text)
+                if (text := _as_written(text)).isspace():
                     continue
                 claimed, error = self._claim(ledger, number, text, retry_errors)
-                recognised += claimed
+                recognised += claimed or bool(error and _OUR_ID.search(text))  # its line may have been mended
                 if claimed and not (error and retry_errors):
                     self._count(error)
                 else:
@@ -47,7 +52,7 @@ class Results:
             if dropped and not recognised:
                 raise self._foreign(ledger, 1)
             self._file.truncate(end)
-            if dropped:
+            if dropped or saved_again:
                 self._keep_only(ledger.claimed_rows())
 
     def write(self, line: Line, response: dict[str, Any] | None, problem: Problem | None) -> None:
@@ -109,7 +114,7 @@ class Results:
         with target.open("rb") as file:
             rows = enumerate(file, 1)
             for number in numbers:
-                _write_all(replacement, next(text for at, text in rows if at == number))
+                _write_all(replacement, _as_written(next(text for at, text in rows if at == number)))
         os.fsync(replacement.fileno())
         draft.replace(target)
         self._file.close()
@@ -139,7 +144,18 @@ class Results:
 def _is_torn(text: bytes) -> bool:
     """Whether this is the start of a row whose writer was killed."""
     start = text.rstrip(b"\0")[: len(_ROW_START)]
-    return not text.endswith(b"\n") and _ROW_START.startswith(start)
+    if text.endswith(b"\n") or not _ROW_START.startswith(start):
+        return False
+    try:
+        from_json(text)
+    except ValueError:
+        return True
+    return False
+
+
+def _as_written(text: bytes) -> bytes:
+    """A row, without what an editor does to it: a BOM, CRLF, or no newline after the last."""
+    return text.removeprefix(BOM_UTF8).rstrip(b"\r\n") + b"\n"
 
 
 def _write_all(file: FileIO, data: bytes) -> None:
