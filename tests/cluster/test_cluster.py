@@ -45,6 +45,7 @@ class Fleet:
         replicas = (
             f'model = "{self.model}"\nserved-model-name = "tiny"\nkv-cache-tokens = 512\ncount = {count}'
         )
+        replicas += '\nlabel-selector = { spot = "!yes" }'
         file = self.folder / "fleet.toml"
         file.write_text(f"[gateway]\nport = 0\n[[replicas]]\n{replicas}\n{more}")
         return self.run("up", str(file), "--timeout=300", status=status)
@@ -110,6 +111,7 @@ def test_a_cluster_serves_grows_loses_a_node_recovers_and_shrinks(fleet):
     eventually(lambda: live_replicas() == 2)
     (third,) = fleet.replicas() - {first}
 
+    assert "no node has the accelerator_type" in fleet.up(count=1, more="resources = { nvme = 1 }", status=1)
     failed = fleet.up(count=1, more='[[replicas]]\nmodel = "./absent"\ncpus = 0', status=1)
     assert "cannot start: there is no folder ./absent" in failed and fleet.replicas() == {first, third}
     fleet.up(count=1)

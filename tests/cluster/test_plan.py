@@ -1,11 +1,14 @@
 """What a cluster file means, and how a bad one is refused, before Ray starts."""
 
 import sys
+from dataclasses import replace
+from unittest.mock import MagicMock
 
 import pytest
 
+from truestep.config import EngineConfig
 from truestep.errors import ConfigError
-from truestep.fleet.cluster.actors import ClusterNode
+from truestep.fleet.cluster.actors import Actors, ClusterNode
 from truestep.fleet.cluster.rollout import choose_address, shortage
 from truestep.fleet.cluster.spec import ActorName, GatewayAddress, members, read_spec
 from truestep.tools.cli.main import main
@@ -86,6 +89,10 @@ def test_names_survive_a_change_of_count_but_not_of_settings(read):
         (REPLICAS + "cpus = nan", "cpus in"),
         (REPLICAS + "gpus = 1.5", "gpus in"),
         (REPLICAS + 'device = "cuda"', "needs gpus"),
+        (REPLICAS + 'accelerator-type = "H100"', "needs gpus"),
+        (REPLICAS + "label-selector = { zone = 1 }", "label_selector in"),
+        (REPLICAS + "resources = { GPU = 1 }", "resources in"),
+        (REPLICAS + "resources = { nvme = -1 }", "nvme in resources of"),
         (REPLICAS + "port = 8000", "port in"),
         (REPLICAS + 'api-key = "secret"', "set TRUESTEP_API_KEY"),
         (REPLICAS + "max-model-length = 9", "did you mean max_model_len?"),
@@ -108,7 +115,7 @@ def test_a_bad_file_is_refused_by_key_and_nothing_starts(file, capsys, text, mes
 
 def test_other_nodes_need_a_reachable_gateway_with_a_key(read):
     spec = read(REPLICAS)
-    assert choose_address(spec, [HEAD], {}, None) == ADDRESS
+    assert choose_address(spec, [HEAD], {}, None) == replace(ADDRESS, head_only=True)
     address = choose_address(spec, [HEAD, OTHER], {}, "key")
     assert address == GatewayAddress("10.0.0.1", 8080, "http://10.0.0.1:8080", worker_host=None)
     assert [member.on_node_address for member in members(spec, address, "key")] == [False, True]
@@ -126,6 +133,46 @@ def test_needs_that_the_nodes_cannot_meet_are_named(read):
     assert shortage(read(REPLICAS + "count = 2\ncpus = 4\ngpus = 1"), [HEAD, OTHER]) is None
     assert "3 gpus in all" in shortage(read(REPLICAS + "count = 3\ngpus = 1"), [HEAD, OTHER])
     assert "no node has the 5 cpus" in shortage(read(REPLICAS + "cpus = 5"), [HEAD, OTHER])
+
+
+def test_a_cluster_that_has_only_its_head_keeps_servers_there_or_needs_a_key(read):
+    fits, too_large = read(REPLICAS), read(REPLICAS + "gpus = 1")
+    assert all(member.on_head for member in members(fits, choose_address(fits, [HEAD], {}, None), None))
+    with pytest.raises(ConfigError, match=r"nodes that join later .* set TRUESTEP_API_KEY"):
+        choose_address(too_large, [HEAD], {}, None)
+    _, replica = members(too_large, choose_address(too_large, [HEAD], {}, "key"), "key")
+    assert "--register=http://10.0.0.1:8080" in replica.arguments and not replica.on_head
+
+
+def test_the_gateway_avoids_the_port_that_kuberay_takes(read):
+    ray = MagicMock()
+    resources = {"CPU": 4, "node:__internal_head__": 1}
+    ray.nodes.return_value = [
+        {"Alive": True, "NodeManagerAddress": "10.0.0.1", "Resources": resources, "MetricsExportPort": 8080}
+    ]
+    nodes = Actors(ray).nodes()
+    assert choose_address(read(REPLICAS), nodes, {}, "key").port == 8081
+    with pytest.raises(ConfigError, match="where Ray has its metrics"):
+        choose_address(read(REPLICAS + "[gateway]\nport = 8080"), nodes, {}, "key")
+
+
+def test_a_file_chooses_nodes_and_divides_a_gpu(read):
+    text = (
+        REPLICAS + 'gpus = 0.5\naccelerator-type = "H100"\nlabel-selector = { zone = "a", spot = "!yes" }\n'
+    )
+    spec = read(text + "resources = { nvme = 1 }")
+    fit = replace(OTHER, resources={"accelerator_type:H100": 1, "nvme": 2}, labels={"zone": "a"})
+    assert shortage(spec, [HEAD, fit]) is None
+    for unfit in (replace(fit, labels={}), replace(fit, resources={"accelerator_type:T4": 1, "nvme": 2})):
+        assert "no node has the accelerator_type" in shortage(spec, [HEAD, unfit])
+
+    _, replica = members(spec, ADDRESS, None)
+    Actors(ray := MagicMock()).start(replica)
+    asked = {"num_gpus": 0.5, "accelerator_type": "H100", "label_selector": {"zone": "a", "spot": "!yes"}}
+    assert (asked | {"resources": {"nvme": 1}}).items() <= ray.remote().options.call_args.kwargs.items()
+    assert f"--max-memory-utilization={EngineConfig.max_memory_utilization / 2}" in replica.arguments
+    assert read(text + "max-memory-utilization = 0.3").workers[0].flags["max_memory_utilization"] == 0.3
+    assert replica.name not in {member.name for member in members(read(text), ADDRESS, None)}
 
 
 def test_with_no_cluster_or_no_ray(file, capsys, monkeypatch):

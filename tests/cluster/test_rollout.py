@@ -42,7 +42,6 @@ class OneNode:
 
 @pytest.fixture
 def up(tmp_path, monkeypatch):
-    monkeypatch.setattr(rollout, "ROOM_SECONDS", 0)
     monkeypatch.setattr(rollout, "POLL_SECONDS", 0)
     monkeypatch.setattr(rollout._Rollout, "_joined", lambda _: {"http://127.0.0.1:8080"})
     ray, file = OneNode(), tmp_path / "fleet.toml"
@@ -50,7 +49,7 @@ def up(tmp_path, monkeypatch):
     def run(model, more="", seconds=60):
         file.write_text(f'[[replicas]]\nmodel = "{model}"\n{more}')
         ray.events.clear()
-        rollout.roll_out(ray, read_spec(file), None, seconds, say=print)
+        rollout.roll_out(ray, read_spec(file), None, seconds, say=print, room_seconds=0)
         return " ".join(ray.events)
 
     return run

@@ -8,6 +8,9 @@ from urllib.parse import urlsplit
 
 from truestep.errors import ConfigError
 
+# A supervisor puts a descriptor here, to which its server writes a line with its URL once it serves.
+URL_PIPE_VARIABLE = "_TRUESTEP_URL_PIPE"
+
 # No user or query: a URL is logged and shown, and they may hold secrets.
 _URL = re.compile(r"https?://([\w.-]+|\[[\da-f:.]+\])(:\d+)?(/[\w.~%/:+=,-]*)?", re.ASCII | re.IGNORECASE)
 

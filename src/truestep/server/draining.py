@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import os
 import signal
 import socket
 import threading
@@ -13,6 +14,7 @@ from typing import Any
 import uvicorn
 from starlette.types import ASGIApp
 
+from truestep.net.addresses import URL_PIPE_VARIABLE
 from truestep.server.connections import GuardedProtocol, IdleConnections
 from truestep.server.listener import listen, url_of
 from truestep.server.settings import HttpSettings
@@ -76,6 +78,9 @@ class DrainingServer(uvicorn.Server):
     async def main_loop(self) -> None:
         # uvicorn's own loop wakes ten times a second to look for a signal; this one sleeps.
         log.info("Serving on %s", self.url)
+        if descriptor := os.environ.pop(URL_PIPE_VARIABLE, None):
+            with os.fdopen(int(descriptor), "w") as pipe:
+                print(self.url, file=pipe)
         self.ready.set()
         if self.alongside:
             self._companion = asyncio.create_task(self.alongside())

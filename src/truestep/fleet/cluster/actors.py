@@ -3,9 +3,9 @@
 import logging
 import os
 import socket
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from typing import Any
 from urllib.parse import urlsplit
@@ -31,6 +31,9 @@ class Actor(Supervisor):
     def __init__(self, member: ServerSpec) -> None:
         import ray
 
+        # Ray lowers its workers' priority, which the server would inherit. Only root may raise it again.
+        with suppress(PermissionError):
+            os.setpriority(os.PRIO_PROCESS, 0, min(os.getpriority(os.PRIO_PROCESS, 0), 0))
         node = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
         super().__init__(
             member.name.label,
@@ -48,6 +51,9 @@ class ClusterNode:
     is_head: bool
     cpus: float
     gpus: float
+    resources: Mapping[str, float] = field(default_factory=dict)
+    labels: Mapping[str, str] = field(default_factory=dict)
+    metrics_port: int | None = None  # Ray's own
 
 
 class Actors:
@@ -66,14 +72,21 @@ class Actors:
 
     def nodes(self) -> list[ClusterNode]:
         return [
-            ClusterNode(node["NodeManagerAddress"], HEAD in has, has.get("CPU", 0), has.get("GPU", 0))
+            ClusterNode(
+                node["NodeManagerAddress"],
+                HEAD in has,
+                has.get("CPU", 0),
+                has.get("GPU", 0),
+                has,
+                node.get("Labels", {}),
+                node.get("MetricsExportPort"),
+            )
             for node in self._ray.nodes()
             if node["Alive"] and (has := node["Resources"])
         ]
 
     def start(self, member: ServerSpec) -> None:
-        # Workers know the gateway by its address. Only the head's is sure to last as long as the cluster.
-        is_gateway = member.name.role == "gateway"
+        placement = member.placement
         self._handles[member.name] = (
             self._ray.remote(Actor)
             .options(
@@ -84,7 +97,9 @@ class Actors:
                 max_concurrency=2,  # it reports while it stops
                 num_cpus=member.cpus,
                 num_gpus=member.gpus,
-                resources={HEAD: 0.001} if is_gateway else {},
+                resources={**placement.resources, HEAD: 0.001} if member.on_head else {**placement.resources},
+                accelerator_type=placement.accelerator_type,
+                label_selector={**placement.label_selector} or None,
                 scheduling_strategy="SPREAD",
             )
             .remote(member)

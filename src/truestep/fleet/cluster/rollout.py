@@ -9,27 +9,39 @@ from urllib.parse import urlsplit
 from truestep.errors import ConfigError
 from truestep.fleet.cluster.actors import Actors, ClusterNode
 from truestep.fleet.cluster.local import LOOPBACK
-from truestep.fleet.cluster.spec import ActorName, ClusterSpec, GatewayAddress, ServerSpec, members
+from truestep.fleet.cluster.spec import (
+    ActorName,
+    ClusterSpec,
+    GatewayAddress,
+    ServerGroup,
+    ServerSpec,
+    members,
+)
 from truestep.fleet.cluster.supervisor import Report
 from truestep.net.addresses import authorization, is_loopback, is_wildcard
 from truestep.net.http import fetch_blocking
 from truestep.net.replies import PeerError
 
 DEFAULT_PORT = 8080
+OTHER_PORT = 8081  # KubeRay gives 8080 to Ray's metrics
 POLL_SECONDS = 0.25
 ANSWER_SECONDS = 5  # an actor that has a node answers well within this
-ROOM_SECONDS = 15  # a new actor that has not started by now needs an old one's resources
 
 
 def roll_out(
-    actors: Actors, spec: ClusterSpec, api_key: str | None, seconds: float, say: Callable[[str], None]
+    actors: Actors,
+    spec: ClusterSpec,
+    api_key: str | None,
+    seconds: float,
+    say: Callable[[str], None],
+    room_seconds: float,
 ) -> str:
     """Returns the gateway's URL once every server has joined it. Those that have not changed run on."""
     deadline, reports = time.monotonic() + seconds, actors.reports(ANSWER_SECONDS)
     address = choose_address(spec, actors.nodes(), reports, api_key)
     wanted = {member.name: member for member in members(spec, address, api_key)}
     gateway, *workers = wanted
-    rollout = _Rollout(actors, spec, wanted, address.url, api_key, deadline, say)
+    rollout = _Rollout(actors, spec, wanted, address.url, api_key, deadline, say, room_seconds)
     rollout.retire([name for name in rollout.surplus if _is_in_the_way(name, reports[name], address)])
     rollout.start([gateway])
     rollout.start(workers)
@@ -50,28 +62,49 @@ def shortage(spec: ClusterSpec, nodes: Sequence[ClusterNode]) -> str | None:
         if needed > (total := sum(getattr(node, resource) for node in nodes)) + 1e-6:
             return f"the file asks for {needed:g} {resource} in all, but the cluster has {total:g}"
     for group in groups:
-        if not any(group.cpus <= node.cpus and group.gpus <= node.gpus for node in nodes):
+        if not (suitable := [node for node in nodes if _suits(node, group)]):
+            return f"no node has the accelerator_type, labels and resources that {group.where} asks for"
+        if not any(group.cpus <= node.cpus and group.gpus <= node.gpus for node in suitable):
             return f"no node has the {group.cpus:g} cpus and {group.gpus:g} gpus that {group.where} asks for"
     return None
+
+
+def _suits(node: ClusterNode, group: ServerGroup) -> bool:
+    """Selectors with an operator, such as `!a` or `in(a,b)`, are left to Ray."""
+    wanted = group.placement
+    plain = {key: value for key, value in wanted.label_selector.items() if not value.startswith(("!", "in("))}
+    return (
+        (wanted.accelerator_type is None or f"accelerator_type:{wanted.accelerator_type}" in node.resources)
+        and plain.items() <= node.labels.items()
+        and all(amount <= node.resources.get(name, 0) for name, amount in wanted.resources.items())
+    )
 
 
 def choose_address(
     spec: ClusterSpec, nodes: Sequence[ClusterNode], reports: Mapping[ActorName, Report], api_key: str | None
 ) -> GatewayAddress:
-    head = next(node.address for node in nodes if node.is_head)
+    head_node = next(node for node in nodes if node.is_head)
+    head = head_node.address
     one_machine = all(node.address == head for node in nodes)
     host = spec.gateway.flags.get("host", LOOPBACK if one_machine and api_key is None else head)
     if is_loopback(host) and not one_machine:
         raise ConfigError(f"host in {spec.gateway.where} is {host}, which the other nodes cannot reach")
     if not is_loopback(host) and api_key is None:
         raise ConfigError(f"a gateway on {host} lets servers join only with a key: set TRUESTEP_API_KEY")
-    port = spec.gateway.flags.get("port", DEFAULT_PORT) or _running_port(reports) or _free_port()
+    if is_loopback(host) and not is_loopback(head) and (lack := shortage(spec, nodes)):
+        advice = f"remove host from {spec.gateway.where}" if api_key else "set TRUESTEP_API_KEY"
+        raise ConfigError(f"{lack}, and nodes that join later could not reach a gateway on {host}: {advice}")
+    usual = OTHER_PORT if head_node.metrics_port == DEFAULT_PORT else DEFAULT_PORT
+    port = spec.gateway.flags.get("port", usual) or _running_port(reports) or _free_port()
+    if port == head_node.metrics_port:
+        raise ConfigError(
+            f"port in {spec.gateway.where} is {port}, where Ray has its metrics: choose another"
+        )
     reached_at = head if is_wildcard(host) else host
     url = f"http://[{reached_at}]:{port}" if ":" in reached_at else f"http://{reached_at}:{port}"
     # On a local cluster, the node's own address is one that a gateway beyond loopback would refuse.
-    return GatewayAddress(
-        host, port, url, reached_at if is_loopback(reached_at) or is_loopback(head) else None
-    )
+    worker_host = reached_at if is_loopback(reached_at) or is_loopback(head) else None
+    return GatewayAddress(host, port, url, worker_host, is_loopback(reached_at) and not is_loopback(head))
 
 
 def _drain(actors: Actors, names: Sequence[ActorName]) -> None:
@@ -105,8 +138,10 @@ class _Rollout:
         api_key: str | None,
         deadline: float,
         say: Callable[[str], None],
+        room_seconds: float,
     ) -> None:
         self._actors, self._wanted, self._deadline, self._say = actors, wanted, deadline, say
+        self._room_seconds = room_seconds  # a new actor that has not started by then needs an old one's place
         self._spec = spec
         self._health_url = f"{gateway_url}/health"
         self._headers = authorization(api_key)
@@ -128,7 +163,7 @@ class _Rollout:
                 raise ConfigError(f"{states}. They go on trying: see `truestep cluster status`, or --timeout")
             if any(report.state != "waiting" for report in unready.values()):
                 progressed = time.monotonic()
-            elif time.monotonic() - progressed > ROOM_SECONDS:
+            elif time.monotonic() - progressed > self._room_seconds:
                 self._make_room()
                 progressed = time.monotonic()
             time.sleep(POLL_SECONDS)

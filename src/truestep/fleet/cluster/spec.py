@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Self, cast
 
@@ -22,6 +22,17 @@ PAIRS = ("lora_modules", "alias")
 CHOSEN_BY_US = ("host", "port", "register", "advertise_url")
 MOST_COPIES = 1000
 MOST_RESOURCES = 999_999
+# A server's default for --max-memory-utilization, which those that share a GPU divide.
+GPU_UTILIZATION = 0.8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Placement:
+    """Which nodes will do, in Ray's terms."""
+
+    accelerator_type: str | None = None
+    label_selector: Mapping[str, str] = field(default_factory=dict)
+    resources: Mapping[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +45,7 @@ class ServerGroup:
     count: int = 1
     cpus: float
     gpus: float = 0
+    placement: Placement = field(default_factory=Placement)
     flags: Mapping[str, Any]
 
 
@@ -109,9 +121,36 @@ def _read_worker(role: Role, table: dict[str, Any], where: str) -> ServerGroup:
     implied: dict[str, Any] = {"device": "cuda" if gpus else "cpu", "threads": max(1, int(cpus))}
     if gpus > 1:
         implied["tensor_parallel_size"] = int(gpus)
+    if 0 < gpus < 1:
+        implied["max_memory_utilization"] = round(gpus * GPU_UTILIZATION, 4)
+    placement = _read_placement(flags, where)
+    if placement.accelerator_type and not gpus:
+        raise ConfigError(f"{where} names an accelerator_type, so it needs gpus above 0")
     return ServerGroup(
-        role=role, where=where, model=model, count=count, cpus=cpus, gpus=gpus, flags=implied | flags
+        role=role,
+        where=where,
+        model=model,
+        count=count,
+        cpus=cpus,
+        gpus=gpus,
+        placement=placement,
+        flags=implied | flags,
     )
+
+
+def _read_placement(flags: dict[str, Any], where: str) -> Placement:
+    kind = flags.pop("accelerator_type", None)
+    labels, resources = flags.pop("label_selector", {}), flags.pop("resources", {})
+    if not (kind is None or (isinstance(kind, str) and kind)):
+        raise ConfigError(f'accelerator_type in {where} must be Ray\'s name for a GPU, such as "H100"')
+    if not (isinstance(labels, dict) and all(isinstance(value, str) for value in labels.values())):
+        raise ConfigError(
+            f'label_selector in {where} must be a table of texts, such as {{ "ray.io/zone" = "a" }}'
+        )
+    if not isinstance(resources, dict) or resources.keys() & {"CPU", "GPU", "memory"}:
+        raise ConfigError(f"resources in {where} must be a table of custom resources, such as {{ nvme = 1 }}")
+    amounts = {name: _amount(resources, name, 0, f"resources of {where}") for name in sorted(resources)}
+    return Placement(accelerator_type=kind, label_selector=dict(sorted(labels.items())), resources=amounts)
 
 
 def _flags(table: dict[str, Any], where: str) -> dict[str, Any]:
@@ -172,6 +211,8 @@ class ServerSpec:
     arguments: list[str]
     cpus: float
     gpus: float
+    placement: Placement
+    on_head: bool
     folder: str
     on_node_address: bool  # it listens on the address of whichever node it gets
     api_key: str | None = field(repr=False)
@@ -185,6 +226,7 @@ class GatewayAddress:
     port: int
     url: str
     worker_host: str | None  # None is the address of each worker's node
+    head_only: bool = False  # no other node can reach it
 
 
 def members(spec: ClusterSpec, address: GatewayAddress, api_key: str | None) -> Iterator[ServerSpec]:
@@ -193,7 +235,8 @@ def members(spec: ClusterSpec, address: GatewayAddress, api_key: str | None) -> 
     for group in (spec.gateway, *sorted(spec.workers, key=lambda x: (x.gpus, x.cpus), reverse=True)):
         command = _command(group, address)
         versions = [version(), ARITHMETIC_VERSION]  # replicas refuse encoders of other arithmetic
-        identity = json.dumps([command, group.cpus, group.gpus, str(spec.folder), api_key, *versions])
+        needs = [group.cpus, group.gpus, asdict(group.placement)]
+        identity = json.dumps([command, *needs, str(spec.folder), api_key, *versions])
         digest = hashlib.sha256(identity.encode()).hexdigest()[:8]
         for _ in range(group.count):
             numbers[digest] += 1
@@ -202,6 +245,9 @@ def members(spec: ClusterSpec, address: GatewayAddress, api_key: str | None) -> 
                 arguments=command,
                 cpus=group.cpus,
                 gpus=group.gpus,
+                placement=group.placement,
+                # Workers know the gateway by its address, and only the head's lasts as long as the cluster.
+                on_head=group.role == "gateway" or address.head_only,
                 folder=str(spec.folder),
                 on_node_address=group.role != "gateway" and address.worker_host is None,
                 api_key=api_key,

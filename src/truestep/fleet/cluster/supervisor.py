@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import subprocess
 import sys
 import threading
@@ -12,13 +11,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Literal
 
+from truestep.net.addresses import URL_PIPE_VARIABLE
 from truestep.net.http import fetch_blocking
 from truestep.net.replies import PeerError
 
 log = logging.getLogger(__name__)
 
 TETHER = Path(__file__).with_name("tether.py")
-SERVING = re.compile(r"Serving on (http://\S+)")
 PREFIX = "TRUESTEP_"
 LONGEST_PAUSE_SECONDS = 60.0
 
@@ -108,22 +107,20 @@ class Supervisor:
 
     def _run_once(self) -> str:
         """Returns why the child ended."""
-        with self._lock:
-            if self._stopping.is_set():
+        reading, writing = os.pipe()
+        with os.fdopen(reading) as urls:
+            try:
+                child = self._spawn(writing)
+            finally:
+                os.close(writing)
+            if child is None:
                 return "it was stopped"
-            self._child = child = subprocess.Popen(
-                self._command,
-                cwd=self._folder if Path(self._folder).is_dir() else None,  # other nodes may lack it
-                env=self._environment,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                text=True,
-                errors="replace",
-            )
-        self._report, self._last_line = replace(self._report, pid=child.pid), ""
-        reader = threading.Thread(target=self._read_log, args=(child.stdout,), daemon=True)
-        reader.start()
+            self._report, self._last_line = replace(self._report, pid=child.pid), ""
+            reader = threading.Thread(target=self._read_log, args=(child.stdout,), daemon=True)
+            reader.start()
+            # Loading may take any time. If the child ends first, the pipe closes.
+            if url := urls.readline().strip():
+                self._report = replace(self._report, state="serving", url=url, has_served=True)
         hung = self._watch(child)
         reader.join(self._timeouts.probe_interval)  # the child's own children may hold the pipe open
         if hung:
@@ -134,6 +131,23 @@ class Supervisor:
             return f"it exited with status {child.returncode}"
         return self._last_line.removeprefix("error: ")
 
+    def _spawn(self, url_pipe: int) -> subprocess.Popen[str] | None:
+        with self._lock:
+            if self._stopping.is_set():
+                return None
+            self._child = subprocess.Popen(
+                self._command,
+                cwd=self._folder if Path(self._folder).is_dir() else None,  # other nodes may lack it
+                env=self._environment | {URL_PIPE_VARIABLE: str(url_pipe)},
+                pass_fds=[url_pipe],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+                errors="replace",
+            )
+            return self._child
+
     def _watch(self, child: subprocess.Popen[str]) -> bool:
         """Wait for the child to end. True if it had to be killed."""
         last_well = time.monotonic()
@@ -142,7 +156,7 @@ class Supervisor:
                 child.wait(self._timeouts.probe_interval)
                 return False
             except subprocess.TimeoutExpired:
-                # Loading may take any time, and a server that drains takes no connections.
+                # A server that drains takes no connections.
                 if not self._report.url or self._stopping.is_set() or self._is_well(self._report.url):
                     last_well = time.monotonic()
             if time.monotonic() - last_well > self._timeouts.unhealthy:
@@ -162,5 +176,3 @@ class Supervisor:
             for line in filter(None, map(str.strip, lines)):
                 print(f"[{self._name}] {line}", file=sys.stderr, flush=True)
                 self._last_line = line[:1000]
-                if self._report.state == "starting" and (found := SERVING.search(line)):
-                    self._report = replace(self._report, state="serving", url=found[1], has_served=True)

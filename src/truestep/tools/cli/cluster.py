@@ -29,6 +29,7 @@ Address = Annotated[
         help="The head of a Ray cluster that this machine is in, or auto. Default: a local cluster.",
     ),
 ]
+OWN_KEYS = ("count", "cpus", "gpus", "accelerator_type", "label_selector", "resources")
 NOTHING = "No fleet is running"
 
 
@@ -38,6 +39,9 @@ def up(
     file: Annotated[Path, typer.Argument(metavar="FILE.toml", help="The servers to run.")],
     address: Address = None,
     timeout: Annotated[float, typer.Option(min=0, help="Seconds to wait for every server.")] = 1800,
+    room_timeout: Annotated[
+        float, typer.Option(min=0, help="Seconds that new servers wait for a node, before old ones make way.")
+    ] = 15,
 ) -> None:
     """Start the servers in a file, or change the running fleet to match it."""
     from truestep.fleet.cluster.rollout import roll_out, shortage
@@ -58,7 +62,8 @@ def up(
                     raise ConfigError(lack)
                 typer.echo(f"warning: {lack}; waiting for nodes to join", err=True)
             try:
-                typer.echo(f"Serving on {roll_out(actors, spec, api_key, timeout, typer.echo)}")
+                url = roll_out(actors, spec, api_key, timeout, typer.echo, room_timeout)
+                typer.echo(f"Serving on {url}")
             finally:
                 has_workers = any(name.role != "gateway" for name in actors.names)
     except BaseException:
@@ -118,7 +123,7 @@ def _check_flags(root: Any, group: "ServerGroup") -> None:
     known = {x.name: x for x in command.params if x.param_type_name == "option"}
     for key, value in group.flags.items():
         if key not in known:
-            meant = get_close_matches(key, [*known, "count", "cpus", "gpus"], 1)
+            meant = get_close_matches(key, [*known, *OWN_KEYS], 1)
             hint = f": did you mean {meant[0]}?" if meant else ""
             raise ConfigError(f"{key} in {group.where} is not a flag of truestep {name}{hint}")
         if isinstance(value, list) and not known[key].multiple:
