@@ -332,7 +332,7 @@ def test_gemma3s_tower_gives_the_folders_reply(convert, native, tmp_path):
     assert_damage_is_named(path.with_name("mmproj-model.gguf"), lambda: LoadedModel(native, path))
 
 
-@pytest.mark.parametrize("kind", ["gemma4", "gemma4 E"])
+@pytest.mark.parametrize("kind", ["gemma4", "gemma4 E", "gemma4 unified"])
 def test_gemma4s_tower_gives_the_folders_reply(convert, native, tmp_path, kind):
     small = kind == "gemma4 E"
     text = families.SHARED | KINDS[kind][1] | {"pad_token_id": 0, "vocab_size": 270, "sliding_window": 24}
@@ -340,7 +340,8 @@ def test_gemma4s_tower_gives_the_folders_reply(convert, native, tmp_path, kind):
     if small:
         text["vocab_size_per_layer_input"] = 270
     sound = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "output_proj_dims": 32}
-    folder = save_gemma(tmp_path / "folder", kind, text_config=text, audio_config=sound if small else None)
+    sound = {"gemma4": None, "gemma4 E": sound, "gemma4 unified": {"audio_embed_dim": 32}}[kind]
+    folder = save_gemma(tmp_path / "folder", kind, text_config=text, audio_config=sound)
     published = {
         "<start_of_image>": "<|image>",
         "<end_of_image>": "<image|>",

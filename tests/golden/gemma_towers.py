@@ -64,4 +64,24 @@ def gemma4_vl():
     return Model(config, shapes, {"patch_size": 2, "max_soft_tokens": 70})
 
 
-GEMMA_TOWERS = {"gemma3 with images": gemma3_vl(), "gemma4 with images": gemma4_vl()}
+def gemma4_unified_vl():
+    text, width, pixels = gemma4(LANGUAGE), TOWER_WIDTH, 3 * 6 * 6
+    tower = {
+        "patch_dense.weight": (width, pixels),
+        "patch_dense.bias": (width,),
+        "pos_embedding": (64, 2, width),
+    }
+    for norm, size in [("patch_ln1", pixels), ("patch_ln2", width), ("pos_norm", width)]:
+        tower |= {f"{norm}.weight": (size,), f"{norm}.bias": (size,)}
+    vision = {"patch_size": 2, "mm_embed_dim": width, "output_proj_dims": width, "mm_posemb_size": 64}
+    config = {"model_type": "gemma4_unified", "vision_config": vision, "text_config": text.config}
+    shapes = text.shapes | under("model.vision_embedder", tower)
+    shapes |= modules("model.embed_vision.embedding_projection", WIDTH, width)
+    return Model(config | TOKENS | TIED, shapes, {"patch_size": 2, "max_soft_tokens": 70})
+
+
+GEMMA_TOWERS = {
+    "gemma3 with images": gemma3_vl(),
+    "gemma4 with images": gemma4_vl(),
+    "gemma4_unified with images": gemma4_unified_vl(),
+}

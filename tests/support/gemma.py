@@ -24,11 +24,13 @@ WINDOW = 24  # shorter than an image
 SIGLIP = vision.SIGLIP | {"image_size": 48, "patch_size": 4, "vision_use_head": False}
 TOWER = vision.SIGLIP | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 12, "patch_size": 2}
 TOWER |= {"position_embedding_size": 640, "rope_parameters": {"rope_type": "default", "rope_theta": 100.0}}
+UNIFIED = {"patch_size": 2, "mm_embed_dim": 24, "output_proj_dims": 24, "mm_posemb_size": 80}
 # The model_type, and the configs of the text model and the tower.
 KINDS = {
     "gemma3": ("gemma3", families.TEXT_CONFIGS["gemma3"], SIGLIP),
     "gemma4": ("gemma4", families.TEXT_CONFIGS["gemma4"], TOWER | {"standardize": True}),
     "gemma4 E": ("gemma4", families.TEXT_CONFIGS["gemma4_text"], TOWER | {"use_clipped_linears": True}),
+    "gemma4 unified": ("gemma4_unified", families.TEXT_CONFIGS["gemma4_unified"], UNIFIED),
 }
 
 
@@ -60,9 +62,12 @@ def reference_inputs(folder, messages, images, **options):
     config, tokenizer = (
         x.from_pretrained(folder) for x in (transformers.AutoConfig, transformers.AutoTokenizer)
     )
-    name = config.model_type.capitalize()
+    name = config.model_type.capitalize().removesuffix("_unified")
     processor = getattr(transformers, f"{name}Processor")
-    parts = {"image_processor": getattr(transformers, f"{name}ImageProcessorPil").from_pretrained(folder)}
+    # The unified processor needs torchvision. Its result is that of patches as large as a token.
+    joined = {"patch_size": 6, "pooling_kernel_size": 1} if config.model_type == "gemma4_unified" else {}
+    images_class = getattr(transformers, f"{name}ImageProcessorPil")
+    parts = {"image_processor": images_class.from_pretrained(folder, **joined)}
     if name == "Gemma3":
         parts["image_seq_length"] = config.mm_tokens_per_image
     else:
@@ -80,6 +85,11 @@ def reference_logprobs(folder, inputs, reply, adapter=None):
     tails |= dict.fromkeys(("token_type_ids", "mm_token_type_ids"), extra * 0)
     longer = {key: torch.cat([x, tails[key]], 1) if key in tails else x for key, x in inputs.items()}
     model = families.load_reference(folder)
+    if model.config.model_type == "gemma4_unified":  # its `forward` alone masks images unlike `generate`
+        rows = torch.zeros(*longer["input_ids"].shape, 1)
+        longer["attention_mask"] = model.create_masks_for_generate(
+            model.config, rows, None, None, None, longer["mm_token_type_ids"]
+        )
     if adapter:
         model = PeftModel.from_pretrained(model, adapter)
     with torch.inference_mode():
@@ -92,7 +102,7 @@ def _randomise_tower(model):
     for name, tensor in model.state_dict().items():
         if name.endswith(("_min", "_max")):  # tight enough to clip
             tensor.uniform_(1, 2.5, generator=generator).mul_(-1 if name.endswith("min") else 1)
-        elif name.endswith(("std_bias", "std_scale", "position_embedding_table")):
+        elif name.endswith(("std_bias", "std_scale", "position_embedding_table", "pos_embedding")):
             tensor.normal_(0, 1, generator=generator)
     return model
 

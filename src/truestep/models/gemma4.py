@@ -42,7 +42,7 @@ from truestep.models.decoder import Decoder, Layer, SandwichLayer
 from truestep.models.dense import TEXT, layer_type, qkv_widths
 from truestep.models.family import Family
 from truestep.models.gemma2 import Gemma2
-from truestep.models.gemma_vision import EMBEDDER, VISION, Gemma4Tower
+from truestep.models.gemma_vision import EMBEDDER, UNIFIED, VISION, Gemma4Tower, load_unified_tower
 from truestep.models.mixture import SoftmaxRouter, expert_counts, load_experts
 from truestep.models.rope import make_rope, proportional_rope
 
@@ -51,6 +51,15 @@ TEXT_NAMING = Naming(
 )
 NAMING = replace(
     TEXT_NAMING, tower=(f"{VISION}.", f"{EMBEDDER}."), ignored=("audio_tower.*", "embed_audio.*")
+)
+UNIFIED_NAMING = replace(
+    NAMING,
+    tower=(f"{UNIFIED}.", f"{EMBEDDER}."),
+    # The files' names are kept, since transformers' own would put both parts under one prefix.
+    replaced={
+        **{f"embed_vision.{part}": f"vision_embedder.{part}" for part in ("patch_", "pos_")},
+        "embed_vision.multimodal_embedder.": "embed_vision.",
+    },
 )
 WITHOUT_TOWERS = replace(
     TEXT_NAMING, ignored=("vision_tower.*", "vision_embedder.*", "embed_vision.*", *NAMING.ignored)
@@ -319,12 +328,13 @@ _TEXT_ALONE = Family(Gemma4.load, naming=TEXT_NAMING, per_layer_fields=PER_LAYER
 _WITHOUT_IMAGES = Family(Gemma4Vl.load, naming=WITHOUT_TOWERS, per_layer_fields=PER_LAYER_FIELDS)
 _WHOLE = replace(_WITHOUT_IMAGES, load_tower=Gemma4Tower.load, naming=NAMING, without_images=_WITHOUT_IMAGES)
 # A unified checkpoint differs only in how it takes images and sound.
-FAMILIES = {"gemma4_text": _TEXT_ALONE, "gemma4": _WHOLE, "gemma4_unified": _WITHOUT_IMAGES}
+_UNIFIED = replace(_WHOLE, load_tower=load_unified_tower, naming=UNIFIED_NAMING)
+FAMILIES = {"gemma4_text": _TEXT_ALONE, "gemma4": _WHOLE, "gemma4_unified": _UNIFIED}
 
 
 class Gemma4Gguf(Architecture):
     name, model_type = "gemma4", "gemma4_text"
-    towers: ClassVar = {"gemma4v": "gemma4"}
+    towers: ClassVar = {"gemma4v": "gemma4", "gemma4uv": "gemma4_unified"}
     modules: ClassVar = MODULES | {
         "per_layer_token_embd": "model.embed_tokens_per_layer",
         "per_layer_model_proj": "model.per_layer_model_projection",

@@ -1,4 +1,4 @@
-"""Gemma's towers. Each averages squares of patches into tokens, then normalises and projects them."""
+"""Gemma's towers. Each turns squares of patches into tokens, then normalises and projects them."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,13 +7,14 @@ from functools import reduce
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from truestep.backends.cache import Attention
 from truestep.backends.protocol import Activation, Ops, Rope, Rows
 from truestep.checkpoints.weights import Weights
 from truestep.errors import CheckpointError, InvalidRequestError
 from truestep.images import ROPE_AXES
-from truestep.models.blocks import Chain, Linear, RmsNorm, RowWise, Scale, find_activation
+from truestep.models.blocks import Chain, LayerNorm, Linear, RmsNorm, RowWise, Scale, find_activation
 from truestep.models.checks import require_multiple, require_sizes
 from truestep.models.idefics3 import load_siglip
 from truestep.models.rope import axial_rope
@@ -25,6 +26,8 @@ GEMMA4_SIZES = (
     *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
     *("num_key_value_heads", "head_dim", "patch_size", "pooling_kernel_size", "position_embedding_size"),
 )
+UNIFIED = "model.vision_embedder"
+UNIFIED_EPS = 1e-5  # of its layer norms: PyTorch's default
 CHANNELS = 3
 
 
@@ -126,9 +129,19 @@ class PlacedPatchCutter:
     table: Floats  # [column or row, index, width]
 
     def __call__(self, image: Pixels) -> Iterator[Patches]:
+        pixels, y, x = self.in_merge_order(image, self.table.shape[1])
+        positions = np.zeros((len(y), ROPE_AXES), np.int32)
+        positions[:, 0], positions[:, 1] = x, y
+        inputs = [2 * pixels - 1, self.table[0, x] + self.table[1, y]]
+        yield Patches(rows=np.hstack(inputs), rope_positions=positions)
+
+    def in_merge_order(
+        self, image: Pixels, longest: int
+    ) -> tuple[Floats, NDArray[np.intp], NDArray[np.intp]]:
+        """The patches, their rows and their columns. A side may have `longest` patches."""
         (pixels,), (places,) = image["pixel_values"], image["image_position_ids"]
         columns, rows = (places.max(axis=0) + 1).tolist()
-        fits = pixels.shape[1] == self.pixels and max(rows, columns) <= self.table.shape[1]
+        fits = pixels.shape[1] == self.pixels and max(rows, columns) <= longest
         if not fits or rows % self.merge or columns % self.merge:
             raise InvalidRequestError(
                 f"the image's {columns} × {rows} patches do not fit the model: check max_soft_tokens, "
@@ -136,11 +149,48 @@ class PlacedPatchCutter:
                 "mm_processor_kwargs",
             )
         y, x = merge_order(rows, columns, self.merge)
-        pixels = pixels[y * columns + x].astype(np.float32, copy=False)
-        positions = np.zeros((len(y), ROPE_AXES), np.int32)
-        positions[:, 0], positions[:, 1] = x, y
-        inputs = [2 * pixels - 1, self.table[0, x] + self.table[1, y]]
-        yield Patches(rows=np.hstack(inputs), rope_positions=positions)
+        return pixels[y * columns + x].astype(np.float32, copy=False), y, x
+
+
+class JoinedPatchCutter(PlacedPatchCutter):
+    """Joins each token's patches into one larger patch, whose place the table is for."""
+
+    def __call__(self, image: Pixels) -> Iterator[Patches]:
+        merge, side = self.merge, math.isqrt(self.pixels // CHANNELS)
+        pixels, y, x = self.in_merge_order(image, merge * self.table.shape[1])
+        joined = pixels.reshape(-1, merge, merge, side, side * CHANNELS).swapaxes(2, 3)
+        y, x = y[:: merge**2] // merge, x[:: merge**2] // merge
+        yield Patches(rows=np.hstack([joined.reshape(len(y), -1), self.table[0, x] + self.table[1, y]]))
+
+
+def load_unified_tower(config: Any, weights: Weights) -> Tower:
+    """No layers at all: a token's pixels are projected straight into the decoder."""
+    vision = config.vision_config
+    require_sizes(vision, "patch_size", "pooling_kernel_size", "mm_embed_dim", "mm_posemb_size")
+    merge, width, patch = vision.pooling_kernel_size, vision.mm_embed_dim, CHANNELS * vision.patch_size**2
+    pixels = merge**2 * patch
+    table = weights.host_array(f"{UNIFIED}.pos_embedding", vision.mm_posemb_size, 2, width)
+    embed = Chain(
+        [
+            LayerNorm.load(weights, f"{UNIFIED}.patch_ln1", pixels, UNIFIED_EPS),
+            Linear.load(weights, UNIFIED, {"patch_dense": width}, pixels, bias=True),
+            LayerNorm.load(weights, f"{UNIFIED}.patch_ln2", width, UNIFIED_EPS),
+        ]
+    )
+
+    def place(ops: Ops, x: Rows) -> Rows:
+        patches, positions = ops.split(x, [pixels, width])
+        return ops.add(embed(ops, patches), positions)
+
+    norm = LayerNorm.load(weights, f"{UNIFIED}.pos_norm", width, UNIFIED_EPS)
+    projector = _load_projector(config, weights, EMBEDDER, width)
+    return Tower(
+        width=config.text_config.hidden_size,
+        patch_width=width // merge**2,  # its limit counts the patches before they are joined
+        patches_per_token=1,
+        cut=JoinedPatchCutter(merge, patch, table.swapaxes(0, 1)),
+        stages=[chain_stage(pixels + width, place, norm, projector, part=0)],
+    )
 
 
 class Gemma4Tower:

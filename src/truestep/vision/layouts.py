@@ -355,6 +355,8 @@ def _refuse_unknown(changes: Options, known: Sequence[str]) -> None:
 LAYOUTS: dict[str, tuple[str, Callable[[Any, Any, Tokenizer], Layout]]] = {
     "gemma3": ("Gemma3ImageProcessorPil", SquareLayout),
     "gemma4": ("Gemma4ImageProcessorPil", BudgetLayout),
+    # Its own processor needs torchvision, and only joins this one's patches, as our tower does.
+    "gemma4_unified": ("Gemma4ImageProcessorPil", BudgetLayout),
     "idefics3": ("Idefics3ImageProcessorPil", TileLayout),
     "smolvlm": ("SmolVLMImageProcessorPil", TileLayout),
     "qwen2_vl": ("Qwen2VLImageProcessorPil", GridLayout),

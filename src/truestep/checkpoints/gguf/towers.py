@@ -31,6 +31,11 @@ class Projector:
         self.keys = keys = Keys(file, "clip.vision.")
         self.stored = dict(file.tensors)
         self.width, self.patch = keys.size("embedding_length"), keys.size("patch_size")
+        self._swapped = False
+        self.read_layer_sizes()
+
+    def read_layer_sizes(self) -> None:
+        keys = self.keys
         self.heads, self.layers = (
             keys.size("attention.head_count"),
             keys.size("block_count", most=len(self.stored)),
@@ -210,6 +215,63 @@ class Gemma4Projector(Projector):
                 yield name, tensor
 
 
+class Gemma4UnifiedProjector(Projector):
+    tokens: ClassVar = Gemma4Projector.tokens
+    modules: Mapping[str, str] = {
+        "v.patch_norm.1": "model.vision_embedder.patch_ln1",
+        "v.patch_embd": "model.vision_embedder.patch_dense",
+        "v.patch_norm.2": "model.vision_embedder.patch_ln2",
+        "v.patch_norm.3": "model.vision_embedder.pos_norm",
+        "mm.input_projection": "model.embed_vision.embedding_projection",
+    }
+    layer_modules: ClassVar = {}
+
+    def __init__(self, file: GgufFile) -> None:
+        super().__init__(file)
+        self.stored = {name: x for name, x in self.stored.items() if not name.startswith(SOUND)}
+        self.merge = self.keys.size("projector.scale_factor", 3)
+        self._put_channels_last("v.patch_embd.weight", self.width)
+        self._put_channels_last("v.patch_norm.1.weight")
+        self._put_channels_last("v.patch_norm.1.bias")
+        self._table = self.tensor("v.position_embd.weight")  # [column or row, index, width]
+        self._places = math.prod(self._table.shape) // (2 * self.width)
+        self._table.require_shape(2, self._places, self.width)
+        del self.stored["v.position_embd.weight"]
+
+    def read_layer_sizes(self) -> None:
+        """It has no layers."""
+
+    def settings(self, text: Settings, text_keys: Keys) -> Settings:
+        vision = self.processor() | {
+            "mm_embed_dim": self.width,
+            "output_proj_dims": self.width,
+            "mm_posemb_size": self._places,
+            "rms_norm_eps": self.keys.number("attention.layer_norm_epsilon", 1e-6),
+        }
+        own = {"model_type": "gemma4_unified_text", "use_bidirectional_attention": "vision"}
+        return {"text_config": text | own, "vision_config": vision}
+
+    def processor(self) -> Settings:
+        return {"patch_size": self.patch, "pooling_kernel_size": self.merge}
+
+    def tensors(self) -> Iterator[tuple[str, StoredTensor]]:
+        yield from super().tensors()
+        table, shape = self._table, (self._places, 2, self.width)
+        yield (
+            "model.vision_embedder.pos_embedding",
+            computed(table, shape, lambda: table.read().swapaxes(0, 1)),
+        )
+
+    def _put_channels_last(self, name: str, *outputs: int) -> None:
+        tensor = self.tensor(name)
+        tensor.require_shape(*outputs, 3 * (self.patch * self.merge) ** 2)
+        self.stored[name] = computed(
+            tensor,
+            tensor.shape,
+            lambda: tensor.read().reshape(*outputs, 3, -1).swapaxes(-1, -2).reshape(tensor.shape),
+        )
+
+
 class Qwen2Projector(Projector):
     tokens: ClassVar = {
         "image_token_id": "<|image_pad|>",
@@ -330,6 +392,7 @@ PROJECTORS: dict[str, type[Projector]] = {
     "idefics3": Idefics3Projector,
     "gemma3": Gemma3Projector,
     "gemma4v": Gemma4Projector,
+    "gemma4uv": Gemma4UnifiedProjector,
     "qwen2vl_merger": Qwen2Projector,
     "qwen2.5vl_merger": Qwen25Projector,
     "qwen3vl_merger": Qwen3Projector,
