@@ -1,4 +1,7 @@
+import atexit
 import os
+import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -9,6 +12,14 @@ from truestep.config import gpu_is_usable
 os.environ.setdefault("TRITON_INTERPRET", "0" if gpu_is_usable() else "1")
 # The first cos or exp that MKL spreads over threads may come out inexact, and so spoil a reference.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+# Our own cache goes to a temporary folder, in the servers that tests start too. Downloads stay put.
+_caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+os.environ.setdefault("HF_HOME", str(_caches / "huggingface"))
+if (_caches / "ms-playwright").is_dir():
+    os.environ.setdefault("PLAYWRIGHT_BROWSERS_PATH", str(_caches / "ms-playwright"))
+os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(prefix="truestep-tests-")
+atexit.register(shutil.rmtree, os.environ["XDG_CACHE_HOME"], ignore_errors=True)
 
 
 @pytest.fixture(scope="session")

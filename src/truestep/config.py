@@ -30,6 +30,7 @@ BackendName = Literal["auto", "native", "eager", "cuda"]
 FloatType = Literal["auto", "bfloat16", "float16", "float32"]
 CacheType = Literal["auto", "bfloat16", "float16", "float32", "int8"]
 AttentionBackend = Literal["auto", "triton", "sdpa"]
+WeightCacheMode = Literal["auto", "mapped", "off"]
 Quantization = Literal["none", "int8", "int4"]
 GenerationConfig = Literal["none", "auto", "vllm"]
 IsaName = Literal["auto", "avx512", "avx512bw", "avxvnni", "avx2", "i8mm", "neon", "portable"]
@@ -124,6 +125,11 @@ class EngineConfig(Settings):
     enable_prefix_caching: bool = _cache(True, "Reuse the work done for earlier prompts.")
     prompt_cache_dir: str | None = _cache(None, "Keep that work in this folder too, for after a restart.")
     prompt_cache_size: Size = _cache("10GiB", "The most that --prompt-cache-dir may hold.")
+    weight_cache: WeightCacheMode = _cache(
+        "auto", "Keep packed weights on disk, for quick starts; mapped also computes from that file."
+    )
+    weight_cache_dir: str | None = _cache(None, "Their folder. Default: ~/.cache/truestep/weights.")
+    weight_cache_size: Size = _cache("64GiB", "The most that --weight-cache-dir may hold.")
 
     mm_processor_kwargs: dict[str, Any] | None = _images(None, "Default options of the image processor.")
     media_root: str | None = _images(None, "Allow images from files below this folder.")

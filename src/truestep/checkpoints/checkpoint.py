@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Protocol, Self, cast
 
@@ -21,9 +21,11 @@ from truestep.checkpoints.gguf.reader import GgufReader
 from truestep.checkpoints.naming import Naming, as_modules
 from truestep.checkpoints.quantization import OnlineQuantization, OnlineTensor
 from truestep.checkpoints.safetensors import CONFIG, GENERATION_CONFIG, SafetensorsReader
+from truestep.checkpoints.stored_config import stored_config
 from truestep.checkpoints.tensors import QuantizedTensor, StoredTensor, TensorFile
 from truestep.config import EngineConfig, FloatType
 from truestep.errors import CheckpointError, ConfigError
+from truestep.store import Store
 
 HASHING_THREADS = 4
 ROPE_FIELDS = ("rope_parameters", "rope_scaling")  # its name now, and before transformers 5
@@ -62,7 +64,10 @@ class Checkpoint:
         quantization: OnlineQuantization | None,
         overrides: Mapping[str, Any],
         catalog: Catalog,
+        store: Store | None = None,
     ) -> None:
+        """What is derived from the files is kept in `store`, for the next time."""
+        self.store = store
         # An encoder worker needs only the overrides that reach its tower.
         self._tower_settings = _overridden(
             reader.settings, {k: v for k, v in overrides.items() if k == "vision_config"}
@@ -77,7 +82,8 @@ class Checkpoint:
         self._reader = reader
         self._quantization = quantization
         self._hashes: list[Future[str]] = []
-        self.config = _parse_config(reader.settings, self.config_file)
+        parse = partial(_parse_config, reader.settings, self.config_file)
+        self.config: Any = stored_config(store, reader.settings, parse) if store else parse()
         # First, since for a family that we lack, another form of its weights would not help.
         catalog.check_config(self.config)
         if (stored_as := self.quantized_as()) and quantization:
@@ -99,6 +105,7 @@ class Checkpoint:
         quantization: OnlineQuantization | None = None,
         overrides: Mapping[str, Any] | None = None,
         catalog: Catalog | None = None,
+        store: Store | None = None,
     ) -> Self:
         """A folder, a GGUF file or a name. With `root`, a path below it, links resolved."""
         catalog = catalog or Catalog()
@@ -107,7 +114,7 @@ class Checkpoint:
             reader = GgufReader(location, catalog.gguf)
         else:
             reader = SafetensorsReader(Source.open(model, CONFIG, revision, root))
-        return cls(reader, quantization, overrides or {}, catalog)
+        return cls(reader, quantization, overrides or {}, catalog, store)
 
     def serve_up_to(self, length: int | None) -> None:
         """Tell the config of --max-model-len, before the model is built."""
@@ -184,24 +191,38 @@ class Checkpoint:
     def with_reader(self, reader: Reader) -> Self:
         """The same config and quantisation, for other weights."""
         other = self.quantized(self._quantization)
-        other._reader, other._hashes = reader, []
+        other._reader, other._hashes, other.store = reader, [], None
         return other
 
     def start_hashing(self) -> None:
         """Work out the version in the background, so that it overlaps with loading the weights."""
         turns = threading.Semaphore(HASHING_THREADS)
 
-        def hash_shard(shard: TensorFile, future: Future[str]) -> None:
+        def hash_shard(shard: TensorFile, identity: str | None, future: Future[str]) -> None:
             with turns:
                 try:
-                    future.set_result(self.source.known_sha256(shard.path) or shard.sha256())
+                    digest = shard.sha256()
+                    if self.store and identity and shard.identity() == identity:
+                        self.store.put(identity, "sha256", [digest.encode()])
+                    future.set_result(digest)
                 except Exception as error:
                     future.set_exception(error)
 
         for shard in self._reader.files[len(self._hashes) :]:
-            self._hashes.append(Future())
-            # Daemons, so that a load that fails can exit without waiting for them.
-            threading.Thread(target=hash_shard, args=(shard, self._hashes[-1]), daemon=True).start()
+            known, future = self.source.known_sha256(shard.path), Future[str]()
+            identity = shard.identity() if self.store and not known else None
+            if self.store and identity and (remembered := self.store.get(identity, "sha256")):
+                known = remembered[0].tobytes().decode()
+            self._hashes.append(future)
+            if known:
+                future.set_result(known)
+            else:  # a daemon, so that a load that fails can exit without waiting for it
+                threading.Thread(target=hash_shard, args=(shard, identity, future), daemon=True).start()
+
+    def is_hashed(self) -> bool:
+        """Whether `version` is known without waiting."""
+        self.start_hashing()
+        return all(future.done() for future in self._hashes)
 
     def _digest(self, settings: dict[str, Any], quantization: list[Any]) -> str:
         self.start_hashing()

@@ -7,6 +7,7 @@ own copy, and a file that shrinks meanwhile kills the process with SIGBUS. So th
 import hashlib
 import math
 import os
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -38,6 +39,7 @@ ARRAY_TYPES: dict[str, np.dtype[Any]] = FLOAT_TYPES | {
     "I64": np.dtype(np.int64),
 }
 GROUP_BYTES = 2 << 20  # still in the processor's cache when the back end repacks it
+SETTLED_NANOSECONDS = 2 * 10**9  # the coarsest clock of any file system
 
 
 Rows = range | NDArray[np.integer[Any]]
@@ -70,6 +72,14 @@ class TensorFile(ABC):
                     raise CheckpointError(f"cannot read {what} from {self.name}: the file has changed")
         except OSError as error:
             raise CheckpointError(f"cannot read {what} from {self.name}: {error.strerror}") from error
+
+    def identity(self) -> str | None:
+        """Text that changes with the content. None if a write now might leave the file's times alone."""
+        with self.reading("its content") as file:
+            status = os.fstat(file.fileno())
+        if time.time_ns() - status.st_ctime_ns < SETTLED_NANOSECONDS:
+            return None
+        return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino} {self.path}"
 
     def sha256(self) -> str:
         with self.reading("its content") as file:

@@ -4,10 +4,12 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from functools import partial
 from itertools import accumulate, chain, groupby
 from typing import Any, TypeVar
 
 import numpy as np
+import xxhash
 from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 
@@ -17,6 +19,7 @@ from truestep.checkpoints.checkpoint import Checkpoint
 from truestep.checkpoints.naming import Selection, is_head
 from truestep.checkpoints.quantization import stacked
 from truestep.checkpoints.tensors import QuantizedTensor, Scheme, StoredTensor
+from truestep.checkpoints.weight_cache import WeightCache
 from truestep.errors import CheckpointError
 from truestep.scores import Floats, Ints
 
@@ -55,6 +58,7 @@ class Weights:
         backend: Backend,
         progress: Callable[[int], None] | None = None,
         require_finite: bool = False,
+        cache: WeightCache | None = None,
     ) -> None:
         self.sites: dict[str, Site] = {}
         self.config_file = checkpoint.config_file
@@ -62,6 +66,7 @@ class Weights:
         self._backend = backend
         self._progress = progress or (lambda count: None)
         self._require_finite = require_finite
+        self._cache = cache
         self._selection = Selection()
         self._tensors = checkpoint.tensors
         self._unused = dict(self._tensors)
@@ -225,6 +230,15 @@ class Weights:
 
     def _copy_in(self, name: str, sites: Sequence[Site]) -> Matrix:
         """Their tensors share a scheme, or none has one."""
+        if self._cache is None:
+            return self._pack(name, sites)
+        picks = [xxhash.xxh3_64_hexdigest(site.picks.tobytes()) for site in sites if site.picks is not None]
+        label = " ".join([name, *picks])
+        if label in self._cache:
+            self._progress(sum(site.stored.loaded_bytes for site in sites))
+        return self._cache.matrix(name, label, partial(self._pack, name, sites))
+
+    def _pack(self, name: str, sites: Sequence[Site]) -> Matrix:
         shape = (sum(len(site.outputs) for site in sites), sites[0].inputs)
         if _scheme(sites[0]):
             return self._backend.quantized_matrix(name, shape, chain.from_iterable(map(self._codes, sites)))

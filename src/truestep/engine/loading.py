@@ -9,9 +9,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
-from rich.console import Console
-from rich.progress import DownloadColumn, Progress
-
 from truestep.backends.cache import Cache
 from truestep.backends.cores import Cores
 from truestep.backends.formats import FP4_FORMATS
@@ -26,6 +23,7 @@ from truestep.core.cache import CacheManager
 from truestep.core.runner import Runner
 from truestep.declarations import check_checkpoint, declarations, flag
 from truestep.engine.memory import Allowance, MemoryBudget, cache_spec, warm_up
+from truestep.engine.packing import Packing, open_store
 from truestep.engine.speculation.draft_layer import DraftingProgram
 from truestep.errors import CheckpointError, ConfigError
 from truestep.hardware import thread_count
@@ -106,6 +104,7 @@ class ModelFiles:
             config.revision,
             quantization=OnlineQuantization.of(config),
             overrides=config.hf_overrides,
+            store=open_store(config),
         )
         task, recipe = choose_task(config, checkpoint)
         return cls(replace(config, task=task), checkpoint, recipe, open_draft(config))
@@ -140,6 +139,7 @@ class Loader:
         self.worker_exit: Future[None] = Future()  # fails if the back end loses a worker process
         self.backend = open_backend(config, self.worker_exit.set_exception, cores)
         self._metrics = metrics
+        self._packing = Packing(config, self.backend)
         self._dropped: Outline | None = None
         self._serves_images = has_tower(checkpoint.config)
         self._parts = {"tower": not config.remote_encoders, "head": config.task != "embed"}
@@ -149,6 +149,7 @@ class Loader:
         except BaseException:
             self.backend.close()
             raise
+        self._packing.start_saving()
 
     @property
     def cache_bytes(self) -> int:
@@ -181,7 +182,7 @@ class Loader:
                     f"{checkpoint.name} is not the served architecture: "
                     f"{name} is {theirs.get(name)}, not {ours.get(name)}"
                 )
-        own_copy = self._load_draft(copy, None) if copy else None
+        own_copy = self._load_draft(copy, Weights(copy, self.backend)) if copy else None
         if self._dropped:
             cache = self._new_cache(parts.decoder, self.capacities)
             model = self._compile(checkpoint, weights, parts, cache)
@@ -239,7 +240,8 @@ class Loader:
     def free(self) -> None:
         """Give the memory back now, whoever still refers to this loader. The back end is closed already."""
         with suppress(AttributeError):  # it was freed before
-            del self.model, self.backend, self._dropped
+            self._packing.wait()
+            del self.model, self.backend, self._dropped, self._packing
 
     def _load_first(
         self, checkpoint: Checkpoint, draft: Checkpoint | None, allowance: Allowance, show: bool
@@ -251,6 +253,8 @@ class Loader:
             require_draft_layer(checkpoint)
             draft_bytes = draft_layer_bytes(checkpoint)
         held = (weight_bytes, draft_bytes)
+        if allowance.reserved is None and not draft_bytes:
+            held = (self._packing.bytes_in_memory(checkpoint, weight_bytes), 0)
         if config.tensor_parallel_size > 1:  # ranks have no kernels for block formats
             held = (
                 bytes_to_load(checkpoint, **self._parts, widened=True),
@@ -259,13 +263,16 @@ class Loader:
         _announce_widening(config, checkpoint)
         memory = MemoryBudget(config, backend, *held, allowance)
         with progress_bar(weight_bytes + draft_bytes, show) as progress:  # compiling may still read weights
-            weights = Weights(checkpoint, backend, progress)
-            parts = self._load(checkpoint, weights)
+            with self._packing.weights(checkpoint, str(self._parts), weight_bytes, progress) as weights:
+                parts = self._load(checkpoint, weights)
             if config.speculate == MTP:
                 layer = load_draft_layer(checkpoint.config, Weights(checkpoint, backend, progress))
                 parts = _with_draft_layer(parts, layer)
             assert parts.decoder
-            decoders = [parts.decoder, self._load_draft(draft, progress)] if draft else [parts.decoder]
+            decoders = [parts.decoder]
+            if draft:
+                with self._packing.weights(draft, "draft", draft_bytes, progress) as draft_weights:
+                    decoders.append(self._load_draft(draft, draft_weights))
             specs = [
                 cache_spec(config, own) for own in (decoders[:1] if config.speculate == SELF else decoders)
             ]
@@ -287,9 +294,9 @@ class Loader:
         checkpoint.serve_up_to(self.config.max_model_len)
         return load_parts(checkpoint.config, weights, **self._parts)
 
-    def _load_draft(self, checkpoint: Checkpoint, progress: Callable[[int], None] | None) -> TextModel:
+    def _load_draft(self, checkpoint: Checkpoint, weights: Weights) -> TextModel:
         checkpoint.serve_up_to(self.config.max_model_len)
-        return load_model(checkpoint.config, Weights(checkpoint, self.backend, progress))
+        return load_model(checkpoint.config, weights)
 
     def _compile(self, checkpoint: Checkpoint, weights: Weights, parts: Model, cache: Cache) -> LoadedModel:
         decoder = parts.decoder
@@ -349,8 +356,14 @@ def _layout(decoder: TextModel, sites: dict[str, Site]) -> dict[str, object]:
 
 @contextmanager
 def progress_bar(total: int, show: bool) -> Iterator[Callable[[int], None]]:
+    if not show:
+        yield lambda count: None
+        return
+    from rich.console import Console
+    from rich.progress import DownloadColumn, Progress
+
     columns = (*Progress.get_default_columns()[:2], DownloadColumn())
-    with Progress(*columns, console=Console(stderr=True), disable=not show) as progress:
+    with Progress(*columns, console=Console(stderr=True)) as progress:
         task = progress.add_task("Loading weights", total=total)
         yield lambda count: progress.advance(task, count)
 
@@ -419,9 +432,9 @@ def context_length(
 
 def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
     if checkpoint.tokenizer_keys:
-        return Tokenizer.from_gguf(checkpoint.tokenizer_keys, checkpoint.name)
+        return Tokenizer.from_gguf(checkpoint.tokenizer_keys, checkpoint.name, checkpoint.store)
     try:
-        return Tokenizer.load(checkpoint.folder)
+        return Tokenizer.load(checkpoint.folder, checkpoint.store)
     except CheckpointError:
         for file in SMALL_FILES:  # transformers does not say which file it could not parse
             if file.endswith(".json"):
@@ -478,7 +491,9 @@ def open_draft(config: EngineConfig) -> Checkpoint | None:
         return None
     try:
         checkpoint = open_checkpoint(
-            config.speculate, quantization=OnlineQuantization.of(config, strict=False)
+            config.speculate,
+            quantization=OnlineQuantization.of(config, strict=False),
+            store=open_store(config),
         )
         if not generates(checkpoint.config):
             raise CheckpointError(f"{config.speculate} is a text encoder")

@@ -36,6 +36,7 @@ from truestep.models import (
     settle_images,
     smollm3,
 )
+from truestep.store import Store
 
 GGUF_ARCHITECTURES: tuple[type[Architecture], ...] = (
     *(llama.LlamaGguf, mistral3.Mistral3Gguf, smollm3.SmolLm3Gguf, granite.GraniteGguf, olmo.OlmoGguf),
@@ -57,7 +58,8 @@ def open_checkpoint(
     root: Path | None = None,
     quantization: OnlineQuantization | None = None,
     overrides: Mapping[str, Any] | None = None,
+    store: Store | None = None,
 ) -> Checkpoint:
-    checkpoint = Checkpoint.open(model, revision, root, quantization, overrides, CATALOG)
+    checkpoint = Checkpoint.open(model, revision, root, quantization, overrides, CATALOG, store)
     settle_images(checkpoint)
     return checkpoint

@@ -1,4 +1,5 @@
 import logging
+import threading
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, cast
@@ -8,12 +9,12 @@ from numpy.typing import NDArray
 
 from truestep.backends.cache import Cache, CacheSpec
 from truestep.backends.cores import Cores
-from truestep.backends.formats import QuantizedRows
+from truestep.backends.formats import Bytes, QuantizedRows
 from truestep.backends.native import _core
 from truestep.backends.native.cache import NativeCache, slot_bytes
-from truestep.backends.native.memory import Slabs
+from truestep.backends.native.memory import Slabs, move_to_huge_pages
 from truestep.backends.native.program import Lowering, NativeProgram
-from truestep.backends.native.weights import PackedMatrix, Packer
+from truestep.backends.native.weights import PackedMatrix, Packer, Panels
 from truestep.backends.protocol import Forward, Head, LowRank, Matrix, Program, Vector, trace
 from truestep.errors import ConfigError
 from truestep.scores import Floats
@@ -21,6 +22,7 @@ from truestep.scores import Floats
 log = logging.getLogger(__name__)
 
 _BUILD_ALL = "For every instruction set, install it again with TRUESTEP_BUILD_ISAS=all"
+_MOVE_AFTER_SECONDS = 2  # a request that waited for the start has its first token by then
 
 # Threads, their memory node, and the CPUs to keep them on, for each set of cores that share a cache.
 Domains = Sequence[tuple[int, int, Sequence[int]]]
@@ -47,6 +49,9 @@ class NativeBackend:
         if isa not in supported:
             raise ConfigError(f"--isa {isa}: this build has only {', '.join(supported)}. {_BUILD_ALL}")
         self._cores, self._threads, self._closed = cores or Cores(threads), threads, False
+        self._spans_nodes = len({node for _, node, _ in domains}) > 1
+        self._movers: list[threading.Thread] = []
+        self._stop_moving = threading.Event()
         products = "bfloat16 products, " if bfloat16 else ""
         self.description = f"native ({isa}, {products}{threads} thread{'s' if threads > 1 else ''})"
         if isa != supported[0]:
@@ -69,6 +74,7 @@ class NativeBackend:
                 "This CPU has AVX512-BF16, which only --dtype bfloat16 uses, for faster 16-bit prompts"
             )
         self.arithmetic = "native with bfloat16 products" if bfloat16 else "native"
+        self.packing = "panels in bfloat16" if bfloat16 else "panels"
         self._debug_anomalies = debug_anomalies
         self._packer = Packer(self.machine, Slabs().take, bfloat16)
         # By matrix name, so that adapters outlast an update of the weights.
@@ -82,6 +88,25 @@ class NativeBackend:
 
     def quantized_matrix(self, name: str, shape: tuple[int, int], rows: Iterable[QuantizedRows]) -> Matrix:
         return Matrix(self._packer.quantized(name, shape, rows))
+
+    def export_matrix(self, matrix: Matrix) -> tuple[Any, Sequence[NDArray[Any]]]:
+        panels = cast(PackedMatrix, matrix).panels
+        assert panels
+        return panels.exported()
+
+    def import_matrix(self, name: str, description: Any, buffers: Sequence[Bytes]) -> Matrix:
+        return Matrix(self._packer.adopt(name, Panels.imported(description, buffers)))
+
+    def own_memory(self, buffers: Sequence[Bytes]) -> None:
+        def move_soon() -> None:
+            if not self._stop_moving.wait(_MOVE_AFTER_SECONDS):
+                move_to_huge_pages(buffers, self._stop_moving)
+
+        if self._spans_nodes:  # now, since compiling sends each page to the node that reads it
+            move_to_huge_pages(buffers, self._stop_moving)
+        else:
+            self._movers.append(threading.Thread(target=move_soon, name="huge pages", daemon=True))
+            self._movers[-1].start()
 
     def stack(self, name: str, parts: Sequence[Matrix]) -> Matrix:
         packed = cast(Sequence[PackedMatrix], parts)
@@ -127,6 +152,9 @@ class NativeBackend:
     def close(self) -> None:
         if not self._closed:
             self._closed = True
+            self._stop_moving.set()
+            for mover in self._movers:
+                mover.join()
             self._cores.close_pool(self.machine)
 
     def _warn(self, message: str) -> None:
