@@ -73,7 +73,7 @@ def check_integrity(cache: CacheManager):
         list(entry.table) == [block.slot for block in entry.blocks] for entry in cache._entries.values()
     )
     for slots in (group.slots for group in cache.groups):
-        assert sorted([*slots._empty, *slots._idle, *slots._users]) == list(
+        assert sorted([*slots._empty, *slots._idle, *slots.users]) == list(
             range(slots.capacity - slots.untouched)
         )
         assert cache._entries or slots.available == slots.capacity

@@ -85,20 +85,32 @@ class Block:
         return best, longest
 
 
-class BlockPool:
-    """The slots of the `Full` cache group, and the tree that finds them by their tokens."""
+class FreeSlots:
+    """Slots that have been written are reused first, since the others take no memory yet."""
 
     def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
-        self.untouched = capacity  # slots that have never been written, and so take no memory yet
+        self.capacity = self.untouched = capacity
         self._empty: list[int] = []
-        self._idle: OrderedDict[Block, None] = OrderedDict()  # cached and unused, least recent first
-        self._roots: dict[Hashable, Block] = {}
-        self._namespaces: dict[Block, Hashable] = {}
 
     @property
     def free(self) -> int:
         return self.untouched + len(self._empty)
+
+    def _take_free(self) -> int:
+        if self._empty:
+            return self._empty.pop()
+        self.untouched -= 1
+        return self.capacity - self.untouched - 1
+
+
+class BlockPool(FreeSlots):
+    """The slots of the `Full` cache group, and the tree that finds them by their tokens."""
+
+    def __init__(self, capacity: int) -> None:
+        super().__init__(capacity)
+        self.roots: dict[Hashable, Block] = {}
+        self._namespaces: dict[Block, Hashable] = {}
+        self._idle: OrderedDict[Block, None] = OrderedDict()  # cached and unused, least recent first
 
     @property
     def cached(self) -> int:
@@ -115,10 +127,7 @@ class BlockPool:
     def allocate(self) -> Block:
         if not self.free:
             self.forget(next(iter(self._idle)))
-        if self._empty:
-            return Block(self._empty.pop(), users=1)
-        self.untouched -= 1
-        return Block(self.capacity - self.untouched - 1, users=1)
+        return Block(self._take_free(), users=1)
 
     def acquire(self, path: list[Block]) -> None:
         for block in path:
@@ -134,14 +143,11 @@ class BlockPool:
                 if block.parent is None:
                     self.forget(block)
 
-    def root(self, namespace: Hashable) -> Block | None:
-        return self._roots.get(namespace)
-
     def link(self, block: Block, tokens: tuple[int, ...], parent: Block | None, namespace: Hashable) -> None:
         """Make an unlinked block findable: below `parent`, or as the start of a sequence."""
-        parent = parent or self._roots.get(namespace)
+        parent = parent or self.roots.get(namespace)
         if parent is None:
-            parent = self._roots[namespace] = Block(-1)
+            parent = self.roots[namespace] = Block(-1)
             self._namespaces[parent] = namespace
         block.parent, block.tokens = parent, tokens
         insort(parent.children, block, key=_by_tokens)
@@ -152,7 +158,7 @@ class BlockPool:
             first = bisect_left(parent.children, block.tokens, key=_by_tokens)
             del parent.children[parent.children.index(block, first)]
             if not parent.children and parent in self._namespaces:
-                del self._roots[self._namespaces.pop(parent)]
+                del self.roots[self._namespaces.pop(parent)]
 
     def forget(self, top: Block) -> None:
         """Take a block, and all below it, out of the tree. Those in use stay with their users."""

@@ -13,7 +13,7 @@ import numpy as np
 from truestep.backends.cache import Cache, CacheSpec
 from truestep.backends.formats import Bytes
 from truestep.core.block_pool import Block, BlockPool, CachedScores, shared_length
-from truestep.core.groups import Copy, Group, Holds, open_groups
+from truestep.core.groups import Copy, Group, Holds, Table, open_groups
 from truestep.core.sequence import PromptScores, Sequence
 from truestep.scores import Ints, Scores
 
@@ -33,19 +33,17 @@ class _Entry:
     """A running sequence's blocks."""
 
     blocks: list[Block]
-    table: "array[int]"  # their slots, kept from step to step
+    table: Table  # their slots, kept from step to step
     published: int  # the tree knows the tokens before this position
     copied_from: Block | None  # the cached block that one of them began as
 
 
 class CacheManager:
-    def __init__(
-        self, spec: CacheSpec, capacities: list[int], step_tokens: int, prefix_caching: bool
-    ) -> None:
+    def __init__(self, spec: CacheSpec, capacities: list[int], step_tokens: int, caching: bool) -> None:
         self.pool = BlockPool(capacities[0])
         self.keeps_context = spec.keeps_context
         self._size = spec.block_size
-        self._caching = prefix_caching and spec.keeps_context
+        self._caching = caching and spec.keeps_context
         self._copies: list[Copy] = []
         self.groups: list[Group] = open_groups(spec, capacities, step_tokens, self._caching, self._copies)
         self._entries: dict[Sequence, _Entry] = {}
@@ -129,15 +127,13 @@ class CacheManager:
         tables, states = [full], array("i")
         for group in self.groups:
             group.add_tables(lengths, tables, states)
-        return (
-            np.array([np.frombuffer(table, np.int32) for table in tables]),
-            starts,
-            np.array(states, np.int32),
-        )
+        blocks = np.array([np.frombuffer(table, np.int32) for table in tables])
+        return blocks, starts, np.array(states, np.int32)
 
     def take_copies(self, rows: dict[Sequence, range]) -> tuple[list[Copy], list[Copy]]:
         """The copies to make, in order, before a step computes these rows, and after."""
-        before, self._copies[:] = self._copies.copy(), []
+        before = self._copies.copy()
+        self._copies.clear()  # in place, since the groups share the list
         return before, [copy for group in self.groups for copy in group.snapshots(rows)]
 
     def mark(self, seq: Sequence) -> bool:
@@ -228,7 +224,7 @@ class CacheManager:
         namespace, keys, path = self._recent
         shared = shared_length(keys, seq.prompt_keys) // self._size if namespace == seq.namespace else 0
         path = path[: bisect_left(path, True, hi=min(shared, len(path)), key=lambda block: not block.parent)]
-        parent, matched = path[-1] if path else self.pool.root(seq.namespace), len(path) * self._size
+        parent, matched = path[-1] if path else self.pool.roots.get(seq.namespace), len(path) * self._size
         while parent and matched == len(path) * self._size:
             tokens = tuple(seq.keys(matched, min(matched + self._size, seq.length)))
             parent, length = parent.closest_child(tokens)
@@ -282,7 +278,7 @@ class CacheManager:
         start = index * self._size
         tokens = tuple(seq.keys(start, min(start + self._size, stop)))
         self.pool.unlink(block)
-        above = parent or self.pool.root(seq.namespace)
+        above = parent or self.pool.roots.get(seq.namespace)
         twin, shared = above.closest_child(tokens) if above else (None, 0)
         if twin and shared == len(tokens) and (final or shared == self._size):
             self.pool.acquire([twin])  # the same tokens give the same bits, so one copy serves both

@@ -4,54 +4,49 @@ from abc import ABC, abstractmethod
 from array import array
 from collections import OrderedDict
 from collections.abc import Callable
+from typing import TypeAlias
 
 from truestep.backends.cache import Cache, CacheSpec, State, Window
 from truestep.backends.formats import Bytes
-from truestep.core.block_pool import Block
+from truestep.core.block_pool import Block, FreeSlots
 from truestep.core.sequence import PromptScores, Sequence
 
 Copy = tuple[int, int, int]  # a group's index, a source slot and a destination slot
 Holds = Callable[["Group", Block], bool]  # whether a group's slot for a block can be had
+Table: TypeAlias = "array[int]"  # of slots
 
 LEAST_STRIDE = 256  # tokens between the regular snapshots of a recurrent state
 
 
-class SlotPool:
+class SlotPool(FreeSlots):
     """One group's slots. A slot that is attached to a block stays cached after its last user has gone."""
 
     def __init__(self, capacity: int) -> None:
-        self.capacity = self.untouched = capacity
+        super().__init__(capacity)
         self.cached: dict[Block, int] = {}
         self._owners: dict[int, Block] = {}  # `cached`, by slot
-        self._users: dict[int, int] = {}
-        self._empty: list[int] = []
+        self.users: dict[int, int] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()  # the next to be evicted comes first
 
     @property
     def available(self) -> int:
-        return self.capacity - len(self._users)
-
-    def in_use(self, slot: int) -> bool:
-        return slot in self._users
+        return self.capacity - len(self.users)
 
     def allocate(self) -> int:
-        if not self._empty and self.untouched:
-            self._empty.append(self.capacity - self.untouched)
-            self.untouched -= 1
-        elif not self._empty:
+        if not self.free:
             self.detach(self._owners[next(iter(self._idle))])
-        return self.acquire(self._empty.pop())
+        return self.acquire(self._take_free())
 
     def acquire(self, slot: int) -> int:
         self._idle.pop(slot, None)
-        self._users[slot] = self._users.get(slot, 0) + 1
+        self.users[slot] = self.users.get(slot, 0) + 1
         return slot
 
     def release(self, slot: int, evict_first: bool = False) -> None:
-        self._users[slot] -= 1
-        if self._users[slot]:
+        self.users[slot] -= 1
+        if self.users[slot]:
             return
-        del self._users[slot]
+        del self.users[slot]
         if slot in self._owners:
             self._idle[slot] = None
             self._idle.move_to_end(slot, last=not evict_first)
@@ -137,9 +132,7 @@ class Group(ABC):
         return stop
 
     @abstractmethod
-    def add_tables(
-        self, blocks: dict[Sequence, int], tables: list["array[int]"], states: "array[int]"
-    ) -> None:
+    def add_tables(self, blocks: dict[Sequence, int], tables: list[Table], states: Table) -> None:
         """Add its part of a batch, for sequences with this many blocks."""
 
     def snapshots(self, rows: dict[Sequence, range]) -> list[Copy]:
@@ -167,7 +160,7 @@ class WindowGroup(Group):
     ) -> None:
         super().__init__(index, capacity, block_size, copies)
         self._window, self._step_tokens = window, step_tokens
-        self._tables: dict[Sequence, array[int]] = {}  # entries behind the window are stale, and never read
+        self._tables: dict[Sequence, Table] = {}  # entries behind the window are stale, and never read
         self._first_held: dict[Sequence, int] = {}  # the first entry of each table that is not stale
 
     @staticmethod
@@ -183,7 +176,7 @@ class WindowGroup(Group):
         seen = self.needed_at(start)
         most = self.most_slots(self._window, self._step_tokens, self._size)
         shared = self.cached_slots(path, start)[: start // self._size - seen.start]
-        needed = min(-(-seq.goal // self._size) - seen.start, most) - sum(map(self.slots.in_use, shared))
+        needed = min(-(-seq.goal // self._size) - seen.start, most) - len(self.slots.users.keys() & shared)
         return needed + len(self._tables) <= self.slots.available
 
     def admit(self, seq: Sequence, path: list[Block], start: int, matched: int) -> None:
@@ -199,9 +192,7 @@ class WindowGroup(Group):
     def reserve(self, seq: Sequence) -> bool:
         return self._grow(self._tables[seq], min(seq.goal, seq.scheduled + self._step_tokens))
 
-    def add_tables(
-        self, blocks: dict[Sequence, int], tables: list["array[int]"], states: "array[int]"
-    ) -> None:
+    def add_tables(self, blocks: dict[Sequence, int], tables: list[Table], states: Table) -> None:
         tables.append(array("i"))
         for seq, count in blocks.items():
             tables[-1] += self._tables[seq][:count]
@@ -221,7 +212,7 @@ class WindowGroup(Group):
         for slot in reversed(self._tables.pop(seq)[self._first_held.pop(seq) :]):
             self.slots.release(slot)
 
-    def _grow(self, table: "array[int]", tokens: int) -> bool:
+    def _grow(self, table: Table, tokens: int) -> bool:
         while len(table) * self._size < tokens:
             if not self.slots.available:
                 return False
@@ -276,9 +267,7 @@ class StateGroup(Group):
         start, stride = seq.scheduled, self._size if seq.decoding else self._stride
         return min(stop, start - start % stride + stride, *(x for x in self.forks[seq] if x > start))
 
-    def add_tables(
-        self, blocks: dict[Sequence, int], tables: list["array[int]"], states: "array[int]"
-    ) -> None:
+    def add_tables(self, blocks: dict[Sequence, int], tables: list[Table], states: Table) -> None:
         states.extend(self._states[seq] for seq in blocks)
 
     def snapshots(self, rows: dict[Sequence, range]) -> list[Copy]:
@@ -291,11 +280,10 @@ class StateGroup(Group):
         return copies
 
     def mark(self, seq: Sequence) -> bool:
-        position, slot = self._marks.get(seq, (-1, None))
+        if seq not in self._marks and not self.slots.available:
+            return False
+        position, slot = self._marks.get(seq) or (-1, self.slots.allocate())
         if position != seq.scheduled:
-            if slot is None and not self.slots.available:
-                return False
-            slot = self.slots.allocate() if slot is None else slot
             self._marks[seq] = seq.scheduled, slot
             self._copies.append((self.index, self._states[seq], slot))
         return True
@@ -322,8 +310,9 @@ class StateGroup(Group):
     def release(self, seq: Sequence) -> None:
         super().release(seq)
         self._reply_ends.pop(seq, None)
-        marked = self._marks.pop(seq)[1:] if seq in self._marks else ()
-        for slot in (*marked, *self._taken.pop(seq).values(), self._states.pop(seq)):
+        if seq in self._marks:
+            self.slots.release(self._marks.pop(seq)[1])
+        for slot in (*self._taken.pop(seq).values(), self._states.pop(seq)):
             self.slots.release(slot)
 
     def _is_kept(self, seq: Sequence, position: int) -> bool:
