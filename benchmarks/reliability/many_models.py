@@ -21,7 +21,7 @@ CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 MODELS = (CHAT, EMBEDDER, RERANKER)
-WORDS = "the river runs past an old mill where children watch boats carry grain to a distant harbour".split()
+TEXT = "the river runs past an old mill where children watch boats carry grain to a distant harbour"
 KINDS = 30  # of request for each model. Each comes several times, so that replies can be compared
 
 Request = tuple[str, dict[str, Any]]
@@ -29,7 +29,7 @@ Request = tuple[str, dict[str, Any]]
 
 def make_request(model: str, kind: int) -> Request:
     words = random.Random(kind)
-    texts = [" ".join(words.choices(WORDS, k=words.randint(5, 200))) for _ in range(4)]
+    texts = [" ".join(words.choices(TEXT.split(), k=words.randint(5, 200))) for _ in range(4)]
     if model == EMBEDDER:
         return "/v1/embeddings", {"model": model, "input": texts}
     if model == RERANKER:

@@ -1,5 +1,6 @@
 """One server with several models, through its routes."""
 
+import asyncio
 import shutil
 import threading
 from contextlib import closing, contextmanager
@@ -14,10 +15,11 @@ from tests.support.server import Api, eventually
 from truestep import Engine, hardware
 from truestep.checkpoints import files
 from truestep.config import EngineConfig
+from truestep.engine import survey
 from truestep.engine.roster import RosterEntry
 from truestep.engine.survey import open_models
 from truestep.errors import ConfigError
-from truestep.server.app import Server
+from truestep.server.app import Application, Server
 from truestep.server.listener import reserve
 from truestep.server.settings import ServerSettings
 
@@ -208,6 +210,43 @@ def test_under_a_cap_models_take_turns_and_those_that_cannot_run_fail_alone(root
         assert loaded(api) == ["chat"]
         api.post("/v1/embeddings", input="Hi")
         assert loaded(api) == ["embed"] and api.http.get("/health").status_code == 200
+
+
+def test_a_client_that_stops_reading_does_not_keep_its_model_from_others(root, monkeypatch):
+    async def complete(app, name, stall):
+        async def send(message):
+            sent.append(message)
+            if stall and message.get("body"):
+                stalled.set()
+                await asyncio.Event().wait()
+
+        inbox, sent = asyncio.Queue(), []
+        inbox.put_nowait(
+            {"type": "http.request", "body": b'{"prompt": "Hi", "stream": true, "model": "%s"}' % name}
+        )
+        headers = [(b"content-type", b"application/json")]
+        scope = {"type": "http", "method": "POST", "path": "/v1/completions", "query_string": b""}
+        await app(scope | {"headers": headers}, inbox.get, send)
+        return b"[DONE]" in b"".join(message.get("body", b"") for message in sent)
+
+    async def both(app):
+        first = asyncio.create_task(complete(app, b"chat", stall=True))
+        await stalled.wait()
+        return await asyncio.wait_for(asyncio.gather(first, complete(app, b"other", stall=False)), 60)
+
+    monkeypatch.setattr(hardware, "resident_memory", lambda: 0)
+    stalled = asyncio.Event()
+    with closing(open_models([entry(x, root / x, max_memory="180MiB") for x in ("chat", "other")])) as lender:
+        assert asyncio.run(both(Application(lender, ServerSettings(read_timeout=0.05)))) == [False, True]
+
+
+def test_models_that_the_budget_cannot_count_load_at_the_start_and_share_the_memory(root, monkeypatch):
+    monkeypatch.setattr(survey, "_stays", lambda config: True)  # as on a GPU
+    with hosting(*(entry(name, root / name) for name in ("chat", "other", "embed"))) as api:
+        api.post("/api/generate", model="chat", keep_alive=0)
+        assert loaded(api) == ["chat", "other", "embed"] and api.complete("Hi", model="other")["choices"]
+        first, second = (model.engine.loader.cache_bytes for model in api.lender.models[:2])
+        assert 0.5 < first / second < 2
 
 
 def test_prompts_on_disk_outlast_unloading(root, tmp_path):

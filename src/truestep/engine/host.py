@@ -17,6 +17,8 @@ from truestep.metrics import Metrics
 
 
 class Tenant(Protocol):
+    config: EngineConfig
+
     def untouched_cache_bytes(self) -> int:
         """What its cache will yet take from the system as it fills."""
 
@@ -29,7 +31,8 @@ class Host:
 
     def allowance(self, config: EngineConfig) -> Allowance:
         """For a model that stays loaded, and so takes what the others have left."""
-        promised = sum(tenant.untouched_cache_bytes() for tenant in self.tenants.copy())
+        on_cpu = [tenant for tenant in self.tenants.copy() if not tenant.config.gpus]
+        promised = sum(tenant.untouched_cache_bytes() for tenant in on_cpu)
         return Allowance(promised=promised, under_cap=self._under_cap(config, promised))
 
     def budget(self, config: EngineConfig) -> int:

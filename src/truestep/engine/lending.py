@@ -306,7 +306,10 @@ class Lender:
 
     def _unload(self, model: HostedModel, engine: ServedModel, reason: str) -> None:
         assert self._host
-        engine.close()
+        try:
+            engine.close()
+        except Exception:  # this thread must live on, or every waiting request would hang
+            log.exception("%s was not closed cleanly", model.name)
         self._host.metrics.of(model.name).forget_parts()
         log.info("Unloaded %s: %s", model.name, reason)
 

@@ -36,6 +36,7 @@ from truestep.server.page import page_routes
 from truestep.server.reference import Operation, reference_route
 from truestep.server.replies import JsonReply
 from truestep.server.settings import ServerSettings
+from truestep.server.stalls import send_unless_stalled
 
 MODULES = (
     completions,
@@ -112,7 +113,12 @@ class Endpoint:
                 )
             else:
                 reply = await handle()
-            await (reply if isinstance(reply, Response) else JsonReply(reply))(scope, receive, send)
+            response = reply if isinstance(reply, Response) else JsonReply(reply)
+            if context.loan and not context.model.kept:
+                patience = context.settings.read_timeout
+                await send_unless_stalled(response, context.model, patience, scope, receive, send)
+            else:
+                await response(scope, receive, send)
 
     def _model_named(self, request: Request, fields: Mapping[str, Any]) -> str | None:
         names = [*map(fields.get, self._operation.named_by), request.query_params.get("model")]

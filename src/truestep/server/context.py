@@ -103,7 +103,7 @@ class RequestContext:
         self._large = body_bytes > LARGE_BODY
         self._body_bytes = body_bytes
         self._calls: list[Call] = []
-        self._loan: Future[ServedModel] | None = None
+        self.loan: Future[ServedModel] | None = None
         self._closed = False
 
     def choose(self, name: str | None, task: Task | None = None) -> HostedModel:
@@ -114,7 +114,7 @@ class RequestContext:
     async def borrow(self, model: HostedModel) -> None:
         """Wait until the model is loaded. It stays so until this request ends."""
         self.model, self.model_name = model, model.name
-        self._loan = loan = self.lender.borrow(model)
+        self.loan = loan = self.lender.borrow(model)
         self.engine = loan.result() if loan.done() else await asyncio.wrap_future(loan)
         self.tokenizer = self.engine.tokenizer
 
@@ -221,5 +221,5 @@ class RequestContext:
             self.visit.notes |= self.usage()._asdict()
         for call in self._calls:
             call.abort()
-        if self._loan:
-            self.lender.give_back(self.model, self._loan)
+        if self.loan:
+            self.lender.give_back(self.model, self.loan)
