@@ -21,16 +21,21 @@ from huggingface_hub import snapshot_download
 from numpy.testing import assert_allclose
 from safetensors.torch import load_file
 
+from tests.backends.native_harness import feed, normal
 from tests.checkpoints.compressing import save_compressed
 from tests.checkpoints.editing import edit_json, edit_tensors
 from tests.embeddings.test_reranking import save_judge
-from tests.models.harness import Chunk, LoadedModel, random_ids
+from tests.engine.test_draft_layer import Reference as DraftReference
+from tests.models.harness import Chunk, LoadedModel, open_cache, random_ids
 from tests.support import embedders, families, vision
 from tests.support.gemma import KINDS, save_gemma
 from truestep import CheckpointError, ConfigError, Engine
+from truestep.backends.cache import group_layers
 from truestep.backends.eager.backend import EagerBackend
 from truestep.backends.native.backend import NativeBackend
 from truestep.checkpoints.gguf.file import GgufFile
+from truestep.checkpoints.weights import Weights
+from truestep.models.draft_layer import load_draft_layer
 from truestep.models.opening import open_checkpoint
 from truestep.text.tokenizer import Tokenizer
 
@@ -102,10 +107,10 @@ def convert():
     command = [sys.executable, Path(__file__).with_name("run_converter.py"), SOURCE]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
 
-        def run(folder, path, *options, kind="f32"):
+        def run(folder, path, *options, kind="f32", drafts=False):
             path.parent.mkdir(exist_ok=True)
             family = json.loads((folder / "config.json").read_text())["model_type"]
-            if family.startswith(NO_DRAFT) and "--mmproj" not in options:
+            if family.startswith(NO_DRAFT) and "--mmproj" not in options and not drafts:
                 options += ("--no-mtp",)
             arguments = [str(folder), "--outfile", str(path), "--outtype", kind, *options]
             print(json.dumps(arguments), file=process.stdin, flush=True)
@@ -307,6 +312,25 @@ def test_a_tower_gives_the_folders_reply(convert, native, tmp_path, family):
     assert replies[0].token_ids == replies[1].token_ids
     assert_allclose(*(reply.choices[0].scores.token_logprobs for reply in replies), atol=3e-3)
     assert_damage_is_named(path.with_name("mmproj-model.gguf"), lambda: LoadedModel(native, path))
+
+
+@pytest.mark.parametrize(
+    "family", ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "glm4_moe", "glm4_moe_lite"]
+)
+def test_a_draft_layer_computes_as_the_folders(convert, native, tmp_path, family):
+    folder = save(tmp_path / "folder", family)
+    DraftReference(folder).save(folder)
+    edit_json(folder / "config.json", num_nextn_predict_layers=1)
+    path = convert(folder, tmp_path / "files" / "model.gguf", drafts=True)
+    assert_allclose(scores(native, path), scores(native, folder), atol=2e-4)
+    states = []
+    for model in (folder, path):
+        checkpoint = open_checkpoint(str(model))
+        layer = load_draft_layer(checkpoint.config, Weights(checkpoint, native))
+        cache = open_cache(native, group_layers([layer.layer.attention.spec]), "float32")
+        rows = feed(normal(9, 2 * layer.width), blocks=np.zeros((2, 1), np.int32))
+        states.append(native.compile(layer.forward, None, cache).run(rows).hidden)
+    assert_allclose(*states, atol=2e-4)
 
 
 def test_gemma3s_tower_gives_the_folders_reply(convert, native, tmp_path):

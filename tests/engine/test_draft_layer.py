@@ -73,7 +73,13 @@ class Reference(torch.nn.Module):
         tensors = load_file(folder / "model.safetensors")
         for name, tensor in self.state_dict().items():
             part, rest = name.split(".", 1)
-            tensors[f"{names[part]}.{rest}"] = tensor
+            parent, _, last = f"{names[part]}.{rest}".rpartition(".")
+            if names is DEEPSEEK_NAMES and parent.endswith(".experts"):  # published one by one
+                modules = ("gate_proj", "up_proj") if last == "gate_up_proj" else (last,)
+                for module, stack in zip(modules, tensor.chunk(len(modules), 1), strict=True):
+                    tensors |= {f"{parent}.{n}.{module}.weight": x.clone() for n, x in enumerate(stack)}
+            else:
+                tensors[f"{parent}.{last}"] = tensor
         save_file(tensors, folder / "model.safetensors")
         return folder
 
@@ -247,7 +253,7 @@ def test_the_layer_is_counted_in_memory(start, hybrid, monkeypatch):
 def test_refusals(start, hybrid, tmp_path):
     with pytest.raises(ConfigError, match=r"--speculate mtp knows the draft layers of .* is llama"):
         start(speculate="mtp")
-    with pytest.raises(ConfigError, match=r"--speculate mtp needs draft layers .* has none"):
+    with pytest.raises(ConfigError, match=r"--speculate mtp needs draft layers, .* has none"):
         start(save_family(tmp_path / "without", "qwen3_5_text"), speculate="mtp")
     with pytest.raises(ConfigError, match="--speculate mtp does not run on a GPU"):
         EngineConfig(model=str(hybrid), speculate="mtp", device="cuda")

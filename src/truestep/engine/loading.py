@@ -383,9 +383,7 @@ def require_draft_layer(checkpoint: Checkpoint) -> None:
             f"--speculate {MTP} knows the draft layers of {known}; {checkpoint.name} is {family}"
         )
     if not has_draft_layer(checkpoint):
-        raise ConfigError(
-            f"--speculate {MTP} needs draft layers in safetensors files, and {checkpoint.name} has none"
-        )
+        raise ConfigError(f"--speculate {MTP} needs draft layers, and {checkpoint.name} has none")
 
 
 def choose_task(config: EngineConfig, checkpoint: Checkpoint) -> tuple[Task, Recipe | None]:

@@ -154,6 +154,8 @@ class DeepSeekGguf(Architecture):
         **{f"attn_{part}_norm": f"self_attn.{part}_layernorm" for part in ("q_a", "kv_a")},
         "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa",
     }
+    draft_prefix = glm4_moe.Glm4MoeGguf.draft_prefix
+    draft_modules: ClassVar = glm4_moe.Glm4MoeGguf.draft_modules
     end_tokens = glm4_moe.Glm4MoeGguf.end_tokens  # for GLM-4.7-Flash
 
     def __init__(self, file: GgufFile, tensors: Mapping[str, StoredTensor]) -> None:
@@ -163,7 +165,7 @@ class DeepSeekGguf(Architecture):
         self.plain = keys.size("attention.key_length_mla", self.head_dim, least=turning + 1) - turning
         self.value_dim = keys.size("attention.value_length_mla", keys.get("attention.value_length"))
         self.head_dim, self.kv_heads = turning, self.heads
-        for layer in range(self.layers):
+        for layer in range(self.layers + self.drafts):
             halves = [f"blk.{layer}.attn_{part}_b.weight" for part in "kv"]
             if all(name in self.stored for name in halves):
                 self.stored[f"blk.{layer}.attn_kv_b.weight"] = self._join(*map(self.stored.pop, halves))

@@ -65,6 +65,11 @@ class Glm4MoeGguf(Architecture):
         "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
         **{f"ffn_{part}_shexp": f"mlp.shared_experts.{part}_proj" for part in MLP},
     }
+    draft_prefix = "model.layers.{}"
+    draft_modules: ClassVar = {
+        **{name: f"model.layers.{{}}.{name}" for name in ("eh_proj", "enorm", "hnorm")},
+        "shared_head_norm": "model.layers.{}.shared_head.norm",
+    }
     end_tokens = frozenset({"<|endoftext|>", "<|user|>", "<|observation|>"})
 
     def settings(self) -> Settings:

@@ -30,6 +30,13 @@ class Qwen35Gguf(Architecture):
         "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
         **{f"ffn_{part}_shexp": f"mlp.shared_expert.{part}_proj" for part in MLP},
     }
+    draft_prefix = "mtp.layers.0"
+    draft_modules: ClassVar = {
+        "eh_proj": "mtp.fc",
+        "enorm": "mtp.pre_fc_norm_embedding",
+        "hnorm": "mtp.pre_fc_norm_hidden",
+        "shared_head_norm": "mtp.norm",
+    }
     norms_plus_one = True
     # transformers lists all of one key head's value heads together. The converter deals them out in turn.
     value_heads_in_turn = True

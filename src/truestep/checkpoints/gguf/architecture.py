@@ -117,6 +117,9 @@ class Architecture:
     modules: ClassVar[Mapping[str, str]] = MODULES
     layer_modules: ClassVar[Mapping[str, str]] = LAYER_MODULES
     layer_prefix = "model.layers"
+    # The draft layer, if it can be used: its prefix, and its `nextn` modules. {} is the number of layers.
+    draft_prefix = ""
+    draft_modules: ClassVar[Mapping[str, str]] = {}
     paired_rope = False  # whether the converter put each of rope's pairs side by side
     norms_plus_one = False  # whether it added one to the weights of norms
     rope_theta = 10000.0  # if the file has none
@@ -129,9 +132,8 @@ class Architecture:
             raise CheckpointError(f"token_embd.weight is missing from {file.name}")
         self.width, self.context = keys.size("embedding_length"), keys.size("context_length")
         self.blocks = keys.size("block_count", most=len(tensors))
-        self.layers = self.blocks - keys.size(
-            "nextn_predict_layers", 0, 0, self.blocks - 1
-        )  # less the draft's
+        self.layers = self.blocks - keys.size("nextn_predict_layers", 0, 0, self.blocks - 1)
+        self.drafts = bool(self.draft_prefix) and f"blk.{self.layers}.nextn.eh_proj.weight" in tensors
         self.heads = keys.by_layer("attention.head_count")
         self.kv_heads = keys.by_layer("attention.head_count_kv", self.heads)
         self.head_dim = keys.size("attention.key_length", self.width // self.heads)
@@ -272,7 +274,10 @@ class Architecture:
                 tensor = self.restore(module, self._with_factor(stored, stored_name))
                 yield self.modules.get(module, module) + kind, tensor
             elif not self.layers <= (layer := int(name["layer"])) < self.blocks:
-                yield from self._layer_tensors(layer, name["module"], name["kind"] or "", stored)
+                prefix = f"{self.layer_prefix}.{layer}"
+                yield from self._layer_tensors(prefix, layer, name["module"], name["kind"] or "", stored)
+            elif layer == self.layers and self.drafts:
+                yield from self._draft_tensors(name["module"], name["kind"] or "", stored)
 
     def unfuse(self, layer: int, module: str, tensor: StoredTensor) -> Mapping[str, StoredTensor]:
         """The modules in a tensor, by their GGUF names. The converter can be asked to fuse some."""
@@ -290,10 +295,20 @@ class Architecture:
             return mapped(tensor, lambda weights: weights - 1)
         return tensor
 
-    def _layer_tensors(
-        self, layer: int, fused: str, kind: str, stored: StoredTensor
+    def _draft_tensors(
+        self, module: str, kind: str, stored: StoredTensor
     ) -> Iterator[tuple[str, StoredTensor]]:
-        prefix = f"{self.layer_prefix}.{layer}"
+        """Its copies of the embedding table and the head are left out."""
+        if not module.startswith("nextn."):
+            yield from self._layer_tensors(
+                self.draft_prefix.format(self.layers), self.layers, module, kind, stored
+            )
+        elif own := self.draft_modules.get(module.removeprefix("nextn.")):
+            yield own.format(self.layers) + kind, self.restore(module, self._with_factor(stored, stored.name))
+
+    def _layer_tensors(
+        self, prefix: str, layer: int, fused: str, kind: str, stored: StoredTensor
+    ) -> Iterator[tuple[str, StoredTensor]]:
         modules = ["ffn_gate_exps", "ffn_up_exps"] if fused == "ffn_gate_up_exps" else [fused]
         if all("*" in self.layer_modules.get(module, "") for module in modules):
             for expert, module, tensor in self._cut_experts(stored, modules, is_bias=kind == ".bias"):
