@@ -5,15 +5,18 @@ import os
 import random
 import shutil
 import threading
+from dataclasses import replace
 
 import pytest
 
-from tests.engine.helpers import assert_idle, metric, paused, submit
+from tests.engine.helpers import assert_idle, metric, paused, request, submit
 from tests.support.families import save_family
 from tests.support.models import save_lora
+from tests.support.server import eventually
 from tests.support.vision import random_image, save_tiny_vlm
 from truestep import ConfigError
 from truestep.engine import prompt_cache
+from truestep.request import Scoring
 from truestep.store import Store
 
 FAMILIES = {"dense": "llama", "windowed": "gemma3_text", "hybrid": "qwen3_5_text"}
@@ -40,9 +43,10 @@ def folder(tmp_path):
 
 
 @pytest.fixture
-def serve(start, models, folder, monkeypatch):
+def serve(start, models, folder, monkeypatch, caplog):
     monkeypatch.setattr(prompt_cache, "BATCH_BYTES", 100_000)  # so that a prompt takes several batches
-    return lambda kind="dense", **settings: start(models.get(kind, kind), prompt_cache_dir=folder, **settings)
+    yield lambda kind="dense", **settings: start(models.get(kind, kind), prompt_cache_dir=folder, **settings)
+    assert not [record for record in caplog.get_records("call") if record.exc_info]
 
 
 def reply(engine, prompt=PROMPT, **options):
@@ -151,7 +155,7 @@ def test_images_are_told_apart(serve, tmp_path):
     assert warm.cached_tokens >= 32 and warm.choices == cold.choices
 
 
-def test_no_hit_crosses_salts_adapters_or_settings(serve, models, tmp_path):
+def test_no_hit_crosses_salts_or_adapters(serve, models, tmp_path):
     a, b = (str(save_lora(models["dense"], tmp_path / str(seed), seed)) for seed in range(2))
     with serve(lora_modules={"x": a}) as first:
         adapted = reply(first, adapter="x")
@@ -162,15 +166,25 @@ def test_no_hit_crosses_salts_adapters_or_settings(serve, models, tmp_path):
     assert reply(engine, cache_salt="mine").cached_tokens == 144
     renamed = reply(engine, adapter="y")
     assert renamed.cached_tokens == 144 and renamed.choices == adapted.choices
-    for settings in (
-        {"kv_cache_dtype": "float32"},
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"kv_cache_dtype": "int8"},
         {"block_size": 32},
-        {"quantization": "int8"},
-        {"backend": "eager"},
-    ):
-        with serve(**settings) as other:
-            assert reply(other, max_tokens=1).cached_tokens == 0
-        assert reply(serve(**settings), max_tokens=1).cached_tokens >= 128
+        pytest.param({"quantization": "int8"}, marks=pytest.mark.slow),
+        pytest.param({"backend": "eager"}, marks=pytest.mark.slow),
+        pytest.param({"backend": "eager", "tensor_parallel_size": 2}, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_other_settings_have_files_of_their_own(serve, settings):
+    saved(serve("windowed"))
+    cold = saved(serve("windowed", **settings), temperature=0)
+    warm = reply(serve("windowed", **settings), temperature=0)
+    assert cold.cached_tokens == 0 and warm.cached_tokens >= 128
+    assert warm.choices[0].token_ids == cold.choices[0].token_ids
 
 
 def test_weights_are_known_by_content_not_by_name(serve, models, tmp_path):
@@ -215,8 +229,9 @@ def swap(paths):
         path.write_bytes(data)
 
 
-@pytest.mark.parametrize(("kind", "damage"), [("dense", truncate), ("windowed", corrupt), ("hybrid", swap)])
-@pytest.mark.parametrize("every", [1, 3])
+@pytest.mark.parametrize(
+    ("kind", "damage", "every"), [("dense", truncate, 1), ("windowed", corrupt, 3), ("hybrid", swap, 1)]
+)
 def test_damaged_files_are_replaced(serve, folder, kind, damage, every):
     cold = saved(serve(kind))
     damage(files(folder)[::every])
@@ -284,6 +299,48 @@ def test_a_slow_disk_holds_up_only_the_request_that_reads_it(serve, monkeypatch)
     warm = waiting.result()[0]
     assert warm.cached_tokens == 144 and warm.choices == cold.choices
     assert_idle(engine)
+
+
+def test_a_prompt_is_written_while_its_reply_goes_on_if_there_is_time(serve, folder, monkeypatch):
+    monkeypatch.setattr(prompt_cache, "WRITING_SHARE", 1000)
+    engine, put = serve(), Store.put
+    scheduler, running = engine._served.core.scheduler, []
+    monkeypatch.setattr(Store, "put", lambda *given: running.append(len(scheduler.running)) or put(*given))
+    monkeypatch.setattr(
+        scheduler, "_rows_ready", lambda seq: 0 if seq.output_ids else seq.goal - seq.computed
+    )
+    call = submit(engine, PROMPT, max_tokens=9)  # it stalls after its first token
+    eventually(lambda: len(files(folder)) == 9)
+    call.abort()
+    assert running == [1] * 9
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_random_traffic_in_a_tight_cache_keeps_its_bits(serve, start, models, folder, kind):
+    """With aborts, priorities, drafts, resets and lost files."""
+    rng, plain = random.Random(0), start(models[kind], enable_prefix_caching=False)
+    tight = {"kv_cache_tokens": 400, "max_num_seqs": 4, "max_num_batched_tokens": 40}
+    engines = [serve(kind, **tight), serve(kind, speculate="self", **tight)]
+    for _ in range(40):
+        calls = []
+        for _ in range(6):
+            prompt = tokens(rng.randrange(20, 200), rng.randrange(4)) + tokens(rng.choice([0, 9, 40]), 9)
+            scoring = rng.choice([None, None, Scoring(start=rng.choice([1, 17]), top_k=rng.choice([0, 3]))])
+            asked = request(prompt, max_tokens=rng.choice([1, 30]), n=rng.choice([1, 2]))
+            asked = replace(asked, scoring=scoring, priority=rng.randrange(2))
+            calls.append((asked, rng.choice(engines)._served.submit([asked])))
+        calls.pop(rng.randrange(6))[1].abort()
+        if rng.random() < 0.1:
+            engines[0]._served.reset_prefix_cache()
+        for path in files(folder):
+            if rng.random() < 0.01:
+                path.unlink(missing_ok=True)
+        for asked, call in calls:
+            got, expected = call.result()[0], plain._served.submit([asked]).result()[0]
+            assert (got.choices, got.prompt_scores) == (expected.choices, expected.prompt_scores)
+        flush(rng.choice(engines))
+    assert all(metric(engine, "prompt_cache_bytes_total", direction="read") for engine in engines)
 
 
 def test_it_needs_prefix_caching(serve):

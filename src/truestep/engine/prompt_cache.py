@@ -31,7 +31,7 @@ from truestep.store import Store
 
 log = logging.getLogger("truestep")
 
-BATCH_BYTES = 16 << 20  # copied between two steps, which takes a few milliseconds
+BATCH_BYTES = 16 << 20  # the most that is copied between two steps, unless one slot is larger
 FILE_BYTES = 4096  # what a file takes besides its content
 LOOKUP_SECONDS = 0.002  # that a step waits to hear that the disk has nothing for a newcomer
 READ_ATTEMPTS = 3  # a damaged file is removed, so the next attempt settles for a shorter prefix
@@ -128,7 +128,7 @@ class Reader:
         self._turn = threading.Lock()  # so that a prefix that many share is read once
 
     def start(self, seq: Sequence, hit: Hit, files: PromptFiles) -> None:
-        prompt_disk = all(other.looked_up.is_set() for other in self.fetches.values())
+        disk_keeps_up = all(other.looked_up.is_set() for other in self.fetches.values())
         most = min(seq.length - seq.length % self._size, seq.goal - 1)
         fetch = self.fetches[seq] = Fetch(seq, files, most)
         if hit.start < fetch.goal:
@@ -136,7 +136,7 @@ class Reader:
                 self._threads.submit(self._run, fetch, hit)
             except RuntimeError:  # the engine or the interpreter is ending
                 fetch.goal = 0
-            if prompt_disk:
+            if disk_keeps_up:
                 fetch.looked_up.wait(LOOKUP_SECONDS)
 
     def holds_back(self, seq: Sequence, hit: Hit) -> bool:
@@ -360,7 +360,7 @@ class Writer:
         parts = {Part(index, 0) for index in range(len(path))}
         parts |= {Part(index, SCORES) for index in prefix.scored}
         # Windows and states are large. Besides the forks, keep them ever more sparsely towards the start.
-        positions, stride = set(prefix.forks), LEAST_STRIDE
+        positions, stride = {min(fork, length) for fork in prefix.forks}, LEAST_STRIDE
         while stride <= length:
             positions |= {length - length % stride, length - length % stride - stride}
             stride *= 2
