@@ -89,6 +89,7 @@ class EngineConfig(Settings):
     adapter_path: str | None = _model(None, "A PEFT LoRA adapter that applies to the served model.")
     lora_modules: Mapping[str, str] = _model({}, "PEFT LoRA adapters, chosen by name in a request.")
     enable_updates: bool = _model(False, "Leave room in memory for replacing the weights while serving.")
+    enable_return_routed_experts: bool = _model(False, "Record the experts that each token is routed to.")
     update_timeout: Seconds = setting(300.0, "Seconds that new weights wait for running calls.", "Server")
 
     device: str = _compute("auto", "cpu, cuda, or a GPU for each rank, like cuda:0,1; auto prefers a GPU.")
@@ -183,6 +184,9 @@ class EngineConfig(Settings):
             )
         if self.prompt_cache_dir is not None and not self.enable_prefix_caching:
             raise ConfigError("--prompt-cache-dir has no use with --no-enable-prefix-caching")
+        if self.enable_return_routed_experts and (self.prompt_cache_dir or self.speculate in (SELF, MTP)):
+            other = "--prompt-cache-dir" if self.prompt_cache_dir else f"--speculate {self.speculate}"
+            raise ConfigError(f"--enable-return-routed-experts does not work with {other}")
         self._set("backend", self._choose_backend())
         if self.speculate == MTP and (self.backend == "cuda" or self.tensor_parallel_size > 1):
             where = "on a GPU: add --device cpu" if self.backend == "cuda" else "with --tensor-parallel-size"

@@ -14,6 +14,7 @@ from truestep.scores import Floats, Ints, Scores
 
 FinishReason = Literal["stop", "length"]
 PoolingMode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
+Routes = NDArray[np.int16]  # [tokens, layers, experts for each token]; zeros in a dense layer
 Mask = NDArray[np.uint32]  # token t is allowed if bit t % 32 of word t // 32 is set; it covers the vocabulary
 Penalty = Annotated[float, Interval(ge=-2, le=2)]
 Seed = Annotated[int, Interval(ge=-(2**63), le=2**64 - 1)]
@@ -53,6 +54,8 @@ class SamplingParams:
     prompt_logprobs: NonNegative | None = setting(None, "Score each prompt token after the first, likewise.")
     logprob_token_ids: Sequence[int] | None = setting(None, "Score these tokens too, at each new position.")
     skip_special_tokens: bool = setting(True, "Leave special tokens out of the text.")
+    return_routed_experts: bool = setting(False, "Add the experts that each token was routed to.")
+    routed_experts_prompt_start: NonNegative = setting(0, "Leave out those of this many prompt tokens.")
     structured_outputs: Mapping[str, Any] | None = setting(
         None, "Constrain the reply by one of `json`, `json_object`, `regex`, `choice` and `grammar`."
     )
@@ -145,6 +148,7 @@ class Delta:
     cached_tokens: int  # prompt tokens that this choice did not compute
     weights_version: str
     pooled: Floats | None = None
+    routed_experts: Routes | None = field(default=None, compare=False)  # in the last delta, if asked for
     # In a chat: the `content` and `reasoning_content` that the text adds. The last has the `tool_calls`.
     message: dict[str, Any] | None = field(default=None, compare=False)
 
@@ -158,6 +162,7 @@ class Choice:
     scores: Scores | None
     finish_reason: FinishReason
     stop_reason: str | int | None
+    routed_experts: Routes | None = field(default=None, compare=False)  # of every token but the last
     # In a chat: the text as the assistant's message, which the next turn's conversation can take as it is.
     message: dict[str, Any] | None = field(default=None, compare=False)
 

@@ -82,8 +82,8 @@ def test_it_never_wakes_with_files_that_have_changed(start, small, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["native", "eager"])
 def test_resident_memory_falls(start, tmp_path, backend):
-    """The weights take 190 MB, and the prompts' keys and values 130 MB."""
-    sizes = {"vocab_size": 650_000, "num_attention_heads": 48, "num_key_value_heads": 48, "head_dim": 128}
+    """The weights take 190 MB, and the prompts' keys and values 124 MB."""
+    sizes = {"vocab_size": 650_000, "num_attention_heads": 72, "num_key_value_heads": 72, "head_dim": 80}
     engine = start(save_family(tmp_path, "llama", **sizes), backend=backend)
     engine.generate([[token] * 450 for token in range(4)], max_tokens=1)
     awake = resident_memory()

@@ -142,6 +142,7 @@ def _join(deltas: list[Delta]) -> Choice:
         scores=Scores.concatenate(scores) if scores else None,
         finish_reason=last.finish_reason,
         stop_reason=last.stop_reason,
+        routed_experts=last.routed_experts,
     )
 
 
@@ -206,7 +207,10 @@ class Output:
             )
             if token_ids:
                 own[:] = scores[row : row + 1]  # a view would keep the whole step's scores alive
-        first, self._first = self._first, False
+        first, self._first, routes = self._first, False, None
+        if self.finish_reason and seq.routes is not None:
+            computed = len(seq.prompt_ids) + self._count - 1
+            routes = seq.routes[seq.sampling.routed_experts_prompt_start : computed].copy()
         delta = Delta(
             prompt_index=self._prompt_index,
             index=seq.choice,
@@ -219,6 +223,7 @@ class Output:
             cached_tokens=seq.cached_tokens or 0,
             weights_version=self._weights_version,
             pooled=seq.readout.vector if first and isinstance(seq.readout, Pooler) else None,
+            routed_experts=routes,
         )
         self.call.put(delta)
 

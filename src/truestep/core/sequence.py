@@ -10,7 +10,7 @@ from truestep.backends.batch import NO_ADAPTER
 from truestep.core.block_pool import shared_length
 from truestep.core.sampling import Adjuster, GrammarMasks
 from truestep.images import PromptImages
-from truestep.request import Pooling, PoolingMode, SamplingParams, Scoring
+from truestep.request import Pooling, PoolingMode, Routes, SamplingParams, Scoring
 from truestep.scores import Floats, Scores
 
 GREEDY_BELOW = 1e-5
@@ -93,6 +93,8 @@ class Sequence:
     in_flight: int = 0  # positions after those, in steps that have been launched
     arrival: int = 0  # its number in the order of joining the queue
     cached_tokens: int | None = None  # the prompt tokens that its first admission did not have to compute
+    routes: Routes | None = None  # with `return_routed_experts`, the runner fills it in
+    routes_known: int = 0
 
     def __lt__(self, other: "Sequence") -> bool:
         return (self.priority, self.arrival) < (other.priority, other.arrival)

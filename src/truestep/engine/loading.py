@@ -24,6 +24,7 @@ from truestep.core.runner import Runner
 from truestep.declarations import check_checkpoint, declarations, flag
 from truestep.engine.memory import Allowance, MemoryBudget, cache_spec, warm_up
 from truestep.engine.packing import Packing, open_store
+from truestep.engine.routed_experts import RoutingProgram, RoutingRunner
 from truestep.engine.speculation.draft_layer import DraftingProgram
 from truestep.errors import CheckpointError, ConfigError
 from truestep.hardware import thread_count
@@ -139,6 +140,7 @@ class Loader:
         self.worker_exit: Future[None] = Future()  # fails if the back end loses a worker process
         self.backend = open_backend(config, self.worker_exit.set_exception, cores)
         self._metrics = metrics
+        self._model_config = checkpoint.config.get_text_config()
         self._packing = Packing(config, self.backend)
         self._dropped: Outline | None = None
         self._serves_images = has_tower(checkpoint.config)
@@ -313,6 +315,12 @@ class Loader:
         )
 
     def _runner(self, decoder: TextModel, cache: Cache) -> Runner:
+        if self.config.enable_return_routed_experts:
+            routing = RoutingProgram(self.backend, decoder, cache, self._model_config)
+            blocks = self.capacities[0], self.config.block_size
+            return RoutingRunner.of(
+                routing, cache, blocks, vocab_size=decoder.vocab_size, metrics=self._metrics
+            )
         program = (
             DraftingProgram(self.backend, decoder, cache)
             if isinstance(decoder, DraftingDecoder)

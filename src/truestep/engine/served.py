@@ -113,6 +113,7 @@ class ServedModel:
                 eos_token_ids=loader.eos_token_ids,
                 image_width=decoder.image_width,
                 encoder_cache_bytes=parse_size(config.encoder_cache_size),
+                records_routes=config.enable_return_routed_experts,
             )
             self.grammars = Grammars(
                 tokenizer,
@@ -346,7 +347,8 @@ class ServedModel:
             core.speculation = Speculator(config, scheduler, self._drafter(core, costs), costs, metrics)
         elif config.num_speculative_tokens:
             log.warning("--num-speculative-tokens has no effect: here drafts are off without --speculate")
-        core.overlaps = backend.overlaps and not core.speculation  # drafts follow from the last step's tokens
+        # Drafts follow from the last step's tokens, and routes pass through the host.
+        core.overlaps = backend.overlaps and not core.speculation and not config.enable_return_routed_experts
         # The gauges are read when scraped, so that they cost a step nothing.
         metrics.running.set_function(lambda: len(scheduler.running))
         metrics.waiting.set_function(lambda: core.waiting_choices + gate.held_choices)

@@ -30,6 +30,7 @@ class Validator:
     eos_token_ids: frozenset[int]
     image_width: int = 0
     encoder_cache_bytes: int = 0
+    records_routes: bool = False
 
     def check_choices(self, count: int) -> None:
         self._check_limit(None, count, "choices", "max_choices")
@@ -170,6 +171,11 @@ class Validator:
                 self._top_k(name, values[name])
         if values["logprob_token_ids"] and values["logprobs"] is None:
             values["logprobs"] = 0
+        if values["return_routed_experts"] and not self.records_routes:
+            raise InvalidRequestError(
+                "return_routed_experts needs --enable-return-routed-experts", "return_routed_experts"
+            )
+        _integer("routed_experts_prompt_start", values["routed_experts_prompt_start"], 0, length)
         if values["seed"] is None:
             values["seed"] = secrets.randbits(63)
         return SamplingParams(**values)

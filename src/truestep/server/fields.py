@@ -48,7 +48,14 @@ _CONTAINERS: dict[Any, Any] = {
     ],
 }
 # Dialects differ in these, and declare them themselves.
-_SPELLED_APART = ("max_tokens", "logprobs", "prompt_logprobs", "logprob_token_ids", "structured_outputs")
+_SPELLED_APART: tuple[str, ...] = (
+    "max_tokens",
+    "logprobs",
+    "prompt_logprobs",
+    "logprob_token_ids",
+    "structured_outputs",
+)
+_SPELLED_APART += ("return_routed_experts", "routed_experts_prompt_start")
 _SAMPLING: dict[str, Any] = {
     name: (_CONTAINERS.get(each.kind, each.kind), option(each.default, each.help))
     for name, each in declarations(SamplingParams).items()
@@ -113,6 +120,23 @@ class SamplingFields(_Declared):
         stops = [given["stop"]] if isinstance(given["stop"], str) else given["stop"]
         given["stop"] = [stop for stop in stops if stop]
         return SamplingParams(**given)
+
+
+class RoutingFields(Body):
+    return_routed_experts: bool | None = option(
+        None, "Add the experts that each token was routed to. Default: if the server records them."
+    )
+    routed_experts_prompt_start: int = option(0, "Leave out those of this many prompt tokens.")
+
+    def routing(self, context: RequestContext) -> dict[str, Any]:
+        """vLLM's clients do not ask: its server gives the routes whenever it records them."""
+        wanted = self.return_routed_experts
+        if wanted is None:
+            wanted = context.engine.config.enable_return_routed_experts
+        return {
+            "return_routed_experts": wanted,
+            "routed_experts_prompt_start": self.routed_experts_prompt_start,
+        }
 
 
 class ModelField(Body):

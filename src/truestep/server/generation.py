@@ -183,6 +183,7 @@ def as_deltas(completions: Sequence[Completion]) -> Iterator[Delta]:
                 stop_reason=choice.stop_reason,
                 cached_tokens=completion.cached_tokens,
                 weights_version=completion.weights_version,
+                routed_experts=choice.routed_experts,
             )
 
 

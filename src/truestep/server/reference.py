@@ -148,7 +148,8 @@ def _describe(operation: Operation, schemas: dict[Any, Json], secured: bool) -> 
     if operation.body:
         described["requestBody"] = {"required": True, "content": content(operation.body)}
     elif operation.path in STREAMED_PATHS:
-        described["requestBody"] = {"required": True, "content": {"application/octet-stream": {}}}
+        binary = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+        described["requestBody"] = {"required": True, "content": binary}
     described["parameters"] = [
         {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
         for name in re.findall(r"\{(\w+)", operation.path)

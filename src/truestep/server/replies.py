@@ -5,6 +5,7 @@ A reply's type is a `TypedDict`, which both mypy and the OpenAPI document read.
 
 import asyncio
 import base64
+import io
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Annotated, Any, Generic, NamedTuple, NotRequired, TypeVar
@@ -100,6 +101,18 @@ class JsonReply(Response):
 def packed(array: NDArray[Any]) -> str:
     """For `encoding_format: base64`."""
     return base64.b64encode(array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()).decode()
+
+
+RoutedExperts = Annotated[
+    str, doc("A `.npy` file in base64: `[tokens - 1, layers, experts for each token]`.")
+]
+
+
+def routed_experts(routes: NDArray[Any]) -> str:
+    """As vLLM writes them."""
+    file = io.BytesIO()
+    np.save(file, routes.astype(np.uint16), allow_pickle=False)
+    return base64.b64encode(file.getbuffer()).decode()
 
 
 class FromWeights(TypedDict):

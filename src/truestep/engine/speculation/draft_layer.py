@@ -44,10 +44,10 @@ class DraftingProgram:
         self._layer = backend.compile(decoder.draft_layer.forward, None, cache)
 
     def run(self, batch: Batch) -> StepResult:
-        rows = _without_head(batch, _all_rows(batch))
+        rows = without_head(batch, all_rows(batch))
         body = self._body.run(replace(rows, embedded_rows=batch.embedded_rows, embeddings=batch.embeddings))
         assert body.hidden is not None
-        head = self._head.run(_with_inputs(batch, body.hidden))
+        head = self._head.run(with_inputs(batch, body.hidden))
         return ResultWithStates(
             scores=head.scores,
             finite=head.finite,
@@ -63,7 +63,7 @@ class DraftingProgram:
     def read(self, result: ResultWithStates, next_ids: list[int]) -> None:
         """Fill the draft layer's cache for a step's rows. No row's output is wanted, so its MLP is spared."""
         batch = replace(result.batch, token_ids=np.array(next_ids, np.int32))
-        self._run_layer(_without_head(batch, np.zeros(0, np.int32)), result.states)
+        self._run_layer(without_head(batch, np.zeros(0, np.int32)), result.states)
 
     def draft(self, step: Step, states: Floats) -> Floats:
         """Sample after each row's token, given the state before that token. Returns the next states."""
@@ -73,14 +73,14 @@ class DraftingProgram:
         segments = batch.segments.copy()
         segments["position"] -= 1
         earlier = replace(batch, segments=segments, rope_positions=batch.rope_positions - 1)
-        states = self._run_layer(_without_head(earlier, _all_rows(batch)), states)
-        step.unpack(self._head.run(_with_inputs(batch, states)))
+        states = self._run_layer(without_head(earlier, all_rows(batch)), states)
+        step.unpack(self._head.run(with_inputs(batch, states)))
         step.seconds = time.perf_counter() - started
         return states
 
     def _run_layer(self, batch: Batch, states: Floats) -> Floats:
         inputs = np.hstack([_hidden(self._table, batch), states])
-        return _hidden(self._layer, _with_inputs(batch, inputs))
+        return _hidden(self._layer, with_inputs(batch, inputs))
 
 
 def _hidden(program: Program, batch: Batch) -> Floats:
@@ -89,15 +89,15 @@ def _hidden(program: Program, batch: Batch) -> Floats:
     return hidden
 
 
-def _all_rows(batch: Batch) -> Ints:
+def all_rows(batch: Batch) -> Ints:
     return np.arange(len(batch.token_ids), dtype=np.int32)
 
 
-def _with_inputs(batch: Batch, inputs: Floats) -> Batch:
-    return replace(batch, embedded_rows=_all_rows(batch), embeddings=inputs)
+def with_inputs(batch: Batch, inputs: Floats) -> Batch:
+    return replace(batch, embedded_rows=all_rows(batch), embeddings=inputs)
 
 
-def _without_head(batch: Batch, readout_rows: Ints) -> Batch:
+def without_head(batch: Batch, readout_rows: Ints) -> Batch:
     """The same rows, with nothing to sample or score, and no images."""
     return Batch(
         token_ids=batch.token_ids,

@@ -72,6 +72,7 @@ async def complete(
         logprob_token_ids=body.logprob_token_ids or None,
         prompt_logprobs=body.prompt_top_k(),
         **body.recommended(context),
+        **body.routing(context),
     )
     context.engine.check_choices(len(prompts) * max(sampling.n, 1))
     if body.suffix:

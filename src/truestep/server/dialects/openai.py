@@ -20,6 +20,7 @@ from truestep.server.context import RequestContext
 from truestep.server.errors import spelled_as
 from truestep.server.fields import (
     Messages,
+    RoutingFields,
     SamplingFields,
     StructureFields,
     TargetFields,
@@ -35,10 +36,12 @@ from truestep.server.replies import (
     FromWeights,
     Lazy,
     PromptLogprobs,
+    RoutedExperts,
     TokenUsage,
     doc,
     json_pieces,
     prompt_logprobs,
+    routed_experts,
     rows,
     scored_tokens,
     token_usage,
@@ -56,7 +59,7 @@ class StreamOptions(Body):
     continuous_usage_stats: bool = option(False, "Put the running usage in every chunk.")
 
 
-class ChoicesBody(SamplingFields, StructureFields, TargetFields, StreamFields):
+class ChoicesBody(SamplingFields, RoutingFields, StructureFields, TargetFields, StreamFields):
     harmless = frozenset(
         {"user", "metadata", "store", "service_tier", "safety_identifier", "request_id"}
         | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
@@ -107,6 +110,7 @@ class Choice(TypedDict):
     stop_reason: Annotated[str | int | None, doc("The stop string or token id that matched.")]
     token_ids: NotRequired[Annotated[list[int], doc("With `return_token_ids`.")]]
     prompt_token_ids: NotRequired[Annotated[Sequence[int], doc("With `return_token_ids`.")]]
+    routed_experts: NotRequired[RoutedExperts]
     progress: NotRequired[Annotated[Progress, doc("With `resume`.")]]
 
 
@@ -205,6 +209,8 @@ class ChoicesGeneration(Generation[Choices[Spelled], Choices[Spelled]]):
             choice["token_ids"] = delta.token_ids
             if opening:
                 choice["prompt_token_ids"] = self.requests[delta.prompt_index].prompt_ids
+        if delta.routed_experts is not None:
+            choice["routed_experts"] = routed_experts(delta.routed_experts)
         return self.fill(choice, delta, opening)
 
 
@@ -298,6 +304,7 @@ async def chat(body: ChatBody, context: RequestContext) -> Choices[ChatChoice] |
         logprob_token_ids=body.logprob_token_ids or None,
         prompt_logprobs=body.prompt_logprobs,
         **body.recommended(context),
+        **body.routing(context),
     )
     with spelled_as(prompt="messages", logprobs="top_logprobs"):
         prepared = await context.prepare_chat(body.read, **body.cutting(context))
@@ -347,7 +354,15 @@ class ChatGeneration(ChoicesGeneration[ChatChoice]):
         async for delta in super().streamed(deltas):
             if delta.index == opened and delta.scores is not None:
                 # The OpenAI client's stream helper counts the scores of a choice's first chunk twice.
-                yield replace(delta, text="", token_ids=[], scores=None, finish_reason=None, stop_reason=None)
+                yield replace(
+                    delta,
+                    text="",
+                    token_ids=[],
+                    scores=None,
+                    finish_reason=None,
+                    stop_reason=None,
+                    routed_experts=None,
+                )
             opened = max(opened, delta.index + 1)
             yield delta
 

@@ -14,7 +14,14 @@ from truestep.request import Choice, Completion, FinishReason, Request, Sampling
 from truestep.server.bodies import FAIL_FAST, Body, IdLists, Ids, Texts, idle_values, must_be, option
 from truestep.server.context import RequestContext
 from truestep.server.errors import spelled_as
-from truestep.server.fields import SamplingFields, StructureFields, TargetFields, one_or_many, sampling_option
+from truestep.server.fields import (
+    RoutingFields,
+    SamplingFields,
+    StructureFields,
+    TargetFields,
+    one_or_many,
+    sampling_option,
+)
 from truestep.server.reference import COMPUTES, Routes
 from truestep.server.replies import (
     Alternative,
@@ -22,10 +29,13 @@ from truestep.server.replies import (
     FromWeights,
     Lazy,
     PromptLogprobs,
+    RoutedExperts,
     Row,
     TokenUsage,
     doc,
+    packed,
     prompt_logprobs,
+    routed_experts,
     rows,
     scored_tokens,
     token_usage,
@@ -36,7 +46,7 @@ from truestep.text.tokenizer import Tokenizer
 routes = Routes()
 
 
-class VllmSampling(SamplingFields, StructureFields):
+class VllmSampling(SamplingFields, RoutingFields, StructureFields):
     harmless = frozenset({"output_kind", "detokenize", "spaces_between_special_tokens"})
     unsupported = idle_values(extra_args=({},))
 
@@ -58,6 +68,7 @@ class TokenChoice(TypedDict):
     token_ids: list[int]
     logprobs: ChatLogprobs | None
     finish_reason: FinishReason
+    routed_experts: NotRequired[RoutedExperts]
 
 
 class TokenGeneration(FromWeights):
@@ -72,7 +83,10 @@ async def generate_tokens(body: TokenGenerateBody, context: RequestContext) -> T
     """Continue and score token ids, as vLLM does."""
     params = body.sampling_params
     sampling = params.sampling(
-        max_tokens=params.max_tokens, logprobs=params.logprobs, prompt_logprobs=params.prompt_logprobs
+        max_tokens=params.max_tokens,
+        logprobs=params.logprobs,
+        prompt_logprobs=params.prompt_logprobs,
+        **params.routing(context),
     )
     target, grammar = body.target(context), await params.compile_grammar(context)
     request = Request(prompt_ids=body.token_ids, sampling=sampling, grammar=grammar, **target)
@@ -81,12 +95,15 @@ async def generate_tokens(body: TokenGenerateBody, context: RequestContext) -> T
 
     def written(index: int, choice: Choice) -> TokenChoice:
         scored = ChatLogprobs(content=Lazy(scored_tokens(rows(choice.scores), _alternative)))
-        return {
+        entry: TokenChoice = {
             "index": index,
             "token_ids": choice.token_ids,
             "logprobs": None if params.logprobs is None else scored,
             "finish_reason": choice.finish_reason,
         }
+        if choice.routed_experts is not None:
+            entry["routed_experts"] = routed_experts(choice.routed_experts)
+        return entry
 
     scored = None
     if params.prompt_logprobs is not None:
@@ -134,7 +151,6 @@ class SglangBody(Body):
         custom_logit_processor=(),
         session_params=({},),
         return_hidden_states=(False,),
-        return_routed_experts=(False,),
     )
 
     text: Annotated[str | Texts, must_be("a string or a list of strings")] | None = option(
@@ -150,6 +166,8 @@ class SglangBody(Body):
     logprob_start_len: int = option(-1, "The prompt token that the scores start at; -1 is the last.")
     top_logprobs_num: int = option(0, "Add this many of the likeliest tokens at each position.")
     return_text_in_logprobs: bool = option(False, "Fill in each scored token's text.")
+    return_routed_experts: bool = option(False, "Add the experts that each token was routed to.")
+    routed_experts_start_len: int = option(0, "Leave out those of this many prompt tokens.")
     lora_path: str | None = option(None, "An adapter's name.")
     rid: str | None = option(None, "Repeated in the reply, as `meta_info.id`.")
     priority: int = option(0, "Lower runs first.")
@@ -192,6 +210,9 @@ class SglangMeta(TypedDict):
     completion_tokens: int
     cached_tokens: int
     weight_version: str
+    routed_experts: NotRequired[
+        Annotated[str, doc("int32 in base64: `[tokens - 1, layers, experts a token]`.")]
+    ]
     input_token_logprobs: NotRequired[Iterable[SglangRow]]
     output_token_logprobs: NotRequired[Iterable[SglangRow]]
     input_top_logprobs: NotRequired[Iterable[list[SglangRow] | None]]
@@ -219,6 +240,8 @@ async def generate(body: SglangBody, context: RequestContext) -> SglangResult | 
     sampling = params.sampling(
         max_tokens=params.max_new_tokens,
         logprobs=body.top_logprobs_num if body.return_logprob else None,
+        return_routed_experts=body.return_routed_experts,
+        routed_experts_prompt_start=body.routed_experts_start_len,
         **{name: value for name, value in synonyms.items() if value is not None},
     )
     context.engine.check_choices(len(prompts) * max(sampling.n, 1))
@@ -247,7 +270,12 @@ async def generate(body: SglangBody, context: RequestContext) -> SglangResult | 
         prompts, images, mm_processor_kwargs=body.mm_processor_kwargs, allow_bare_base64=True
     )
     requests = [request(prompt) for prompt in made]
-    with spelled_as(max_tokens="max_new_tokens", min_tokens="min_new_tokens", logprobs="top_logprobs_num"):
+    with spelled_as(
+        max_tokens="max_new_tokens",
+        min_tokens="min_new_tokens",
+        logprobs="top_logprobs_num",
+        routed_experts_prompt_start="routed_experts_start_len",
+    ):
         completions = await context.complete(requests)
     results = (
         _result(body, sampling, context.tokenizer, completion, choice)
@@ -280,6 +308,8 @@ def _result(
         "cached_tokens": completion.cached_tokens,
         "weight_version": completion.weights_version,
     }
+    if choice.routed_experts is not None:
+        meta["routed_experts"] = packed(choice.routed_experts.astype("int32"))
     if body.return_logprob:
         _add_logprobs(meta, body, tokenizer, completion, choice)
     return {
