@@ -39,6 +39,7 @@ check-gpu: .venv/installed-dev
 
 reliability: .venv/installed-dev
 	$(BIN)/python -m benchmarks.reliability.overload
+	$(BIN)/python -m benchmarks.reliability.connections
 	$(BIN)/python -m benchmarks.reliability.scaling
 	$(BIN)/python -m benchmarks.reliability.soak $(FLAGS)
 

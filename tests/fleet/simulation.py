@@ -47,7 +47,7 @@ class Process:
         self.running.set()
         self.alive = True
         self.connections = []
-        settings = SimpleNamespace(update_root="root", weight_transfer="stream")
+        settings = SimpleNamespace(takes_updates=True, weight_transfer="stream")
         self.ordering = Ordering(SimpleNamespace(models=[self]), settings)
 
     @property

@@ -1,5 +1,6 @@
 """What a client of the gateway gets when backends fail."""
 
+import errno
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -240,3 +241,36 @@ def test_the_quirks_of_llama_cpp(stand_in, gateway):
     llama.faults.append(web.json_response({"error": malformed}, status=500))
     assert api.http.post(PATH, json={}).json() == {"error": malformed}
     assert len(llama.requests) == 4
+
+
+def test_a_gateway_that_is_out_of_descriptors_answers_429_and_blames_nobody(stand_in, gateway, monkeypatch):
+    tries = []
+
+    def no_socket(address):
+        tries.append(address)
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    api = gateway(backend := stand_in())
+    connector = api.server.fleet.http.connector
+    monkeypatch.setattr(connector, "_socket_factory", no_socket)
+    monkeypatch.setattr(connector, "_force_close", True)
+    eventually(lambda: len(tries) > 3)  # probes
+    assert "ulimit -n" in api.refusal("/v1/completions", 429, prompt="Hi")["message"]
+    assert api.state(backend) == "live"
+
+
+def test_a_draining_replica_keeps_its_request_however_long_it_is_silent(stand_in, gateway, monkeypatch):
+    api = gateway(backend := stand_in())
+    [replica] = api.server.fleet.registry.peers.values()
+    monkeypatch.setattr(api.server.fleet.http.connector, "_force_close", True)  # so that probes are refused
+    backend.paused = True
+    with ThreadPoolExecutor(1) as thread:
+        reply = thread.submit(api.served_by)
+        eventually(lambda: backend.running)
+        backend.drain()
+        eventually(lambda: api.state(backend) == "down")
+        eventually(lambda: "refused" in replica.problem)
+        replica.heard_at, incarnation = replica.heard_at - 1000, replica.incarnation
+        eventually(lambda: replica.incarnation > incarnation + 1)
+        backend.paused = False
+        assert reply.result() == backend.url

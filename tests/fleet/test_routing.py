@@ -189,3 +189,17 @@ def test_pauses_grow_while_a_backend_keeps_failing(monkeypatch):
         pauses.append(backend.retry_at - now[0])
         now[0] = backend.retry_at
     assert pauses == [0.5, 1, 2, 4, 8, 16, 30, 30, 0.5, 1]
+
+
+def test_long_prompts_are_judged_against_their_own_kind():
+    latency = Latency()
+
+    def measure(seconds, prompt_tokens):
+        slowdown = latency.measure(seconds, 10, prompt_tokens)
+        latency.accept()
+        return slowdown
+
+    assert not any(measure(1, 50) for _ in range(20))
+    assert not any(measure(20, 10_000) for _ in range(8))
+    assert not measure(1, 50)
+    assert [measure(200, 10_000) for _ in range(2)] == [None, 10]

@@ -3,8 +3,15 @@
 import shutil
 import time
 
+import pytest
+from safetensors.torch import load, save
+
+from tests.fleet.stand_ins import gateway_for
 from tests.support.models import save_lora, save_tiny_llama
 from tests.support.server import NAME, eventually, serving
+from truestep.errors import ConfigError
+from truestep.fleet.journal import Journal
+from truestep.net.ledger import FROM_STREAM, NEEDS_HEADER, NEWS_HEADER, NUMBER_HEADER
 
 LOAD, UNLOAD, WEIGHTS = "/v1/load_lora_adapter", "/v1/unload_lora_adapter", "/update_weights_from_disk"
 
@@ -157,3 +164,90 @@ def test_an_update_is_not_sent_twice_when_its_connection_breaks(stand_in, gatewa
         in api.refusal("/v1/load_lora_adapter", 503, lora_name="x", lora_path="p")["message"]
     )
     assert len(a.requests) == 1
+
+
+def test_a_server_refuses_late_updates_and_requests_that_need_what_it_lacks(tiny_model, tmp_path):
+    shutil.copytree(tiny_model, tmp_path / "same", ignore=shutil.ignore_patterns("tok*"))
+    with serving(tiny_model, update_root=str(tmp_path)) as api:
+
+        def update(number, path="same"):
+            body = {"model_path": path, "weight_version": number}
+            return api.http.post(WEIGHTS, json=body, headers={NUMBER_HEADER: str(number)}).status_code
+
+        def request(number):
+            needs = {NEEDS_HEADER: f'{{"{NAME}": {{"weights": [{number}, "other"]}}}}'}
+            return api.http.post("/tokenize", json={"prompt": "Hi"}, headers=needs).status_code
+
+        assert [update(9, "nowhere"), update(5), update(5), update(4), update("x"), update(2**53)] == [
+            400,
+            200,
+            409,
+            409,
+            400,
+            400,
+        ]
+        assert (api.engine.weights_version, request(4), request(6), request("[]")) == ("5", 200, 503, 400)
+        api.http.get("/v1/models", headers={NEWS_HEADER: f'{{"{NAME}": {{"weights": [8, "other"]}}}}'})
+        assert (update(7), update(8)) == (409, 200)
+
+
+def test_streams_pauses_and_sleep_reach_a_replica_that_starts_after_the_gateway_has_restarted(
+    tiny_model, tmp_path, hurried
+):
+    """The stream holds one tensor, so the replica needs the update from disk before it too."""
+    (save_tiny_llama(tmp_path / "next", seed=1) / "tokenizer.json").unlink()
+    name, tensor = min(load((tiny_model / "model.safetensors").read_bytes()).items())
+    stream, state = save({name: -tensor}), tmp_path / "state"
+    options = {"update_root": str(tmp_path), "weight_transfer": "stream"}
+
+    def spools():
+        return [path.read_bytes() for path in state.glob("*.safetensors")]
+
+    with (
+        serving(tiny_model, **options) as first,
+        gateway_for(first, state_dir=str(state), max_stream_size=len(stream)) as api,
+    ):
+        api.post(WEIGHTS, model_path="next")
+        for content in (save({name: 2 * tensor}), iter([stream[:100], stream[100:]])):
+            reply = api.http.post(FROM_STREAM, params={"weight_version": "7"}, content=content)
+            assert reply.json()["weights_version"] == "7"
+        assert api.http.post(FROM_STREAM, content=stream[:-1]).status_code == 400
+        assert api.http.post(FROM_STREAM, content=iter([stream, b" "])).status_code == 413
+        assert spools() == [stream]
+        expected = api.complete("Hi", seed=1, logprobs=1)["choices"]
+        assert api.http.post("/pause", headers={"Origin": "http://elsewhere.test"}).status_code == 403
+        api.post("/pause?mode=wait")
+        assert first.http.get("/is_paused").json()["is_paused"]
+        api.post("/sleep?level=1")
+        with pytest.raises(ConfigError, match="another gateway is using"), Journal(str(state)):
+            pass
+
+    with serving(tiny_model, **options) as second, gateway_for(second, state_dir=str(state)) as api:
+        eventually(lambda: api.http.get("/health").is_success)
+        assert (
+            api.http.get("/is_sleeping").json()["is_sleeping"]
+            and api.http.get("/is_paused").json()["is_paused"]
+        )
+        assert "asleep" in api.refusal("/v1/completions", 503, prompt="Hi")["message"]
+        assert api.state(second) == "live"
+        api.post("/wake_up?tags=weights&tags=kv_cache&tags=scheduling")
+        api.post("/resume")
+        assert api.complete("Hi", seed=1, logprobs=1)["choices"] == expected
+        api.post(WEIGHTS, model_path="next")
+        assert not spools()
+
+    (state / "updates").write_bytes((state / "updates").read_bytes()[:-1])
+    with pytest.raises(ConfigError, match="is damaged"), Journal(str(state)):
+        pass
+
+
+def test_no_stream_is_kept_unless_a_replica_takes_streams(stand_in, gateway):
+    reply = gateway(stand_in()).http.post(FROM_STREAM, content=b"weights")
+    assert reply.status_code == 403 and "--weight-transfer" in reply.text
+
+
+def test_an_update_that_cannot_be_recorded_is_not_sent(stand_in, gateway, tmp_path):
+    api = gateway(a := stand_in(), state_dir=str(tmp_path))
+    (tmp_path / "updates.new").mkdir()
+    assert "cannot record the update" in api.refusal(WEIGHTS, 503, model_path="v1")["message"]
+    assert not a.requests and api.served_by() == a.url

@@ -9,10 +9,14 @@ from contextlib import ExitStack, contextmanager, suppress
 import httpx
 import pytest
 from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.routing import Route
 
+from tests.fleet.virtual import VirtualLoop
 from tests.support.server import eventually
+from truestep.errors import OverloadedError
+from truestep.server import middleware
 from truestep.server.draining import DrainingServer
 from truestep.server.listener import reserve
 from truestep.server.middleware import FollowClient, standard_middleware
@@ -109,3 +113,52 @@ def test_only_four_large_bodies_are_read_at_once():
         assert len(served) == 6
 
     asyncio.run(run())
+
+
+def upload(layer, pieces, stalls):
+    """A task that sends pieces of these sizes, and gives when it ended, and how."""
+    left = list(pieces)
+
+    async def receive():
+        if not left:
+            await asyncio.Event().wait()
+        return {"type": "http.request", "body": bytes(left.pop(0)), "more_body": bool(left) or stalls}
+
+    async def run():
+        [outcome] = await asyncio.gather(
+            layer({"type": "http", "headers": []}, receive, None), return_exceptions=True
+        )
+        return round(asyncio.get_running_loop().time()), outcome
+
+    return asyncio.ensure_future(run())
+
+
+async def nothing(scope, receive, send):
+    pass
+
+
+def test_stalled_uploads_give_their_turns_to_a_good_one():
+    async def run():
+        layer = FollowClient(nothing, 32 << 20, 30)
+        stalled = [upload(layer, [2 << 20], stalls=True) for _ in range(16)]
+        seconds, outcome = await upload(layer, [2 << 20] * 3, stalls=False)
+        assert outcome is None and seconds < 30
+        assert all(isinstance(error, HTTPException) for _, error in await asyncio.gather(*stalled))
+
+    with asyncio.Runner(loop_factory=VirtualLoop) as runner:
+        runner.run(run())
+
+
+def test_unfinished_bodies_hold_bounded_memory_and_no_small_request_waits(monkeypatch):
+    monkeypatch.setattr(middleware, "_OTHER_UPLOADS_BYTES", 4 << 20)
+
+    async def run():
+        layer = FollowClient(nothing, 32 << 20, 30)
+        stalled = [upload(layer, [1 << 20], stalls=True) for _ in range(10)]
+        assert await upload(layer, [100, 100], stalls=False) == (0, None)
+        ends = [(seconds, type(error)) for seconds, error in await asyncio.gather(*stalled)]
+        assert ends == [(30, HTTPException)] * 4 + [(0, OverloadedError)] * 6
+        assert await upload(layer, [1 << 20] * 2, stalls=False) == (30, None)
+
+    with asyncio.Runner(loop_factory=VirtualLoop) as runner:
+        runner.run(run())

@@ -20,7 +20,7 @@ from tests.support.vision import random_image
 
 MESSAGES = [{"role": "user", "content": "Hi"}]
 SCORED = {"max_tokens": 2, "prompt_logprobs": 1, "return_token_ids": True, "user": "me", "best_of": 1}
-NOT_RELAYED = BROADCAST_ROUTES | {"/get_world_size", "/server_info", "/version", "/is_paused", "/is_sleeping"}
+NOT_RELAYED = BROADCAST_ROUTES | {"/get_world_size"}
 STREAMED = {"stream": True, "stream_options": {"include_usage": True}, "resume": {}}
 
 

@@ -25,12 +25,18 @@ from truestep.fleet.requests import ROUTES
 from truestep.fleet.settings import FleetConfig, GatewaySettings
 from truestep.fleet.updates import UPDATE_PATHS, Updates, sending_updates
 from truestep.net.addresses import base_url, host_of, is_local, is_wildcard
-from truestep.net.ledger import FROM_STREAM
+from truestep.net.ledger import FROM_STREAM, SWITCHES
 from truestep.net.replies import Json
 from truestep.server.catalog import ollama_tags, ollama_version
 from truestep.server.draining import DrainingServer
 from truestep.server.errors import error_reply, wrong_path
-from truestep.server.middleware import POLLED_PATHS, body_pieces, has_key, standard_middleware
+from truestep.server.middleware import (
+    POLLED_PATHS,
+    body_pieces,
+    has_key,
+    refuse_other_pages,
+    standard_middleware,
+)
 from truestep.server.page import page_routes
 
 # A member is dropped once it has missed about this many heartbeats.
@@ -115,6 +121,8 @@ def create_gateway_app(
 
     async def update(request: Request) -> Response:
         path, query = request.scope["path"], request.query_params
+        if path == FROM_STREAM or path in SWITCHES:
+            refuse_other_pages(request.scope, settings)
         if path == FROM_STREAM:
             weights = body_pieces(
                 request, parse_size(settings.max_stream_size), settings.read_timeout, "--max-stream-size"
@@ -130,7 +138,7 @@ def create_gateway_app(
 
     relay = Relay(fleet, settings)
     routes = [
-        *(Route(path, relay, methods=["GET" if path == "/tokenizer_info" else "POST"]) for path in ROUTES),
+        *(Route(path, relay, methods=[route.method]) for path, route in ROUTES.items()),
         *(Route(path, update, methods=["POST"]) for path in UPDATE_PATHS),
         Route("/health", health),
         Route("/metrics", metrics),

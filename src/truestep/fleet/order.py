@@ -49,6 +49,9 @@ class UpdateOrder:
         self.state = state or OrderState()
         self.changes = 0  # counts those of `state`
         self._superseded: deque[tuple[str, str, str | None]] = deque(maxlen=256)
+        # A kill may have cut sending short, more than once.
+        for last in {(update.model, update.slot): update for update in self.state.updates}.values():
+            self.leave_open(last)
 
     def next_number(self, now: float) -> int:
         """Above all that we know of, even if the clock has gone back."""

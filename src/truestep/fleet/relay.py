@@ -4,6 +4,7 @@ import asyncio
 import re
 from collections.abc import Mapping
 from contextlib import aclosing, suppress
+from functools import partial
 from typing import Any
 
 from pydantic_core import to_json
@@ -19,7 +20,7 @@ from truestep.fleet.requests import RoutedRequest
 from truestep.fleet.settings import GatewaySettings
 from truestep.net.peers import Attempt
 from truestep.net.replies import HttpReply, Json, PeerError
-from truestep.server.bodies import read_object
+from truestep.server.bodies import LARGE_BODY, read_object
 from truestep.server.catalog import served_name
 from truestep.server.conversations import Conversations
 from truestep.server.errors import CODE_HEADER, dialect_of, explain, stream_error
@@ -50,7 +51,8 @@ class Relay:
         headers = {"x-request-id": scope["request_id"]}
         if (agent := request.headers.get("user-agent", "")) and agent.isprintable():
             headers["user-agent"] = agent
-        routed = RoutedRequest(path, body, request.query_params.get("model"), headers)
+        read = partial(RoutedRequest, path, body, request.query_params.get("model"), headers)
+        routed = await asyncio.to_thread(read) if len(await request.body()) > LARGE_BODY else read()
         async with aclosing(self._fleet.answer(routed)) as answer:
             first = await anext(answer)
             scope["visit"].notes["model"] = routed.served_name

@@ -39,6 +39,7 @@ class RelayedRoute:
     stream: Literal["chunks", "envelopes"] | None = None  # how a replica reports a stream's progress
     # Which servers have it: all that follow OpenAI, all truestep's, or those that list their model's task.
     needs: Literal["openai", "truestep", "task"] = "truestep"
+    method: Literal["GET", "POST"] = "POST"
 
 
 ROUTES = {
@@ -62,7 +63,10 @@ ROUTES = {
     "/inference/v1/generate": RelayedRoute("generate", ("token_ids",), True),
     "/tokenize": RelayedRoute(),
     "/detokenize": RelayedRoute(),
-    "/tokenizer_info": RelayedRoute(),
+    **dict.fromkeys(
+        ("/tokenizer_info", "/server_info", "/is_paused", "/is_sleeping", "/version"),
+        RelayedRoute(method="GET"),
+    ),
 }
 
 
@@ -107,13 +111,13 @@ class RoutedRequest:
 
     def path_for(self, info: ModelInfo) -> str:
         """Some routes have no `model` in their body. A replica with several reads it from the query."""
-        if info.native and self.path in ("/generate", "/score", "/tokenizer_info"):
+        if info.native and (self.path in ("/generate", "/score") or self.route.method == "GET"):
             return f"{self.path}?{urlencode({'model': info.name})}"
         return self.path
 
     def payload(self, info: ModelInfo, resume: Json | None) -> bytes | None:
         """The body for one replica, which names the model as that does."""
-        if self.path == "/tokenizer_info":
+        if self.route.method == "GET":
             return None
         body = {**self.body, "model": info.name}
         if self.streams and self.route.stream:

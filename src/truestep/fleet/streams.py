@@ -16,7 +16,13 @@ from truestep.net.replies import EventReader, HttpReply, Json, PeerError, error_
 from truestep.server.errors import CODE_HEADER
 
 # Errors of a replica that is fit for other requests.
-_DECLINED = ("model_not_found", "model_unavailable", "encoder_unavailable", "fleet_unavailable")
+_DECLINED = (
+    "model_not_found",
+    "model_unavailable",
+    "model_asleep",
+    "encoder_unavailable",
+    "fleet_unavailable",
+)
 # llama.cpp answers 500 to some bad requests.
 _LLAMA_CPP_REFUSAL = re.compile(
     r"Failed to parse (messages|tools)|\[json\.exception|\w+ input is not supported"

@@ -170,6 +170,14 @@ def has_key(scope: Scope, key: str) -> bool:
     return any(hmac.compare_digest(hashlib.sha256(x.strip().encode("latin-1")).digest(), ours) for x in given)
 
 
+def refuse_other_pages(scope: Scope, settings: HttpSettings) -> None:
+    """For routes that need no JSON, which any web page could call without its browser asking first."""
+    origin = Headers(scope=scope).get("origin")
+    allowed = {each.removesuffix("/") for each in settings.allowed_origins}
+    if origin is not None and allowed.isdisjoint((origin, "*")):
+        raise HTTPException(403, "web pages may not call this route (--allowed-origins)")
+
+
 class _BodyReader:
     """A client's bytes buy it time, so a trickle counts as a stall."""
 
@@ -211,9 +219,6 @@ def _stalled(how: str) -> HTTPException:
 
 async def body_pieces(request: Request, max_bytes: int, timeout: float, flag: str) -> AsyncIterator[bytes]:
     """The body of one of `STREAMED_PATHS`. It raises `ClientDisconnect` if the client leaves."""
-    # A web page may send text or a form to any address, loopback included, without asking first.
-    if "origin" in request.headers and request.headers.get("content-type") != "application/octet-stream":
-        raise HTTPException(400, "the body must be sent with Content-Type: application/octet-stream")
     reader = _BodyReader(request.scope, request.receive, max_bytes, timeout, flag)
     while not reader.done:
         if message := await reader.read():

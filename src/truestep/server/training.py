@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal
 from weakref import WeakKeyDictionary
 
 from pydantic import BaseModel, Field
-from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from typing_extensions import TypedDict
@@ -20,7 +19,7 @@ from truestep.named_tensors import MAX_HEADER_BYTES, Arrays, StreamReader, Tenso
 from truestep.server.bodies import FAIL_FAST, Body, IdLists, Texts, idle_values, option
 from truestep.server.context import RequestContext
 from truestep.server.management import Update, in_thread, replaced
-from truestep.server.middleware import body_pieces
+from truestep.server.middleware import body_pieces, refuse_other_pages
 from truestep.server.reference import Routes
 from truestep.server.replies import doc
 from truestep.version import version
@@ -33,24 +32,16 @@ _UNLIMITED_ADAPTERS = 1 << 20
 _UPLOADING: WeakKeyDictionary[ServedModel, asyncio.Lock] = WeakKeyDictionary()
 
 
-def _refuse_other_pages(context: RequestContext) -> None:
-    """These routes need no JSON, so any web page could call them without its browser asking first."""
-    origin = Headers(scope=context.scope).get("origin")
-    allowed = {each.removesuffix("/") for each in context.settings.allowed_origins}
-    if origin is not None and allowed.isdisjoint((origin, "*")):
-        raise HTTPException(403, "web pages may not call this route (--allowed-origins)")
-
-
 def _allows_control(context: RequestContext) -> None:
     if not context.settings.takes_updates:
         raise HTTPException(403, "this is off: start the server with --weight-transfer or --update-root")
-    _refuse_other_pages(context)
+    refuse_other_pages(context.scope, context.settings)
 
 
 def _allows_streams(context: RequestContext) -> None:
     if context.settings.weight_transfer is None:
         raise HTTPException(403, "streams are off: start the server with --weight-transfer stream")
-    _refuse_other_pages(context)
+    refuse_other_pages(context.scope, context.settings)
 
 
 def _allows_gloo(context: RequestContext) -> None:
@@ -60,7 +51,7 @@ def _allows_gloo(context: RequestContext) -> None:
             "broadcasts are off: start the server with --weight-transfer gloo. vLLM's NCCL transfer is not "
             "supported: with TRL, call truestep.patch_trl() first",
         )
-    _refuse_other_pages(context)
+    refuse_other_pages(context.scope, context.settings)
 
 
 async def _until_client_leaves(work: Callable[[Future[None]], object]) -> None:

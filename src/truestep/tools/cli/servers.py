@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 ENCODER_FLAGS = {
     *("host", "port", "api_key", "drain_seconds", "max_adapter_size", "spare_adapters"),
     *("access_log", "ssl_certfile", "ssl_keyfile", "ssl_ca_certs", "ssl_cert_reqs"),
-    *("register", "advertise_url", "register_api_key"),
+    *("register", "advertise_url", "register_api_key", "read_timeout", "allowed_origins"),
     *("device", "dtype", "attention_backend", "batch_invariant", "tensor_parallel_size"),
     *("revision", "backend", "isa", "threads", "max_memory_utilization", "debug_anomalies"),
     *("quantization", "quantization_ignore", "encoder_cache_size", "max_encoder_batch"),
