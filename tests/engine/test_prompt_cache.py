@@ -199,6 +199,19 @@ def test_weights_are_known_by_content_not_by_name(serve, models, tmp_path):
     assert warm.cached_tokens == 144 and warm.choices == cold.choices
 
 
+def test_files_outlast_sleep_and_unwritten_blocks_are_dropped(serve):
+    engine = serve(enable_updates=True)
+    cold = saved(engine)
+    with engine._served.prompt_cache._writer.disk_lock:
+        reply(engine, tokens(50, seed=1))
+        engine.sleep(level=2)
+    flush(engine)
+    engine.wake_up()
+    warm = reply(engine)
+    assert warm.cached_tokens == 144 and warm.choices == cold.choices
+    assert reply(engine, tokens(50, seed=1)).cached_tokens == 0
+
+
 def test_a_reset_removes_this_models_files_only(serve, folder):
     saved(serve("windowed"))
     others, engine = files(folder), serve()

@@ -387,6 +387,7 @@ class Writer:
         """On the engine's thread, while the writer's waits."""
         started = time.perf_counter()
         contents: dict[Part, Bytes | bytes] = {}
+        batch = [part for part in batch if prefix.path[part.block].parent]  # none, if the model now sleeps
         for group in {part.group for part in batch}:
             parts = {prefix.path[part.block]: part for part in batch if part.group == group}
             if group == SCORES:
