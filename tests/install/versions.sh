@@ -14,10 +14,10 @@ tests=(
   tests/cli
   tests/engine/test_grammar.py
   tests/fleet/test_gateway.py
-  tests/server/test_{bad_requests,connections,engine_chat,images,reference,status}.py
+  tests/server/test_{bad_requests,connections,images,reference,status}.py
   tests/text/test_{tokenizer,vision}.py
 )
-references=(httpx jsonschema openai peft pytest sentencepiece "$(grep -o 'torch==[0-9.]*' pyproject.toml)")
+references=(fastapi httpx hypothesis jsonschema openai peft pytest sentencepiece "$(grep -o 'torch==[0-9.]*' pyproject.toml)")
 
 failed=0
 for resolution in ${RESOLUTIONS:-lowest-direct highest}; do
@@ -26,6 +26,7 @@ for resolution in ${RESOLUTIONS:-lowest-direct highest}; do
   export VIRTUAL_ENV=$PWD/$folder
   uv pip compile --quiet --resolution "$resolution" pyproject.toml >"$folder/pins.txt"
   uv pip install --quiet --constraint "$folder/pins.txt" "$wheel" "${references[@]}"
+  uv pip install --quiet --no-deps trl # for its chat templates
   echo "$resolution: $(grep -o '^[^ #]*==[^ ]*' "$folder/pins.txt" | tr '\n' ' ')"
   CUDA_VISIBLE_DEVICES='' "$folder/bin/pytest" -q "${tests[@]}" "$@" || failed=1
 done

@@ -29,8 +29,10 @@ class EmbeddingGemma(Gemma3):
 
     def attention_spec(self, index: int) -> Attention:
         spec = super().attention_spec(index)
-        # transformers has halved the file's sliding_window, to the tokens that are seen on each side.
-        return replace(spec, layer=None, window=spec.window and spec.window + 1)
+        # The file's sliding_window spans both sides. Versions of transformers halve the attribute in
+        # different ways, but all write the file's value back.
+        window = spec.window and self.config.to_dict()["sliding_window"] // 2 + 1
+        return replace(spec, layer=None, window=window)
 
 
 class Gemma3Vl(Gemma3):

@@ -25,11 +25,17 @@ class GptOss(Dense):
 
     def mlp(self, prefix: str, index: int) -> Mlp:
         config, weights, (count, top_k) = self.config, self.weights, expert_counts(self.config)
-        require_positive(config, "swiglu_limit", "swiglu_alpha")
         gate = Linear.load(weights, prefix, {"router": count}, self.width, bias=True)
         experts = load_experts(weights, prefix, count, self.width, self.inner, "silu", bias=True)
-        clamp = Clamp(limit=config.swiglu_limit, slope=config.swiglu_alpha)
+        clamp = Clamp(limit=self._positive("swiglu_limit", 7.0), slope=self._positive("swiglu_alpha", 1.702))
         return Mixture(SoftmaxRouter(gate, top_k), replace(experts, clamp=clamp))
+
+    def _positive(self, name: str, default: float) -> float:
+        """A field that the configs of older transformers have no default for."""
+        if not hasattr(self.config, name):
+            return default
+        require_positive(self.config, name)
+        return float(getattr(self.config, name))
 
 
 class GptOssGguf(Architecture):
