@@ -1,113 +1,112 @@
-"""Compiles every kernel, through its launcher, for GPUs that need not be here, and prints what it made.
+"""Compiles the kernels that real models launch, for GPUs that need not be here, and prints what it made.
 
-python -m tests.cuda.compile_ahead 80 90
+TRITON_INTERPRET=0 python -m tests.cuda.compile_ahead 80 89 90 [--settings NAME ...] [--decoding]
 """
 
 import argparse
 import json
-from types import SimpleNamespace
+import re
+import subprocess
+import tempfile
+from collections import Counter
+from pathlib import Path
+from unittest.mock import patch
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
+from triton import knobs
 from triton.runtime import JITFunction
 
+from tests.cuda.real_models import CONFIGS, SETTINGS, RealModel
+from tests.null_gpu import null_gpu
 from truestep.backends.cache import Attention, Recurrence
-from truestep.backends.cuda.kernels import (
-    attention,
-    codes,
-    experts,
-    linear,
-    lora,
-    readout,
-    recurrence,
-    routing,
-    rowwise,
-)
-from truestep.backends.protocol import DeltaWeights
+from truestep.backends.cuda.kernels import attention, recurrence, routing, rowwise
+from truestep.backends.protocol import MambaWeights
 
-LLAMA = {"heads": 32, "kv_heads": 8, "head_dim": 128, "scale": 0.1, "layer": 0}
+COUNTED = ("I2F", "HMMA", "HGMMA", "LDGSTS")
 
 
-def empty(*shape, dtype=torch.bfloat16):
-    return torch.empty(shape, dtype=dtype, device="meta")
+def in_loops(listing):
+    """How often each instruction occurs between a backward branch and its target."""
+    code = [(int(at, 16), text) for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", listing)]
+    branches = [(re.search(r"\bBRA\b.*0x([0-9a-f]+)", text), at) for at, text in code]
+    loops = [(int(target[1], 16), at) for target, at in branches if target and int(target[1], 16) < at]
+    inside = [text for at, text in code if any(start <= at <= end for start, end in loops)]
+    names = [re.match(r"(?:@\S+ )?(\w+)", text)[1] for text in inside]
+    return Counter("I2F" if name == "I2FP" else name for name in names)
 
 
-def floats(*shape):
-    return empty(*shape, dtype=torch.float32)
+def describe(kernel, folder):
+    cubin = folder / "kernel.cubin"
+    cubin.write_bytes(kernel.asm["cubin"])
+    command = [knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", cubin]
+    listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    names, looped = kernel.src.fn.arg_names, in_loops(listing)
+    constants = {names[path[0]]: value for path, value in kernel.src.constants.items()}
+    return {
+        "kernel": kernel.name,
+        "capability": kernel.metadata.target.arch,
+        "shared": kernel.metadata.shared,
+        "registers": int(re.search(r"REG:(\d+)", listing)[1]),
+        "spilled": int(re.search(r"STACK:(\d+)", listing)[1]),
+        "tf32": "tf32" in kernel.asm["ptx"],
+        "in loops": {name: looped[name] for name in COUNTED} | {"all": looped.total()},
+        "constants": {name: value for name, value in constants.items() if value is not None},
+    }
 
 
-def words(*shape):
-    return empty(*shape, dtype=torch.int32)
+def compile_settings(capability, settings, only_decoding, folder):
+    really_compile, step = JITFunction._do_compile, {}
+
+    def compile_and_record(function, *arguments):
+        print(json.dumps(step | describe(really_compile(function, *arguments), folder)), flush=True)
+        return record(function, *arguments)
+
+    with null_gpu(capability=capability):
+        record = JITFunction._do_compile
+        with patch.object(JITFunction, "_do_compile", compile_and_record):
+            for setting in settings:
+                name, mode = SETTINGS[setting]
+                model = RealModel(folder / name, CONFIGS[name], mode, has_fp8=capability >= 89)
+                step |= {"setting": setting, "dtype": mode.dtype, "decoding": True}
+                model.step(1)
+                if not only_decoding:
+                    model.step(*[1] * 64)
+                    step["decoding"] = False
+                    model.step_at_every_size()
+            if not only_decoding:
+                step |= {"setting": "others", "dtype": "bfloat16"}
+                launch_others()
 
 
-def attend(
-    tile_rows, programs, dtype=torch.bfloat16, paged=True, sinks=None, bias=None, ahead=None, **changes
-):
-    spec = Attention(**LLAMA | changes)
-    q = empty(1, spec.heads * spec.head_dim, dtype=dtype)
-    k, v = empty(64, 2, spec.kv_heads, spec.head_dim, dtype=dtype).unbind(1)
-    tiles = attention.Tiles(words(1, 6), tile_rows, programs)
-    attention.attend(
-        q, k, v, q, spec, tiles, words(8192), words(4) if paged else None, 16, sinks, bias, ahead
-    )
-
-
-def stored(bits, *experts):
-    if not bits:
-        return codes.Stored(empty(*experts, 4096, 4096), 4096)
-    values, scales = empty(*experts, 4096, 1024, dtype=torch.int16), empty(128, 4096, dtype=torch.float16)
-    return codes.Stored(values, 4096, 4, 32, False, scales, None, None, floats(4096), floats(4096))
-
-
-def mix(weights, x):
-    pairs, shares = routing.route(x[:, :64], words(8192), 4, True)
-    routing.list_pairs(pairs.chosen, 64, words(8192))
-    experts.combine(experts.routed_linear(x, [experts.Bank(0, weights, None)], None, pairs, False), shares)
-
-
-def launch_each():
-    """As a decoding step of Llama-3-8B in bfloat16 would."""
-    x, kv, logits = empty(1, 4096), empty(1, 1024), floats(1, 128256)
-    rowwise.norm(x, x, floats(4096), None, 1e-5)
-    rowwise.activate(x, "silu", x)
-    rowwise.rope(kv, floats(1, 128), 128)
-    rowwise.rope_and_cache(x, kv, kv, floats(1, 128), None, empty(64, 2, 8, 128), words(1))
-    attend(4, 2048)
-    linear.linear(x, stored(4), x, words(8192), False)
-    codes.widen(stored(0), x, words(1))
-    lora.adapt(x, x, words(1), empty(2, 64, 3, dtype=torch.int64), 1)
-    mix(stored(0, 64), x)
-    spec = Recurrence(key_heads=16, value_heads=32, key_dim=128, value_dim=128, taps=4, layer=0)
-    weights = DeltaWeights(convolution=floats(8192 * 4), log_rate=floats(32), step_bias=floats(32))
-    recurrence.delta_net(empty(1, 8192), x, x, weights, spec, [floats(1), floats(1)], words(1, 5), words(1))
-    readout.adjust(logits, words(1, 12), words(1, 3), words(1, 4008), words(1))
-    readout.sample(logits, words(1, 12), words(1, 5))
-    readout.best_tokens(logits, 5)
-    readout.score(logits, words(1, 12), words(1, 5))
+def launch_others():
+    """The kernels that only other families launch."""
+    x, words = torch.empty(1, 256, dtype=torch.bfloat16), torch.empty(1, 8, dtype=torch.int32)
+    floats = torch.empty(1, 256)
+    rowwise.rope(x, floats[:, :64], 64)
+    routing.list_pairs(words, 128, words)
+    routing.route(x, words, 8, True, floats, 8, 4)
+    spec = Recurrence(key_heads=8, value_heads=64, key_dim=128, value_dim=64, taps=4, layer=0)
+    weights = MambaWeights(**dict.fromkeys(MambaWeights.__dataclass_fields__, floats))
+    recurrence.mamba(x, x, weights, spec, recurrence.States(floats, floats, words, words, chunked=True))
+    tower = Attention(heads=16, kv_heads=16, head_dim=72, scale=0.1, layer=None)
+    latent = Attention(heads=128, kv_heads=1, head_dim=576, scale=0.1, layer=0)
+    for spec, tiles, context in (
+        (tower, attention.Tiles(words, 64), attention.Context(x, x)),
+        (latent, attention.Tiles(words, 64), attention.Context(x, x, None, words, 16)),
+        (latent, attention.Tiles(words, 4, 2048), attention.Context(x, x, None, words, 16)),
+    ):
+        attention.attend(x, context, x, spec, tiles, words)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("capabilities", nargs="+", type=int)
+    parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=SETTINGS)
+    parser.add_argument("--decoding", action="store_true", help="only a step of one row")
     options = parser.parse_args()
-    launch = JITFunction.run
-
-    def compile_only(function, *arguments, warmup, **named):
-        kernel = launch(function, *arguments, warmup=True, **named)
-        made = {"kernel": function.__name__, "capability": kernel.metadata.target.arch}
-        made |= {"bytes": len(kernel.asm["cubin"]), "shared": kernel.metadata.shared}
-        print(json.dumps(made | {"tf32": "tf32" in kernel.asm["ptx"]}), flush=True)
-
-    JITFunction.run = compile_only
-    for capability in options.capabilities:
-        driver = SimpleNamespace(
-            get_current_device=lambda capability=capability: capability,
-            get_current_stream=lambda device: 0,
-            get_current_target=lambda capability=capability: GPUTarget("cuda", capability, 32),
-        )
-        triton.runtime.driver.set_active(driver)
-        launch_each()
+    with tempfile.TemporaryDirectory() as folder:
+        for capability in options.capabilities:
+            compile_settings(capability, options.settings, options.decoding, Path(folder))
 
 
 if __name__ == "__main__":

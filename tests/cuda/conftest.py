@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.cuda.interpreter import teach_interpreter
 from tests.cuda.stand_in import StandIn, prepare_interpreter
 from tests.cuda.support import ON_GPU, save_llama
 
@@ -11,6 +12,7 @@ def gpu_or_stand_in():
     with pytest.MonkeyPatch.context() as patch:
         if not ON_GPU:
             prepare_interpreter()
+            teach_interpreter()
             patch.setattr("truestep.backends.cuda.backend.Gpu", StandIn)
         yield
 

@@ -22,9 +22,9 @@ NEEDS_GPU = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 SLOW_ON_CPU = pytest.mark.skipif(
     not (ON_GPU or os.environ.get("SLOW_TESTS")), reason="takes the interpreter minutes: set SLOW_TESTS=1"
 )
-# The interpreter has no arithmetic in bfloat16.
-DTYPES = ["float32", "float16", pytest.param("bfloat16", marks=NEEDS_GPU)]
-TOLERANCES = {"float32": 1e-4, "float16": 2e-2, "bfloat16": 0.15}
+DTYPES = ["float32", "float16", "bfloat16"]
+# Of a value's size plus its row's. In 16 bits, that is eight times the error of rounding once.
+TOLERANCES = {"float32": 2e-5, "float16": 2**-8, "bfloat16": 2**-5}
 
 LLAMA = {"vocab_size": VOCAB, "hidden_size": 40, "intermediate_size": 52, "num_hidden_layers": 2}
 LLAMA |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 24, "max_position_embeddings": 256}
@@ -86,7 +86,7 @@ def make_cache(backend, layers, dtype="float32"):
     """Full of NaN, as a used one may be."""
     cache = open_cache(backend, group_layers(layers), dtype)
     for store in (store for stores in cache._stores for store in stores):
-        store.fill_(torch.nan)
+        store.fill_(torch.nan if store.is_floating_point() else 99)
     if ON_GPU:
         torch.cuda.synchronize()
     return cache
@@ -113,6 +113,12 @@ def given(x, *chunks, **fields):
     )
 
 
+def assert_close(got, expected, dtype, subject=""):
+    sizes = np.abs(expected) + np.sqrt(np.square(expected).mean(axis=1, keepdims=True)) + 1e-30
+    assert got.shape == expected.shape
+    assert_allclose((got - expected) / sizes, 0, atol=TOLERANCES[dtype], err_msg=str(subject))
+
+
 def assert_matches_eager(build, batches, dtype="float32", **settings):
     """`build` makes a program without a head from a back end. Returns the GPU's results."""
     plain, program = build(EagerBackend(1)), build(cuda_backend(dtype, **settings))
@@ -120,5 +126,5 @@ def assert_matches_eager(build, batches, dtype="float32", **settings):
     for batch, result in zip(batches, results, strict=True):
         expected = plain.run(batch)
         assert expected.finite.all()
-        assert_allclose(result.hidden, expected.hidden, rtol=TOLERANCES[dtype], atol=TOLERANCES[dtype])
+        assert_close(result.hidden, expected.hidden, dtype)
     return results

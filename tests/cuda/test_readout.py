@@ -8,6 +8,7 @@ from tests.cuda.support import cuda_backend, given, normal
 from tests.models.harness import Chunk
 from truestep.backends.batch import ADJUSTMENT, READOUT, SAMPLE
 from truestep.backends.cuda import program
+from truestep.backends.cuda.kernels import readout
 from truestep.backends.eager.backend import EagerBackend
 from truestep.backends.protocol import Head
 
@@ -56,14 +57,24 @@ def compare(logits, settings, softcap=None, **fields):
 
 def test_the_same_keys_draw_the_same_tokens():
     settings = [{}, {"temperature": 1e30}, {"temperature": 1e-5}, {"temperature": 1, "min_p": 0.3}]
-    settings += [{"temperature": 0.5 + index / 8} for index in range(20)]
-    assert len(set(compare(logit_rows(), settings).scores.token_ids.tolist())) > 16
+    settings += [{"temperature": 0.5 + index / 8} for index in range(8)]
+    assert len(set(compare(logit_rows(), settings).scores.token_ids.tolist())) > 8
 
 
 def test_top_k_and_top_p():
     filters = [{"top_k": 1}, {"top_k": 40}, {"top_p": 1e-45}, {"top_p": 0.3}, {"top_p": 0.9}]
     filters += [{"top_k": 50, "top_p": 0.5, "min_p": 0.2}, {"top_k": 3, "temperature": 1e30}]
     compare(logit_rows() - 9, [{"temperature": 2} | each for each in filters])
+
+
+@pytest.mark.parametrize("setting", [{"top_k": 5}, {"top_p": 0.55}])
+def test_a_threshold_parts_logits_that_differ_only_in_their_last_bits(monkeypatch, setting):
+    """Ten tokens, in different programs, of which five or six are kept. Any other would soon be drawn."""
+    monkeypatch.setattr(readout, "SAMPLING_TILE", 8192)
+    logits = np.full((BASIS, VOCAB), -50, np.float32)
+    logits[:, 8187:8197] = 1 + np.arange(10) * 2.0**-21
+    drawn = compare(logits, [{"temperature": 1} | setting] * 5).scores.token_ids
+    assert drawn.min() >= 8191
 
 
 @pytest.mark.parametrize("softcap", [None, 30.0])

@@ -56,11 +56,14 @@ def tensor_shapes(config):
     return {f"{name}.weight": shape for name, shape in shapes.items()}
 
 
-def save_hollow(folder, config, **changes):
-    """A Llama or Qwen3 in bfloat16. Its first tokens are the words `t0`, `t1` and so on; `t2` ends a reply."""
+def save_hollow(folder, config, shapes=None, **changes):
+    """In bfloat16: a Llama or Qwen3, unless the tensors' shapes are given.
+
+    Its first tokens are the words `t0`, `t1` and so on; `t2` ends a reply.
+    """
     config = config | {"eos_token_id": 2, "tie_word_embeddings": False} | changes
     header, end = {}, 0
-    for name, shape in tensor_shapes(config).items():
+    for name, shape in (shapes or tensor_shapes(config)).items():
         start, end = end, end + 2 * math.prod(shape)
         header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
     encoded = json.dumps(header).encode()

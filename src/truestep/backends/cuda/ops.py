@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import torch
@@ -203,14 +203,13 @@ class CudaOps(EagerOps):
         norms: rowwise.HeadNorms | None = None,
     ) -> Tensor:
         inputs, context = self._inputs, self._context
-        if spec.layer is None:
-            group, blocks, block_size = 0, None, 0
-        else:
+        group, seen = 0, attention.Context(k, v)
+        if spec.layer is not None:
             cache = self._required_cache()
-            (group, store), blocks, block_size = cache.layers[spec.layer], inputs.blocks, cache.block_size
+            (group, store), scales = cache.layers[spec.layer], cache.scales.get(spec.layer)
             # All writes come first, because a segment may read blocks that another fills in this step.
-            q = rowwise.rope_and_cache(q, k, v, angles, norms, store, inputs.cache_slots[group])
-            k, v = store.unbind(1)
+            q = rowwise.rope_and_cache(q, k, v, angles, norms, store, scales, inputs.cache_slots[group])
+            seen = attention.Context(store[:, 0], store[:, 1], scales, inputs.blocks, cache.block_size)
         out = q.new_empty(q.shape)
         ahead = inputs.lookahead if spec.looks_ahead and len(inputs.lookahead) else None
         if context.sdpa:
@@ -218,30 +217,31 @@ class CudaOps(EagerOps):
                 raise ConfigError(
                     "this model's attention has sinks or a bias, which --attention-backend sdpa lacks"
                 )
-            tables = None if blocks is None else blocks[group * self._batch.blocks.shape[1] :]
-            sdpa.attend(q, k, v, out, spec, self._batch.segments, tables, block_size, ahead)
+            if seen.blocks is not None:
+                seen = replace(seen, blocks=seen.blocks[group * self._batch.blocks.shape[1] :])
+            sdpa.attend(q, seen, out, spec, self._batch.segments, ahead)
             return out
         short_rows, long_rows = tile_rows(context.batch_invariant)
         programs = 0 if context.batch_invariant else PROGRAMS_PER_PROCESSOR * context.gpu.processors
         short = attention.Tiles(inputs.short_tiles[group], short_rows, programs)
         for tiles in (short, attention.Tiles(inputs.long_tiles[group], long_rows)):
             if len(tiles.table):
-                attention.attend(
-                    q, k, v, out, spec, tiles, self._counters, blocks, block_size, sinks, distance_bias, ahead
-                )
+                attention.attend(q, seen, out, spec, tiles, self._counters, sinks, distance_bias, ahead)
         return out
 
     def delta_net(self, qkv: Tensor, a: Tensor, b: Tensor, weights: DeltaWeights, spec: Recurrence) -> Tensor:
-        stores, inputs = self._required_cache().states[spec.layer], self._inputs
-        return recurrence.delta_net(qkv, a, b, weights, spec, stores, inputs.segments, inputs.state_slots)
+        return recurrence.delta_net(qkv, a, b, weights, spec, self._states(spec))
 
     def mamba(self, vkq: Tensor, steps: Tensor, weights: MambaWeights, spec: Recurrence) -> Tensor:
-        stores, inputs = self._required_cache().states[spec.layer], self._inputs
-        return recurrence.mamba(vkq, steps, weights, spec, stores, inputs.segments, inputs.state_slots)
+        return recurrence.mamba(vkq, steps, weights, spec, self._states(spec))
 
     def causal_conv(self, x: Tensor, convolution: Tensor, spec: Recurrence) -> Tensor:
-        latest, inputs = self._required_cache().states[spec.layer][0], self._inputs
-        return recurrence.causal_conv(x, convolution, spec, latest, inputs.segments, inputs.state_slots)
+        return recurrence.causal_conv(x, convolution, spec, self._states(spec))
+
+    def _states(self, spec: Recurrence) -> recurrence.States:
+        (latest, matrices), inputs = self._required_cache().states[spec.layer], self._inputs
+        chunked = inputs.long_tiles.numel() > 0 and not self._context.batch_invariant
+        return recurrence.States(latest, matrices, inputs.segments, inputs.state_slots, chunked)
 
     def _look_up(self, table: Matrix, ids: Tensor) -> Tensor:
         shard = Shard.of(table)

@@ -7,6 +7,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from truestep.backends.batch import Records
 from truestep.backends.cache import Attention
+from truestep.backends.cuda.kernels.attention import Context
 from truestep.errors import ConfigError
 
 TILE_QUERIES = 512  # bounds the mask
@@ -15,10 +16,9 @@ KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBacken
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, out: Tensor, spec: Attention, segments: Records,
-    blocks: Tensor | None, block_size: int, lookahead: Tensor | None = None,
-) -> None:  # fmt: skip
-    """With `blocks`, k and v are the cache's; else they are the batch's."""
+    q: Tensor, context: Context, out: Tensor, spec: Attention, segments: Records, lookahead: Tensor | None
+) -> None:
+    k, v, blocks, block_size = context.k, context.v, context.blocks, context.block_size
     if spec.softcap:
         raise ConfigError("this model caps its attention scores, which --attention-backend sdpa cannot do")
     for row, rows, position, table in segments.tolist():
@@ -38,7 +38,11 @@ def attend(
             slots = blocks[table + keys // block_size].long() * block_size + keys % block_size
             distance = keys[start - end :][: stop - start, None] - keys
             visible = (distance >= -ahead) & (distance < window) if end - start > 1 else None
-            out[own] = _attend(q[own], k[slots], v[slots], spec, visible)
+            keys, values = k[slots], v[slots]
+            if context.scales is not None:
+                key_scales, value_scales = context.scales[slots, ..., None].unbind(1)
+                keys, values = keys * key_scales, values * value_scales
+            out[own] = _attend(q[own], keys, values, spec, visible)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, spec: Attention, visible: Tensor | None) -> Tensor:

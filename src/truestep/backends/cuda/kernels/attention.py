@@ -24,6 +24,20 @@ LOG2_E = tl.constexpr(math.log2(math.e))
 LOWEST = tl.constexpr(-1e30)  # finite, so that a row that has seen no key yet holds no NaN
 SHORTEST_SPLIT = tl.constexpr(128)  # keys
 MOST_SPLITS = 32
+CODE_RANGE = tl.constexpr(
+    128.0
+)  # an int8 value's scale is raised by this, or float16 weights could underflow
+
+
+@dataclass(frozen=True)
+class Context:
+    """The keys and values that a step sees: the cache's, with block tables, or else the batch's own."""
+
+    k: Tensor
+    v: Tensor
+    scales: Tensor | None = None  # of an int8 cache: [slots, 2, kv_heads]
+    blocks: Tensor | None = None
+    block_size: int = 0
 
 
 @dataclass(frozen=True)
@@ -55,7 +69,7 @@ def _merge(partials, weights, part, live, splits, DIM: tl.constexpr, TILE_DIM: t
 
 @triton.jit(do_not_specialize_on_alignment=["tiles", "blocks", "lookahead"])
 def _attend(
-    q, k, v, out, partials, weights, counters, tiles, blocks, sinks, bias, lookahead,
+    q, k, v, scales, out, partials, weights, counters, tiles, blocks, sinks, bias, lookahead,
     q_stride, k_stride, v_stride,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, SCALE: tl.constexpr,
     WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, BLOCK_SIZE: tl.constexpr, REACH: tl.constexpr,
@@ -142,6 +156,9 @@ def _attend(
         else:
             seen = tl.load(k + slots[:, None] * k_stride + columns, readable, 0).to(DTYPE)
             scores = tl.dot(queries, tl.trans(seen))
+        if scales is not None:
+            factors = scales + slots * (2 * HEADS // GROUP) + kv_head
+            scores *= tl.load(factors, written, 0)[None, :]
         if SOFTCAP is not None:  # tanh(y) is 2 sigmoid(2y) - 1
             scores = (sigmoid(scores * (2 * SCALE / SOFTCAP)) * 2 - 1) * SOFTCAP * LOG2_E
         else:
@@ -153,8 +170,12 @@ def _attend(
         higher = tl.maximum(best, tl.max(scores, 1))
         shares, fade = tl.exp2(scores - higher[:, None]), tl.exp2(best - higher)
         values = tl.load(v + slots[:, None] * v_stride + columns, readable, 0).to(DTYPE)
-        mixed = tl.dot(shares.to(DTYPE), values, mixed * fade[:, None], input_precision="ieee")
         best, total = higher, total * fade + tl.sum(shares, 1)
+        if scales is not None:
+            shares *= (tl.load(factors + HEADS // GROUP, written, 0) * CODE_RANGE)[None, :]
+        mixed = tl.dot(shares.to(DTYPE), values, mixed * fade[:, None], input_precision="ieee")
+    if scales is not None:
+        mixed *= 1 / CODE_RANGE
 
     if partials is not None and splits > 1:
         part = ((tl.program_id(0).to(tl.int64) * TILE_ROWS + offset) * HEADS + head) * tl.num_programs(2)
@@ -170,12 +191,11 @@ def _attend(
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, out: Tensor, spec: Attention, tiles: Tiles, counters: Tensor,
-    blocks: Tensor | None, block_size: int, sinks: Tensor | None = None, bias: Tensor | None = None,
-    lookahead: Tensor | None = None,
+    q: Tensor, context: Context, out: Tensor, spec: Attention, tiles: Tiles, counters: Tensor,
+    sinks: Tensor | None = None, bias: Tensor | None = None, lookahead: Tensor | None = None,
 ) -> None:  # fmt: skip
-    """Fill the tiles' rows of `out`. With `blocks`, k and v are the cache's; else they are the batch's."""
-    group = spec.heads // spec.kv_heads
+    """Fill the tiles' rows of `out`."""
+    k, v, group = context.k, context.v, spec.heads // spec.kv_heads
     # Sized for the 99 KB of shared memory that the smallest of these GPUs gives a program. A product needs
     # at least 16 of each dimension.
     tile_dim = max(16, triton.next_power_of_2(spec.head_dim))
@@ -195,10 +215,10 @@ def attend(
         partials = q.new_empty(room, spec.head_dim, dtype=torch.float32)
         weights = q.new_empty(room, 2, dtype=torch.float32)
     _attend[count, programs, splits](
-        q, k, v, out, partials, weights, counters, tiles.table, blocks, sinks, bias, lookahead,
-        q.stride(0), k.stride(0), v.stride(0),
-        spec.heads, group, spec.head_dim, float(spec.scale), spec.window, spec.softcap or None, block_size,
-        0 if bias is None else len(bias) // spec.heads // 2,
+        q, k, v, context.scales, out, partials, weights, counters, tiles.table, context.blocks,
+        sinks, bias, lookahead, q.stride(0), k.stride(0), v.stride(0),
+        spec.heads, group, spec.head_dim, float(spec.scale), spec.window, spec.softcap or None,
+        context.block_size, 0 if bias is None else len(bias) // spec.heads // 2,
         parts, tile_rows, tile_heads, tile_keys, tile_dim,
         num_warps=8 if tile_rows * tile_heads > 64 else 4, num_stages=1 if q.itemsize == 4 else 2,
     )  # fmt: skip

@@ -87,56 +87,101 @@ def pack_nibbles(codes: NDArray[np.uint8], inputs: int, group: int) -> NDArray[n
     return np.stack([low, high], axis=-1).view(np.int16).reshape(len(codes), -1)
 
 
-@triton.jit
-def _small_floats(codes, EXPONENT: tl.constexpr, MANTISSA: tl.constexpr, HALF: tl.constexpr):
-    """Their bits, moved into a 16-bit float, give a smaller number. So no GPU needs FP8 or FP4 units."""
-    SIGN: tl.constexpr = 1 << (EXPONENT + MANTISSA)
-    PLACES: tl.constexpr = 7 if tl.bfloat16 == HALF else 10
-    BIAS: tl.constexpr = 127 if tl.bfloat16 == HALF else 15
-    words = codes.to(tl.int16)
-    moved = (words & SIGN) << (15 - EXPONENT - MANTISSA) | (words & (SIGN - 1)) << (PLACES - MANTISSA)
-    factor = tl.full((), (2 * BIAS + 1 - (1 << (EXPONENT - 1))) << PLACES, tl.int16)
-    return moved.to(HALF, bitcast=True) * factor.to(HALF, bitcast=True)
+@triton.constexpr_function
+def _twice(half: int) -> str:
+    return f"0x{half:04X}{half:04X}"
 
 
-@triton.jit
-def _raised(numbers, HALF: tl.constexpr):
-    """Small integers plus 128 or 1,024: the power of two at which the last bit of this type counts one."""
-    return (numbers.to(tl.int16) | (0x4300 if tl.bfloat16 == HALF else 0x6400)).to(HALF, bitcast=True)
+@triton.constexpr_function
+def _decoding_ptx(bits: int, floats: bool, lowest_bit: int, to_bfloat16: bool) -> str:
+    """Turns a code in each half of a register into a 16-bit float. Triton would take the halves apart.
+
+    With the table 0xEA, `lop3` computes `a & b | c`.
+    """
+    places, bias = (7, 127) if to_bfloat16 else (10, 15)
+    negative, factor = 0x8000, bias << places
+    power = (bias + places) << places  # 128 or 1,024: its last bit counts one, so bits put there add to it
+    if floats:  # moved into the larger type, a code is too small by a power of two
+        exponent, mantissa = (2, 1) if bits == 4 else (4, 3)
+        left, magnitude = places - mantissa - lowest_bit, (2 ** (bits - 1) - 1) << (places - mantissa)
+        factor = (2 * bias + 1 - 2 ** (exponent - 1)) << places
+        steps = [
+            f"shl.b32 sign, $1, {16 - bits - lowest_bit}",
+            f"and.b32 sign, sign, {_twice(negative)}",
+            f"shl.b32 code, $1, {left}" if left >= 0 else f"shr.b32 code, $1, {-left}",
+            f"lop3.b32 code, code, {_twice(magnitude)}, sign, 0xEA",
+            f"mov.b32 addend, {_twice(negative)}",
+        ]
+    elif bits == 4:
+        steps = [
+            f"shr.b32 code, $1, {lowest_bit}",
+            f"lop3.b32 code, code, {_twice(15)}, {_twice(power)}, 0xEA",
+            f"mov.b32 addend, {_twice(negative | power | 8)}",
+        ]
+    else:  # the sign bit counts -128
+        steps = [
+            f"lop3.b32 code, $1, {_twice(127)}, {_twice(power)}, 0xEA",
+            f"lop3.b32 addend, $1, {_twice(128)}, {_twice(negative | power)}, 0xEA",
+        ]
+    steps.append(f"mov.b32 factor, {_twice(factor)}")
+    steps.append(f"fma.rn.{'bf16x2' if to_bfloat16 else 'f16x2'} $0, code, factor, addend")
+    return "{ .reg .b32 code, sign, factor, addend; " + "; ".join(steps) + "; }"
 
 
 @triton.jit
 def load_codes(
-    values, offsets, rows, live, step, at, present, stride, INDEX: tl.constexpr, DTYPE: tl.constexpr,
+    values, rows, live, step, stride, INDEX: tl.constexpr, DTYPE: tl.constexpr,
     BITS: tl.constexpr, FLOATS: tl.constexpr, RUN: tl.constexpr, RUNS: tl.constexpr,
 ):  # fmt: skip
-    """One run of a step, less any zero point, as exact floats. `at` is each row's place among the scales."""
-    HALF: tl.constexpr = tl.bfloat16 if tl.bfloat16 == DTYPE else tl.float16
+    """One run of a step, as exact floats."""
     # The runs of a 4-bit step load the same words, and the compiler merges the loads.
     columns = (step if BITS == 4 else step * RUNS + INDEX) * RUN + tl.arange(0, RUN)[None, :]
-    codes = tl.load(values + rows[:, None] * stride + columns, live[:, None] & (columns < stride), 0)
-    if BITS == 4:
-        codes = codes >> (4 * INDEX) & 15
-        if FLOATS:
-            codes = _small_floats(codes, 2, 1, HALF)
-        else:
-            zeros = tl.full(rows.shape, 8, tl.uint8)
-            if offsets is not None and offsets.dtype.element_ty == tl.uint8:
-                zeros = tl.load(offsets + at, present, 0)
-            codes = _raised(codes, HALF) - _raised(zeros, HALF)[:, None]
-    elif FLOATS:
-        codes = _small_floats(codes, 4, 3, HALF)
+    inside = live[:, None] if BITS == 4 else live[:, None] & (columns < stride)  # nibbles fill whole steps
+    codes = tl.load(values + rows[:, None] * stride + columns, inside, 0)
+    if BITS > 0:
+        HALF: tl.constexpr = tl.bfloat16 if tl.bfloat16 == DTYPE else tl.float16
+        PTX: tl.constexpr = _decoding_ptx(BITS, FLOATS, 4 * INDEX if BITS == 4 else 0, tl.bfloat16 == HALF)
+        words = tl.inline_asm_elementwise(PTX, "=r,r", [codes.to(tl.int16)], tl.int16, True, 2)
+        codes = words.to(HALF, bitcast=True)
     return codes.to(DTYPE)
 
 
 @triton.jit
-def load_scales(at, present):
-    scales = tl.load(at, present, 0)
-    if scales.dtype == tl.uint8:
-        scales = (scales.to(tl.uint32) << 23).to(tl.float32, bitcast=True)
-    elif scales.dtype == tl.int8:
-        scales = _small_floats(scales, 4, 3, tl.float16)
-    return scales.to(tl.float32)
+def load_factors(
+    factors, rows, live, step, outputs, inputs, GROUP: tl.constexpr, RUN: tl.constexpr, RUNS: tl.constexpr
+):
+    """A step's scales or offsets as they are stored: [rows, runs], or [rows, 1] if it lies in one group."""
+    starts = (step * RUNS + tl.arange(0, 1 if GROUP % (RUN * RUNS) == 0 else RUNS)[None, :]) * RUN
+    return tl.load(factors + starts // GROUP * outputs + rows[:, None], live[:, None] & (starts < inputs), 0)
+
+
+@triton.jit
+def _of_run(factors, INDEX: tl.constexpr):
+    if factors.shape[1] == 4:
+        factors = tl.split(tl.reshape(factors, (factors.shape[0], 2, 2)))[INDEX % 2]
+        factors = tl.split(factors)[INDEX // 2][:, None]
+    elif factors.shape[1] == 2:
+        factors = tl.split(factors)[INDEX][:, None]
+    return factors
+
+
+@triton.jit
+def scale_of_run(scales, INDEX: tl.constexpr):
+    """A column of float32, from `load_factors`."""
+    scale = _of_run(scales, INDEX)
+    if scale.dtype == tl.uint8:
+        scale = (scale.to(tl.uint32) << 23).to(tl.float32, bitcast=True)
+    elif scale.dtype == tl.int8:  # E4M3, whose sign is repeated in the wider integer
+        scale = (scale.to(tl.int16) << 7 & ~0x4000).to(tl.float16, bitcast=True).to(tl.float32) * 256
+    return scale.to(tl.float32)
+
+
+@triton.jit
+def offset_of_run(offsets, scale, INDEX: tl.constexpr):
+    offset = _of_run(offsets, INDEX)
+    if offset.dtype == tl.uint8:  # in the last bits of 2**23, a zero point adds itself to that
+        offset = (2.0**23 + 8 - (offset.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True)) * scale
+    return offset
 
 
 @triton.jit(do_not_specialize=["rows", "first"])
@@ -150,17 +195,18 @@ def _widen(
     if ids is not None:
         own = tl.load(ids + row, row < rows, 0).to(tl.int64) - first
     live = (own >= 0) & (own < outputs)
+    if scales is not None:
+        factors = load_factors(scales, own, live, step, outputs, inputs, GROUP, RUN, RUNS)
+    if offsets is not None:
+        shifts = load_factors(offsets, own, live, step, outputs, inputs, GROUP, RUN, RUNS)
     for index in tl.static_range(RUNS):
-        start = (step * RUNS + index) * RUN
-        columns = start + tl.arange(0, RUN)
-        at, present = own + start // (GROUP if BITS > 0 else RUN) * outputs, live & (start < inputs)
-        tile = load_codes(
-            values, offsets, own, live, step, at, present, stride, index, tl.float32, BITS, FLOATS, RUN, RUNS
-        )
+        columns = (step * RUNS + index) * RUN + tl.arange(0, RUN)
+        tile = load_codes(values, own, live, step, stride, index, tl.float32, BITS, FLOATS, RUN, RUNS)
         if scales is not None:
-            tile *= load_scales(scales + at, present)[:, None]
-        if offsets is not None and offsets.dtype.element_ty == tl.float32:
-            tile += tl.load(offsets + at, present, 0)[:, None]
+            scale = scale_of_run(factors, index)
+            tile *= scale
+            if offsets is not None:
+                tile += offset_of_run(shifts, scale, index)
         wanted = columns < inputs
         if column_scales is not None:
             tile *= tl.load(column_scales + columns, wanted, 0)[None, :]

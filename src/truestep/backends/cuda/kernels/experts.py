@@ -64,7 +64,7 @@ def _routed_linear(
     total = multiply_tile(
         x + pair // PAIRS_PER_ROW * x_stride, live, output, wanted, 0, tl.cdiv(inputs, RUN * RUNS),
         values, scales, offsets, column_scales, order, outputs, inputs, stride,
-        BITS, FLOATS, GROUP, RUN, RUNS, TILE_ROWS, TILE_OUT,
+        BITS, FLOATS, GROUP, RUN, RUNS,
     )  # fmt: skip
     if row_scales is not None:
         total *= tl.load(row_scales + place * outputs + output, wanted, 0)[None, :]

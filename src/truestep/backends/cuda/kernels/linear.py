@@ -8,12 +8,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from truestep.backends.cuda.kernels.codes import Stored, load_codes, load_scales
+from truestep.backends.cuda.kernels.codes import Stored, load_codes, load_factors, offset_of_run, scale_of_run
 from truestep.backends.cuda.kernels.counters import arrives_last, load_shared
 
 FEW_ROWS, SOME_ROWS = 16, 128  # the most that take the small tile, and the middle one
 PROGRAMS_PER_SPLIT = 64  # a matrix's inputs are split until it has this many programs, times `most_splits`
 FEWEST_STEPS = 4  # in a split
+MOST_REGISTERS = 255  # left to itself, the assembler spills a few to reach a rounder number
 E4M3_LARGEST = tl.constexpr(448.0)
 ROUNDING_TILE = 2048
 
@@ -32,14 +33,71 @@ class Tiling:
         if x.itemsize == 4:  # no tensor cores, so larger tiles only spill
             return Tiling(32, 64, 32, 4, 4)
         if rows <= FEW_ROWS and not batch_invariant:  # bound by memory, so it wants many programs
-            return Tiling(16, 64 if weights.bits else 32, 128, 4, 8)
+            # With two warps, each reuses its inputs for twice as many codes.
+            return Tiling(16, 64, 128, 2, 8) if weights.bits else Tiling(16, 32, 128, 4, 8)
+        if weights.offsets is not None or weights.column_scales is not None:  # these need more registers
+            return Tiling(32, 64, 64, 4, 4)
         if rows <= SOME_ROWS or batch_invariant or weights.bits:
             return Tiling(64, 64, 64, 4, 4)
         return Tiling(128, 128, 64, 8, 1)
 
     def arguments(self, x: Tensor, weights: Stored) -> dict[str, Any]:
         own = {"TILE_ROWS": self.rows, "TILE_OUT": self.outputs, "num_warps": self.warps}
+        own["maxnreg"] = MOST_REGISTERS
         return weights.arguments(self.dense_inputs, x.itemsize) | own
+
+
+@triton.jit
+def _multiply_codes(
+    x_rows, live, output, wanted, first_step, end_step,
+    values, scales, offsets, column_scales, order, outputs, inputs, stride,
+    BITS: tl.constexpr, FLOATS: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr, RUNS: tl.constexpr,
+):  # fmt: skip
+    """[outputs, rows]. Codes are the left operand, as only that one can stay in registers on every GPU.
+
+    They are multiplied as they are, and scales apply to the product, which has fewer elements.
+    """
+    DTYPE: tl.constexpr = x_rows.dtype.element_ty
+    nothing = tl.full((output.shape[0], x_rows.shape[0]), 0, tl.float32)
+    total = nothing
+    # Triton fetches the operands of a product ahead by itself, but not loads as small as these.
+    if scales is not None:
+        next_scales = load_factors(scales, output, wanted, first_step, outputs, inputs, GROUP, RUN, RUNS)
+    if offsets is not None:
+        next_offsets = load_factors(offsets, output, wanted, first_step, outputs, inputs, GROUP, RUN, RUNS)
+    for step in range(first_step, end_step):
+        if scales is not None:
+            factors = next_scales
+            next_scales = load_factors(scales, output, wanted, step + 1, outputs, inputs, GROUP, RUN, RUNS)
+        if offsets is not None:
+            shifts = next_offsets
+            next_offsets = load_factors(offsets, output, wanted, step + 1, outputs, inputs, GROUP, RUN, RUNS)
+        product, x_sums = nothing, nothing
+        for index in tl.static_range(RUNS):
+            columns = (step * RUNS + index) * RUN + tl.arange(0, RUN)
+            inside, sources = columns < inputs, columns
+            if order is not None:
+                sources = tl.load(order + columns, inside, 0)
+            x = tl.load(x_rows[None, :] + sources[:, None], live[None, :] & inside[:, None], 0)
+            if column_scales is not None:
+                x *= tl.load(column_scales + columns, inside, 0).to(DTYPE)[:, None]
+            codes = load_codes(
+                values, output.to(tl.int64), wanted, step, stride, index, DTYPE, BITS, FLOATS, RUN, RUNS
+            )
+            if scales is None:
+                total = tl.dot(codes, x, total, input_precision="ieee")
+            else:
+                product = tl.dot(codes, x, product, input_precision="ieee")
+                if offsets is not None:  # an offset multiplies the sum of its inputs
+                    ones = tl.full(codes.shape, 1, tl.float32).to(DTYPE)
+                    x_sums = tl.dot(ones, x, x_sums, input_precision="ieee")
+                if factors.shape[1] > 1 or index == RUNS - 1:
+                    scale = scale_of_run(factors, index)
+                    total += product * scale
+                    if offsets is not None:
+                        total += x_sums * offset_of_run(shifts, scale, index)
+                    product, x_sums = nothing, nothing
+    return total
 
 
 @triton.jit
@@ -47,16 +105,10 @@ def multiply_tile(
     x_rows, live, output, wanted, first_step, end_step,
     values, scales, offsets, column_scales, order, outputs, inputs, stride,
     BITS: tl.constexpr, FLOATS: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr, RUNS: tl.constexpr,
-    TILE_ROWS: tl.constexpr, TILE_OUT: tl.constexpr,
 ):  # fmt: skip
-    """[rows, outputs], summed over some steps, before any row scales. `x_rows` point at their rows' starts.
-
-    Codes are multiplied as they are, and scales apply to the product, which has fewer elements. Codes are the
-    left operand, as only that one can stay in registers on every GPU.
-    """
-    DTYPE: tl.constexpr = x_rows.dtype.element_ty
+    """[rows, outputs], summed over some steps, before row scales. `x_rows` point at their rows' starts."""
     if BITS == 0:
-        total = tl.full((TILE_ROWS, TILE_OUT), 0, tl.float32)
+        total = tl.full((x_rows.shape[0], output.shape[0]), 0, tl.float32)
         weights = values + output.to(tl.int64)[None, :] * stride
         for step in range(first_step, end_step):
             columns = step * RUN + tl.arange(0, RUN)
@@ -64,39 +116,10 @@ def multiply_tile(
             tile = tl.load(weights + columns[:, None], wanted[None, :] & (columns < inputs)[:, None], 0)
             total = tl.dot(x, tile, total, input_precision="ieee")
     else:
-        ONE_SCALE: tl.constexpr = GROUP % (RUN * RUNS) == 0  # for a whole step
-        sums = tl.full((TILE_OUT, TILE_ROWS), 0, tl.float32)
-        for step in range(first_step, end_step):
-            product = tl.full((TILE_OUT, TILE_ROWS), 0, tl.float32)
-            for index in tl.static_range(RUNS):
-                start = (step * RUNS + index) * RUN
-                scaled_from = step * (RUN * RUNS) if ONE_SCALE else start
-                at, present = scaled_from // GROUP * outputs + output, wanted & (scaled_from < inputs)
-                columns = start + tl.arange(0, RUN)
-                inside, sources = columns < inputs, columns
-                if order is not None:
-                    sources = tl.load(order + columns, inside, 0)
-                x = tl.load(x_rows[None, :] + sources[:, None], live[None, :] & inside[:, None], 0)
-                if column_scales is not None:
-                    x = (x.to(tl.float32) * tl.load(column_scales + columns, inside, 0)[:, None]).to(DTYPE)
-                codes = load_codes(
-                    values, offsets, output.to(tl.int64), wanted, step, at, present, stride,
-                    index, DTYPE, BITS, FLOATS, RUN, RUNS,
-                )  # fmt: skip
-                if scales is None:
-                    sums = tl.dot(codes, x, sums, input_precision="ieee")
-                else:
-                    product = tl.dot(codes, x, product, input_precision="ieee")
-                    if not ONE_SCALE or index == RUNS - 1:
-                        sums += product * load_scales(scales + at, present)[:, None]
-                        product = tl.full((TILE_OUT, TILE_ROWS), 0, tl.float32)
-                if offsets is not None and offsets.dtype.element_ty == tl.float32:
-                    # An offset multiplies the sum of its inputs, which tensor cores add up fastest.
-                    ones = tl.full((TILE_OUT, RUN), 1, tl.float32).to(DTYPE)
-                    sums += (
-                        tl.dot(ones, x, input_precision="ieee") * tl.load(offsets + at, present, 0)[:, None]
-                    )
-        total = tl.trans(sums)
+        total = _multiply_codes(
+            x_rows, live, output, wanted, first_step, end_step, values, scales, offsets, column_scales, order,
+            outputs, inputs, stride, BITS, FLOATS, GROUP, RUN, RUNS,
+        ).trans()  # fmt: skip
     return total
 
 
@@ -116,7 +139,7 @@ def _linear(
         total += multiply_tile(
             x + row * x_stride, row < rows, output, output < outputs, first, tl.minimum(first + span, steps),
             values, scales, offsets, column_scales, None, outputs, inputs, stride,
-            BITS, FLOATS, GROUP, RUN, RUNS, TILE_ROWS, TILE_OUT,
+            BITS, FLOATS, GROUP, RUN, RUNS,
         )  # fmt: skip
     live, complete = (row < rows)[:, None] & (output < outputs)[None, :], splits == 1
     if splits > 1:

@@ -9,7 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from truestep.backends import batch
-from truestep.backends.batch import ADJUSTMENT, READOUT
+from truestep.backends.batch import ADJUSTMENT, READOUT, Records
+from truestep.backends.cuda.kernels.counters import arrives_last, load_shared
 
 LARGEST = tl.constexpr(float(np.finfo(np.float32).max))
 READOUT_WORDS = tl.constexpr(READOUT.itemsize // 4)
@@ -34,6 +35,18 @@ SAMPLE = tl.constexpr(batch.SAMPLE)
 LOWEST_KEY = tl.constexpr(-(2**31))
 KEY_TILE = 1024
 IDS_AT_ONCE = tl.constexpr(256)
+
+# Sampling splits a row's logits among programs. Thresholds are searched a digit at a time, with no sort.
+SAMPLING_TILE = 4096
+DIGIT_BITS, DIGITS = tl.constexpr(4), tl.constexpr(16)
+WEIGHT_BITS = tl.constexpr(30)  # no weight is above 1
+# The words of a row's search: a counter, and where the states of top-k and top-p start.
+ARRIVED, BY_LOGIT, BY_WEIGHT, SEARCH_WORDS = map(tl.constexpr, (0, 4, 8, 16))
+# The words of such a state: the threshold so far, the count at the lowest that failed, whether more digits
+# can change nothing, and the weight to reach.
+FLOOR, TOO_FEW, SETTLED, GOAL = map(tl.constexpr, range(4))
+# The words of a program's part: its best logit and fastest runner, each with its token, and digits' tallies.
+LEADER, FASTEST, COUNTS, SUMS, PART_WORDS = map(tl.constexpr, (0, 2, 4, 20, 36))
 
 
 @triton.jit
@@ -116,47 +129,10 @@ def adjust(logits: Tensor, readouts: Tensor, adjustments: Tensor, masks: Tensor,
 
 
 @triton.jit
-def _weigh(row, tokens, vocab, best, temperature, min_p, lowest):
-    """The tokens' weights; zero for those below `min_p`, or whose `ordered` logit is below `lowest`."""
-    logits = tl.load(row + tokens, tokens < vocab, -float("inf"))
-    weights = tl.exp((logits - best) / temperature)
-    return tl.where((weights >= min_p) & (ordered(logits) >= lowest), weights, 0)
-
-
-@triton.jit
-def _tally(row, vocab, best, temperature, min_p, lowest, floor, BY_WEIGHT: tl.constexpr, TILE: tl.constexpr):
-    """How many tokens have weights, or logits, whose `ordered` form reaches the floor; and their weight."""
-    counts, sums = tl.full((TILE,), 0, tl.int32), tl.full((TILE,), 0, tl.float32)
-    for start in range(0, vocab, TILE):
-        tokens = start + tl.arange(0, TILE)
-        if BY_WEIGHT:
-            weights = _weigh(row, tokens, vocab, best, temperature, min_p, lowest)
-            reached = weights.to(tl.int32, bitcast=True) >= floor
-            sums += tl.where(reached, weights, 0)
-        else:
-            reached = ordered(tl.load(row + tokens, tokens < vocab, -float("inf"))) >= floor
-        counts += reached.to(tl.int32)
-    count = tl.sum(counts)
-    return count, tl.sum(sums) if BY_WEIGHT else count.to(tl.float32)
-
-
-@triton.jit
-def _floor(row, vocab, best, temperature, min_p, lowest, top, BY_WEIGHT: tl.constexpr, TILE: tl.constexpr):
-    """The threshold of top-p (`BY_WEIGHT`) or top-k, by a binary search over its bits, with no sort."""
-    floor = tl.full((), 0 if BY_WEIGHT else LOWEST_KEY, tl.int32)
-    bit = tl.full((), 29 if BY_WEIGHT else 31, tl.int32)  # no weight is above 1
-    kept, whole = _tally(row, vocab, best, temperature, min_p, lowest, floor, BY_WEIGHT, TILE)
-    goal = whole * top if BY_WEIGHT else top.to(tl.float32)
-    too_few = tl.full((), 0, tl.int32)
-    while (bit >= 0) & (kept > too_few + 1):
-        trial = floor ^ (1 << bit)
-        count, weight = _tally(row, vocab, best, temperature, min_p, lowest, trial, BY_WEIGHT, TILE)
-        if (weight >= goal) & (count > 0):
-            floor, kept = trial, count
-        else:
-            too_few = count
-        bit -= 1
-    return floor
+def _weigh(logits, best, readout, lowest):
+    """Zero for the tokens below `min_p`, or whose `ordered` logit is below `lowest`."""
+    weights = tl.exp((logits - best) / load_float(readout + TEMPERATURE))
+    return tl.where((weights >= load_float(readout + MIN_P)) & (ordered(logits) >= lowest), weights, 0)
 
 
 @triton.jit
@@ -178,50 +154,133 @@ def _winner(values, tokens):
 
 
 @triton.jit
-def _race(row, readout, vocab, best, temperature, TILE: tl.constexpr):
-    """Samples by exponential race: the winner has the largest weight over its own exponential draw."""
-    top_k, top_p, min_p = tl.load(readout + TOP_K), load_float(readout + TOP_P), load_float(readout + MIN_P)
-    lowest, lightest = tl.full((), LOWEST_KEY, tl.int32), tl.full((), 0, tl.int32)
-    if (top_k > 0) & (top_k < vocab):
-        lowest = _floor(row, vocab, best, temperature, min_p, lowest, top_k, False, TILE)
-    if top_p < 1:
-        lightest = _floor(row, vocab, best, temperature, min_p, lowest, top_p, True, TILE)
-    key = tl.load((readout + KEY).to(tl.pointer_type(tl.uint64)))
-    speeds, leaders = tl.full((TILE,), 0, tl.float32), tl.full((TILE,), 0, tl.int32)
-    for start in range(0, vocab, TILE):
-        tokens = start + tl.arange(0, TILE)
-        weights = _weigh(row, tokens, vocab, best, temperature, min_p, lowest)
-        speed = weights / _exponentials(key, tokens)
-        ahead = (speed > speeds) & (weights.to(tl.int32, bitcast=True) >= lightest)
-        speeds, leaders = tl.where(ahead, speed, speeds), tl.where(ahead, tokens, leaders)
-    return _winner(speeds, leaders)[1]
+def _own(logits, readouts, searches, parts, vocab, TILE: tl.constexpr):
+    """Where a program's logits are, and their tokens; and its row's readout, search and parts."""
+    row = tl.program_id(0).to(tl.int64)
+    tokens = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    readout, search = readouts + row * READOUT_WORDS, searches + row * SEARCH_WORDS
+    return (
+        logits + row * vocab + tokens,
+        tokens,
+        readout,
+        search,
+        parts + row * tl.num_programs(1) * PART_WORDS,
+    )
+
+
+@triton.jit
+def _store_winner(at, values, tokens):
+    best, token = _winner(values, tokens)
+    tl.store(at, best.to(tl.int32, bitcast=True))
+    tl.store(at + 1, token)
+
+
+@triton.jit
+def _overall_winner(at, PARTS: tl.constexpr):
+    """Of those that a row's programs have stored."""
+    each, present = at + tl.arange(0, PARTS) * PART_WORDS, tl.arange(0, PARTS) < tl.num_programs(1)
+    values = tl.where(present, load_shared(each, present, 0).to(tl.float32, bitcast=True), -float("inf"))
+    return _winner(values, load_shared(each + 1, present, 0))
+
+
+@triton.jit
+def _find_leaders(logits, readouts, searches, parts, vocab, TILE: tl.constexpr):
+    at, tokens, readout, search, parts = _own(logits, readouts, searches, parts, vocab, TILE)
+    if tl.program_id(1) == 0:
+        words = tl.arange(0, SEARCH_WORDS)
+        tl.store(search + words, tl.where(words == BY_LOGIT + FLOOR, LOWEST_KEY, 0))
+    values = tl.load(at, (tokens < vocab) & (tl.load(readout + TARGET) == SAMPLE), -float("inf"))
+    # A NaN never leads, so even a void draw is a token that the next step can look up.
+    values = tl.where(values == values, values, -float("inf"))
+    _store_winner(parts + tl.program_id(1) * PART_WORDS + LEADER, values, tokens)
+
+
+@triton.jit(do_not_specialize=["shift"])
+def _narrow(
+    logits, readouts, searches, parts, vocab, shift,
+    WEIGHED: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr
+):  # fmt: skip
+    """Finds the next bits of the threshold of top-p (`WEIGHED`) or top-k, by trying all their values."""
+    at, tokens, readout, search, parts = _own(logits, readouts, searches, parts, vocab, TILE)
+    state = search + (BY_WEIGHT if WEIGHED else BY_LOGIT)
+    top_k, top_p = tl.load(readout + TOP_K), load_float(readout + TOP_P)
+    drawn = (tl.load(readout + TARGET) == SAMPLE) & (load_float(readout + TEMPERATURE) > 0)
+    filtered = top_p < 1 if WEIGHED else (top_k > 0) & (top_k < vocab)
+    if ~(drawn & filtered) | (tl.load(state + SETTLED) != 0):
+        return
+    digits = tl.arange(0, DIGITS)
+    floor, values = tl.load(state + FLOOR), tl.load(at, tokens < vocab, -float("inf"))
+    own = parts + tl.program_id(1) * PART_WORDS + digits
+    if WEIGHED:
+        best = _overall_winner(parts + LEADER, PARTS)[0]
+        weights = _weigh(values, best, readout, tl.load(search + BY_LOGIT + FLOOR))
+        keys = weights.to(tl.int32, bitcast=True)
+    else:
+        keys = ordered(values)
+    reached = keys[None, :] >= (floor + (digits << shift))[:, None]
+    tl.store(own + COUNTS, tl.sum(reached.to(tl.int32), 1))
+    if WEIGHED:
+        tl.store(own + SUMS, tl.sum(tl.where(reached, weights[None, :], 0), 1).to(tl.int32, bitcast=True))
+    if arrives_last(search + ARRIVED, tl.num_programs(1)):
+        each = tl.arange(0, PARTS)[:, None]
+        tallies, present = parts + each * PART_WORDS + digits[None, :], each < tl.num_programs(1)
+        counts = tl.sum(load_shared(tallies + COUNTS, present, 0), 0)
+        if WEIGHED:
+            sums = tl.sum(load_shared(tallies + SUMS, present, 0).to(tl.float32, bitcast=True), 0)
+            goal = tl.where(shift == WEIGHT_BITS - DIGIT_BITS, tl.max(sums) * top_p, load_float(state + GOAL))
+            tl.store(state + GOAL, goal.to(tl.int32, bitcast=True))
+            enough = (sums >= goal) & (counts > 0)
+        else:
+            enough = counts >= top_k
+        digit = tl.max(tl.where(enough, digits, 0))
+        kept = tl.max(tl.where(digits == digit, counts, 0))
+        too_few = tl.maximum(tl.max(tl.where(digits > digit, counts, 0)), tl.load(state + TOO_FEW))
+        tl.debug_barrier()  # every thread has read the old state
+        tl.store(state + FLOOR, floor + (digit << shift))
+        tl.store(state + TOO_FEW, too_few)
+        tl.store(state + SETTLED, (kept <= too_few + 1).to(tl.int32))
 
 
 @triton.jit(do_not_specialize=["width"])
-def _sample(logits, readouts, results, vocab, width, TILE: tl.constexpr):
-    row = logits + tl.program_id(0).to(tl.int64) * vocab
-    readout, result = readouts + tl.program_id(0) * READOUT_WORDS, results + tl.program_id(0) * width
-    token, best = tl.load(readout + TARGET), tl.full((), 0, tl.float32)
-    if token == SAMPLE:
-        # A NaN never leads, so even a void draw is a token that the next step can look up.
-        highest, leaders = tl.full((TILE,), -float("inf"), tl.float32), tl.full((TILE,), 0, tl.int32)
-        for start in range(0, vocab, TILE):
-            tokens = start + tl.arange(0, TILE)
-            values = tl.load(row + tokens, tokens < vocab, -float("inf"))
-            ahead = values > highest
-            highest, leaders = tl.where(ahead, values, highest), tl.where(ahead, tokens, leaders)
-        best, token = _winner(highest, leaders)
-        temperature = load_float(readout + TEMPERATURE)
-        if temperature > 0:
-            token = _race(row, readout, vocab, best, temperature, TILE)
-    tl.store(result + TOKEN, token)
-    tl.store(result + FINITE, (best > -float("inf")).to(tl.int32))
+def _draw(logits, readouts, searches, parts, vocab, results, width, TILE: tl.constexpr, PARTS: tl.constexpr):
+    """Samples by exponential race: the winner has the largest weight over its own exponential draw."""
+    at, tokens, readout, search, parts = _own(logits, readouts, searches, parts, vocab, TILE)
+    target, reports = tl.load(readout + TARGET), tl.program_id(1) == 0
+    best, token = _overall_winner(parts + LEADER, PARTS)
+    if (target == SAMPLE) & (load_float(readout + TEMPERATURE) > 0):
+        values = tl.load(at, tokens < vocab, -float("inf"))
+        weights = _weigh(values, best, readout, tl.load(search + BY_LOGIT + FLOOR))
+        speeds = weights / _exponentials(tl.load((readout + KEY).to(tl.pointer_type(tl.uint64))), tokens)
+        runs = (speeds > 0) & (weights.to(tl.int32, bitcast=True) >= tl.load(search + BY_WEIGHT + FLOOR))
+        _store_winner(parts + tl.program_id(1) * PART_WORDS + FASTEST, tl.where(runs, speeds, 0), tokens)
+        reports = arrives_last(search + ARRIVED, tl.num_programs(1))
+        if reports:
+            token = _overall_winner(parts + FASTEST, PARTS)[1]
+    result = results + tl.program_id(0) * width
+    tl.store(result + TOKEN, tl.where(target == SAMPLE, token, target), reports)
+    tl.store(result + FINITE, ((target != SAMPLE) | (best > -float("inf"))).to(tl.int32), reports)
 
 
-def sample(logits: Tensor, readouts: Tensor, results: Tensor) -> None:
-    """Set each result's token, and whether there was one to draw."""
+def sample(logits: Tensor, readouts: Tensor, results: Tensor, records: Records | None = None) -> None:
+    """Set each result's token, and whether there was one to draw.
+
+    With the host's `records` of the same readouts, it leaves out the searches that none of them needs.
+    """
     rows, vocab = logits.shape
-    _sample[(rows,)](logits, readouts, results, vocab, results.shape[1], **vocabulary_tiling(vocab))
+    tile = min(triton.next_power_of_2(vocab), SAMPLING_TILE)
+    grid = rows, triton.cdiv(vocab, tile)
+    searches = readouts.new_empty(rows, SEARCH_WORDS.value)
+    shared = logits, readouts, searches, readouts.new_empty(*grid, PART_WORDS.value), vocab
+    warps, parts = max(tile // 512, 1), triton.next_power_of_2(grid[1])
+    by_logit = by_weight = True
+    if records is not None:
+        drawn = records[records["temperature"] > 0]
+        by_logit, by_weight = bool((drawn["top_k"] > 0).any()), bool((drawn["top_p"] < 1).any())
+    _find_leaders[grid](*shared, tile, num_warps=warps)
+    for weighed, bits, needed in ((False, 32, by_logit), (True, WEIGHT_BITS.value, by_weight)):
+        for left in range(bits if needed else 0, 0, -DIGIT_BITS.value):
+            _narrow[grid](*shared, max(left - DIGIT_BITS.value, 0), weighed, tile, parts, num_warps=warps)
+    _draw[grid](*shared, results, results.shape[1], tile, parts, num_warps=warps)
 
 
 @triton.jit

@@ -7,9 +7,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from truestep.backends.cache import SMALLEST_SCALE
 from truestep.backends.protocol import Activation
 
 ACTIVATION_TILE = 1024
+LEAST_SCALE = tl.constexpr(SMALLEST_SCALE)
+WHOLE = tl.constexpr(1.5 * 2**23)  # adding it rounds a float32 to a whole number, ties to even
 
 
 @triton.jit
@@ -143,8 +146,21 @@ class HeadNorms:
 
 
 @triton.jit
+def _keep(values, at, live, cache, scales, first, HEADS: tl.constexpr, DIM: tl.constexpr):
+    """Write a token's keys, or its values, from this head of the whole cache on."""
+    if scales is not None:
+        # A maximum ignores a NaN, which must reach the scale to be noticed.
+        largest = tl.max(tl.abs(values), 1) + tl.sum(values * 0, 1)
+        scale = tl.maximum(tl.div_rn(largest, 127.0), LEAST_SCALE, tl.PropagateNan.ALL)
+        heads = tl.arange(0, triton.next_power_of_2(HEADS))
+        tl.store(scales + first + heads, scale, heads < HEADS)
+        values = tl.div_rn(values, scale[:, None]) + WHOLE - WHOLE
+    tl.store(cache + first * DIM + at, values, live)
+
+
+@triton.jit(do_not_specialize_on_alignment=["slots"])
 def _rope_and_cache(
-    q, k, v, out, angles, q_norm, k_norm, eps, cache, slots, q_stride, k_stride, v_stride,
+    q, k, v, out, angles, q_norm, k_norm, eps, cache, scales, slots, q_stride, k_stride, v_stride,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
@@ -153,24 +169,20 @@ def _rope_and_cache(
     if out is not None:
         queries, places, wanted = _turned(q + row * q_stride, angles, q_norm, eps, HEADS, DIM, PAIRS)
         tl.store(out + row * (HEADS * DIM) + places, queries, wanted)
-    cache += tl.load(slots + row).to(tl.int64) * (2 * KV_HEADS * DIM)
+    first = tl.load(slots + row).to(tl.int64) * (2 * KV_HEADS)
     keys, at, live = _turned(k + row * k_stride, angles, k_norm, eps, KV_HEADS, DIM, PAIRS)
-    tl.store(cache + at, keys, live)
-    tl.store(cache + KV_HEADS * DIM + at, tl.load(v + row * v_stride + at, live, 0).to(tl.float32), live)
+    values = tl.load(v + row * v_stride + at, live, 0).to(tl.float32)
+    _keep(keys, at, live, cache, scales, first, KV_HEADS, DIM)
+    _keep(values, at, live, cache, scales, first + KV_HEADS, KV_HEADS, DIM)
 
 
 def rope_and_cache(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    angles: Tensor | None,
-    norms: HeadNorms | None,
-    cache: Tensor,
-    slots: Tensor,
-) -> Tensor:
+    q: Tensor, k: Tensor, v: Tensor, angles: Tensor | None, norms: HeadNorms | None,
+    cache: Tensor, scales: Tensor | None, slots: Tensor,
+) -> Tensor:  # fmt: skip
     """Normalise and turn q and k, write k and v to each row's slot of the cache, and return q.
 
-    The cache is `[slots, 2, kv_heads, head_dim]`.
+    The cache is `[slots, 2, kv_heads, head_dim]`. In int8, it has a scale for each head.
     """
     _, _, kv_heads, head_dim = cache.shape
     out, pairs, heads = None, 0, q.shape[1] // head_dim
@@ -180,7 +192,7 @@ def rope_and_cache(
         out = q.new_empty(q.shape)
     _rope_and_cache[(len(q),)](
         q, k, v, out, angles, *((norms.q, norms.k, float(norms.eps)) if norms else (None, None, 0.0)),
-        cache, slots, q.stride(0), k.stride(0), v.stride(0), heads, kv_heads, head_dim, pairs,
+        cache, scales, slots, q.stride(0), k.stride(0), v.stride(0), heads, kv_heads, head_dim, pairs,
         num_warps=_warps(kv_heads if out is None else heads, head_dim),
     )  # fmt: skip
     return q if out is None else out
