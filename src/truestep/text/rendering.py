@@ -9,9 +9,10 @@ from typing import Any, NoReturn
 
 import numpy as np
 from jinja2 import Template, TemplateError, nodes
+from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 from truestep.text.chat import Message
@@ -38,7 +39,7 @@ def render_chat(
 ) -> str:
     """`messages` come from `normalize_messages`. It raises whatever the template does."""
     compiled = compile_template(template)
-    context = {"tools": None, "documents": None, **variables}
+    context: dict[str, Any] = {"tools": None, "documents": None, **variables}
     if any(callable(tool) for tool in context["tools"] or ()):
         from transformers.utils import get_json_schema
 

@@ -82,11 +82,12 @@ class Tokenizer:
         # transformers would take any other path for the name of a hub model.
         if not folder.is_dir():
             raise CheckpointError(f"cannot load a tokenizer from {folder}: it is not a folder")
-        return cls._through(store, store and folder_key(folder), partial(_from_folder, folder))
+        return cls._through(store, folder_key(folder) if store else None, partial(_from_folder, folder))
 
     @classmethod
     def from_gguf(cls, metadata: Mapping[str, Any], name: str, store: Store | None = None) -> "Tokenizer":
-        return cls._through(store, store and content_key(metadata), partial(_from_gguf, metadata, name))
+        key = content_key(metadata) if store else None
+        return cls._through(store, key, partial(_from_gguf, metadata, name))
 
     @classmethod
     def _through(cls, store: Store | None, key: str | None, build: Callable[[], Any]) -> "Tokenizer":
