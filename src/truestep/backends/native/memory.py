@@ -5,8 +5,10 @@ import ctypes
 import mmap
 import sys
 import threading
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,13 +35,18 @@ class Slabs:
     """
 
     def __init__(self) -> None:
-        self._rest: NDArray[np.uint8] = np.zeros(0, np.uint8)
+        self._last: Callable[[], NDArray[np.uint8] | None] = lambda: None  # weak, so that it too is freed
+        self._free = range(0)  # its bytes that are not yet taken
 
     def take(self, size: int) -> NDArray[np.uint8]:
-        if size > len(self._rest):
-            self._rest = reserve(max(size, _SLAB))
-        taken, self._rest = self._rest[:size], self._rest[size + -size % 64 :]
-        return taken
+        slab = self._last()
+        if slab is None or size > len(self._free):
+            fresh = reserve(max(size, _SLAB))
+            slab = cast(NDArray[np.uint8], fresh.base)  # which every view of it keeps alive
+            start = fresh.ctypes.data - slab.ctypes.data
+            self._last, self._free = weakref.ref(slab), range(start, start + len(fresh))
+        taken, self._free = self._free[:size], self._free[size + -size % 64 :]
+        return slab[taken.start : taken.stop]
 
 
 def move_to_huge_pages(buffers: Sequence[NDArray[np.uint8]], stop: threading.Event) -> None:
