@@ -1,4 +1,7 @@
 // The Python bindings. They turn arrays into pointers; backends/native keeps those arrays alive.
+#include <cstdio>
+
+// After <cstdio>, which nanobind needs but, with libc++, does not get.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
