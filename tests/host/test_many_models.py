@@ -187,6 +187,8 @@ def test_updates_go_to_the_model_named_and_keep_it_loaded(root):
         for taken in ("tuned", "other"):
             api.refusal("/v1/load_lora_adapter", model="chat", lora_name=taken, lora_path="lora")
         assert other.kept and not chat.kept and api.complete("Hi", model="tuned")["model"] == "tuned"
+        api.post("/pause?model=chat")
+        assert chat.kept and api.post("/resume?model=chat") and not chat.kept
         api.post("/update_weights_from_disk", model="chat", model_path="other")
         api.post("/api/generate", model="chat", keep_alive=0)
         api.post("/v1/unload_lora_adapter", lora_name="tuned")

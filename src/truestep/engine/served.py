@@ -205,7 +205,7 @@ class ServedModel:
     def has_changes(self) -> bool:
         """Whether loading the model again, from its settings, would lose anything."""
         names, updated = self.adapter_names, self.updates.updated_at
-        if self.sleeper.is_paused or self.sleeper.is_sleeping:
+        if self.sleeper.is_paused or self.sleeper.is_sleeping or self.updates.transfer.has_group:
             return True
         if None in updated or any(name in updated for name in names):
             return True

@@ -27,6 +27,10 @@ class WeightTransfer:
         self._packed, self._buffer_bytes = False, PACKED_BUFFER_BYTES
         self._received: Arrays | None = None  # None outside an update, or once it has failed
 
+    @property
+    def has_group(self) -> bool:
+        return self._group is not None
+
     def join(self, host: str, port: int, rank: int, size: int, packed: bool, buffer_bytes: int) -> None:
         """It returns once all the ranks have joined. The group replaces any earlier one."""
         try:

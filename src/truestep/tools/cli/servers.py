@@ -50,7 +50,8 @@ def serve(
         str | None, Argument(metavar="MODEL", help="A hub name, folder or GGUF file.", show_default=False)
     ] = None,
     more_models: Annotated[
-        list[str] | None, Argument(metavar="[MODEL]...", help="With several, each loads when first used.")
+        list[str] | None,
+        Argument(metavar="MODEL", help="More models. With several, each loads when first used."),
     ] = None,
     **flags: Any,
 ) -> None:
