@@ -41,6 +41,7 @@ reliability: .venv/installed-dev
 	$(BIN)/python -m benchmarks.reliability.overload
 	$(BIN)/python -m benchmarks.reliability.connections
 	$(BIN)/python -m benchmarks.reliability.scaling
+	$(BIN)/python -m benchmarks.reliability.many_models
 	$(BIN)/python -m benchmarks.reliability.soak $(FLAGS)
 
 lint: .venv/installed-dev
