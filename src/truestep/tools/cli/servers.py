@@ -92,7 +92,7 @@ def run_server(roster: Sequence[RosterEntry], settings: ServerSettings, joining:
 @contextmanager
 def loaded(roster: Sequence[RosterEntry], settings: ServerSettings) -> Iterator["Lender"]:
     """A lone model is loaded now, and stays. Several are only checked, and load when they are first used."""
-    prepare_process(*(entry.config for entry in roster))
+    prepare_process(*(entry.config for entry in roster), uses_torch=settings.weight_transfer == "gloo")
     from truestep.engine.lending import Lender
     from truestep.engine.served import ServedModel
 
@@ -151,13 +151,15 @@ def gateway(**flags: Any) -> None:
         server.serve_until_stopped()
 
 
-def prepare_process(*configs: EngineConfig) -> None:
+def prepare_process(*configs: EngineConfig, uses_torch: bool = False) -> None:
     _start_logging()
     # Other thread pools would fight the engine's for its cores.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if all(config.backend == "native" for config in configs):
         os.environ.setdefault("OMP_NUM_THREADS", "1")
         os.environ.setdefault("MKL_NUM_THREADS", "1")
+    if uses_torch:
+        return
     # With tensor parallelism, only the workers compute.
     if all(config.backend == "native" or config.tensor_parallel_size > 1 for config in configs):
         # transformers imports torch wherever it is installed: seconds, and hundreds of megabytes.
