@@ -35,7 +35,8 @@ EDITS = {
 
 @pytest.fixture(autouse=True)
 def read_the_tokenizer_once(monkeypatch):
-    monkeypatch.setattr(Tokenizer, "load", functools.cache(Tokenizer.load))
+    load = functools.cache(Tokenizer.load)
+    monkeypatch.setattr(Tokenizer, "load", lambda folder, store=None: load(folder))
 
 
 def survive(file, use):

@@ -14,7 +14,7 @@ load_tokenizer = functools.cache(Tokenizer.load)
 @pytest.fixture
 def start(tiny_model, monkeypatch):
     """Starts engines that are closed after the test."""
-    monkeypatch.setattr(Tokenizer, "load", load_tokenizer)
+    monkeypatch.setattr(Tokenizer, "load", lambda folder, store=None: load_tokenizer(folder))
     with ExitStack() as stack:
         yield lambda model=tiny_model, **settings: stack.enter_context(Engine(model, **SETTINGS | settings))
 
