@@ -23,7 +23,8 @@ NGRAM, SELF, MTP, OFF = "ngram", "self", "mtp", "off"
 SPECULATE_VALUES = f"{NGRAM}, {SELF}, {MTP}, {OFF} or a draft model"
 SPECULATIVE_TOKENS = 8
 CPU_STEP_TOKENS, GPU_STEP_TOKENS = 512, 4096
-GRAPH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
+CPU_MEMORY_SHARE, GPU_MEMORY_SHARE = 0.8, 0.9
+GRAPH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, *range(64, 256, 32), *range(256, 512, 64), *range(512, 1025, 128))
 
 Task = Literal["auto", "generate", "embed", "rerank"]
 BackendName = Literal["auto", "native", "eager", "cuda"]
@@ -113,7 +114,7 @@ class EngineConfig(Settings):
     attention_backend: AttentionBackend = _gpu("auto", "A GPU's attention: triton (auto), or sdpa.")
     enforce_eager: bool = _gpu(False, "Do not use CUDA graphs.")
     cudagraph_capture_sizes: Sequence[int] = _gpu(
-        (), "The rows in each CUDA graph. Default: 1 2 4 8 16 24 32 48 64 and upward."
+        (), "The rows in each CUDA graph. Default: 1 2 4 8 16 24 32 48 64 and up to 1024."
     )
     batch_invariant: bool = _gpu(False, "On a GPU too, give the same bits whatever the batch (slower).")
 
@@ -122,7 +123,10 @@ class EngineConfig(Settings):
     kv_cache_tokens: Count | None = _cache(None, "The cache's exact capacity, in tokens.")
     max_cache_size: Size | None = _cache(None, "A cap on the cache's memory, such as 4GiB.")
     max_memory: Size | None = _cache(None, "A cap on the whole process's memory: weights, caches and all.")
-    max_memory_utilization: Share = _cache(0.8, "The share of the available memory that may be used.")
+    max_memory_utilization: Share = _cache(
+        None,
+        f"The share of available memory to use. Default: {CPU_MEMORY_SHARE}; {GPU_MEMORY_SHARE} on a GPU.",
+    )
     enable_prefix_caching: bool = _cache(True, "Reuse the work done for earlier prompts.")
     prompt_cache_dir: str | None = _cache(None, "Keep that work in this folder too, for after a restart.")
     prompt_cache_size: Size = _cache("10GiB", "The most that --prompt-cache-dir may hold.")
@@ -165,10 +169,14 @@ class EngineConfig(Settings):
         """The rows in each CUDA graph, smallest first; none if there are no graphs."""
         if not self.gpus or self.enforce_eager or self.debug_anomalies or self.attention_backend == "sdpa":
             return ()
+        reach = bisect_left(GRAPH_SIZES, self.max_num_batched_tokens) + 1  # the first that holds any step
+        return tuple(self.cudagraph_capture_sizes) or GRAPH_SIZES[:reach]
+
+    @property
+    def decoding_rows(self) -> int:
+        """The most rows in a GPU's step that has no prompt."""
         drafts = (self.num_speculative_tokens or SPECULATIVE_TOKENS) if self.must_speculate else 0
-        most = min(self.max_num_seqs * (1 + drafts), self.max_num_batched_tokens)
-        # The last is the first that holds the largest decoding step.
-        return tuple(self.cudagraph_capture_sizes) or GRAPH_SIZES[: bisect_left(GRAPH_SIZES, most) + 1]
+        return min(self.max_num_seqs * (1 + drafts), self.max_num_batched_tokens)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -188,12 +196,13 @@ class EngineConfig(Settings):
             other = "--prompt-cache-dir" if self.prompt_cache_dir else f"--speculate {self.speculate}"
             raise ConfigError(f"--enable-return-routed-experts does not work with {other}")
         self._set("backend", self._choose_backend())
-        if self.speculate == MTP and (self.backend == "cuda" or self.tensor_parallel_size > 1):
-            where = "on a GPU: add --device cpu" if self.backend == "cuda" else "with --tensor-parallel-size"
-            raise ConfigError(f"--speculate {MTP} does not run {where}")
+        if self.speculate == MTP and self.tensor_parallel_size > 1:
+            raise ConfigError(f"--speculate {MTP} does not run with --tensor-parallel-size")
         self._set("cudagraph_capture_sizes", _graph_sizes(self.cudagraph_capture_sizes))
         if not self.max_num_batched_tokens:
             self._set("max_num_batched_tokens", GPU_STEP_TOKENS if self.gpus else CPU_STEP_TOKENS)
+        if not self.max_memory_utilization:
+            self._set("max_memory_utilization", GPU_MEMORY_SHARE if self.gpus else CPU_MEMORY_SHARE)
         self._require_backend_support()
 
     def _choose_backend(self) -> str:

@@ -161,11 +161,18 @@ class Simulation:
     def step(self, paced_tokens=1000, glitch=False) -> dict[Sequence, int]:
         """With `glitch`, the first sequence writes NaN, as it would not if it were computed again."""
         self.scheduler.paced_tokens, self._glitch, in_flight = paced_tokens, glitch, self.scheduler.in_flight
-        if launched := self.scheduler.schedule():
+        previous, shares = in_flight[0] if in_flight else None, {}
+        proposed = not (self.overlaps and self.speculation) or self.speculation.propose()
+        if launched := proposed and self.scheduler.schedule():
             self.steps_ahead += len(in_flight) - 1
-            self.runner.launch(launched)
+            self.runner.launch_layers(launched)
         assert in_flight, "nothing can run"
-        shares = {} if self.overlaps and in_flight[0] is launched else self._land(in_flight[0])
+        if previous:
+            shares = self._land(previous)
+        if launched:
+            self.runner.sample(launched)
+            if not self.overlaps:
+                shares = self._land(launched)
         self.check()
         return shares
 
@@ -185,7 +192,7 @@ class Simulation:
             running == sorted(running) and waiting == sorted(waiting) and len(running) <= self.max_sequences
         )
 
-    def launch(self, batch):
+    def launch_layers(self, batch):
         """As a `Program`. A device does all of one step before the next."""
         sequences, segments = list(self.scheduler.in_flight[-1].rows), batch.segments.tolist()
         assert len(batch.token_ids) <= self.max_tokens or (not self.spec.keeps_context and len(segments) == 1)
@@ -203,8 +210,10 @@ class Simulation:
             outputs += [
                 self._read(batch, index, truths[index][: position + i + 1], table) for i in range(rows)
             ]
-        wanted = [outputs[row] for row in batch.readout_rows]
-        result = self._read_out(batch, wanted)
+        self._wanted = [outputs[row] for row in batch.readout_rows]
+
+    def launch(self, batch):
+        result = self._read_out(batch, self._wanted)
         self._last_sampled = result.scores.token_ids.tolist()
         return lambda: result
 

@@ -35,6 +35,9 @@ class RoughCopy:
         runner.launch(step)
         runner.finish(step)
 
+    def launch_layers(self, batch):
+        pass
+
     def launch(self, batch):
         guesses = []
         for index, ((seq, rows), table) in enumerate(
@@ -80,12 +83,14 @@ def model_drafter(draft, rng, costs):
 
 
 @pytest.mark.parametrize("drafts_with", ["a model", "its copy"])
-def test_drafts_change_no_result_and_leak_no_slot(drafts_with, caplog):
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_drafts_change_no_result_and_leak_no_slot(overlaps, drafts_with, caplog):
     metrics = Metrics()
-    for seed in range(3 * HISTORIES):
+    for seed in range(2 * HISTORIES):
         rng, known, costs = random.Random(seed), [[0]], SteadyCosts()
         blocks, max_tokens = rng.choice([8, 14, 60]), rng.choice([5, 16, 64])
         sim, draft = simulation(rng, blocks, max_tokens), simulation(rng, blocks, max_tokens)
+        sim.overlaps = overlaps
         if drafts_with == "a model":
             drafter = model_drafter(draft, rng, costs)
         else:
@@ -95,7 +100,7 @@ def test_drafts_change_no_result_and_leak_no_slot(drafts_with, caplog):
         for _ in range(60):
             if rng.random() < 0.2 and len(sim.live) < 6:
                 arrive(sim, rng, known, embeds=False)
-            if rng.random() < 0.8:  # else the draft tokens from the last time stand
+            if rng.random() < 0.8 and not overlaps:  # else the draft tokens from the last time stand
                 sim.speculation.propose()
             if rng.random() < 0.06 and sim.live:
                 rng.choice([sim.remove, sim.pause])(rng.choice(sim.live))

@@ -6,6 +6,7 @@ made them. What a capture cannot do (read a result, upload an array) fails here 
 
 import dataclasses
 import functools
+import os
 import threading
 from contextlib import contextmanager
 
@@ -15,6 +16,10 @@ import triton.language as tl
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime import interpreter
 
+from truestep.backends.cuda.program import CudaProgram
+from truestep.engine import gpu_check
+
+require_agreement = gpu_check.require_agreement
 aten = torch.ops.aten
 WAITING = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.lift_fresh, aten.equal}
 _interpreting = threading.RLock()  # the interpreter's state is global
@@ -57,9 +62,11 @@ class StandIn:
     device = torch.device("cpu")
     name = "a CPU that stands in"
     processors = 1
+    capability = 80
 
     def __init__(self, index):
         self._outputs = []
+        self.capturing = threading.RLock()
 
     @contextmanager
     def working(self):
@@ -106,6 +113,17 @@ class StandIn:
         pass
 
 
+def _without_kernels(function):
+    def skipping(*args, **kwargs):
+        _capture.skipping = True
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _capture.skipping = False
+
+    return skipping
+
+
 @functools.cache
 def prepare_interpreter():
     launch = interpreter.InterpretedFunction.run
@@ -113,10 +131,13 @@ def prepare_interpreter():
     def launch_or_record(*args, **kwargs):
         if recorder := getattr(_capture, "recorder", None):
             recorder.calls.append(functools.partial(launch, *args, **kwargs))
-        else:
+        elif not getattr(_capture, "skipping", False):
             launch(*args, **kwargs)
 
     interpreter.InterpretedFunction.run = launch_or_record
+    if not os.environ.get("SLOW_TESTS"):  # these would be most of a test's time
+        CudaProgram._rehearse = _without_kernels(CudaProgram._rehearse)
+        gpu_check.require_agreement = lambda *_: None
     # It patches the language again for each call of each function, which takes most of its time.
     for function in (_uses_the_language, tl.standard.cdiv.fn):
         interpreter._patch_lang(function)

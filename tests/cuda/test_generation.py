@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 
 from tests.cuda.support import ON_GPU, SLOW_ON_CPU, cuda_backend, refusing_to_wait, save_adapter, save_llama
 from tests.engine.helpers import assert_idle, edited_copy, metric, paused, request
+from tests.engine.test_draft_layer import Reference
 from tests.models.harness import Chunk, LoadedModel, make_batch, random_ids
 from tests.support import embedders, families
 from tests.support.embedders import save_tiny_model
@@ -19,10 +20,12 @@ from truestep import Engine
 from truestep.backends.batch import READOUT, SAMPLE
 from truestep.backends.cuda.program import CudaProgram
 from truestep.backends.eager.backend import EagerBackend
+from truestep.engine.speculation.draft_layer import LayerDrafter
 from truestep.engine.speculation.policy import DraftPlan, StepCosts
 from truestep.errors import TruestepError
 
 SMALL = {"threads": 1, "kv_cache_tokens": 1024, "max_num_batched_tokens": 8, "max_num_seqs": 4}
+SMALL |= {"max_image_patches": 256}
 PLAIN = {"device": "cpu", "backend": "eager", "kv_cache_dtype": "float32"}
 SAMPLED = {"seed": 0, "logprobs": 2, "ignore_eos": True}
 
@@ -97,6 +100,33 @@ def test_padded_graphs_with_two_in_flight_through_a_stop_an_abort_and_preemption
     assert metric(engine, "num_preemptions_total") > 0
     assert metric(engine, "steps_total", mode="graph") > metric(engine, "steps_total", mode="eager") > 0
     assert_idle(engine)
+
+
+def test_a_prompt_joins_a_penalised_stream_in_one_graph(llama, start, plain, launched, monkeypatch):
+    monkeypatch.setattr("truestep.backends.cuda.inputs.SHORT_SEGMENT", 3)  # the interpreter is slow
+    engine = start(max_num_seqs=2, cudagraph_capture_sizes=[1, 8])
+    penalised = request([5], max_tokens=5, repetition_penalty=9, temperature=0)
+    requests = [penalised, request(random_ids(5), max_tokens=2)]
+    launched.clear()
+    with paused(engine):
+        calls = [engine._served.submit(requests[:1])]
+        on_first_token(calls[0], lambda: calls.append(engine._served.submit(requests[1:])))
+    for index, each in enumerate(requests):
+        assert_same(calls[index].result()[0], plain._served.submit([each]).result()[0])
+    assert any(batch.segments["rows"].tolist() == [1, 5] and batch.token_ids[0] < 0 for batch in launched)
+    assert metric(engine, "steps_total", mode="eager") == 0
+
+
+@SLOW_ON_CPU
+def test_the_checkpoints_draft_layer_drafts(start, tmp_path, monkeypatch):
+    monkeypatch.setattr(StepCosts, "plan", lambda self, chances, *_: DraftPlan(list(map(len, chances)), 1))
+    monkeypatch.setattr(LayerDrafter, "_pays", lambda *_: True)
+    model = Reference(families.save_family(tmp_path, "qwen3_5_text")).save(tmp_path)
+    settings = {"speculate": "mtp", "num_speculative_tokens": 2, "max_num_batched_tokens": 4}
+    engines = start(model, cudagraph_capture_sizes=[4], **settings), start(model, **PLAIN, **settings)
+    options = SAMPLED | {"max_tokens": 5, "logit_bias": dict.fromkeys(range(100, 103), 9.0)}
+    assert_same(*(engine.generate([5, 6, 7], **options) for engine in engines))
+    assert metric(engines[0], "spec_decode_num_draft_tokens_total") > 0
 
 
 def test_a_draft_models_guesses_are_checked_in_a_graph(start, plain, llama, launched, monkeypatch):
@@ -210,6 +240,7 @@ def test_embeddings(start, tmp_path, family):
 def test_a_steady_step_never_waits_for_the_device(llama):
     backend = cuda_backend(cudagraph_capture_sizes=[2])
     program = LoadedModel(backend, llama).program
+    program.warm_up(2, adapters=False)
     readouts = np.zeros(1, READOUT)
     readouts[["target", "score_temperature", "top_logprobs", "temperature", "top_p"]] = (SAMPLE, 1, 2, 1, 1)
     steps = [make_batch(Chunk([token], at), readouts=readouts) for at, token in enumerate([5, -1, -1])]
@@ -217,7 +248,7 @@ def test_a_steady_step_never_waits_for_the_device(llama):
     with refusing_to_wait():
         waits += [program.launch(step) for step in steps[1:]]
     results = [wait() for wait in waits]
-    assert [result.graphed for result in results] == [False, True, True]
+    assert [result.graphed for result in results] == [True] * 3
 
     tokens = [5, *(int(result.scores.token_ids[0]) for result in results[:2])]
     expected = LoadedModel(EagerBackend(1), llama).logprobs(Chunk(tokens))

@@ -3,6 +3,7 @@
 from contextlib import closing
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -11,6 +12,7 @@ from tests.models.harness import Chunk, make_batch
 from truestep import Engine
 from truestep.backends.cuda.backend import CudaBackend
 from truestep.backends.cuda.device import Gpu
+from truestep.backends.cuda.inputs import UNPADDED, describe, empty_batch, graph_shapes, smallest_shape
 from truestep.backends.cuda.program import CudaProgram
 from truestep.checkpoints.checkpoint import Checkpoint, with_types
 from truestep.config import EngineConfig
@@ -60,14 +62,28 @@ def test_what_auto_means(llama, settings, types):
     assert (config.dtype, config.kv_cache_dtype) == types
 
 
-def test_graphs_reach_the_largest_decoding_step():
-    def sizes(**settings):
-        return EngineConfig(model="", device="cuda", **settings).graph_sizes
+def test_graphs_reach_the_largest_step_of_up_to_1024_rows():
+    def shapes(**settings):
+        return graph_shapes(EngineConfig(model="", device="cuda", **settings))
 
-    assert sizes() == (1, 2, 4, 8, 16, 24, 32, 48, 64)
-    assert sizes(max_num_seqs=3) == (1, 2, 4)
-    assert sizes(speculate="ngram", num_speculative_tokens=2)[-3:] == (96, 128, 192)
-    assert sizes(enforce_eager=True) == sizes(attention_backend="sdpa") == ()
+    assert [x.rows for x in shapes() if not x.long_tiles] == [1, 2, 4, 8, 16, 24, 32, 48, 64]
+    assert [x.rows for x in shapes() if x.long_tiles][::4] == [48, 160, 320, 640]
+    assert shapes()[-1].rows == 1024 and shapes(max_num_batched_tokens=3)[-1].rows == 4
+    assert max(x.rows for x in shapes(speculate="ngram", num_speculative_tokens=2) if not x.long_tiles) == 192
+    assert shapes(enforce_eager=True) == shapes(attention_backend="sdpa") == []
+
+
+@pytest.mark.parametrize("invariant", [False, True])
+def test_every_batch_that_a_shape_takes_has_the_same_layout(invariant):
+    rng = np.random.default_rng(0)
+    shapes = graph_shapes(EngineConfig(model="", device="cuda", max_num_seqs=12, batch_invariant=invariant))
+    for _ in range(300):
+        lengths = rng.choice([1, 1, 5, 17, 32, 33, 65, 81], rng.integers(1, 13))
+        batch = make_batch(*(Chunk([0] * length) for length in lengths), readout_rows=lengths.cumsum() - 1)
+        shape = smallest_shape(shapes, batch)
+        assert shape != UNPADDED
+        real, padding = (describe(each, None, invariant, shape) for each in (batch, empty_batch(None)))
+        assert {name for name in real if real[name].shape != padding[name].shape} == {"blocks"}
 
 
 @pytest.fixture
@@ -113,6 +129,11 @@ def test_a_pending_token_must_name_a_readout():
     program = cuda_backend().compile(lambda ops: ops.inputs(1), None, None)
     with pytest.raises(ValueError, match="awaits readout 0"):
         program.launch(make_batch(Chunk([-1])))
+
+
+def test_a_gpu_may_use_more_of_its_memory_than_a_host():
+    shares = [EngineConfig(model="", device=device).max_memory_utilization for device in ("cpu", "cuda")]
+    assert shares == [0.8, 0.9]
 
 
 def test_only_batch_invariance_names_the_arithmetic():

@@ -255,8 +255,6 @@ def test_refusals(start, hybrid, tmp_path):
         start(speculate="mtp")
     with pytest.raises(ConfigError, match=r"--speculate mtp needs draft layers, .* has none"):
         start(save_family(tmp_path / "without", "qwen3_5_text"), speculate="mtp")
-    with pytest.raises(ConfigError, match="--speculate mtp does not run on a GPU"):
-        EngineConfig(model=str(hybrid), speculate="mtp", device="cuda")
     with pytest.raises(ConfigError, match="--speculate mtp does not run with --tensor-parallel-size"):
         EngineConfig(model=str(hybrid), speculate="mtp", device="cpu", tensor_parallel_size=2)
 

@@ -146,8 +146,7 @@ def test_the_default_is_on_for_a_hybrid_and_off_where_steps_overlap(start, tmp_p
     hybrid.generate([5, 6], max_tokens=20, logit_bias={7: 100})
     assert steps(hybrid) < 10
     monkeypatch.setattr(NativeBackend, "overlaps", True)
-    assert start()._served.core.overlaps
-    assert not start(speculate="ngram")._served.core.overlaps
+    assert start()._served.core.speculation is None
 
 
 def test_scoring_pays_nothing_for_drafts(engine):

@@ -28,9 +28,11 @@ class NullGpu:
         self.compiles = []  # each a kernel's name, and Triton's key for the variant
         self.launches = []  # names; a replay adds none. PyTorch's ops, such as `aten::mm`, only if tracked
         self.graphs = []  # for each capture, the names of its launches
+        self.capturing_threads = set()  # by name
         self.replays = self.uploaded_bytes = self.downloaded_bytes = 0
         self.taken_by_others = 0  # bytes, of other processes
         self.spoils_captures = False  # as a synchronisation by another thread does
+        self.abandoned_pools = set()
         self.capability, self.step_seconds = capability, step_seconds
         self.device = torch.device("meta" if tracked else "cpu")
         self.tracker = Tracker(H100_FREE_BYTES, checks_order) if tracked else None
@@ -85,6 +87,9 @@ class NullGpu:
 
     def graph_pool_handle(self):
         return next(self._numbers)
+
+    def _cuda_endAllocateToPool(self, index, pool):  # noqa: N802
+        self.abandoned_pools.add(pool)
 
     def empty_cache(self):
         if self.tracker:
@@ -158,6 +163,7 @@ class Graph:
 
     def capture_begin(self, pool, capture_error_mode):
         assert self._gpu.thread.stream != HOST, "the default stream cannot be captured"
+        assert pool not in self._gpu.abandoned_pools
         self._gpu.thread.graph = self
 
     def capture_end(self):
@@ -165,6 +171,7 @@ class Graph:
         if self._gpu.spoils_captures:
             raise RuntimeError("CUDA error: operation failed due to a previous error during capture")
         self._gpu.graphs.append(self.names)
+        self._gpu.capturing_threads.add(threading.current_thread().name)
 
     def replay(self):
         self._gpu.replays += 1
@@ -215,7 +222,7 @@ def _fake_torch(gpu):
         return tensor
 
     cuda = _Module(gpu, device=gpu.on_device)
-    return _Module(torch, cuda=cuda, empty=empty, device=lambda kind, index: gpu.device)
+    return _Module(torch, cuda=cuda, _C=gpu, empty=empty, device=lambda kind, index: gpu.device)
 
 
 def _triton_patches(gpu):
@@ -279,6 +286,7 @@ def null_gpu(tracked=True, checks_order=False, capability=90, step_seconds=0.0):
         patch.object(torch.Tensor, "is_cuda", True),
         patch.object(torch, "mm", mm),
         patch.object(weights, "dense", unread),
+        patch("truestep.engine.gpu_check.require_agreement"),
         patch.object(Checkpoint, "start_hashing", lambda checkpoint: None),
         patch.object(Checkpoint, "version", "hollow"),
     ]

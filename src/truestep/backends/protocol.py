@@ -374,10 +374,26 @@ def _length(vector: Vector) -> int:
 
 
 class Program(Protocol):
+    """The defaults are for a back end that computes at once, in the host's memory."""
+
     def run(self, batch: Batch) -> StepResult: ...
+
+    def launch_layers(self, batch: Batch) -> None:
+        """Start on the batch of the next `launch`, whose adjustments and masks are not known yet."""
 
     def launch(self, batch: Batch) -> Callable[[], StepResult]:
         """Start a batch. Any thread may call the result once, to wait for it, even after the next launch."""
+        result = self.run(batch)
+        return lambda: result
+
+    def run_rows(self, batch: Batch) -> Floats:
+        """The output of a program without a head. It may stay on a device, as another batch's embeddings."""
+        hidden = self.run(batch).hidden
+        assert hidden is not None
+        return hidden
+
+    def warm_up(self, rows: int, adapters: bool) -> None:
+        """Compile and capture whatever steps of up to this many rows still need. Any thread may call it."""
 
 
 class Backend(Protocol):

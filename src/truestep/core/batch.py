@@ -4,6 +4,7 @@ import hashlib
 import struct
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -47,10 +48,12 @@ class Step:
         self._order = list(rows)  # the batch's segments, whatever is deleted from `rows`
 
     def pack(self, vocab_size: int) -> Batch:
+        """The batch, but for what depends on tokens in flight: see `constrained`."""
         token_ids: list[int] = []
         positions: list[int] = []
         adapter_slots: list[int] = []
-        segments, readouts = [], _Readouts(vocab_size)
+        segments = []
+        self._readouts = readouts = _Readouts(vocab_size)
         for (seq, rows), table in zip(self.rows.items(), self.table_starts, strict=True):
             segments.append((len(token_ids), len(rows), rows.start, table))
             row_offset = len(token_ids) - rows.start
@@ -66,8 +69,9 @@ class Step:
                 self.errors[seq] = error
         rope_positions = np.array(positions, np.int32).repeat(ROPE_AXES).reshape(-1, ROPE_AXES)
         embedded_rows, embeddings = self._place_images([row for row, *_ in segments], rope_positions)
-        return Batch(
-            token_ids=np.array(token_ids, np.int32),
+        self._batch = Batch(
+            # A draft model's vocabulary may be padded less than the served one's. That only spoils a draft.
+            token_ids=np.minimum(np.array(token_ids, np.int32), vocab_size - 1),
             rope_positions=rope_positions,
             adapter_slots=np.array(adapter_slots, np.int32),
             segments=np.array(segments, SEGMENT),
@@ -75,14 +79,22 @@ class Step:
             state_slots=self.state_slots,
             readout_rows=np.array(readouts.rows, np.int32),
             readouts=readouts.table(),
-            adjustments=np.concatenate(readouts.adjustments or [np.zeros(0, ADJUSTMENT)]),
             candidates=readouts.candidate_table(),
-            masked_readouts=np.array(list(readouts.masks), np.int32),
-            masks=readouts.mask_table(),
             embedded_rows=embedded_rows,
             embeddings=embeddings,
             lookahead=self._lookahead() if len(embedded_rows) else np.zeros(0, np.int32),
         )
+        return self._batch
+
+    def constrained(self) -> Batch:
+        """The batch with each sample's adjustments and mask, which follow from the tokens before it."""
+        for readout, seq, position in self._readouts.constrained:
+            try:
+                if seq in self.rows:
+                    self._readouts.constrain(readout, seq, seq.draft_ids[: position + 1 - seq.length])
+            except Exception as error:  # as in `pack`
+                self.errors[seq] = error
+        return self._readouts.with_constraints(self._batch) if self._readouts.constrained else self._batch
 
     def unpack(self, result: StepResult) -> None:
         self.result, self.token_ids = result, result.scores.token_ids.tolist()
@@ -128,10 +140,10 @@ class _Readouts:
     def __init__(self, vocab_size: int) -> None:
         self.rows: list[int] = []
         self.records: list[tuple[float, ...]] = []  # in the order of READOUT's fields; none when pooling
-        self.adjustments: list[Records] = []
-        self.masks: dict[int, Mask] = {}
+        self.constrained: list[tuple[int, Sequence, int]] = []  # each readout, with its row's position
+        self._adjustments: dict[int, Records] = {}
+        self._masks: dict[int, Mask] = {}
         self._candidates: list[tuple[int, Ints]] = []
-        self._adjusted = 0
         self._vocab_size = vocab_size
 
     def add_prompt(self, seq: Sequence, rows: range, row_offset: int) -> slice:
@@ -155,12 +167,12 @@ class _Readouts:
         """One from the last token's row, and one from each draft token's."""
         first, seed, last = len(self.rows), seq.sampling.seed or 0, seq.length - 1
         for position in range(max(rows.start, last), rows.stop):
-            key, begin = random_key(seed, seq.choice, position + 1), self._adjusted
+            key = random_key(seed, seq.choice, position + 1)
             if seq.adjuster or seq.grammar:
-                self._constrain(seq, seq.draft_ids[: position - last])
+                self.constrained.append((len(self.rows), seq, position))
             if scored := seq.sampling.logprob_token_ids:
                 self._candidates.append((len(self.rows), np.array([scored], np.int32)))
-            self.records.append((key, SAMPLE, 1, *seq.sample_settings, begin, self._adjusted))
+            self.records.append((key, SAMPLE, 1, *seq.sample_settings, 0, 0))
             self.rows.append(position + row_offset)
         return slice(first, len(self.rows))
 
@@ -176,19 +188,25 @@ class _Readouts:
             table[first : first + len(ids), : ids.shape[1]] = ids
         return table
 
-    def mask_table(self) -> Mask:
-        """A draft model's vocabulary may be padded to another size than the masks'."""
-        table = np.zeros((len(self.masks), -(-self._vocab_size // 32)), np.uint32)
-        for row, mask in zip(table, self.masks.values(), strict=True):
-            row[: len(mask)] = mask[: len(row)]
-        return table
-
-    def _constrain(self, seq: Sequence, draft_ids: list[int]) -> None:
+    def constrain(self, readout: int, seq: Sequence, draft_ids: list[int]) -> None:
         if seq.adjuster:
-            self.adjustments.append(seq.adjuster.after(seq.output_ids, draft_ids))
-            self._adjusted += len(self.adjustments[-1])
+            self._adjustments[readout] = seq.adjuster.after(seq.output_ids, draft_ids)
             if seq.adjuster.mask is not None:
-                self.masks[len(self.rows)] = seq.adjuster.mask
+                self._masks[readout] = seq.adjuster.mask
         # Only a draft model may lack a mask, and the served model checks what it samples.
         if seq.grammar and (mask := seq.grammar.after(seq.output_ids, draft_ids)) is not None:
-            self.masks[len(self.rows)] = mask
+            self._masks[readout] = mask
+
+    def with_constraints(self, batch: Batch) -> Batch:
+        """A draft model's vocabulary may be padded to another size than the masks' and the adjustments'."""
+        masks = np.zeros((len(self._masks), -(-self._vocab_size // 32)), np.uint32)
+        for row, mask in zip(masks, self._masks.values(), strict=True):
+            row[: len(mask)] = mask[: len(row)]
+        adjustments = np.concatenate([np.zeros(0, ADJUSTMENT), *self._adjustments.values()])
+        np.minimum(adjustments["token"], self._vocab_size - 1, out=adjustments["token"])
+        counts = [len(self._adjustments.get(readout, ())) for readout in range(len(self.records))]
+        batch.readouts["adjustments_end"] = ends = np.cumsum(counts)
+        batch.readouts["adjustments_begin"] = ends - counts
+        return replace(
+            batch, adjustments=adjustments, masked_readouts=np.array([*self._masks], np.int32), masks=masks
+        )

@@ -27,8 +27,8 @@ log = logging.getLogger("truestep")
 
 
 class Speculation(Protocol):
-    def propose(self) -> None:
-        """Set the `draft_ids` of decoding sequences, for the next step to check."""
+    def propose(self) -> bool:
+        """Set `draft_ids` for the next step to check. False if the step in flight should end first."""
 
     def review(self, step: Step) -> None:
         """Learn from a finished step, before the scheduler takes it in."""
@@ -89,19 +89,18 @@ class EngineCore:
         self._thread = threading.Thread(target=self._run, name="truestep-engine", daemon=True)
 
     def step(self) -> bool:
-        """Schedule, run, update, deliver. Returns False if there was nothing to do."""
-        if launched := self._schedule():
-            self.runner.launch(launched)
-        in_flight = self.scheduler.in_flight
-        if not in_flight or (self.overlaps and in_flight[0] is launched):
-            return launched is not None
-        step = in_flight[0]
-        self.runner.finish(step)
-        if self.speculation:
-            self.speculation.review(step)
-        gained = self.scheduler.update(step)
-        self._deliver(step, gained)
-        return True
+        """Launch a step's layers, complete the step before it, then sample. False if there was neither."""
+        previous = self.scheduler.in_flight[0] if self.scheduler.in_flight else None
+        if step := self._schedule():
+            self.runner.launch_layers(step)
+        if previous:
+            self._complete(previous)
+        if step:
+            self._await_masks(step)
+            self.runner.sample(step)
+            if not self.overlaps:
+                self._complete(step)
+        return bool(step or previous)
 
     def start(self, on_stopped: Callable[[], None]) -> None:
         """`on_stopped` is the last thing that the thread does, whether it was closed or died."""
@@ -175,8 +174,8 @@ class EngineCore:
                 worked = not self._closing and self.scheduler.busy and self.step()
                 if self._idle_job and not self._started and not self.scheduler.busy:
                     _resolve(*self._idle_job)
-                wake_readers(self._news)
-                self._news.clear()
+                if not self.scheduler.in_flight:
+                    wake_readers(self._news)
         except BaseException as error:
             log.exception("the engine died")
             reason = f"the engine died: {error!r}"
@@ -192,11 +191,13 @@ class EngineCore:
             self._inbox.get()()
 
     def _schedule(self) -> Step | None:
-        if self.speculation:
-            self.speculation.propose()
+        if self.speculation and not self.speculation.propose():
+            return None
         if constrained := [seq for seq in self.scheduler.running if seq.grammar]:
             self.prepare_masks(constrained)
-            self._end_failed_grammars(constrained)
+            for seq in constrained:
+                if seq.grammar and seq.grammar.error and seq in self._outputs:
+                    self._end(self._outputs[seq].call, seq.grammar.error)
         started, preemptions = time.perf_counter(), self.scheduler.preemptions
         step = self.scheduler.schedule()
         if self.scheduler.preemptions > preemptions:
@@ -205,6 +206,21 @@ class EngineCore:
         if not step and any(seq.grammar and not seq.grammar.busy for seq in self.scheduler.running):
             self._wake()  # a newcomer lacks its mask, and no mask job is left to wake this thread
         return step
+
+    def _await_masks(self, step: Step) -> None:
+        """For rows launched before their token was known. One whose mask is late is undone."""
+        ahead = [seq for seq in step.samples if seq.grammar and seq in step.rows]
+        self.prepare_masks(ahead)
+        for seq in ahead:
+            if seq.grammar and not seq.grammar.ready(seq.output_ids, []):
+                self.scheduler.discard(seq)
+
+    def _complete(self, step: Step) -> None:
+        wake_readers(self._news)  # only now, so that they take the interpreter while this thread waits
+        self.runner.finish(step)
+        if self.speculation:
+            self.speculation.review(step)
+        self._deliver(step, self.scheduler.update(step))
 
     def _deliver(self, step: Step, gained: dict[Sequence, list[int]]) -> None:
         now, generated = time.perf_counter(), 0
@@ -314,11 +330,6 @@ class EngineCore:
             if self.speculation:
                 self.speculation.release(seq)
 
-    def _end_failed_grammars(self, constrained: list[Sequence]) -> None:
-        for seq in constrained:
-            if seq.grammar and seq.grammar.error and seq in self._outputs:
-                self._end(self._outputs[seq].call, seq.grammar.error)
-
     def _pause(self, call: Call) -> None:
         """For a slow reader: its sequences give up their blocks and embeddings, but keep their tokens."""
         self._withdraw(call.sequences)
@@ -379,7 +390,7 @@ class EngineCore:
             calls, futures = list(self._calls), list(self._futures)
         for call in calls:
             call.end(EngineStoppedError(reason))
-        wake_readers([*calls, *self._news])
+        wake_readers({*calls, *self._news})
         for future in futures:
             _resolve(future, self.require_alive)
         for threads in (self._mask_threads, self._early_mask_thread):

@@ -5,7 +5,7 @@ import contextlib
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from itertools import chain
 
 from truestep.core.runner import AdapterSlot
@@ -146,14 +146,16 @@ def _join(deltas: list[Delta]) -> Choice:
     )
 
 
-def wake_readers(calls: Iterable[Call]) -> None:
-    """Each event loop is woken once, however many of its calls have news."""
+def wake_readers(calls: set[Call]) -> None:
+    """It empties the set. Each event loop is woken once, however many of its calls have news."""
     waiters: defaultdict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = defaultdict(list)
-    for call in calls:
+    while calls:
+        call = calls.pop()
         if call.done or call._streaming:
-            call._changed.set()
             if waiter := call._waiter:
                 waiters[waiter.get_loop()].append(waiter)
+            if call.done or not waiter:  # setting it takes a lock, which a task's reader can do without
+                call._changed.set()
     for loop, futures in waiters.items():
         with contextlib.suppress(RuntimeError):  # the reader's loop has closed
             loop.call_soon_threadsafe(_resolve, futures)

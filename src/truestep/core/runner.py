@@ -5,8 +5,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from itertools import count
 
-import numpy as np
-
 from truestep.backends.cache import Cache
 from truestep.backends.protocol import LowRank, Program
 from truestep.checkpoints.adapters import Adapter
@@ -24,22 +22,29 @@ class Runner:
     vocab_size: int
     metrics: Metrics | None = None  # None for a draft model
 
-    def launch(self, step: Step) -> None:
-        """On a GPU this returns at once, so that the next step can be planned while this one runs."""
+    def launch_layers(self, step: Step) -> None:
+        """On a GPU this returns at once, and they run while the step before it is delivered."""
         started = time.perf_counter()
         batch = step.pack(self.vocab_size)
+        packed = time.perf_counter()
         if self.metrics:
-            self.metrics.record_stage("prepare", time.perf_counter() - started)
-        else:  # the served model's vocabulary may be padded further; a wrong token only spoils a draft
-            for token_ids in (batch.token_ids, batch.adjustments["token"]):
-                np.minimum(token_ids, self.vocab_size - 1, out=token_ids)
-        started = time.perf_counter()
+            self.metrics.record_stage("prepare", packed - started)
         for copy in step.copies_before:
             self.cache.copy(*copy)
+        self.program.launch_layers(batch)
+        step.seconds = time.perf_counter() - packed
+
+    def sample(self, step: Step) -> None:
+        """Start the rest, once its sequences' earlier tokens and their masks are known."""
+        batch, started = step.constrained(), time.perf_counter()
         step.wait = self.program.launch(batch)
         for copy in step.copies_after:
             self.cache.copy(*copy)
-        step.seconds = time.perf_counter() - started
+        step.seconds += time.perf_counter() - started
+
+    def launch(self, step: Step) -> None:
+        self.launch_layers(step)
+        self.sample(step)
 
     def finish(self, step: Step) -> None:
         started = time.perf_counter()

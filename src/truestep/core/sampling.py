@@ -26,7 +26,6 @@ class Adjuster:
         for *before, last in cast(list[list[int]], sampling.bad_words):  # validation has tokenised them
             self._bans[tuple(before)].append(last)
         self._ban_lengths = sorted({len(before) for before in self._bans})
-        self.needs_last_token = self._penalizes or any(self._ban_lengths)
         self.mask = _mask_of(sampling.allowed_token_ids) if sampling.allowed_token_ids else None
         self._sampling = sampling
         self._places: dict[int, int] = {}  # each token's index in `_tokens` and `_counts`

@@ -40,6 +40,7 @@ class Scheduler:
         self.paced_tokens = float(LEAST_PACED_TOKENS)
         self._max_sequences = max_sequences
         self._max_tokens = max_tokens
+        self._rewinds_in_place = all(group.rewinds_in_place for group in cache.groups)
         self._arrivals = count()
         self._updated = 0.0  # when `update` last ran
         # Waiting sequences that let a running one compute the tokens that they share, up to a position.
@@ -65,7 +66,7 @@ class Scheduler:
                 del self.waiting[place]
 
     def schedule(self) -> Step | None:
-        """Plan a step, unless no sequence can go on, or it depends on the result of the one in flight."""
+        """Plan a step, unless no sequence can go on, or one in flight must be preempted first."""
         if self.in_flight and not self._can_follow(self.in_flight[-1]):
             return None
         if not self._reserve():
@@ -134,12 +135,14 @@ class Scheduler:
         """Whether to plan beyond a step in flight. If so, placeholders stand for the tokens it samples."""
         if self.waiting and self._outranks(self.waiting[0]):  # a sequence in flight cannot be preempted
             return False
-        sampling = [seq for seq in previous.samples if seq in previous.rows]
-        if any(seq.grammar or (seq.adjuster and seq.adjuster.needs_last_token) for seq in sampling):
-            return False
-        for seq in sampling:
-            if len(seq.output_ids) + 1 != seq.sampling.max_tokens:  # nothing follows the last token
-                seq.draft_ids = [pending_token(previous.samples[seq].start)]
+        for seq, own in previous.samples.items():
+            if seq not in previous.rows:
+                continue
+            del seq.draft_ids[own.stop - own.start - 1 :]  # with any in flight, it sits the next step out
+            # So does one whose mask may come too late, unless its row can then be undone.
+            waits = seq.draft_ids or (seq.grammar and (seq.grammar.slow or not self._rewinds_in_place))
+            if not waits and len(seq.output_ids) + 1 != seq.sampling.max_tokens:  # nothing follows the last
+                seq.draft_ids = [pending_token(own.start)]
         return True
 
     def _reserve(self) -> bool:
@@ -247,7 +250,7 @@ class Scheduler:
 
     def _rows_ready(self, seq: Sequence) -> int:
         stop = self.cache.next_stop(seq)
-        if seq.grammar:  # a row that samples needs its mask
+        if seq.grammar and seq.scheduled < seq.length:  # a sample needs its mask; a placeholder's comes later
             stop = min(stop, seq.length - 1 + seq.grammar.ready(seq.output_ids, seq.draft_ids))
         return stop - seq.scheduled
 

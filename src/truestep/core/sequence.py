@@ -164,7 +164,9 @@ class Sequence:
         """A slice of the prompt, the output and the draft tokens, end to end."""
         split = len(prompt)
         end = split + len(self.output_ids)
-        if split <= start and stop <= end:  # as in most steps
+        if start >= end:  # as in most steps on a GPU
+            return self.draft_ids[start - end : stop - end]
+        if split <= start and stop <= end:  # and on a CPU
             return self.output_ids[start - split : stop - split]
         output = self.output_ids[max(start - split, 0) : max(stop - split, 0)]
-        return prompt[start:stop] + output + self.draft_ids[max(start - end, 0) : max(stop - end, 0)]
+        return prompt[start:stop] + output + self.draft_ids[: max(stop - end, 0)]

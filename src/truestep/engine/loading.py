@@ -22,7 +22,7 @@ from truestep.config import MTP, NGRAM, OFF, SELF, SPECULATE_VALUES, EngineConfi
 from truestep.core.cache import CacheManager
 from truestep.core.runner import Runner
 from truestep.declarations import check_checkpoint, declarations, flag
-from truestep.engine.memory import Allowance, MemoryBudget, cache_spec, warm_up
+from truestep.engine.memory import Allowance, MemoryBudget, cache_spec, step_rows
 from truestep.engine.packing import Packing, open_store
 from truestep.engine.routed_experts import RoutingProgram, RoutingRunner
 from truestep.engine.speculation.draft_layer import DraftingProgram
@@ -188,11 +188,25 @@ class Loader:
         if self._dropped:
             cache = self._new_cache(parts.decoder, self.capacities)
             model = self._compile(checkpoint, weights, parts, cache)
-            return self._restarted(model, own_copy or served.draft_decoder, served.draft_size)
-        cache, draft = self.model.runner.cache, self.model.draft
-        if draft and own_copy:
-            draft = self._compile_draft(own_copy, cache, draft.size)
-        return replace(self._compile(checkpoint, weights, parts, cache), draft=draft)
+            model = self._restarted(model, own_copy or served.draft_decoder, served.draft_size)
+        else:
+            cache, draft = self.model.runner.cache, self.model.draft
+            if draft and own_copy:
+                draft = self._compile_draft(own_copy, cache, draft.size)
+            model = replace(self._compile(checkpoint, weights, parts, cache), draft=draft)
+        self.warm_up(model)
+        return model
+
+    def warm_up(self, model: LoadedModel | None = None) -> None:
+        """On a GPU, compile and capture what the model lacks, by default the served one. Steps go on."""
+        config, model = self.config, model or getattr(self, "model", None)
+        if model is None or model.runner is None:  # the engine has just closed, or sleeps
+            return
+        model.runner.program.warm_up(step_rows(config, model.decoder), adapters=True)
+        if model.draft:
+            model.draft.runner.program.warm_up(config.max_num_batched_tokens, config.speculate == SELF)
+        if model.vision:
+            model.vision.warm_up(config.limits.max_image_patches)
 
     @property
     def has_weights(self) -> bool:
@@ -229,15 +243,12 @@ class Loader:
         return self.backend.cache(cache_spec(self.config, decoder), capacities)
 
     def _restarted(self, model: LoadedModel, drafter: TextModel | None, size: float) -> LoadedModel:
-        """Readies a model whose cache is new, and gives it its draft model."""
-        warm_up(self.config, model.decoder, model.runner.program)
+        """Gives a model whose cache is new its draft model."""
         if drafter is None:
             return model
         shares = self.config.speculate == SELF
         cache = model.runner.cache if shares else self._new_cache(drafter, self._draft_capacities)
-        draft = self._compile_draft(drafter, cache, size)
-        warm_up(self.config, drafter, draft.runner.program)
-        return replace(model, draft=draft)
+        return replace(model, draft=self._compile_draft(drafter, cache, size))
 
     def free(self) -> None:
         """Give the memory back now, whoever still refers to this loader. The back end is closed already."""
@@ -286,11 +297,10 @@ class Loader:
             )
             caches = [backend.cache(spec, own) for spec, own in zip(specs, capacities, strict=True)]
             self.model = self._compile(checkpoint, weights, parts, caches[0])
-            warm_up(config, parts.decoder, self.model.runner.program)
             if draft:
                 compiled = self._compile_draft(decoders[1], caches[-1], draft_bytes / weight_bytes)
-                warm_up(config, compiled.decoder, compiled.runner.program)
                 self.model = replace(self.model, draft=compiled)
+        self.warm_up()
 
     def _load(self, checkpoint: Checkpoint, weights: Weights) -> Model:
         checkpoint.serve_up_to(self.config.max_model_len)

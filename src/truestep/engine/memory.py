@@ -8,7 +8,7 @@ import numpy as np
 from truestep import hardware
 from truestep.backends.batch import ADJUSTMENT, NO_ADAPTER, READOUT, SAMPLE, SEGMENT, Batch, Records
 from truestep.backends.cache import CacheGroup, CacheSpec, Full, State, Window
-from truestep.backends.protocol import Backend, Program
+from truestep.backends.protocol import Backend
 from truestep.config import OFF, EngineConfig
 from truestep.core.block_pool import score_bytes
 from truestep.core.groups import WindowGroup
@@ -95,9 +95,7 @@ class MemoryBudget:
             if room < 0 and self._source == "--max-memory":
                 raise ConfigError(f"{config.model} needs {mebibytes(-room)} more than --max-memory leaves")
         else:
-            room = room_on_device(config, self._backend, self._device_free, models, tower) - tower_bytes(
-                config, tower
-            )
+            room = room_on_device(config, self._backend, self._device_free, models, tower)
             most_blocks = (host_room - SERVER_BYTES) // max(self._score_bytes, 1)
             if most_blocks < -(-(config.kv_cache_tokens or 1) // config.block_size):
                 raise ConfigError(
@@ -191,7 +189,7 @@ def cache_spec(config: EngineConfig, model: TextModel) -> CacheSpec:
 
 def step_bytes(config: EngineConfig, model: TextModel) -> int:
     """A generous bound on a step's activations and logits."""
-    return 4 * (32 * model.hidden_size * _step_rows(config, model) + 128 * model.vocab_size)
+    return 4 * (32 * model.hidden_size * step_rows(config, model) + 128 * model.vocab_size)
 
 
 def working_bytes(config: EngineConfig, model: TextModel) -> int:
@@ -221,18 +219,18 @@ def room_on_device(
     programs = [
         backend.compile(model.forward, model.head, own) for model, own in zip(models, caches, strict=True)
     ]
-    if tower:
-        VisionEncoder(tower, backend)  # a back end may read weights as late as when it compiles
+    vision = VisionEncoder(tower, backend) if tower else None  # a back end may read weights as it compiles
     weights = free - _free(backend)
     for program, model in zip(programs, models, strict=True):
         longest, rows = (
             min(config.max_model_len or model.max_positions, model.max_positions),
-            _step_rows(config, model),
+            step_rows(config, model),
         )
         prompts = [min(longest, rows - start) for start in range(0, rows, longest)]
         program.run(_with_every_readout(_trial_batch(config, model, prompts), config.limits.max_logprobs))
-        for size in config.graph_sizes[-1:]:
-            program.run(_trial_batch(config, model, [1] * size))
+        program.warm_up(rows, adapters=False)  # for the graphs' memory
+    if vision:
+        vision.warm_up(config.limits.max_image_patches)
     needed = free - _free(backend) + weights * config.enable_updates
     allowed = int(free * config.max_memory_utilization)
     if needed >= allowed:
@@ -245,13 +243,7 @@ def room_on_device(
     return allowed - needed
 
 
-def warm_up(config: EngineConfig, model: TextModel, program: Program) -> None:
-    """Capture the graphs, before the cache holds anything. The rest fit in the largest one's memory."""
-    for size in reversed(config.graph_sizes):
-        program.run(_trial_batch(config, model, [1] * size))
-
-
-def _step_rows(config: EngineConfig, model: TextModel) -> int:
+def step_rows(config: EngineConfig, model: TextModel) -> int:
     """Without a cache, a prompt is one step however long it is."""
     longest = min(config.max_model_len or model.max_positions, model.max_positions)
     return max(config.max_num_batched_tokens, 0 if cache_spec(config, model).keeps_context else longest)

@@ -77,6 +77,7 @@ class Updater:
         """The name None stands for the served model."""
         adapter = load_adapter(path, self._sites, self._loader.config.limits.max_lora_rank, root)
         self._core.between_steps(partial(self._core.adapters.load, name, adapter, reload)).result()
+        self._loader.warm_up()
 
     def load_adapter(self, name: str, path: str, replace: bool = False, root: Path | None = None) -> None:
         self.install_adapter(check_adapter_name(name), path, replace, root)
@@ -182,6 +183,7 @@ class Updater:
         swap = partial(self._swap, replace(model, version=version or model.version))
         self._when_idle(swap, left, "the weights were not replaced")
         self._last_failed = False
+        self._loader.warm_up()  # for an adapter that came meanwhile
 
     def _when_idle(self, action: Callable[[], None], left: Future[None] | None, failure: str) -> None:
         left = left or Future()

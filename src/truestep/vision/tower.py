@@ -1,4 +1,8 @@
-"""Running a vision tower in slices."""
+"""Running a vision tower in slices.
+
+Between its stages, rows are whatever `Program.run_rows` gives: on a GPU they stay there. So this file only
+indexes, reshapes and joins them.
+"""
 
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any
@@ -23,18 +27,28 @@ class VisionEncoder:
     def __init__(self, tower: Tower, backend: Backend) -> None:
         self.width = tower.width
         self._tower = tower
+        self._on_device = backend.overlaps
         self._programs = {
             forward: backend.compile(forward, None, None)
             for stage in tower.stages
             for forward in (stage.forward, *(stage.in_steps or ()))
         }
 
+    def warm_up(self, most_patches: int) -> None:
+        """`most_patches` is the limit on an image, for a tower that takes it whole."""
+        rows = max(self._tower.tile_patches or most_patches, MOST_ROWS)
+        for stage in self._tower.stages:
+            merged = 1 if stage.part is None else self._tower.patches_per_token
+            for forward in (stage.forward, *(stage.in_steps or ())):
+                self._programs[forward].warm_up(rows // merged, adapters=True)
+
     def encode(self, images: Sequence[Pixels], adapter_slot: int) -> Generator[None, None, list[Floats]]:
         """Each image's embeddings. It yields after each slice of work, and reads images as it needs them."""
         cut = ((index, patches) for index, image in enumerate(images) for patches in self._tower.cut(image))
         found: list[list[Floats]] = [[] for _ in range(len(images))]
         for group in _gather(cut):
-            encoded = yield from self._encode_group([patches for _, patches in group], adapter_slot)
+            slices = self._encode_group([patches for _, patches in group], adapter_slot)
+            encoded = yield from _as_one_slice(slices) if self._on_device else slices
             for (index, patches), tokens in zip(group, encoded, strict=True):
                 found[index].append(tokens if patches.token_order is None else tokens[patches.token_order])
         return [np.concatenate(tiles) for tiles in found]
@@ -61,7 +75,18 @@ class VisionEncoder:
             else:
                 slices = _whole_windows(windows) if stage.windowed else [lengths]
                 x = yield from _run_slices(program, x, slot, slices, positions)
-        return np.split(np.hstack([parts[part] for part in sorted(parts)]), np.cumsum(tokens)[:-1])
+        embeddings = np.asarray(np.hstack([parts[part] for part in sorted(parts)]))
+        return np.split(embeddings, np.cumsum(tokens)[:-1])
+
+
+def _as_one_slice(slices: Generator[None, None, list[Floats]]) -> Generator[None, None, list[Floats]]:
+    """A group takes a GPU about as long as a step does, so steps need not go between its layers."""
+    yield
+    try:
+        while True:
+            next(slices)
+    except StopIteration as end:
+        return list(end.value)
 
 
 def _gather(cut: Iterable[tuple[int, Patches]]) -> Iterator[Group]:
@@ -129,11 +154,9 @@ def run_rows(
         blocks=np.zeros((1, 0), np.int32),
         readout_rows=np.zeros(0, np.int32),
         embedded_rows=np.arange(len(x), dtype=np.int32),
-        embeddings=np.ascontiguousarray(x),
+        embeddings=np.ascontiguousarray(x) if isinstance(x, np.ndarray) else x,
     )
-    hidden = program.run(batch).hidden
-    assert hidden is not None
-    return hidden
+    return program.run_rows(batch)
 
 
 def _run_padded(steps: Sequence[Program], x: Floats, slot: int, visible: NDArray[np.bool_]) -> Floats:

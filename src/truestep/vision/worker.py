@@ -87,6 +87,7 @@ class EncoderWorker:
             tower = load_parts(checkpoint.config, weights, decoder=False).tower
             assert tower is not None
             vision = VisionEncoder(tower, backend)
+            vision.warm_up(config.limits.max_image_patches)
             self.identity = wire.Identity.here(tower_version(checkpoint), config, backend, self._images)
             self._compute = stack.enter_context(ThreadPoolExecutor(1, "truestep-executor"))
             self._readers = stack.enter_context(ThreadPoolExecutor(READERS, "truestep-reader"))

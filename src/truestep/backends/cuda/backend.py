@@ -13,7 +13,7 @@ from truestep.backends.cache import Cache, CacheSpec
 from truestep.backends.cuda import weights
 from truestep.backends.cuda.adapters import CudaAdapters
 from truestep.backends.cuda.device import Gpu
-from truestep.backends.cuda.inputs import CudaCache
+from truestep.backends.cuda.inputs import CudaCache, graph_shapes
 from truestep.backends.cuda.ops import CudaContext
 from truestep.backends.cuda.program import CudaProgram
 from truestep.backends.cuda.weights import CudaMatrix
@@ -42,12 +42,16 @@ class CudaBackend(EagerBackend):
         ):
             raise ConfigError("--dtype float32 cannot be kept: this process has told PyTorch to use TF32")
         self._gpu = gpu = Gpu(index)
+        # cuBLAS may otherwise add partial sums in 16 bits. PyTorch has these only for the whole process.
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+        torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+        self._shapes, self._step_rows = graph_shapes(config), config.max_num_batched_tokens
         self._type_name = config.dtype
         self.device = gpu.device
         self._context = CudaContext(
             gpu=gpu,
             dtype=dtype,
-            adapters=CudaAdapters(dtype, gpu.device, batch_invariant),
+            adapters=CudaAdapters(dtype, gpu.device),
             batch_invariant=batch_invariant,
             sdpa=config.attention_backend == "sdpa",
             debug=config.debug_anomalies,
@@ -88,6 +92,10 @@ class CudaBackend(EagerBackend):
     def stack(self, name: str, parts: Sequence[Matrix]) -> Matrix:
         return Matrix(CudaMatrix(name, [each for part in parts for each in cast(CudaMatrix, part).parts]))
 
+    def keep_together(self, matrices: Sequence[Matrix]) -> None:
+        with self._context.allocating("the experts"):
+            weights.banks(cast(Sequence[CudaMatrix], matrices))
+
     def vector(self, values: Floats) -> Vector:
         with self._context.allocating("the weights"):
             return Vector(torch.tensor(np.ascontiguousarray(values, np.float32).ravel(), device=self.device))
@@ -98,14 +106,17 @@ class CudaBackend(EagerBackend):
 
     def cache(self, spec: CacheSpec, capacities: Sequence[int]) -> Cache:
         with self._context.allocating("the cache"):
+            self._gpu.release_memory()  # what loading has left over is of no use to steps
             return CudaCache(self._gpu, spec, capacities)
 
     def compile_graph(self, graph: Graph, head: Head | None, cache: Cache | None) -> Program:
         with self._context.allocating("a step's inputs"):
-            return CudaProgram(self._context, graph, head, cast(CudaCache | None, cache))
+            return CudaProgram(
+                self._context, graph, head, cast(CudaCache | None, cache), self._shapes, self._step_rows
+            )
 
     def set_adapter(self, slot: int, changes: Mapping[str, LowRank]) -> None:
-        with self._context.allocating("the adapter"):
+        with self._context.allocating("the adapter"), self._gpu.capturing:
             self._context.adapters.set(slot, changes)
 
     def close(self) -> None:

@@ -1,8 +1,9 @@
 """Every call that only a GPU can answer (streams, events, pinned memory and graphs), and uploads."""
 
 import gc
+import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,10 @@ AMPERE = 8
 ALIGNMENT = 4  # words: Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes
 
 
+class CaptureError(RuntimeError):
+    """A CUDA graph could not be captured. Work can go on without it."""
+
+
 class Gpu:
     """All work goes to one stream, and so runs in order. Uploads have another, and pass the running step."""
 
@@ -25,12 +30,11 @@ class Gpu:
         self.device = torch.device("cuda", index)
         self.name: str = properties.name
         self.processors: int = properties.multi_processor_count
-        self._work, self._uploads, self._captures = (torch.cuda.Stream(index) for _ in range(3))  # type: ignore[no-untyped-call]
-        self._pool = torch.cuda.graph_pool_handle()
-        with self.working():
-            torch.cuda.empty_cache()
-            # A memory pool cannot be reused once its last graph is gone, so one graph is kept for good.
-            self._keeps_pool: object = self.capture(lambda: torch.ones(1, device=self.device))
+        self.capability: int = 10 * properties.major + properties.minor
+        self.capturing = threading.RLock()  # held for a capture, and to change what one would record
+        self._work, self._uploads = _new_stream(index), _new_stream(index)
+        self._pool: _GraphPool | None = None
+        self._room: int | None = None
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -66,28 +70,67 @@ class Gpu:
 
         Graphs share their memory, so the tensor is good only until any graph is replayed again.
         """
+        pool = self._pool = self._pool or _GraphPool(self.device)
+        try:
+            return pool.capture(step)
+        except RuntimeError as error:  # a synchronisation of the whole device, by any thread, is enough
+            self._pool = None
+            pool.abandon()
+            raise CaptureError(str(error).partition("\n")[0]) from error
+
+    def free_memory(self) -> int:
+        """What was free at the first call, less what this process has reserved since.
+
+        So another process that loads at the same time is not mistaken for our own need. What PyTorch keeps
+        for later steps' activations counts as taken.
+        """
+        if self._room is None:
+            torch.cuda.empty_cache()
+            self._room = torch.cuda.mem_get_info(self.device)[0] + torch.cuda.memory_reserved(self.device)
+        return self._room - torch.cuda.memory_reserved(self.device)
+
+    def close(self) -> None:
+        self._work.synchronize()
+        self._pool = None
+
+    @staticmethod
+    def release_memory() -> None:
+        torch.cuda.empty_cache()
+
+
+class _GraphPool:
+    """The memory that graphs share, and the stream that they are captured on."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = _new_stream(device.index)
+        self._handle = torch.cuda.graph_pool_handle()
+        self._anchor: object = None
+
+    def capture(self, step: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
+        if self._anchor is None:  # a pool cannot be reused once its last graph is gone, so one is kept
+            self._anchor = self._record(lambda: torch.ones(1, device=self._device))
+        return self._record(step)
+
+    def abandon(self) -> None:
+        """PyTorch counts a failed capture as still under way, and so would hold back freed memory."""
+        with suppress(RuntimeError, AttributeError):  # it had ended after all; or the private call has gone
+            torch._C._cuda_endAllocateToPool(self._device.index, self._handle)
+
+    def _record(self, step: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
         graph = torch.cuda.CUDAGraph()
-        # Other threads may go on loading weights and waiting for events.
-        with torch.cuda.stream(self._captures), _without_collection():
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+        # Other threads may go on running steps, loading weights and waiting for events.
+        with torch.cuda.stream(self._stream), _without_collection():
+            graph.capture_begin(self._handle, capture_error_mode="thread_local")
             try:
                 result = step()
             finally:
                 graph.capture_end()
         return graph.replay, result
 
-    def free_memory(self) -> int:
-        """What PyTorch keeps for later steps' activations counts as taken."""
-        self._work.synchronize()
-        return torch.cuda.mem_get_info(self.device)[0]
 
-    def close(self) -> None:
-        self._work.synchronize()
-        self._keeps_pool = None
-
-    @staticmethod
-    def release_memory() -> None:
-        torch.cuda.empty_cache()
+def _new_stream(index: int) -> "torch.cuda.Stream":
+    return torch.cuda.Stream(index)  # type: ignore[no-untyped-call]
 
 
 def _find(index: int) -> Any:
@@ -134,15 +177,15 @@ class Upload:
 
 def upload_arrays(gpu: Gpu, arrays: Mapping[str, NDArray[Any]]) -> Upload:
     """An array's place depends only on the sizes of those before it."""
-    words = {name: _as_words(array) for name, array in arrays.items()}
     places, end = {}, 0
-    for name, array in words.items():
+    words = [*map(_as_words, arrays.values())]
+    for name, array in zip(arrays, words, strict=True):
         places[name] = slice(end, end + array.size), array.shape
         end += array.size + -array.size % ALIGNMENT
     staged = gpu.staging(end)
     destination = staged.numpy()
-    for name, array in words.items():
-        destination[places[name][0]] = array.ravel()
+    for (span, _), array in zip(places.values(), words, strict=True):
+        destination[span] = array.ravel()
     return Upload(gpu.upload(staged), places)
 
 

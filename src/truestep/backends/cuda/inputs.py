@@ -1,20 +1,24 @@
-"""The cache on the device, and what the kernels need to know of a batch, padded to a graph's size."""
+"""The cache on the device, and what the kernels need to know of a batch, padded to a graph's shape."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from truestep.backends.batch import NO_ADAPTER, Batch, Records
+from truestep.backends.batch import NO_ADAPTER, SEGMENT, Batch, Records
 from truestep.backends.cache import CacheSpec, State
 from truestep.backends.cuda.device import ALIGNMENT, Gpu
-from truestep.backends.cuda.kernels.attention import TABLE
+from truestep.backends.cuda.kernels.attention import TABLE, TILE_FIELDS
 from truestep.backends.eager.cache import EagerCache
 from truestep.backends.formats import Bytes
+from truestep.config import EngineConfig
 from truestep.errors import ConfigError
+from truestep.images import ROPE_AXES
+from truestep.scores import Ints
 
 SHORT_SEGMENT = 32  # rows: decoding, with or without draft tokens
 
@@ -73,28 +77,96 @@ def tile_rows(batch_invariant: bool) -> tuple[int, int]:
     return (16, 16) if batch_invariant else (4, 64)
 
 
+@dataclass(frozen=True, order=True, kw_only=True)
+class StepShape:
+    """The lengths that a batch's tables are padded to. They decide every launch of a step."""
+
+    rows: int = 0
+    long_tiles: int = 0
+    short_tiles: int = 0
+    segments: int = 0
+    readouts: int = 1  # no kernel is launched for no rows
+
+    @classmethod
+    def bounding(cls, rows: int, segments: int, readouts: int, long: bool, invariant: bool) -> "StepShape":
+        """With tiles enough for any way to cut the rows into segments; unless `long`, into short ones."""
+        short_rows, long_rows = tile_rows(invariant)
+        segments = min(segments, rows)
+        long_segments = min(segments, rows // (SHORT_SEGMENT + 1))
+        return cls(
+            rows=rows,
+            long_tiles=(rows - long_segments) // long_rows + long_segments if long else 0,
+            short_tiles=(min(rows, segments * SHORT_SEGMENT) - segments) // short_rows + segments,
+            segments=segments,
+            readouts=min(readouts, rows),
+        )
+
+
+UNPADDED = StepShape()
+
+
+def graph_shapes(config: EngineConfig) -> list[StepShape]:
+    """Smallest first. Steps that only decode have graphs of their own, which launch nothing for prompts."""
+    shapes, decoding, smaller = [], config.decoding_rows, 0
+    bounding = partial(StepShape.bounding, segments=config.max_num_seqs, invariant=config.batch_invariant)
+    for rows in config.graph_sizes:
+        if rows <= SHORT_SEGMENT or smaller < decoding:
+            shapes.append(bounding(rows, readouts=rows, long=False))
+        if rows > SHORT_SEGMENT:
+            shapes.append(bounding(rows, readouts=decoding, long=True))
+        smaller = rows
+    return shapes
+
+
+def smallest_shape(shapes: Sequence[StepShape], batch: Batch) -> StepShape:
+    """The first that holds the batch, or `UNPADDED`. Images are as large as they come, so none holds one."""
+    if shapes and not len(batch.embedded_rows):
+        rows, segments, readouts = len(batch.token_ids), len(batch.segments), len(batch.readout_rows)
+        long = batch.segments["rows"].max() > SHORT_SEGMENT
+        for shape in shapes:
+            fits = rows <= shape.rows and segments <= shape.segments and readouts <= shape.readouts
+            if fits and (shape.long_tiles or not long):
+                return shape
+    return UNPADDED
+
+
+def empty_batch(cache: CudaCache | None) -> Batch:
+    """Padded, it makes a step that launches every kernel of its shape, and writes only to scratch slots."""
+    none = np.zeros(0, np.int32)
+    return Batch(
+        token_ids=none,
+        rope_positions=np.zeros((0, ROPE_AXES), np.int32),
+        adapter_slots=none,
+        segments=np.zeros(0, SEGMENT),
+        blocks=np.zeros((len(cache.scratch_slots) if cache else 1, 1), np.int32),
+        readout_rows=none,
+    )
+
+
 def describe(
-    batch: Batch, cache: CudaCache | None, batch_invariant: bool, size: int = 0
+    batch: Batch, cache: CudaCache | None, batch_invariant: bool, shape: StepShape = UNPADDED
 ) -> dict[str, NDArray[Any]]:
-    """The fields of `Inputs`. Batches padded to one size differ only in the length of `blocks`."""
-    short = batch.segments["rows"] <= SHORT_SEGMENT
+    """The fields of `Inputs`. Batches padded to one shape differ only in the length of `blocks`."""
+    segments, blocks = batch.segments, batch.blocks[: len(cache.scratch_slots) if cache else 1]
+    short = segments["rows"] <= SHORT_SEGMENT
     short_rows, long_rows = tile_rows(batch_invariant)
-    readout_rows = _pad(batch.readout_rows, max(size, 1))  # no kernel is launched for no rows
+    adapter_slots = _pad(batch.adapter_slots, shape.rows, NO_ADAPTER)
+    readout_rows = _pad(batch.readout_rows, shape.readouts)
     return {
-        "token_ids": _pad(batch.token_ids, size),
-        "rope_positions": _pad(batch.rope_positions, size).T,
-        "adapter_slots": _pad(batch.adapter_slots, size, NO_ADAPTER),
-        "cache_slots": _cache_slots(batch, cache, size),
+        "token_ids": _pad(batch.token_ids, shape.rows),
+        "rope_positions": _pad(batch.rope_positions, shape.rows).T,
+        "adapter_slots": adapter_slots,
+        "cache_slots": _cache_slots(segments, blocks, cache, shape.rows),
         "readout_rows": readout_rows,
-        "readout_adapter_slots": batch.adapter_slots[readout_rows],
-        "segments": _pad(batch.segments, size),
-        "state_slots": _pad(batch.state_slots, size),
-        "short_tiles": _by_group(_pad(_tiles(batch.segments[short], short_rows), size), batch),
-        "long_tiles": _by_group(_tiles(batch.segments[~short], long_rows), batch),
+        "readout_adapter_slots": adapter_slots[readout_rows],
+        "segments": _pad(segments, shape.segments),
+        "state_slots": _pad(batch.state_slots, shape.segments),
+        "short_tiles": _by_group(_pad(_tiles(segments[short], short_rows), shape.short_tiles), blocks),
+        "long_tiles": _by_group(_pad(_tiles(segments[~short], long_rows), shape.long_tiles), blocks),
         "embedded_rows": batch.embedded_rows,
         "embeddings": batch.embeddings.astype(np.float32, copy=False),
         "lookahead": batch.lookahead,
-        "blocks": batch.blocks.ravel(),
+        "blocks": blocks.ravel(),
     }
 
 
@@ -106,36 +178,40 @@ def _pad(array: NDArray[Any], size: int, value: int = 0) -> NDArray[Any]:
     return padded
 
 
-def _spread(segments: Records, counts: NDArray[Any]) -> tuple[Records, NDArray[Any]]:
-    """Each segment as many times as its count, and each copy's index among them."""
-    return segments.repeat(counts), np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)
+def _spread(segments: Records, counts: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The fields of each segment as many times as its count, and each copy's index among them."""
+    fields = segments.view(np.int32).reshape(-1, len(SEGMENT)).repeat(counts, axis=0)
+    return fields.T, np.arange(len(fields)) - (counts.cumsum() - counts).repeat(counts)
 
 
-def _cache_slots(batch: Batch, cache: CudaCache | None, size: int) -> NDArray[Any]:
+def _cache_slots(segments: Records, blocks: Ints, cache: CudaCache | None, size: int) -> NDArray[Any]:
     if not (cache and cache.layers):
         return np.zeros(0, np.int32)
-    owners, offsets = _spread(batch.segments, batch.segments["rows"])
-    blocks, within = np.divmod(owners["position"] + offsets, cache.block_size)
-    slots = batch.blocks[:, owners["table"] + blocks] * cache.block_size + within
+    (_, _, position, table), offsets = _spread(segments, segments["rows"])
+    places, within = np.divmod(position + offsets, cache.block_size)
     rows = max(size, len(offsets))
     rows += -rows % ALIGNMENT  # so that each group's slots start where a kernel expects
-    return np.stack(
-        [_pad(own, rows, scratch) for own, scratch in zip(slots, cache.scratch_slots, strict=False)]
-    )
+    slots = np.array(cache.scratch_slots, np.int32)[:, None].repeat(rows, axis=1)
+    slots[:, : len(offsets)] = blocks[:, table + places] * cache.block_size + within
+    return slots
 
 
-def _by_group(tiles: NDArray[Any], batch: Batch) -> NDArray[Any]:
+def _by_group(tiles: NDArray[Any], blocks: Ints) -> NDArray[Any]:
     """A copy of the tiles for each cache group, which points into that group's block tables."""
-    groups, blocks = batch.blocks.shape
-    aligned = _pad(tiles, len(tiles) + len(tiles) % 2) if groups > 1 else tiles  # a tile is 24 bytes
-    copies = aligned[None].repeat(groups, axis=0)
-    copies[:, :, TABLE.value] += np.arange(groups, dtype=np.int32)[:, None] * blocks
+    groups, length = blocks.shape
+    if groups == 1:
+        return tiles[None]
+    copies = _pad(tiles, len(tiles) + len(tiles) % 2)[None].repeat(groups, axis=0)  # a tile is 24 bytes
+    copies[:, :, TABLE.value] += np.arange(groups, dtype=np.int32)[:, None] * length
     return copies
 
 
-def _tiles(segments: Records, rows: int) -> NDArray[Any]:
+def _tiles(segments: Records, tile_rows: int) -> NDArray[Any]:
     """The table of `Tiles`."""
-    owners, indices = _spread(segments, -(-segments["rows"] // rows))
-    offsets = indices * rows
-    own = owners["row"] + offsets, np.minimum(owners["rows"] - offsets, rows), owners["position"] + offsets
-    return np.stack([*own, owners["table"], owners["row"], owners["rows"]], axis=1)
+    if not len(segments):
+        return np.zeros((0, TILE_FIELDS.value), np.int32)
+    (row, rows, position, table), indices = _spread(segments, -(-segments["rows"] // tile_rows))
+    offsets = indices * tile_rows
+    return np.array(
+        [row + offsets, np.minimum(rows - offsets, tile_rows), position + offsets, table, row, rows]
+    ).T

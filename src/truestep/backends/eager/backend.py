@@ -1,6 +1,6 @@
 """The eager back end, and its programs. The CUDA back end extends it."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -101,7 +101,7 @@ class EagerBackend:
 
 
 @dataclass(frozen=True)
-class EagerProgram:
+class EagerProgram(Program):
     graph: Graph
     head: Head | None
     cache: EagerCache | None
@@ -116,10 +116,6 @@ class EagerProgram:
         hidden = x.contiguous().numpy()
         finite = np.asarray(np.isfinite(hidden).all(axis=1))
         return StepResult(scores=Scores.zeros(0), finite=finite, hidden=hidden, anomalies=ops.anomalies)
-
-    def launch(self, batch: Batch) -> Callable[[], StepResult]:
-        result = self.run(batch)
-        return lambda: result
 
     def _read_out(self, ops: EagerOps, x: torch.Tensor, head: Head, batch: Batch) -> StepResult:
         count = len(batch.readouts)

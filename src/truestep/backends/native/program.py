@@ -15,7 +15,7 @@ from truestep.backends.graph import Fusion, Graph, Node, Rows
 from truestep.backends.native import _core
 from truestep.backends.native.cache import NativeCache, delta_shape
 from truestep.backends.native.weights import LANES, PackedMatrix, round_up
-from truestep.backends.protocol import Activation, Experts, Head, Matrix, Rope
+from truestep.backends.protocol import Activation, Experts, Head, Matrix, Program, Rope
 from truestep.errors import CheckpointError
 from truestep.scores import Floats, Ints, Scores
 
@@ -179,7 +179,7 @@ def _by_tap(convolution: Floats, spec: Recurrence) -> Floats:
     return np.ascontiguousarray(convolution.reshape(-1, spec.taps).T)
 
 
-class NativeProgram:
+class NativeProgram(Program):
     def __init__(
         self,
         graph: Graph,
@@ -228,10 +228,6 @@ class NativeProgram:
         if first_bad_op is not None:
             result.anomalies.update(self._name_anomalies(batch, first_bad_op))
         return result
-
-    def launch(self, batch: Batch) -> Callable[[], StepResult]:
-        result = self.run(batch)
-        return lambda: result
 
     def _name_anomalies(self, batch: Batch, first_bad_op: Ints) -> dict[int, str]:
         names = {}

@@ -1,7 +1,7 @@
 """The back end that the rest of the engine sees. It needs no PyTorch in this process."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import FIRST_EXCEPTION, wait
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -78,7 +78,7 @@ class ParallelBackend:
         heads = shard_head(head, self._loader) if head else [None] * self._ranks
         held = cache and cast(ParallelCache, cache).held
         arguments = [(*own, held) for own in zip(shard(graph, self._loader), heads, strict=True)]
-        return ParallelProgram(self._workers, self._workers.make("compile_graph", arguments))
+        return ParallelProgram(self._workers, self._workers.make("compile_graph", arguments), self.overlaps)
 
     def set_adapter(self, slot: int, changes: Mapping[str, LowRank]) -> None:
         try:
@@ -114,30 +114,40 @@ class ParallelCache:
     slot_bytes: list[tuple[int, ...]]  # by group and rank
 
     def copy(self, group: int, source: int, destination: int) -> None:
-        self.workers.start("use_cache", self.held, "copy", group, source, destination)
+        self.workers.start("use", self.held, "copy", group, source, destination)
 
     def read(self, group: int, slots: Sequence[int]) -> NDArray[np.uint8]:
         arguments = [(self.held, "read", group, list(slots))] * self.workers.count
-        return np.hstack(self.workers.call("use_cache", arguments))
+        return np.hstack(self.workers.call("use", arguments))
 
     def write(self, group: int, slots: Sequence[int], rows: NDArray[np.uint8]) -> None:
         shares = np.hsplit(rows, np.cumsum(self.slot_bytes[group][:-1]))
-        self.workers.call("use_cache", [(self.held, "write", group, list(slots), own) for own in shares])
+        self.workers.call("use", [(self.held, "write", group, list(slots), own) for own in shares])
 
 
-@dataclass(frozen=True)
-class ParallelProgram:
+@dataclass
+class ParallelProgram(Program):
     workers: Workers
     held: Held
+    overlaps: bool
+    launched: Sequence[Future[Any]] = ()  # the ranks' replies to `launch_layers`
 
     def run(self, batch: Batch) -> StepResult:
         return self.launch(batch)()
 
+    def launch_layers(self, batch: Batch) -> None:
+        if self.overlaps:
+            self.launched = self.workers.start("use", self.held, "launch_layers", batch)
+
     def launch(self, batch: Batch) -> Callable[[], StepResult]:
+        launched, self.launched = self.launched, ()
         replies = self.workers.start("launch", self.held, batch)
 
         def finish() -> StepResult:
-            first, *_ = [reply.result() for reply in replies]  # any rank may send an error
-            return cast(StepResult, first)
+            results = [reply.result() for reply in (*launched, *replies)]  # any rank may send an error
+            return cast(StepResult, results[len(launched)])
 
         return finish
+
+    def warm_up(self, rows: int, adapters: bool) -> None:
+        self.workers.call("use", [(self.held, "warm_up", rows, adapters)] * self.workers.count)

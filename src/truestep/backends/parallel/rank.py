@@ -131,8 +131,8 @@ class Rank:
         parts = [self._piece(piece) for piece in pieces]
         return parts[0] if pieces[0].name == name else self._backend.stack(name, parts)
 
-    def use_cache(self, cache: Cache, method: str, *arguments: object) -> object:
-        return getattr(cache, method)(*arguments)
+    def use(self, held: Cache | Program, method: str, *arguments: object) -> object:
+        return getattr(held, method)(*arguments)
 
     def launch(self, program: Program, batch: Batch) -> Callable[[], StepResult | None]:
         wait = program.launch(batch)

@@ -33,7 +33,7 @@ class ResultWithStates(StepResult):
     states: Floats  # the last hidden state of each of the batch's rows
 
 
-class DraftingProgram:
+class DraftingProgram(Program):
     """The served model, cut in two before its head so that hidden states come out; and its draft layer."""
 
     def __init__(self, backend: Backend, decoder: DraftingDecoder, cache: Cache) -> None:
@@ -56,9 +56,9 @@ class DraftingProgram:
             states=body.hidden,
         )
 
-    def launch(self, batch: Batch) -> Callable[[], StepResult]:
-        result = self.run(batch)
-        return lambda: result
+    def warm_up(self, rows: int, adapters: bool) -> None:
+        for program in (self._body, self._head, self._table, self._layer):
+            program.warm_up(rows, adapters)
 
     def read(self, result: ResultWithStates, next_ids: list[int]) -> None:
         """Fill the draft layer's cache for a step's rows. No row's output is wanted, so its MLP is spared."""
@@ -67,7 +67,9 @@ class DraftingProgram:
 
     def draft(self, step: Step, states: Floats) -> Floats:
         """Sample after each row's token, given the state before that token. Returns the next states."""
-        started, batch = time.perf_counter(), step.pack(self._vocab_size)
+        started = time.perf_counter()
+        step.pack(self._vocab_size)
+        batch = step.constrained()
         for copy in step.copies_before:
             self._cache.copy(*copy)
         segments = batch.segments.copy()

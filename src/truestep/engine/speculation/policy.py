@@ -28,6 +28,10 @@ PROBE_EVERY = 32  # steps. One offers rows at half price, or a band that once se
 LEAST_SPEEDUP = 1.1  # from a draft model; a smaller expected gain is within the error of the estimates
 # In each step without a draft model, its estimates move this far back to their priors, so it is retried.
 FADE = 1 / 512
+# Where steps overlap, drafts need the step in flight to end first, which idles the device for this share
+# of a step. While fewer of the sequences than that have drafts, only those wait.
+IDLE_SHARE = 1 / 8
+LOOK_EVERY = 4  # steps. All wait this often even so, since a sequence cannot find drafts while it runs ahead
 
 
 class DraftPlan(NamedTuple):
@@ -165,14 +169,26 @@ class Speculator:
         self._most = config.num_speculative_tokens or SPECULATIVE_TOKENS
         self._config, self._scheduler, self._costs, self._metrics = config, scheduler, costs, metrics
         self._barred: WeakSet[Sequence] = WeakSet()
+        self._drafting = self._steps_ahead = 0  # sequences that last had drafts; steps since all could look
+        self._reviewed = 0.0
 
-    def propose(self) -> None:
-        if self._costs.saturated(len(self._scheduler.running)):
-            return
+    def propose(self) -> bool:
+        running = self._scheduler.running
+        if self._costs.saturated(len(running)):
+            return True
+        self._steps_ahead = self._steps_ahead + 1 if self._scheduler.in_flight else 0
+        if self._steps_ahead and (
+            self._steps_ahead >= LOOK_EVERY or self._drafting >= IDLE_SHARE * len(running)
+        ):
+            return False
         # Not before the first token, which must not wait for a draft.
-        decoding = [seq for seq in self._scheduler.running if seq.output_ids and seq.decoding]
-        if not decoding:
-            return
+        decoding = [seq for seq in running if seq.output_ids and seq.decoding and not seq.in_flight]
+        if decoding:
+            self._draft(decoding)
+        self._drafting = sum(bool(seq.draft_ids) for seq in running)
+        return True
+
+    def _draft(self, decoding: list[Sequence]) -> None:
         started = time.perf_counter()
         others = [seq for seq in self._scheduler.running if not seq.decoding]
         rows = len(decoding) + sum(min(seq.goal - seq.computed, LEAST_PACED_TOKENS) for seq in others)
@@ -193,10 +209,11 @@ class Speculator:
     def review(self, step: Step) -> None:
         if self._reader:
             self._read(self._reader, step)
+        began, self._reviewed = max(step.started, self._reviewed), time.perf_counter()
         if len(step.rows) == len(step.samples) and step.size == sum(
             s.stop - s.start for s in step.samples.values()
         ):
-            self._costs.observe(len(step.rows), step.size, time.perf_counter() - step.started)
+            self._costs.observe(len(step.rows), step.size, self._reviewed - began)
         for seq, own in step.samples.items():
             if (drafted := own.stop - own.start - 1) and seq in step.errors:
                 # A draft token may be to blame, which the sequence would never have met: try again without.

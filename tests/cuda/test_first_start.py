@@ -1,0 +1,47 @@
+"""The check against the eager back end, on a model's first start."""
+
+import logging
+
+import pytest
+
+from tests.cuda.stand_in import require_agreement
+from truestep import ConfigError, Engine
+from truestep.backends.cuda.ops import CudaOps
+from truestep.engine import gpu_check
+
+SETTINGS = {
+    "device": "cuda",
+    "kv_cache_tokens": 64,
+    "max_num_batched_tokens": 4,
+    "cudagraph_capture_sizes": [1],
+}
+
+
+@pytest.fixture
+def checks(monkeypatch, tmp_path):
+    """The error that each check found."""
+    found, largest_error = [], gpu_check.largest_error
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(gpu_check, "TEXT", "t5 t290 t7 t200 t9")
+    monkeypatch.setattr(gpu_check, "require_agreement", require_agreement)
+    monkeypatch.setattr(gpu_check, "largest_error", lambda *x: found.append(largest_error(*x)) or found[-1])
+    return found
+
+
+def test_a_pass_is_remembered_and_the_start_says_what_is_promised(llama, checks, caplog):
+    with caplog.at_level(logging.WARNING):
+        for _ in range(2):
+            Engine(llama, dtype="float16", **SETTINGS).close()
+    assert len(checks) == 1 and 0 < checks[0] < 0.02
+    assert caplog.text.count("back end is unproven") == caplog.text.count("same bits are not promised") == 2
+
+
+def test_a_wrong_kernel_refuses_to_serve(llama, checks, monkeypatch, tmp_path):
+    activate = CudaOps.activate
+    monkeypatch.setattr(CudaOps, "activate", lambda *x, **named: -activate(*x, **named))
+    with pytest.raises(
+        ConfigError, match=r"gives wrong results on .* differ from the eager back end's by \d+%"
+    ):
+        Engine(llama, **SETTINGS)
+    assert checks[0] > gpu_check.TOLERANCE
+    assert not list(tmp_path.glob("**/gpu-checks/*.truestep"))
