@@ -172,10 +172,12 @@ def test_experts_of_mixed_formats_and_adapters_route_anew_in_each_replay():
             x = ops.scale(ops.embed(table), 6)
             return ops.experts(x, *ops.route(ops.linear(x, router), 2, True), experts, x)
 
-        return backend.compile(forward, None, make_cache(backend, []))
+        program = backend.compile(forward, None, make_cache(backend, []))
+        program.warm_up(4, adapters=True)
+        return program
 
     batches = [make_batch(Chunk([n, n + 1], adapter=0), Chunk([7], 0, 1, 1)) for n in (0, 50)]
-    assert assert_matches_eager(build, batches)[1].graphed
+    assert assert_matches_eager(build, batches, cudagraph_capture_sizes=[4])[1].graphed
 
 
 @pytest.mark.parametrize(("form", "rows", "dtype"), [(None, 17, "bfloat16"), ("nvfp4", 2, "float32")])

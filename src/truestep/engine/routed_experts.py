@@ -5,7 +5,6 @@ The model is cut in two before its head, as for a draft layer, so that no back e
 """
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any, Self, cast
@@ -16,7 +15,7 @@ from numpy.typing import NDArray
 from truestep.backends.batch import Batch, StepResult
 from truestep.backends.cache import Cache
 from truestep.backends.graph import Node, Rows
-from truestep.backends.protocol import Backend, Ops, trace
+from truestep.backends.protocol import Backend, Ops, Program, trace
 from truestep.core.batch import Step
 from truestep.core.runner import Runner
 from truestep.engine.speculation.draft_layer import all_rows, with_inputs, without_head
@@ -33,7 +32,7 @@ class ResultWithRoutes(StepResult):
     routes: Routes  # for each of the batch's rows
 
 
-class RoutingProgram:
+class RoutingProgram(Program):
     def __init__(self, backend: Backend, decoder: TextModel, cache: Cache, config: Any) -> None:
         mixtures = [node for node in trace(decoder.forward, None).nodes if node.op == "experts"]
         if not mixtures or decoder.head is None:
@@ -66,9 +65,9 @@ class RoutingProgram:
             scores=head.scores, finite=head.finite, anomalies=anomalies, graphed=body.graphed, routes=routes
         )
 
-    def launch(self, batch: Batch) -> Callable[[], StepResult]:
-        result = self.run(batch)
-        return lambda: result
+    def warm_up(self, rows: int, adapters: bool) -> None:
+        for program in (self._body, self._head):
+            program.warm_up(rows, adapters)
 
 
 def _layer_of(mixture: Node) -> int:

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from truestep.backends.cache import State
-from truestep.config import OFF, SELF, EngineConfig, Task
+from truestep.config import MTP, OFF, SELF, EngineConfig, Task
 from truestep.core.batch import Step
 from truestep.core.engine import EngineCore
 from truestep.core.output import Call
@@ -23,6 +23,7 @@ from truestep.core.scheduler import Scheduler
 from truestep.declarations import parse_size
 from truestep.engine.embedding import Embedder
 from truestep.engine.facts import Fingerprints, ModelFacts, Version
+from truestep.engine.gpu_check import check_gpu
 from truestep.engine.host import Host, shared_host
 from truestep.engine.images import ImageEmbeddings
 from truestep.engine.loading import (
@@ -95,6 +96,8 @@ class ServedModel:
             self.vocab_size = decoder.vocab_size
             check_vocabulary(checkpoint, tokenizer, self.vocab_size)
             self.max_model_len, source = context_length(config, decoder, loader.capacities[0], recipe)
+            if config.gpus:
+                check_gpu(loader, checkpoint, tokenizer, self.max_model_len)
             sizing = (tokenizer, self.max_model_len, config.limits)
             self._embedder: Embedder | None = None
             self._reranker: Reranker | None = None
@@ -340,15 +343,15 @@ class ServedModel:
             metrics,
         )
         self._gate = gate = Gate(core, config.limits.max_waiting_calls)
-        # By default only where drafts cannot change a reply, nor keep two steps from overlapping.
+        # By default only where drafts cannot change a reply, nor make a step wait for the one before it.
         harmless = config.task == "generate" and backend.arithmetic is not None and not backend.overlaps
         if harmless if config.speculate is None else config.speculate != OFF:
             costs = StepCosts()
             core.speculation = Speculator(config, scheduler, self._drafter(core, costs), costs, metrics)
         elif config.num_speculative_tokens:
             log.warning("--num-speculative-tokens has no effect: here drafts are off without --speculate")
-        # Drafts follow from the last step's tokens, and routes pass through the host.
-        core.overlaps = backend.overlaps and not core.speculation and not config.enable_return_routed_experts
+        through_host = config.speculate == MTP or config.enable_return_routed_experts  # hidden states; routes
+        core.overlaps = backend.overlaps and not through_host
         # The gauges are read when scraped, so that they cost a step nothing.
         metrics.running.set_function(lambda: len(scheduler.running))
         metrics.waiting.set_function(lambda: core.waiting_choices + gate.held_choices)

@@ -160,8 +160,8 @@ def prepare_process(*configs: EngineConfig, uses_torch: bool = False) -> None:
         os.environ.setdefault("MKL_NUM_THREADS", "1")
     if uses_torch:
         return
-    # With tensor parallelism, only the workers compute.
-    if all(config.backend == "native" or config.tensor_parallel_size > 1 for config in configs):
+    # With tensor parallelism, only the workers compute, unless they have GPUs to be checked against.
+    if all(each.backend == "native" or (each.tensor_parallel_size > 1 and not each.gpus) for each in configs):
         # transformers imports torch wherever it is installed: seconds, and hundreds of megabytes.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
 
