@@ -8,6 +8,7 @@ import math
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, Self
 
 import ml_dtypes
@@ -178,9 +179,19 @@ class StreamReader:
             return data[:0]
         specs = _parse_header(self._head[_LENGTH_BYTES:end])
         check_size(specs, self._max_bytes)
-        self._arrays = {spec.name: np.empty(spec.shape, TYPES[spec.code]) for spec in specs}
+        self._arrays = _allocate(specs)
         self._unfilled.extend((name, raw_bytes(array).data) for name, array in self._arrays.items())
         return memoryview(self._head)[end:]
+
+
+def _allocate(specs: list[TensorSpec]) -> Arrays:
+    """From one buffer, which numpy puts on huge pages, since small ones are slow to fault in."""
+    starts = list(accumulate((spec.nbytes + -spec.nbytes % 64 for spec in specs), initial=0))
+    buffer = np.empty(starts[-1], np.uint8)
+    return {
+        spec.name: buffer[start : start + spec.nbytes].view(TYPES[spec.code]).reshape(spec.shape)
+        for spec, start in zip(specs, starts, strict=False)
+    }
 
 
 def check_size(specs: Collection[TensorSpec], max_bytes: int) -> None:

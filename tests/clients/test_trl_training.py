@@ -11,8 +11,9 @@ from datasets import Dataset
 from transformers import AutoTokenizer, TrainerCallback
 
 import truestep
+from tests.fleet.stand_ins import gateway_for
 from tests.support.families import load_reference, save_family
-from tests.support.server import KEY, Api, serving_command
+from tests.support.server import KEY, Api, serving, serving_command
 from tests.support.training import (
     broadcast_packed,
     free_port,
@@ -101,20 +102,20 @@ def by_broadcast(restored, monkeypatch):
 class Comparison(TrainerCallback):
     """A trainer sends a step's weights before it next generates, so they are compared as that step ends."""
 
-    def __init__(self, server, model):
-        self.server, self.expected, self.served = server, [trainer_scores(model)], []
+    def __init__(self, servers, model):
+        self.servers, self.expected, self.served = servers, [trainer_scores(model)], []
 
     def on_step_end(self, args, state, control, model, **_):
-        self.served.append(served_scores(self.server))
+        self.served.append(list(map(served_scores, self.servers)))
         self.expected.append(trainer_scores(model))
 
 
-def train(trainer, server):
-    trainer.add_callback(comparison := Comparison(server, trainer.model))
+def train(trainer, *servers):
+    trainer.add_callback(comparison := Comparison(servers, trainer.model))
     trainer.train()
     expected = np.array(comparison.expected[:-1])
     assert len(expected) == 1 + STEPS
-    assert np.abs(comparison.served - expected).max() < 0.001
+    assert np.abs(comparison.served - expected[:, None]).max() < 0.001
     assert np.abs(np.diff(expected, axis=0)).max(axis=1).min() > 0.01, "a step left the weights as they were"
 
 
@@ -138,26 +139,39 @@ def arguments(server, folder):
     }
 
 
-@pytest.mark.parametrize(("transfer", "lora"), [("stream", False), ("stream", True), ("broadcast", False)])
-def test_grpo_trains(server, student, tmp_path, request, transfer, lora):
+def grpo(server, student, folder, lora=False):
     from peft import LoraConfig
     from trl import GRPOConfig, GRPOTrainer
 
     def low_ids(completion_ids, **_):
         return [-float(np.mean(ids)) for ids in completion_ids]
 
-    request.getfixturevalue(f"by_{transfer}")
-    trainer = GRPOTrainer(
+    return GRPOTrainer(
         load_reference(student),
         low_ids,
-        GRPOConfig(num_generations=4, logging_steps=1, **arguments(server, tmp_path)),
+        GRPOConfig(num_generations=4, logging_steps=1, **arguments(server, folder)),
         PROMPTS,
         processing_class=AutoTokenizer.from_pretrained(student),
         peft_config=LoraConfig(target_modules="all-linear") if lora else None,
     )
+
+
+@pytest.mark.parametrize(("transfer", "lora"), [("stream", False), ("stream", True), ("broadcast", False)])
+def test_grpo_trains(server, student, tmp_path, request, transfer, lora):
+    request.getfixturevalue(f"by_{transfer}")
+    trainer = grpo(server, student, tmp_path, lora)
     train(trainer, server)
     gaps = [log["sampling/sampling_logp_difference/max"] for log in trainer.state.log_history[:-1]]
     assert max(gaps) < 0.001  # TRL's own comparison, on the tokens that were sampled
+
+
+def test_grpo_trains_through_a_gateway(server, student, tmp_path, by_stream):
+    settings = {"weight_transfer": "stream", "kv_cache_dtype": "float32", "served_model_name": str(student)}
+    with (
+        serving(student, api_key=KEY, **settings) as other,
+        gateway_for(server, other, api_key=KEY) as gateway,
+    ):
+        train(grpo(gateway, student, tmp_path), gateway, server, other)
 
 
 def test_distillation_trains(server, student, tmp_path, by_stream):

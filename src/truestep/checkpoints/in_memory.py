@@ -51,8 +51,9 @@ class HeldTensor(StoredTensor):
     key: str = field(kw_only=True)  # of its array; a part that is cut from it has another name
 
     def _read_at(self, offset: int, count: int) -> NDArray[np.uint8]:
-        # A copy, since a back end may keep what it reads, and the trainer goes on to change its own.
-        return raw_bytes(cast(HeldFile, self.file).arrays[self.key])[offset : offset + count].copy()
+        data = raw_bytes(cast(HeldFile, self.file).arrays[self.key])[offset : offset + count]
+        data.flags.writeable = False  # it is the trainer's memory, which a back end only copies from
+        return data
 
 
 class HeldReader:

@@ -27,7 +27,7 @@ from truestep.errors import (
     NumericalError,
     TruestepError,
 )
-from truestep.fleet.control import Control
+from truestep.fleet.control import Control, Upload
 from truestep.fleet.failover import Answer, BrokenStreamError, Fleet, open_fleet
 from truestep.fleet.requests import RoutedRequest
 from truestep.fleet.settings import Aliases, FleetConfig, checked_aliases
@@ -36,7 +36,7 @@ from truestep.net.background import Background
 from truestep.net.replies import HttpReply, Json
 
 if TYPE_CHECKING:
-    from truestep.named_tensors import Arrays, NamedTensors
+    from truestep.named_tensors import NamedTensors
 
 T = TypeVar("T")
 Prompt = str | Sequence[int]
@@ -176,10 +176,10 @@ class Client:
         if isinstance(weights, str | os.PathLike):
             body = {"model_path": os.fspath(weights), "weight_version": version, "model": model}
             return str(self._post("/update_weights_from_disk", body)["weights_version"])
-        from truestep.named_tensors import as_arrays  # brings in numpy
+        from truestep.named_tensors import as_arrays, stream_of  # brings in numpy
 
         query = {"weight_version": version, "model": model}
-        reply = self._post("/update_weights_from_stream", None, as_arrays(weights), **query)
+        reply = self._post("/update_weights_from_stream", None, list(stream_of(as_arrays(weights))), **query)
         return str(reply["weights_version"])
 
     def load_adapter(
@@ -206,8 +206,8 @@ class Client:
     def wake_up(self, tags: Sequence[str] | None = None, *, model: str | None = None) -> None:
         self._post("/wake_up", tags=tags, model=model)
 
-    def _post(self, path: str, body: Json | None = None, arrays: Arrays | None = None, **query: Any) -> Json:
-        return self._wait(lambda: self._control.post(path, query, body, arrays))
+    def _post(self, path: str, body: Json | None = None, chunks: Upload | None = None, **query: Any) -> Json:
+        return self._wait(lambda: self._control.post(path, query, body, chunks))
 
     def _wait(self, work: Callable[[], Awaitable[T]]) -> T:
         future = self._background().submit(lambda _: work())

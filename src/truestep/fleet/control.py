@@ -1,10 +1,8 @@
 """What `Client` sends to every one of its servers: health checks, updates, pausing and sleeping."""
 
-from __future__ import annotations
-
 import asyncio
-from collections.abc import AsyncIterator, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import AsyncIterator, Mapping, Sequence
+from typing import Any
 
 from aiohttp import ClientSession
 
@@ -12,8 +10,7 @@ from truestep.errors import CheckpointError, FleetUnavailableError, InvalidReque
 from truestep.net.http import NETWORK_ERRORS, explain, open_session
 from truestep.net.replies import HttpReply, Json, PeerError
 
-if TYPE_CHECKING:
-    from truestep.named_tensors import Arrays
+Upload = Sequence[memoryview]  # a body that is not JSON
 
 
 class Control:
@@ -33,12 +30,12 @@ class Control:
         return reports
 
     async def post(
-        self, path: str, query: Mapping[str, Any], body: Json | None = None, arrays: Arrays | None = None
+        self, path: str, query: Mapping[str, Any], body: Json | None = None, chunks: Upload | None = None
     ) -> Json:
         """The first server's reply, if all took it. A server that fails is never passed over in silence."""
         given = {name: value for name, value in query.items() if value is not None}
         fields = None if body is None else {name: x for name, x in body.items() if x is not None}
-        outcomes = await self._ask_all("POST", path, self._timeout, arrays, params=given, json=fields)
+        outcomes = await self._ask_all("POST", path, self._timeout, chunks, params=given, json=fields)
         replies = [got for got in outcomes.values() if isinstance(got, HttpReply)]
         causes = {url: str(got) for url, got in outcomes.items() if _failed(got)}
         if not causes:
@@ -52,11 +49,13 @@ class Control:
         raise FleetUnavailableError(f"{len(causes)} of {len(outcomes)} servers did not take {path}", causes)
 
     async def _ask_all(
-        self, method: str, path: str, seconds: float, arrays: Arrays | None = None, **options: Any
+        self, method: str, path: str, seconds: float, chunks: Upload | None = None, **options: Any
     ) -> dict[str, HttpReply | PeerError]:
         async def ask(http: ClientSession, url: str, key: str | None) -> HttpReply | PeerError:
             headers = {"Authorization": f"Bearer {key}"} if key else {}
-            data = None if arrays is None else _chunks(arrays)
+            data = None
+            if chunks is not None:  # with a length, each chunk is sent as it is, without a copy
+                data, headers["Content-Length"] = _one_by_one(chunks), str(sum(map(len, chunks)))
             try:
                 async with (
                     asyncio.timeout(seconds),
@@ -79,8 +78,6 @@ def _failed(outcome: HttpReply | PeerError) -> bool:
     return isinstance(outcome, PeerError) or outcome.status != 200
 
 
-async def _chunks(arrays: Arrays) -> AsyncIterator[memoryview]:
-    from truestep.named_tensors import stream_of  # brings in numpy
-
-    for chunk in stream_of(arrays):
+async def _one_by_one(chunks: Upload) -> AsyncIterator[memoryview]:
+    for chunk in chunks:
         yield chunk
