@@ -356,6 +356,9 @@ def test_random_traffic_in_a_tight_cache_keeps_its_bits(serve, start, models, fo
     assert all(metric(engine, "prompt_cache_bytes_total", direction="read") for engine in engines)
 
 
-def test_it_needs_prefix_caching(serve):
+@pytest.mark.parametrize(
+    "setting", [{"enable_prefix_caching": False}, {"enable_return_routed_experts": True}]
+)
+def test_settings_that_it_cannot_serve_are_refused(serve, setting):
     with pytest.raises(ConfigError, match="--prompt-cache-dir"):
-        serve(enable_prefix_caching=False)
+        serve(**setting)
