@@ -2,11 +2,9 @@
 
 import math
 import os
-import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Annotated, Any
 
 from annotated_types import Interval
@@ -15,7 +13,7 @@ from truestep.declarations import NonNegative, Port, PositiveSize, Seconds, Size
 from truestep.errors import ConfigError
 from truestep.net.addresses import base_url, check_key, host_of, is_local, is_loopback, is_wildcard
 from truestep.server.settings import DEEPEST_JSON, HttpSettings
-from truestep.textfiles import read_text
+from truestep.textfiles import read_toml
 
 Aliases = Mapping[str, str | Sequence[str]]
 
@@ -132,13 +130,6 @@ def checked_aliases(aliases: Aliases) -> dict[str, list[str]]:
             raise ConfigError(f"the alias {alias!r} must stand for a model's name, or for a list of names")
         lists[alias] = list(dict.fromkeys(map(str, names)))
     return lists
-
-
-def read_toml(path: str | Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(read_text(path))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise ConfigError(f"{path} is not valid TOML: {error}") from None
 
 
 def _listed_replica(entry: object, where: str) -> tuple[str, str | None]:

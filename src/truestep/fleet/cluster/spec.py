@@ -10,7 +10,7 @@ from typing import Any, Literal, Self, cast
 
 from truestep.declarations import check_setting, flag
 from truestep.errors import ConfigError
-from truestep.fleet.settings import read_toml
+from truestep.textfiles import read_toml
 from truestep.version import ARITHMETIC_VERSION, version
 
 Role = Literal["gateway", "replica", "encoder"]
