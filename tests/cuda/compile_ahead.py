@@ -22,6 +22,7 @@ from truestep.backends.cache import Attention, Recurrence
 from truestep.backends.cuda.kernels import attention, recurrence, routing, rowwise
 from truestep.backends.protocol import MambaWeights
 
+MULTIPLYING = ("_attend", "_linear", "_routed_linear", "_adapt")
 COUNTED = ("I2F", "HMMA", "HGMMA", "LDGSTS")
 
 
@@ -38,7 +39,8 @@ def in_loops(listing):
 def describe(kernel, folder):
     cubin = folder / "kernel.cubin"
     cubin.write_bytes(kernel.asm["cubin"])
-    command = [knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", cubin]
+    listed = ["-sass"] if kernel.name in MULTIPLYING else []  # listing takes as long as compiling
+    command = [knobs.nvidia.cuobjdump.path, "-res-usage", *listed, cubin]
     listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     names, looped = kernel.src.fn.arg_names, in_loops(listing)
     constants = {names[path[0]]: value for path, value in kernel.src.constants.items()}
@@ -49,7 +51,7 @@ def describe(kernel, folder):
         "registers": int(re.search(r"REG:(\d+)", listing)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", listing)[1]),
         "tf32": "tf32" in kernel.asm["ptx"],
-        "in loops": {name: looped[name] for name in COUNTED} | {"all": looped.total()},
+        "in loops": {name: looped[name] for name in COUNTED} | {"all": looped.total()} if listed else None,
         "constants": {name: value for name, value in constants.items() if value is not None},
     }
 

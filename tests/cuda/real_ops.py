@@ -165,7 +165,7 @@ def delta_net(backend, mode, spec):
 
 
 def experts(backend, mode, count, top_k, renormalize, odd_inputs, function, clamp, biased):
-    width = 128 + odd_inputs
+    width = (256 if mode.form == "fp8 by block" else 128) + odd_inputs  # one block would be a scale by row
     gate_up, down = (
         [weights_in(mode.form, backend, f"{name}{index}", outputs, width, index) for index in range(count)]
         for name, outputs in (("in", 2 * width), ("out", width))

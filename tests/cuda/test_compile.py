@@ -29,10 +29,9 @@ def compile_and_check(*arguments):
         assert each["shared"] <= SHARED_MEMORY, each
         assert each["spilled"] <= (0 if is_16_bit and each["decoding"] else SLIGHT_SPILL), each
         assert not each["tf32"] or each["kernel"] == "_recur_in_chunks", each
-        if is_16_bit and each["kernel"] in ("_attend", "_linear", "_routed_linear", "_adapt"):
-            # Tensor cores multiply, and their operands are fetched ahead.
+        if looped and is_16_bit:  # tensor cores multiply, and their operands are fetched ahead
             assert min(looped["HMMA"] + looped["HGMMA"], looped["LDGSTS"]) > 0, each
-        if each["constants"].get("BITS"):
+        if looped and each["constants"].get("BITS"):
             assert not looped["I2F"], each
     return made
 

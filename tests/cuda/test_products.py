@@ -20,7 +20,8 @@ from tests.cuda.support import (
     matrix,
     normal,
 )
-from tests.models.harness import Chunk, make_batch
+from tests.models.harness import Chunk, LoadedModel, make_batch
+from tests.null_gpu import QWEN3_30B_A3B, null_gpu, save_hollow
 from truestep.backends.cuda import weights
 from truestep.backends.cuda.adapters import FIRST_SLOTS, CudaAdapters
 from truestep.backends.cuda.kernels import linear
@@ -125,6 +126,11 @@ def test_an_adapter_leaves_the_others_and_the_graphs_alone_until_the_table_grows
         adapters.set(1, {"other": LowRank(normal(1, 4), normal(4, 1, scale=1e9))})
     assert adapters.version == version
     assert adapters._weights[0] is first
+    experts = adapters.of_experts(["other", "w"])
+    with adapters.rehearsing():  # as when new weights warm up, while the old ones' graphs still run
+        assert adapters.of_experts(["unchanged"]) is not None
+    assert adapters.of_experts(["other", "w"]) is experts
+    assert adapters.of_experts(["unchanged"]) is None
 
     changes[FIRST_SLOTS] = low_rank(8, 20, 5)
     adapters.set(FIRST_SLOTS, {"other": changes[0], "w": changes[FIRST_SLOTS]})
@@ -223,3 +229,12 @@ def test_a_matrix_for_each_head():
         return backend.compile(lambda ops: ops.linear_by_head(ops.inputs(21), heads), None, None)
 
     assert_matches_eager(build, [given(normal(2, 21), Chunk([0] * 2))])
+
+
+def test_a_layers_experts_share_one_tensor_as_soon_as_they_are_loaded(tmp_path):
+    save_hollow(tmp_path, QWEN3_30B_A3B, num_hidden_layers=1, num_experts=8)
+    with null_gpu(tracked=False):
+        experts = LoadedModel(cuda_backend("bfloat16"), tmp_path).decoder.layers[0].mlp.experts
+    for matrices in (experts.gate_up, experts.down):
+        assert len(matrices) == 8
+        assert len({x.parts[0].values.untyped_storage().data_ptr() for x in matrices}) == 1

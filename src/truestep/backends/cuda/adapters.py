@@ -18,7 +18,7 @@ UNCHANGED = 0  # the table's row for every matrix that no adapter has changed
 
 
 class CudaAdapters:
-    def __init__(self, dtype: torch.dtype, device: torch.device, batch_invariant: bool = False) -> None:
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         # It changes when the table grows. A CUDA graph captured before lacks launches, and reads the old one.
         self.version = 0
         self._dtype, self._device = dtype, device
@@ -28,7 +28,8 @@ class CudaAdapters:
     def clear(self) -> None:
         self._weights: dict[int, Tensor] = {}  # each slot's, end to end
         self._matrices: dict[str, int] = {}  # each one's row of the table
-        self._of_experts: dict[str, Tensor | None] = {}  # their rows, by the first one's name, once used
+        # Experts' rows, by the first one's name, once used. Graphs read them until the version changes.
+        self._of_experts: dict[str, Tensor] = {}
         self._table: Tensor | None = None
 
     def set(self, slot: int, changes: Mapping[str, LowRank]) -> None:
@@ -52,11 +53,11 @@ class CudaAdapters:
     def rehearsing(self) -> Iterator[None]:
         """Inside, every product launches the kernel, so a warm-up compiles it before any adapter comes."""
         self._table = self._table_with_room(1, 1)
-        self._rehearsing, self._of_experts = True, {}
+        self._rehearsing = True
         try:
             yield
         finally:
-            self._rehearsing, self._of_experts = False, {}
+            self._rehearsing = False
 
     def apply(self, name: str, x: Tensor, slots: Tensor, y: Tensor) -> None:
         """Add what each row's adapter changes in y, this matrix's product with x."""
@@ -65,12 +66,11 @@ class CudaAdapters:
 
     def of_experts(self, names: Sequence[str]) -> Tensor | None:
         """These matrices' rows of the table, if any has been changed."""
+        if not self._rehearsing and self._matrices.keys().isdisjoint(names):
+            return None
         if names[0] not in self._of_experts:
             rows = [self._matrices.get(name, UNCHANGED) for name in names]
-            changed = self._rehearsing or any(row != UNCHANGED for row in rows)
-            self._of_experts[names[0]] = (
-                torch.tensor(rows, dtype=torch.int32, device=self._device) if changed else None
-            )
+            self._of_experts[names[0]] = torch.tensor(rows, dtype=torch.int32, device=self._device)
         return self._of_experts[names[0]]
 
     def apply_to_pairs(self, experts: lora.ByExpert, x: Tensor, slots: Tensor, y: Tensor) -> None:
@@ -88,7 +88,7 @@ class CudaAdapters:
         packed = torch.zeros(end, dtype=self._dtype)
         for name, change in changes.items():
             for start, half in zip(starts[name], (change.down, change.up.T), strict=True):
-                stored = packed[start : start + half.size].view(half.shape).copy_(torch.from_numpy(half))
+                stored = packed[start : start + half.size].view(half.shape).copy_(torch.tensor(half))
                 if not stored.isfinite().all():
                     raise CheckpointError(f"the adapter's change to {name} is not finite in {self._dtype}")
         return packed, starts

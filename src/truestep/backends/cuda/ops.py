@@ -13,7 +13,6 @@ from truestep.backends.cache import Attention, Recurrence
 from truestep.backends.cuda import sdpa
 from truestep.backends.cuda.adapters import CudaAdapters
 from truestep.backends.cuda.device import Gpu
-from truestep.backends.cuda.fusion import fuse as fuse
 from truestep.backends.cuda.inputs import CudaCache, Inputs, tile_rows
 from truestep.backends.cuda.kernels import attention, codes, linear, lora, recurrence, routing, rowwise
 from truestep.backends.cuda.kernels.counters import new_counters

@@ -35,7 +35,7 @@ class Tiling:
         if rows <= FEW_ROWS and not batch_invariant:  # bound by memory, so it wants many programs
             # With two warps, each reuses its inputs for twice as many codes.
             return Tiling(16, 64, 128, 2, 8) if weights.bits else Tiling(16, 32, 128, 4, 8)
-        if weights.offsets is not None or weights.column_scales is not None:  # these need more registers
+        if weights.offsets is not None or 0 < weights.group < 128:  # these need more registers
             return Tiling(32, 64, 64, 4, 4)
         if rows <= SOME_ROWS or batch_invariant or weights.bits:
             return Tiling(64, 64, 64, 4, 4)

@@ -256,5 +256,5 @@ def _carry(
     )  # fmt: skip
     _recur[grid](*arguments)
     if states.chunked:
-        _recur_in_chunks[grid](*arguments, num_stages=1)
+        _recur_in_chunks[grid](*arguments, num_stages=1, maxnreg=255)
     return out
