@@ -131,7 +131,7 @@ def prepare_interpreter():
     def launch_or_record(*args, **kwargs):
         if recorder := getattr(_capture, "recorder", None):
             recorder.calls.append(functools.partial(launch, *args, **kwargs))
-        elif not getattr(_capture, "skipping", False):
+        elif not getattr(_capture, "skipping", False) or args[0].fn.__name__ == "_route":  # it gives indices
             launch(*args, **kwargs)
 
     interpreter.InterpretedFunction.run = launch_or_record

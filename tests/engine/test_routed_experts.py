@@ -8,6 +8,7 @@ import torch
 from tests.server.reference import Reference
 from tests.support.families import load_reference, save_family
 from tests.support.server import serving
+from tests.support.vision import random_image
 from truestep import ConfigError, InvalidRequestError
 
 PROMPT = [*range(100, 120), *range(100, 121)]  # it repeats, so that tokens are drafted
@@ -103,3 +104,13 @@ def test_routes_are_spelled_as_vllm_and_sglang_spell_them(mixture):
         assert "routed_experts" in Reference(api).check("/v1/chat/completions", chat)
         refusal = api.refusal("/generate", routed_experts_start_len=42, **body)
         assert refusal["param"] == "routed_experts_start_len"
+
+
+def test_images_are_routed_too_and_no_bit_changes(start, tmp_path):
+    messages = [{"role": "user", "content": [{"type": "image", "image": random_image(64, 64)}]}]
+    options = {"max_tokens": 3, "logprobs": 0, "seed": 1, "ignore_eos": True}
+    engine = start(save_family(tmp_path, "qwen3_vl_moe"), **RECORDING)
+    first, again = (engine.chat(messages, return_routed_experts=True, **options) for _ in range(2))
+    assert again.cached_tokens and len(first.choices[0].routed_experts) == len(first.prompt_token_ids) + 2
+    np.testing.assert_array_equal(first.choices[0].routed_experts, again.choices[0].routed_experts)
+    assert start(tmp_path, kv_cache_dtype="float32").chat(messages, **options).choices == first.choices

@@ -316,3 +316,16 @@ def test_a_model_with_a_draft_loads_as_it_was_planned(root, speculate):
     speculate = str(root / "other") if speculate == "draft" else speculate
     with hosting(entry("m", root / "chat", speculate=speculate, adapter_path=str(root / "lora"))) as api:
         assert api.complete("Hi")["choices"]
+
+
+def test_a_sleeping_model_stays_and_the_others_serve(root):
+    entries = (entry(name, root / name, enable_updates=True) for name in ("chat", "other"))
+    with hosting(*entries, weight_transfer="stream") as api:
+        expected = api.complete([5], model="other", **GREEDY)["choices"]
+        api.post("/sleep?model=chat&level=2")
+        assert [model["state"] for model in api.http.get("/health").json()["models"]] == ["asleep", "loaded"]
+        assert api.complete([5], model="other", **GREEDY)["choices"] == expected
+        weights = (root / "other/model.safetensors").read_bytes()
+        api.http.post("/update_weights_from_stream?model=chat", content=weights).raise_for_status()
+        api.post("/wake_up?model=chat")
+        assert api.complete([5], model="chat", **GREEDY)["choices"] == expected

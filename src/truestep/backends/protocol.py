@@ -409,6 +409,9 @@ class Backend(Protocol):
     def arithmetic(self) -> str | None:
         """With one `ARITHMETIC_VERSION`, the same text means the same bits. None promises nothing."""
 
+    def release_memory(self) -> None:
+        """Give the system what dropped weights and caches have left with the allocators."""
+
     def free_device_memory(self) -> int | None:
         """Bytes, on the device with the least; None where weights and cache are in the host's memory."""
 

@@ -224,6 +224,7 @@ class Loader:
 
     def drop_weights(self) -> None:
         """And the caches. Until a replacement is installed, `model` only tells which weights they were."""
+        self._packing.wait()
         self._dropped = self._outline()
         nothing = cast(Any, None)
         self.model = replace(self.model, decoder=nothing, runner=nothing, vision=None, draft=None)

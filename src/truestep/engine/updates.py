@@ -27,7 +27,6 @@ from truestep.errors import (
     NumericalError,
     OverloadedError,
 )
-from truestep.hardware import return_free_memory
 from truestep.models import naming_of
 from truestep.models.opening import open_checkpoint
 from truestep.named_tensors import Arrays
@@ -116,7 +115,7 @@ class Updater:
             self._when_idle(partial(self._release, keep_weights), left, "the model was not put to sleep")
             if not keep_weights and self._kept:
                 self._set_reloadable(None)
-            return_free_memory()
+            self._loader.backend.release_memory()
 
     def restore_weights(self) -> None:
         """Load the served weights again, if they were dropped and no update has brought others."""

@@ -100,6 +100,11 @@ class CudaBackend(EagerBackend):
         with self._context.allocating("the weights"):
             return Vector(torch.tensor(np.ascontiguousarray(values, np.float32).ravel(), device=self.device))
 
+    def release_memory(self) -> None:
+        super().release_memory()
+        with self._gpu.working():
+            self._gpu.release_memory()
+
     def free_device_memory(self) -> int | None:
         with self._gpu.working():
             return self._gpu.free_memory()

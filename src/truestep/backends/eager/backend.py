@@ -26,6 +26,7 @@ from truestep.backends.eager.weights import (
 from truestep.backends.formats import QuantizedRows
 from truestep.backends.graph import Graph
 from truestep.backends.protocol import Forward, Head, LowRank, Matrix, Program, Vector, trace
+from truestep.hardware import return_free_memory
 from truestep.scores import Floats, Scores
 
 TILE_READOUTS = 64  # rows of logits held at a time; a constant, as all ranks must gather the same tiles
@@ -73,6 +74,9 @@ class EagerBackend:
 
     def vector(self, values: Floats) -> Vector:
         return Vector(torch.tensor(values, dtype=torch.float32).ravel())
+
+    def release_memory(self) -> None:
+        return_free_memory()
 
     def free_device_memory(self) -> int | None:
         return None

@@ -17,6 +17,7 @@ from truestep.backends.native.program import Lowering, NativeProgram
 from truestep.backends.native.weights import PackedMatrix, Packer, Panels
 from truestep.backends.protocol import Forward, Head, LowRank, Matrix, Program, Vector, trace
 from truestep.errors import ConfigError
+from truestep.hardware import return_free_memory
 from truestep.scores import Floats
 
 log = logging.getLogger(__name__)
@@ -121,6 +122,9 @@ class NativeBackend:
 
     def vector(self, values: Floats) -> Vector:
         return Vector(values.astype(np.float32).ravel())
+
+    def release_memory(self) -> None:
+        return_free_memory()
 
     def free_device_memory(self) -> int | None:
         return None

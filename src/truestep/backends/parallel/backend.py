@@ -19,6 +19,7 @@ from truestep.backends.parallel.weights import LazyMatrix, ShardLoader
 from truestep.backends.protocol import SHARDED, Forward, Head, LowRank, Matrix, Program, Vector, trace
 from truestep.config import EngineConfig
 from truestep.errors import ConfigError
+from truestep.hardware import return_free_memory
 from truestep.scores import Floats
 from truestep.version import source_hash
 
@@ -60,6 +61,10 @@ class ParallelBackend:
 
     def vector(self, values: Floats) -> Vector:
         return Vector(HostVector(np.array(values, np.float32).ravel()))
+
+    def release_memory(self) -> None:
+        return_free_memory()  # first, since the ranks keep whatever has a handle here
+        self._workers.call("release_memory", [[]] * self._ranks)
 
     def free_device_memory(self) -> int | None:
         free = self._workers.call("free_device_memory", [[]] * self._ranks)
