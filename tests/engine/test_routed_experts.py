@@ -8,6 +8,7 @@ import torch
 from tests.server.reference import Reference
 from tests.support.families import load_reference, save_family
 from tests.support.server import serving
+from tests.support.training import slow
 from tests.support.vision import random_image
 from truestep import ConfigError, InvalidRequestError
 
@@ -59,7 +60,7 @@ def test_routes_are_those_of_transformers_through_hits_drafts_and_preemption(sta
     assert_routes(model, engine.generate(PROMPT, max_tokens=0, **ASKED))
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3", "gpt_oss", "gemma4", "nemotron_h", "qwen3_5_moe"])
+@pytest.mark.parametrize("family", ["deepseek_v3", *slow("gpt_oss", "gemma4", "nemotron_h", "qwen3_5_moe")])
 def test_each_kind_of_router_is_recorded_and_no_bit_changes(start, tmp_path, family):
     engine, options = start(save_family(tmp_path, family), **RECORDING), {"max_tokens": 4, "logprobs": 0}
     first, again = (engine.generate(PROMPT, **options, **ASKED) for _ in range(2))
@@ -73,7 +74,7 @@ def test_what_cannot_be_recorded_is_refused(start, mixture, tmp_path):
     with pytest.raises(InvalidRequestError, match="--enable-return-routed-experts"):
         start(mixture).generate(PROMPT, **ASKED)
     with pytest.raises(ConfigError, match="needs a mixture"):
-        start(**RECORDING)
+        start(save_family(tmp_path, "llama"), **RECORDING)
     with pytest.raises(ConfigError, match="--prompt-cache-dir"):
         start(mixture, prompt_cache_dir=str(tmp_path), **RECORDING)
 

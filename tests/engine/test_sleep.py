@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.families import save_family
 from tests.support.models import save_lora
-from tests.support.training import IDS, trained
+from tests.support.training import IDS, slow, trained
 from truestep import CheckpointError, EngineStoppedError, InvalidRequestError
 from truestep.hardware import resident_memory
 
@@ -20,7 +20,7 @@ def reply(engine, **options):
     return completion.weights_version, completion.choices[0].scores.token_logprobs.tolist()
 
 
-@pytest.mark.parametrize("speculate", ["ngram", "self", "model"])
+@pytest.mark.parametrize("speculate", ["ngram", *slow("self", "model")])
 def test_the_bits_and_the_adapters_outlast_sleep(start, small, tmp_path, speculate):
     engine = start(small, speculate=str(small) if speculate == "model" else speculate)
     engine.load_adapter("a", save_lora(small, tmp_path))

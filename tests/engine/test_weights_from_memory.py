@@ -6,7 +6,7 @@ import safetensors.torch
 import torch
 
 from tests.support.families import load_reference, save_family
-from tests.support.training import IDS, trained, trainer_scores
+from tests.support.training import IDS, slow, trained, trainer_scores
 from truestep import CheckpointError, InvalidRequestError
 from truestep.named_tensors import StreamReader, as_arrays, stream_of
 
@@ -38,7 +38,9 @@ def test_tensors_give_the_bits_and_the_version_of_their_folder(start, tied, tmp_
     assert scores(engine) == pytest.approx(expected[1], abs=1e-4)  # eager rounds a cache hit otherwise
 
 
-@pytest.mark.parametrize("family", ["mixtral", "deepseek_v3", "gpt_oss", "gpt2", "nemotron_h", "qwen3_5_moe"])
+@pytest.mark.parametrize(
+    "family", ["mixtral", "deepseek_v3", *slow("gpt_oss", "gpt2", "nemotron_h", "qwen3_5_moe")]
+)
 def test_a_trainers_parameters_serve_whatever_the_files_call_them(start, tmp_path, family):
     """Its experts are fused, and it lacks buffers such as a router's bias."""
     engine = start(save_family(tmp_path, family), enable_updates=True, kv_cache_dtype="float32")

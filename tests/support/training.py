@@ -4,10 +4,15 @@ import socket
 from datetime import timedelta
 
 import numpy as np
+import pytest
 import torch
 from torch import distributed
 
 IDS = list(range(200, 230))
+
+
+def slow(*values):
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
 
 
 def trained(folder, seed=1, dtype="auto"):

@@ -7,6 +7,7 @@ gloo's: vLLM's own NCCL communicator starts by exchanging pickles, which we do n
 import threading
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,7 @@ class WeightTransfer:
     def join(self, host: str, port: int, rank: int, size: int, packed: bool, buffer_bytes: int) -> None:
         """It returns once all the ranks have joined. The group replaces any earlier one."""
         try:
-            from torch import distributed
+            distributed = import_module("torch.distributed")
         except ImportError as error:
             raise ConfigError("--weight-transfer gloo needs PyTorch, the extra named torch") from error
         with self._turn:
