@@ -1,7 +1,8 @@
 """What callers ask of the engine, and what they get back."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Annotated, Any, Literal, Protocol, Self
 
 import numpy as np
@@ -189,3 +190,34 @@ class Completion:
     @property
     def token_ids(self) -> list[int]:
         return self.choices[0].token_ids
+
+
+def join_deltas(requests: Sequence[Request], deltas: Iterable[Delta]) -> list[Completion]:
+    """Each request's whole answer, from all the deltas of a call."""
+    parts: list[dict[int, list[Delta]]] = [{index: [] for index in request.choices} for request in requests]
+    for delta in deltas:
+        parts[delta.prompt_index][delta.index].append(delta)
+    return [
+        Completion(
+            prompt_token_ids=list(request.prompt_ids),
+            prompt_scores=choices[0][0].prompt_scores,
+            choices=[_join_choice(own) for own in choices],
+            cached_tokens=min(own[0].cached_tokens for own in choices),
+            weights_version=choices[0][0].weights_version,
+            pooled=choices[0][0].pooled,
+        )
+        for request, choices in zip(requests, ([*part.values()] for part in parts), strict=True)
+    ]
+
+
+def _join_choice(deltas: list[Delta]) -> Choice:
+    scores, last = [delta.scores for delta in deltas if delta.scores is not None], deltas[-1]
+    assert last.finish_reason
+    return Choice(
+        text="".join(delta.text for delta in deltas),
+        token_ids=list(chain.from_iterable(delta.token_ids for delta in deltas)),
+        scores=Scores.concatenate(scores) if scores else None,
+        finish_reason=last.finish_reason,
+        stop_reason=last.stop_reason,
+        routed_experts=last.routed_experts,
+    )

@@ -1,13 +1,18 @@
 """The check against the eager back end, on a model's first start."""
 
 import logging
+from contextlib import closing
 
 import pytest
 
 from tests.cuda.stand_in import require_agreement
+from tests.support import embedders, families
 from truestep import ConfigError, Engine
 from truestep.backends.cuda.ops import CudaOps
+from truestep.config import EngineConfig
 from truestep.engine import gpu_check
+from truestep.engine.loading import ModelFiles
+from truestep.engine.served import ServedModel
 
 SETTINGS = {
     "device": "cuda",
@@ -45,3 +50,18 @@ def test_a_wrong_kernel_refuses_to_serve(llama, checks, monkeypatch, tmp_path):
         Engine(llama, **SETTINGS)
     assert checks[0] > gpu_check.TOLERANCE
     assert not list(tmp_path.glob("**/gpu-checks/*.truestep"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", [*families.FAMILIES, *(f"embedding {x}" for x in embedders.FAMILIES)])
+def test_the_check_can_run_every_family(tmp_path, family):
+    """The native back end takes the GPU's place, as the interpreter would take minutes."""
+    if family.startswith("embedding "):
+        embedders.save_tiny_model(tmp_path, family.removeprefix("embedding "))
+    else:
+        families.save_family(tmp_path, family)
+    task = "embed" if family.startswith("embedding ") else "auto"
+    files = ModelFiles.open(EngineConfig(model=str(tmp_path), device="cpu", task=task, max_cache_size="8MiB"))
+    with closing(ServedModel(files)) as served:
+        prompt = gpu_check.short_prompt(served.loader, served.tokenizer, served.max_model_len)
+        assert 0 < gpu_check.largest_error(served.loader, files.checkpoint, prompt) < 0.05

@@ -6,11 +6,10 @@ import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Callable, Iterator
-from itertools import chain
 
 from truestep.core.runner import AdapterSlot
 from truestep.core.sequence import Pooler, PromptScores, Sequence
-from truestep.request import Choice, Completion, Delta, FinishReason, Request
+from truestep.request import Completion, Delta, FinishReason, Request, join_deltas
 from truestep.scores import Scores
 from truestep.text.detokenizer import Detokenizer, Spelling, StopMatcher
 
@@ -67,12 +66,15 @@ class Call:
     def result(self) -> list[Completion]:
         while not self.done:
             self._changed.wait()
-        return self._assemble()
+        if self._error:
+            raise self._error
+        deltas, self._deltas = self._deltas, deque()
+        return join_deltas(self.requests, deltas)
 
     async def completions(self) -> list[Completion]:
         while not self.done:
             await self._wait(lambda: self.done)
-        return self._assemble()
+        return self.result()
 
     # The engine's side. It follows these with `wake_readers`.
 
@@ -112,38 +114,6 @@ class Call:
         self._waiter = asyncio.get_running_loop().create_future()
         if not ready():  # checked after the waiter is set, so that no wake-up is lost
             await self._waiter
-
-    def _assemble(self) -> list[Completion]:
-        if self._error:
-            raise self._error
-        parts: list[dict[int, list[Delta]]] = [{index: [] for index in r.choices} for r in self.requests]
-        while self._deltas:
-            delta = self._deltas.popleft()
-            parts[delta.prompt_index][delta.index].append(delta)
-        return [
-            Completion(
-                prompt_token_ids=list(request.prompt_ids),
-                prompt_scores=choices[0][0].prompt_scores,
-                choices=[_join(deltas) for deltas in choices],
-                cached_tokens=min(deltas[0].cached_tokens for deltas in choices),
-                weights_version=choices[0][0].weights_version,
-                pooled=choices[0][0].pooled,
-            )
-            for request, choices in zip(self.requests, ([*part.values()] for part in parts), strict=True)
-        ]
-
-
-def _join(deltas: list[Delta]) -> Choice:
-    scores, last = [delta.scores for delta in deltas if delta.scores is not None], deltas[-1]
-    assert last.finish_reason
-    return Choice(
-        text="".join(delta.text for delta in deltas),
-        token_ids=list(chain.from_iterable(delta.token_ids for delta in deltas)),
-        scores=Scores.concatenate(scores) if scores else None,
-        finish_reason=last.finish_reason,
-        stop_reason=last.stop_reason,
-        routed_experts=last.routed_experts,
-    )
 
 
 def wake_readers(calls: set[Call]) -> None:

@@ -49,7 +49,7 @@ def check_gpu(loader: Loader, checkpoint: Checkpoint, tokenizer: Tokenizer, max_
     if loader.config.batch_invariant:
         bits = "are promised among GPUs of this model, and are not the CPU's"
     log.warning("The GPU back end is unproven: its tests have never run on a GPU. The same bits %s", bits)
-    require_agreement(loader, checkpoint, _prompt(loader, tokenizer, max_model_len))
+    require_agreement(loader, checkpoint, short_prompt(loader, tokenizer, max_model_len))
 
 
 def require_agreement(loader: Loader, checkpoint: Checkpoint, token_ids: Sequence[int]) -> None:
@@ -92,7 +92,7 @@ def largest_error(loader: Loader, checkpoint: Checkpoint, token_ids: Sequence[in
     return float(np.max([np.sqrt(errors[rows].sum() / sizes[rows].sum()) for rows in phases]))
 
 
-def _prompt(loader: Loader, tokenizer: Tokenizer, max_model_len: int) -> list[int]:
+def short_prompt(loader: Loader, tokenizer: Tokenizer, max_model_len: int) -> list[int]:
     config, decoder = loader.config, loader.model.decoder
     groups = zip(decoder.cache_groups, loader.capacities, strict=True)
     held = min(blocks * config.block_size for group, blocks in groups if not isinstance(group, State))
