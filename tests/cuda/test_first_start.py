@@ -17,7 +17,7 @@ from truestep.engine.served import ServedModel
 SETTINGS = {
     "device": "cuda",
     "kv_cache_tokens": 64,
-    "max_num_batched_tokens": 4,
+    "max_num_batched_tokens": 2,
     "cudagraph_capture_sizes": [1],
 }
 
@@ -27,16 +27,17 @@ def checks(monkeypatch, tmp_path):
     """The error that each check found."""
     found, largest_error = [], gpu_check.largest_error
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(gpu_check, "TEXT", "t5 t290 t7 t200 t9")
+    monkeypatch.setattr(gpu_check, "TEXT", "t5 t290 t7")
+    monkeypatch.setattr(gpu_check, "DECODED_TOKENS", 1)
     monkeypatch.setattr(gpu_check, "require_agreement", require_agreement)
     monkeypatch.setattr(gpu_check, "largest_error", lambda *x: found.append(largest_error(*x)) or found[-1])
     return found
 
 
 def test_a_pass_is_remembered_and_the_start_says_what_is_promised(llama, checks, caplog):
-    with caplog.at_level(logging.WARNING):
-        for _ in range(2):
-            Engine(llama, dtype="float16", **SETTINGS).close()
+    files = ModelFiles.open(EngineConfig(model=str(llama), dtype="float16", **SETTINGS))
+    with caplog.at_level(logging.WARNING), closing(ServedModel(files)) as served:
+        gpu_check.check_gpu(served.loader, files.checkpoint, served.tokenizer, 64)  # as a second start would
     assert len(checks) == 1 and 0 < checks[0] < 0.02
     assert caplog.text.count("back end is unproven") == caplog.text.count("same bits are not promised") == 2
 

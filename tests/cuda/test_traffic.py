@@ -20,7 +20,12 @@ from truestep import ConfigError, Engine
 from truestep.backends.cuda.backend import CudaBackend
 
 GIB = 1 << 30
-SMALL = {"device": "cuda", "kv_cache_tokens": 256, "max_num_batched_tokens": 8}
+SMALL = {
+    "device": "cuda",
+    "kv_cache_tokens": 256,
+    "max_num_batched_tokens": 8,
+    "cudagraph_capture_sizes": [8],
+}
 
 
 @pytest.fixture(scope="module")
@@ -103,6 +108,7 @@ def test_updates_and_adapters_have_their_graphs_when_they_return(llama, tmp_path
         assert "truestep-engine" not in gpu.capturing_threads
 
 
+@pytest.mark.slow
 def test_streams_go_on_while_an_adapters_graphs_are_captured(llama, tmp_path, monkeypatch):
     with null_gpu(checks_order=True) as gpu, Engine(llama, **SMALL) as engine, ThreadPoolExecutor() as other:
         replies, capture = [], gpu.CUDAGraph

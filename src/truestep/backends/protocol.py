@@ -380,6 +380,7 @@ class Program(Protocol):
 
     def launch_layers(self, batch: Batch) -> None:
         """Start on the batch of the next `launch`, whose adjustments and masks are not known yet."""
+        return
 
     def launch(self, batch: Batch) -> Callable[[], StepResult]:
         """Start a batch. Any thread may call the result once, to wait for it, even after the next launch."""
@@ -394,6 +395,7 @@ class Program(Protocol):
 
     def warm_up(self, rows: int, adapters: bool) -> None:
         """Compile and capture whatever steps of up to this many rows still need. Any thread may call it."""
+        return
 
 
 class Backend(Protocol):

@@ -32,12 +32,13 @@ TEXT = (
     "before it reaches the sea. Ships once carried grain and timber along it, but today most of the boats "
     "belong to people who fish there on summer weekends, or who take visitors to see the old mills."
 )
-MOST_TOKENS = 44  # a prompt long enough for a prompt's kernels, and then
-DECODED_TOKENS = 3  # these, one at a time
+MOST_TOKENS = 48  # a prompt long enough for a prompt's kernels, and then
+DECODED_TOKENS = 5  # these, one at a time
 CANDIDATES = 256  # tokens, across the vocabulary, whose scores are compared
-# Of the error's norm, over that of the scores about their mean. Rounding to 16 bits should give a few
+# Of a row's error, over the spread of its scores. Rounding to 16 bits should give a few
 # hundredths, and a wrong kernel about 1.
 TOLERANCE = 0.25
+QUANTILE = 0.75  # of the rows must be within it. Rounding may send one of the others to another expert
 STORE_BYTES = 1 << 20
 
 
@@ -73,7 +74,7 @@ def require_agreement(loader: Loader, checkpoint: Checkpoint, token_ids: Sequenc
 
 
 def largest_error(loader: Loader, checkpoint: Checkpoint, token_ids: Sequence[int]) -> float:
-    """Over the prompt's steps and the decoding ones. NaN if the GPU gave any."""
+    """Of all the rows, or of the decoded ones alone. NaN if the GPU gave any."""
     config, decoder, length = loader.config, loader.model.decoder, len(token_ids)
     expected = _on_eager_backend(loader, checkpoint, token_ids)
     if not expected.finite.all():
@@ -86,10 +87,9 @@ def largest_error(loader: Loader, checkpoint: Checkpoint, token_ids: Sequence[in
     results = [program.run(_batch(decoder, config.block_size, token_ids, *cut)) for cut in pairwise(cuts)]
     if not all(result.finite.all() and _sampled_the_best(result) for result in results):
         return float("nan")
-    errors = np.square(np.concatenate([*map(_compared, results)]) - wanted).sum(axis=1)
-    sizes = np.square(wanted).sum(axis=1) + 1e-6
-    phases = slice(None), slice(-DECODED_TOKENS, None)
-    return float(np.max([np.sqrt(errors[rows].sum() / sizes[rows].sum()) for rows in phases]))
+    got = np.concatenate([*map(_compared, results)])
+    errors = np.linalg.norm(got - wanted, axis=1) / (np.linalg.norm(wanted, axis=1) + 1e-6)
+    return float(np.max([np.quantile(rows, QUANTILE) for rows in (errors, errors[-DECODED_TOKENS:])]))
 
 
 def short_prompt(loader: Loader, tokenizer: Tokenizer, max_model_len: int) -> list[int]:

@@ -87,4 +87,4 @@ class Gate:
 
 def _fail(call: Call, error: Exception) -> None:
     call.end(error)
-    wake_readers([call])
+    wake_readers({call})

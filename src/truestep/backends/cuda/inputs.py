@@ -180,7 +180,7 @@ def _pad(array: NDArray[Any], size: int, value: int = 0) -> NDArray[Any]:
 
 def _spread(segments: Records, counts: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
     """The fields of each segment as many times as its count, and each copy's index among them."""
-    fields = segments.view(np.int32).reshape(-1, len(SEGMENT)).repeat(counts, axis=0)
+    fields = segments.view(np.int32).reshape(-1, SEGMENT.itemsize // 4).repeat(counts, axis=0)
     return fields.T, np.arange(len(fields)) - (counts.cumsum() - counts).repeat(counts)
 
 
