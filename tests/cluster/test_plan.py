@@ -6,7 +6,6 @@ from unittest.mock import MagicMock
 
 import pytest
 
-from truestep.config import EngineConfig
 from truestep.errors import ConfigError
 from truestep.fleet.cluster.actors import Actors, ClusterNode
 from truestep.fleet.cluster.rollout import choose_address, shortage
@@ -170,7 +169,7 @@ def test_a_file_chooses_nodes_and_divides_a_gpu(read):
     Actors(ray := MagicMock()).start(replica)
     asked = {"num_gpus": 0.5, "accelerator_type": "H100", "label_selector": {"zone": "a", "spot": "!yes"}}
     assert (asked | {"resources": {"nvme": 1}}).items() <= ray.remote().options.call_args.kwargs.items()
-    assert f"--max-memory-utilization={EngineConfig.max_memory_utilization / 2}" in replica.arguments
+    assert "--max-memory-utilization=0.45" in replica.arguments
     assert read(text + "max-memory-utilization = 0.3").workers[0].flags["max_memory_utilization"] == 0.3
     assert replica.name not in {member.name for member in members(read(text), ADDRESS, None)}
 

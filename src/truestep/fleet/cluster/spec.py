@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Self, cast
 
+from truestep.config import GPU_MEMORY_SHARE
 from truestep.declarations import check_setting, flag
 from truestep.errors import ConfigError
 from truestep.textfiles import read_toml
@@ -22,8 +23,6 @@ PAIRS = ("lora_modules", "alias")
 CHOSEN_BY_US = ("host", "port", "register", "advertise_url")
 MOST_COPIES = 1000
 MOST_RESOURCES = 999_999
-# A server's default for --max-memory-utilization, which those that share a GPU divide.
-GPU_UTILIZATION = 0.8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,7 +121,7 @@ def _read_worker(role: Role, table: dict[str, Any], where: str) -> ServerGroup:
     if gpus > 1:
         implied["tensor_parallel_size"] = int(gpus)
     if 0 < gpus < 1:
-        implied["max_memory_utilization"] = round(gpus * GPU_UTILIZATION, 4)
+        implied["max_memory_utilization"] = round(gpus * GPU_MEMORY_SHARE, 4)
     placement = _read_placement(flags, where)
     if placement.accelerator_type and not gpus:
         raise ConfigError(f"{where} names an accelerator_type, so it needs gpus above 0")
