@@ -32,6 +32,13 @@ def open_backend(
     return ParallelBackend(config, on_death)
 
 
+def open_reference() -> Backend:
+    """The eager back end, for one step of a model that need not fit in the host's memory."""
+    from truestep.backends.eager.streaming import StreamingBackend
+
+    return StreamingBackend()
+
+
 def open_rank(config: EngineConfig, rank: int, cores: Cores | None = None) -> Backend:
     """One process's back end."""
     threads = max(1, hardware.thread_count(config) // config.tensor_parallel_size)

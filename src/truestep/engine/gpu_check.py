@@ -12,6 +12,7 @@ import numpy as np
 
 from truestep.backends.batch import NO_ADAPTER, READOUT, SAMPLE, SEGMENT, Batch, StepResult
 from truestep.backends.cache import State
+from truestep.backends.selection import open_reference
 from truestep.checkpoints.checkpoint import Checkpoint
 from truestep.checkpoints.weights import Weights
 from truestep.engine.loading import Loader
@@ -101,9 +102,7 @@ def short_prompt(loader: Loader, tokenizer: Tokenizer, max_model_len: int) -> li
 
 
 def _on_eager_backend(loader: Loader, checkpoint: Checkpoint, token_ids: Sequence[int]) -> StepResult:
-    from truestep.backends.eager.streaming import StreamingBackend  # brings in PyTorch
-
-    config, backend = loader.config, StreamingBackend()
+    config, backend = loader.config, open_reference()
     has_head = config.task != "embed"
     decoder = load_parts(checkpoint.config, Weights(checkpoint, backend), tower=False, head=has_head).decoder
     assert decoder
