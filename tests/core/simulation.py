@@ -13,12 +13,14 @@ from truestep.core.groups import WindowGroup
 from truestep.core.runner import Runner
 from truestep.core.scheduler import Scheduler
 from truestep.core.sequence import Pooler, PromptScores, Sequence
+from truestep.metrics import Metrics
 from truestep.request import SamplingParams
 from truestep.scores import Scores
 
 SIZE = 4  # small blocks and few kinds of token make boundaries and shared prefixes common
 KINDS = 3
 NAN, UNWRITTEN = -1, -2  # a hash is never negative
+METRICS = Metrics()
 LAYERS = ("a layer",)
 
 
@@ -126,7 +128,7 @@ class Simulation:
             self.cache.groups[-1]._stride = stride
         self.scheduler = Scheduler(self.cache, max_sequences, max_tokens)
         self.memory = Memory(self.spec, capacities)
-        self.runner = Runner(self, self.memory, vocab_size=10**6)
+        self.runner = Runner(self, self.memory, 10**6, METRICS)
         self.max_sequences, self.max_tokens, self.overlaps = max_sequences, max_tokens, overlaps
         self.live, self.paused, self.finished, self.failed = [], [], [], []
         self.rows = self.steps_ahead = 0

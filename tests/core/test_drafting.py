@@ -10,8 +10,7 @@ from tests.core.test_properties import HISTORIES, arrive
 from truestep.backends.batch import StepResult
 from truestep.backends.cache import State
 from truestep.config import EngineConfig
-from truestep.core.runner import Runner
-from truestep.engine.speculation.draft_model import ModelDrafter, SelfDrafter
+from truestep.engine.speculation.draft_model import DraftRunner, ModelDrafter, SelfDrafter
 from truestep.engine.speculation.ngram import NgramDrafter
 from truestep.engine.speculation.policy import Speculator, StepCosts
 from truestep.metrics import Metrics
@@ -31,9 +30,7 @@ class RoughCopy:
 
     def run(self, step):
         self.rows = step.rows
-        runner = Runner(self, self.sim.memory, 10**6)
-        runner.launch(step)
-        runner.finish(step)
+        DraftRunner(self, self.sim.memory, 10**6).run(step)
 
     def launch_layers(self, batch):
         pass
@@ -74,8 +71,8 @@ def simulation(rng, blocks, max_tokens):
 def model_drafter(draft, rng, costs):
     def run(step):
         draft.scheduler.in_flight.append(step)  # where the simulation looks for the step's sequences
-        draft.runner.launch(step)
-        draft.runner.finish(draft.scheduler.in_flight.pop())
+        DraftRunner(draft, draft.memory, 10**6).run(step)
+        draft.scheduler.in_flight.pop()
         step.token_ids = spoil(step.token_ids, rng)
 
     limits = {"max_positions": 1000, "max_rows": draft.max_tokens, "target_vocab_size": KINDS}

@@ -26,6 +26,7 @@ from truestep.engine.memory import Allowance, MemoryBudget, cache_spec, step_row
 from truestep.engine.packing import Packing, open_store
 from truestep.engine.routed_experts import RoutingProgram, RoutingRunner
 from truestep.engine.speculation.draft_layer import DraftingProgram
+from truestep.engine.speculation.draft_model import DraftRunner
 from truestep.errors import CheckpointError, ConfigError
 from truestep.hardware import thread_count
 from truestep.metrics import Metrics
@@ -61,7 +62,7 @@ RECOMMENDED = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")  
 @dataclass(frozen=True)
 class DraftModel:
     decoder: TextModel
-    runner: Runner
+    runner: DraftRunner
     size: float  # of its weights, as a share of the served model's
 
 
@@ -341,7 +342,7 @@ class Loader:
 
     def _compile_draft(self, decoder: TextModel, cache: Cache, size: float) -> DraftModel:
         program = self.backend.compile(decoder.forward, decoder.head, cache)
-        return DraftModel(decoder, Runner(program, cache, decoder.vocab_size), size)
+        return DraftModel(decoder, DraftRunner(program, cache, decoder.vocab_size), size)
 
 
 def _announce_widening(config: EngineConfig, checkpoint: Checkpoint) -> None:

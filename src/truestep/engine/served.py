@@ -390,8 +390,7 @@ class ServedModel:
         draft = self.loader.model.draft  # an update replaces the model's own copy
         assert draft
         self.core.prepare_masks(step.rows)
-        draft.runner.launch(step)
-        draft.runner.finish(step)
+        draft.runner.run(step)
 
     def _copy_draft_slot(self, group: int, source: int, destination: int) -> None:
         draft = self.loader.model.draft  # sleep replaces its cache

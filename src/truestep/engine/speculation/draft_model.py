@@ -1,12 +1,15 @@
 """Drafts with a model, for as long as each of its steps is likely to pay: a smaller one, or a 4-bit copy."""
 
+import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable
 from copy import copy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from math import exp
 
+from truestep.backends.cache import Cache
+from truestep.backends.protocol import Program
 from truestep.core.batch import Step
 from truestep.core.cache import CacheManager
 from truestep.core.sequence import Sequence
@@ -35,6 +38,28 @@ SHORT_REPLY = 16  # a reply is expected to go on for as long as it has already, 
 # The copy checks likely n-gram tokens in its own step, which may so yield several draft tokens. Its rows are
 # cheap only while they are few.
 HINT_CHANCE, HINT_ROWS = 0.35, 4
+
+
+@dataclass(frozen=True)
+class DraftRunner:
+    """A draft model, compiled, with its cache. Its steps never overlap, and count in no metric."""
+
+    program: Program
+    cache: Cache
+    vocab_size: int
+
+    def run(self, step: Step) -> None:
+        layers = step.pack(self.vocab_size)
+        batch, started = step.constrained(), time.perf_counter()
+        for slots in step.copies_before:
+            self.cache.copy(*slots)
+        self.program.launch_layers(layers)
+        wait = self.program.launch(batch)
+        for slots in step.copies_after:
+            self.cache.copy(*slots)
+        result = wait()
+        step.seconds = time.perf_counter() - started
+        step.unpack(result)
 
 
 class DraftPrice:
