@@ -15,20 +15,19 @@ from truestep.metrics import Metrics
 
 @dataclass(frozen=True)
 class Runner:
-    """One compiled model, with its cache."""
+    """The served model, compiled, with its cache."""
 
     program: Program
     cache: Cache
     vocab_size: int
-    metrics: Metrics | None = None  # None for a draft model
+    metrics: Metrics
 
     def launch_layers(self, step: Step) -> None:
         """On a GPU this returns at once, and they run while the step before it is delivered."""
         started = time.perf_counter()
         batch = step.pack(self.vocab_size)
         packed = time.perf_counter()
-        if self.metrics:
-            self.metrics.record_stage("prepare", packed - started)
+        self.metrics.record_stage("prepare", packed - started)
         for copy in step.copies_before:
             self.cache.copy(*copy)
         self.program.launch_layers(batch)
@@ -52,9 +51,8 @@ class Runner:
         computed = time.perf_counter()
         step.seconds += computed - started
         step.unpack(result)
-        if self.metrics:
-            self.metrics.record_stage("finish", time.perf_counter() - computed)
-            self.metrics.record_step(step.size, step.seconds, result.graphed)
+        self.metrics.record_stage("finish", time.perf_counter() - computed)
+        self.metrics.record_step(step.size, step.seconds, result.graphed)
 
 
 @dataclass(eq=False)
