@@ -23,6 +23,7 @@ CONVOLUTION_ROWS, CONVOLUTION_CHANNELS, STATE_COLUMNS = 16, 128, 32
 WALKED_ROWS = 32  # a longer segment may go in chunks
 CHUNK_LEVELS = tl.constexpr(4)  # longer chunks spill registers
 CHUNK = tl.constexpr(1 << CHUNK_LEVELS.value)
+KEY_PARTS = tl.constexpr(4)  # one for each warp, which could not hold whole keys in its registers
 FASTEST_DECAY = tl.constexpr(-80.0)  # a logarithm; nothing is left by then, and sums of these stay precise
 
 
@@ -140,6 +141,12 @@ def _product(x, y):
 
 
 @triton.jit
+def _over_keys(x, y):
+    """A product whose operands come in parts, along their first axis."""
+    return tl.sum(_product(x, y), 0)
+
+
+@triton.jit
 def _invert(overlaps):
     """The inverse of the identity plus these entries below the diagonal, by blocks that double in size."""
     later, earlier = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
@@ -154,7 +161,7 @@ def _invert(overlaps):
 def _load_heads(at, live, eps, UNIT: tl.constexpr):
     values = tl.load(at, live, 0)
     if UNIT:
-        values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) + eps)
+        values *= tl.rsqrt(tl.sum(tl.sum(values * values, 2), 0) + eps)[None, :, None]
     return values
 
 
@@ -171,45 +178,49 @@ def _recur_in_chunks(
     if rows <= walked:
         return
     first = tl.load(segment + ROW).to(tl.int64)
-    keys = tl.arange(0, triton.next_power_of_2(KEY_DIM if KEY_DIM > 16 else 16))
+    PART: tl.constexpr = triton.next_power_of_2(KEY_DIM if KEY_DIM > 64 else 64) // KEY_PARTS
+    keys = tl.arange(0, KEY_PARTS)[:, None] * PART + tl.arange(0, PART)[None, :]
     columns = tl.program_id(2) * TILE + tl.arange(0, TILE)[None, :]
-    held = (keys < KEY_DIM)[:, None] & (columns < VALUE_DIM)
+    held = (keys < KEY_DIM)[:, :, None] & (columns < VALUE_DIM)[None, :, :]
     slot = tl.load(slots + tl.program_id(0)).to(tl.int64)
-    stored = states + ((slot * VALUE_HEADS + head) * KEY_DIM + keys[:, None]) * VALUE_DIM + columns
+    stored = states + ((slot * VALUE_HEADS + head) * KEY_DIM + keys)[:, :, None] * VALUE_DIM + columns[None]
     state = tl.load(stored, held & (tl.load(segment + POSITION) > 0), 0)
     rate, bias = tl.exp(tl.load(log_rate + head)), tl.load(step_bias + head)
     KEYS: tl.constexpr = KEY_HEADS * KEY_DIM
     VALUES: tl.constexpr = VALUE_HEADS * VALUE_DIM
     DELTA: tl.constexpr = skip is None  # its columns are q, k, v; Mamba's are v, k, q
-    key_at = head // (VALUE_HEADS // KEY_HEADS) * KEY_DIM + keys[None, :]
+    key_at = head // (VALUE_HEADS // KEY_HEADS) * KEY_DIM + keys[:, None, :]
     value_at = head * VALUE_DIM + columns
     later, earlier = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
     for start in range(0, rows, CHUNK):
         row, live = first + start + tl.arange(0, CHUNK), start + tl.arange(0, CHUNK) < rows
         source = mixed + row[:, None] * (2 * KEYS + VALUES)
-        has_key, has_value = live[:, None] & (keys < KEY_DIM)[None, :], live[:, None] & (columns < VALUE_DIM)
+        has_key = live[None, :, None] & (keys < KEY_DIM)[:, None, :]
+        has_value = live[:, None] & (columns < VALUE_DIM)
         step = tl.where(live, _softplus(tl.load(a + row * a_stride + head, live, 0).to(tl.float32) + bias), 0)
         logs = tl.maximum(-rate * step, FASTEST_DECAY, tl.PropagateNan.ALL)
         decay, whole = tl.cumsum(logs, 0), tl.sum(logs)  # logarithms, from the chunk's start
         between = tl.exp(tl.where(later >= earlier, decay[:, None] - decay[None, :], -float("inf")))
-        k = _load_heads(source + (KEYS if DELTA else VALUES) + key_at, has_key, eps, DELTA)
+        k = _load_heads(source[None] + (KEYS if DELTA else VALUES) + key_at, has_key, eps, DELTA)
+        k_turned = tl.trans(k, 0, 2, 1)
         v = tl.load(source + (2 * KEYS if DELTA else 0) + value_at, has_value, 0)
         if DELTA:
             strength = tl.where(live, sigmoid(tl.load(b + row * b_stride + head, live, 0).to(tl.float32)), 0)
-            overlaps = tl.where(later > earlier, _product(k, tl.trans(k)) * between * strength[:, None], 0)
-            errors = (v - tl.exp(decay)[:, None] * _product(k, state)) * strength[:, None]
+            overlaps = tl.where(later > earlier, _over_keys(k, k_turned) * between * strength[:, None], 0)
+            errors = (v - tl.exp(decay)[:, None] * _over_keys(k, state)) * strength[:, None]
             updates = _product(_invert(overlaps), errors)
         else:
             updates = v * step[:, None]
-        q = _load_heads(source + (0 if DELTA else VALUES + KEYS) + key_at, has_key, eps, DELTA)
-        result = tl.exp(decay)[:, None] * _product(q, state)
-        result += _product(_product(q, tl.trans(k)) * between, updates)
+        q = _load_heads(source[None] + (0 if DELTA else VALUES + KEYS) + key_at, has_key, eps, DELTA)
+        result = tl.exp(decay)[:, None] * _over_keys(q, state)
+        result += _product(_over_keys(q, k_turned) * between, updates)
         if DELTA:
             result *= scale
         else:
             result += tl.load(skip + head) * v
         tl.store(out + row[:, None] * VALUES + value_at, result, has_value)
-        state = state * tl.exp(whole) + _product(tl.trans(k), updates * tl.exp(whole - decay)[:, None])
+        lasting = (updates * tl.exp(whole - decay)[:, None])[None].broadcast_to(KEY_PARTS, CHUNK, TILE)
+        state = state * tl.exp(whole) + _product(k_turned, lasting)
     tl.store(stored, state, held)
 
 
