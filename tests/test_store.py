@@ -1,4 +1,5 @@
 import errno
+import fcntl
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -119,6 +120,21 @@ def test_a_killed_writers_file_is_removed_and_a_live_ones_is_not(store):
         assert Store(store.folder, store.max_bytes).put("k", "f", [b"x"])
         assert not leftover.exists()
     assert read(store, "live") == [b"live"]
+
+
+def test_a_process_that_forks_during_a_write_leaves_the_folder_unlocked(store, monkeypatch):
+    inherited, flock = [], fcntl.flock
+
+    def lock_and_fork(file, operation):
+        flock(file, operation)
+        inherited.append(os.dup(file.fileno()))  # as a child has it
+
+    monkeypatch.setattr(fcntl, "flock", lock_and_fork)
+    assert store.put("k", "f", [b"x"])
+    with (store.folder / ".truestep-usage").open() as ledger:
+        flock(ledger, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    for descriptor in inherited:
+        os.close(descriptor)
 
 
 def test_writers_at_once_keep_the_bound_and_every_file_whole(store, caplog):

@@ -17,7 +17,7 @@ import struct
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import xxhash
@@ -152,8 +152,7 @@ class Store:
 
     def _admit(self, unfinished: Path, path: Path, size: int) -> None:
         """Make room for a file and publish it. One locked file holds the folder's size for all processes."""
-        with open(self.folder / ".truestep-usage", "ab+", buffering=0, opener=_open_private) as ledger:
-            fcntl.flock(ledger, fcntl.LOCK_EX)
+        with _locked(self.folder / ".truestep-usage") as ledger:
             noted = os.pread(ledger.fileno(), _USAGE.size + 1, 0)
             used = _USAGE.unpack(noted)[0] if len(noted) == _USAGE.size else None
             if used is not None and path.is_file():
@@ -252,6 +251,16 @@ def _disk_bytes(size: int) -> int:
 def _open_private(path: str, flags: int) -> int:
     # Without O_NONBLOCK, opening a named pipe would wait for ever.
     return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[BinaryIO]:
+    with open(path, "ab+", buffering=0, opener=_open_private) as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        try:
+            yield file
+        finally:  # closing would not unlock it while a child that was forked meanwhile lives
+            fcntl.flock(file, fcntl.LOCK_UN)
 
 
 def _our_files(folder: Path) -> Iterator[tuple[int, int, str]]:
