@@ -136,6 +136,17 @@ def test_a_changed_model_is_kept_and_says_so_to_those_that_then_cannot_fit():
         assert models.use("a") is engine and models.hosted["a"].stopped and models.events == ["+a"]
 
 
+def test_nobody_waits_for_the_room_of_a_busy_model_that_has_been_changed():
+    with closing(Models(1, a=1, b=1)) as models:
+        update, _ = models.borrow("a"), models.borrow("a").result(SECONDS)
+        waiting = models.borrow("b")
+        eventually(lambda: models.hosted["a"].leaving)
+        update.result().has_changes = True
+        models.give_back("a", update)
+        with pytest.raises(ModelUnavailableError, match="held by a"):
+            waiting.result(SECONDS)
+
+
 def test_a_dead_engine_is_replaced():
     with closing(Models(1, a=1)) as models:
         models.use("a").alive = False

@@ -166,7 +166,8 @@ class Lender:
             elif not loan.cancelled() and not loan.exception():
                 model.users -= 1
                 model.last_used = time.monotonic()
-            if not model.users or not loan.done() or loan.cancelled():
+            # A request may have changed a model that was to leave, so that now it must stay.
+            if not model.users or model.leaving or not loan.done() or loan.cancelled():
                 self._changed.notify()
 
     def keep_for(self, model: HostedModel, seconds: float) -> None:
