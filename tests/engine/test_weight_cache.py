@@ -123,6 +123,22 @@ def test_files_that_change_in_place_are_noticed(model):
         assert len(engine.chat(CHAT, max_tokens=1).prompt_token_ids) == 1
 
 
+def test_a_blob_that_is_mended_under_its_name_is_packed_again(tmp_path):
+    """Its name is taken for its hash, so the version cannot tell."""
+    good = Path(files.save_gguf(tmp_path, WIDE, "Q4_K"))
+    (tmp_path / "blobs").mkdir()
+    blob, link = tmp_path / f"blobs/sha256-{'0' * 64}", tmp_path / "blobs/link.gguf"
+    link.symlink_to(blob)
+    tensor = next(x for x in gguf.GGUFReader(good).tensors if "ffn_down" in x.name)
+    data = bytearray(good.read_bytes())
+    data[tensor.data_offset : tensor.data_offset + tensor.n_bytes] = bytes(tensor.n_bytes)
+    blob.write_bytes(data)
+    os.utime(blob, (1, 1))
+    damaged = start(link)
+    blob.write_bytes(good.read_bytes())
+    assert damaged != start(link) == start(link, weight_cache="off")
+
+
 def test_the_hash_of_a_file_that_was_just_written_is_not_remembered(model, folder, monkeypatch):
     monkeypatch.setattr(tensors, "SETTLED_NANOSECONDS", 10**12)
     hashed = count_calls(monkeypatch, tensors.TensorFile, "sha256")

@@ -174,6 +174,11 @@ class Checkpoint:
         """The same, however the weights are quantised."""
         return self._digest(self._reader.settings, [])
 
+    @property
+    def unhashed_stamps(self) -> list[tuple[int, ...] | None]:
+        """Of the files whose name is taken for their hash, so that `version` would miss a change to them."""
+        return [file.stamp for file in self._reader.files if self.source.known_sha256(file.path)]
+
     def tower_version(self, naming: Naming) -> str:
         """The same, whatever is done to the decoder: an int8 encoder worker can serve an int4 server."""
         tensors = self.tensors_to_load(naming)

@@ -51,9 +51,9 @@ class TensorFile(ABC):
     def __init__(self, path: Path, name: str) -> None:
         self.path = path
         self.name = name
-        self._stamp: tuple[int, ...] | None = None
+        self.stamp: tuple[int, ...] | None = None  # its size and the time of its last write
         with self.reading("its header") as file:
-            self._stamp = _stamp(file)
+            self.stamp = _stamp(file)
             size = os.fstat(file.fileno()).st_size
             self.tensors = self._read_header(file, size)
         end = 0
@@ -68,7 +68,7 @@ class TensorFile(ABC):
         try:
             with self.path.open("rb") as file:
                 yield file
-                if _stamp(file) != self._stamp:
+                if _stamp(file) != self.stamp:
                     raise CheckpointError(f"cannot read {what} from {self.name}: the file has changed")
         except OSError as error:
             raise CheckpointError(f"cannot read {what} from {self.name}: {error.strerror}") from error

@@ -104,7 +104,7 @@ class WeightCache:
             self._saver.join()
 
     def _key(self) -> str:
-        return f"weights {self._checkpoint.version} {self._part}"
+        return f"weights {self._checkpoint.version} {self._checkpoint.unhashed_stamps} {self._part}"
 
     def _read_index(self, buffers: Sequence[Bytes]) -> None:
         start = 0
@@ -114,13 +114,15 @@ class WeightCache:
 
     def _save(self, key: str, size: int) -> None:
         buffers, self._unwritten = self._unwritten, []
-        if not self._store.touch(key, self._fingerprint):  # a copy of the checkpoint may have made it
-            try:
-                self._require_room(size)
-            except OSError as error:
-                self._store.complain("write to", error)
-            else:
-                self._store.put(key, self._fingerprint, [*buffers, json.dumps(self._index).encode()])
+        if self._store.touch(key, self._fingerprint):  # a copy of the checkpoint has made it
+            return
+        try:
+            self._require_room(size)
+        except OSError as error:
+            self._store.complain("write to", error)
+            return
+        if self._store.put(key, self._fingerprint, [*buffers, json.dumps(self._index).encode()]):
+            log.info("Kept %s of packed weights in %s (--weight-cache)", mebibytes(size), self._store.folder)
 
     @contextmanager
     def _packing_to_disk(self, size: int) -> Iterator[None]:
