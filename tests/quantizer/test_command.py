@@ -120,6 +120,12 @@ def test_every_machine_writes_these_bytes(tmp_path):
     assert hashlib.sha256(content).hexdigest()[:16] == "3f3b9584b9fd54b3"
 
 
+def test_the_source_leaves_no_copy_in_the_weight_cache(model, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
+    written(model, tmp_path / "out")
+    assert not (tmp_path / "home/truestep").exists()
+
+
 def test_a_16_bit_gguf_file_is_a_source_too(model, tmp_path):
     keys = describe_tokenizer(checkpoint := open_checkpoint(str(model)), load_tokenizer(checkpoint))
     source, _ = save_gguf(model, tmp_path / "source", {"*": "BF16"}, {}, keys)

@@ -74,6 +74,7 @@ def write_texts(
         backend="native",
         task="generate",
         kv_cache_tokens=room,
+        weight_cache="off",  # the unquantised model is not the one that will be served
     ) as engine:
         while tokens:
             length = min(length, tokens)
