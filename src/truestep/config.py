@@ -192,8 +192,6 @@ class EngineConfig(Settings):
             )
         if self.prompt_cache_dir is not None and not self.enable_prefix_caching:
             raise ConfigError("--prompt-cache-dir has no use with --no-enable-prefix-caching")
-        if self.prompt_cache_dir is not None and self.enable_return_routed_experts:
-            raise ConfigError("--prompt-cache-dir keeps no routes for --enable-return-routed-experts")
         if self.enable_return_routed_experts and (self.prompt_cache_dir or self.speculate in (SELF, MTP)):
             other = "--prompt-cache-dir" if self.prompt_cache_dir else f"--speculate {self.speculate}"
             raise ConfigError(f"--enable-return-routed-experts does not work with {other}")
