@@ -14,7 +14,8 @@ SHOWS_ALL = """{{ bos_token }}{{ tools | tojson(indent=2) }}{{ documents }}{{ ex
     {% set ns.count = ns.count + 1 %}
     {% generation %}{{ m | tojson }}{% endgeneration %}
   {% endfor %}
-{{ dict(a=ns.count) }}{{ dict.fromkeys('ab') }}{{ strftime_now('%%') }}{{ add_generation_prompt }}{{ eos_token }}
+{{ dict(a=ns.count) }}{{ dict.fromkeys('ab') }}{{ strftime_now('%%') }}
+{{ add_generation_prompt }}{{ eos_token }}
 """
 TEMPLATES = [
     SHOWS_ALL,

@@ -24,7 +24,7 @@ class GptOss(Dense):
         return replace(super().attention(prefix, spec), sinks=sinks)
 
     def mlp(self, prefix: str, index: int) -> Mlp:
-        config, weights, (count, top_k) = self.config, self.weights, expert_counts(self.config)
+        weights, (count, top_k) = self.weights, expert_counts(self.config)
         gate = Linear.load(weights, prefix, {"router": count}, self.width, bias=True)
         experts = load_experts(weights, prefix, count, self.width, self.inner, "silu", bias=True)
         clamp = Clamp(limit=self._positive("swiglu_limit", 7.0), slope=self._positive("swiglu_alpha", 1.702))

@@ -17,9 +17,7 @@ Part = tuple[tuple[int, ...], torch.dtype]  # a shape, and its elements' type
 
 def _layer_parts(layer: Attention | Recurrence, spec: CacheSpec) -> list[Part]:
     """What a layer keeps in a slot."""
-    if isinstance(
-        layer, Recurrence
-    ):  # the convolution's latest inputs, oldest first, and the matrices
+    if isinstance(layer, Recurrence):  # the convolution's latest inputs, oldest first, and the matrices
         shapes = [(layer.taps - 1, layer.channels), (layer.value_heads, layer.key_dim, layer.value_dim)]
         return [(shape, torch.float32) for shape in shapes]
     heads = (spec.block_size, 2, layer.kv_heads)
