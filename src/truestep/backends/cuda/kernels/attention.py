@@ -221,4 +221,6 @@ def attend(
         context.block_size, 0 if bias is None else len(bias) // spec.heads // 2,
         parts, tile_rows, tile_heads, tile_keys, tile_dim,
         num_warps=8 if tile_rows * tile_heads > 64 else 4, num_stages=1 if q.itemsize == 4 else 2,
+        # The assembler would hold the smallest tiles to 96 registers, and spill.
+        maxnreg=128 if tile_dim <= 64 and tile_rows * tile_heads <= 32 else None,
     )  # fmt: skip
