@@ -5,8 +5,9 @@ The safetensors library writes and reads only whole files, which would take anot
 
 import json
 import math
+import threading
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, Self
@@ -19,6 +20,7 @@ from truestep.errors import CheckpointError
 
 NamedTensors = Mapping[str, Any] | Iterable[tuple[str, Any]]
 Arrays = dict[str, NDArray[Any]]
+Arrival = Callable[[str | None], None]  # as `StreamReader.wait_for`
 
 # By their names in safetensors, in the order in which it stores them.
 TYPES: dict[str, np.dtype[Any]] = {
@@ -139,13 +141,37 @@ def stream_of(arrays: Arrays) -> Iterator[memoryview]:
 
 
 class StreamReader:
-    """Takes a safetensors file in chunks. It is refused as soon as its header shows a fault."""
+    """Takes a safetensors file in chunks. It is refused as soon as its header shows a fault.
+
+    Other threads may use the tensors while the rest arrive, after `wait_for`.
+    """
 
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
         self._head = bytearray()
         self._arrays: Arrays | None = None
         self._unfilled: deque[tuple[str, memoryview]] = deque()
+        self._changed = threading.Condition()
+        self._arrived: set[str | None] = set()
+        self._closed = False
+
+    @property
+    def arrays(self) -> Arrays | None:
+        """Known from the header on, before they are filled."""
+        return self._arrays
+
+    def wait_for(self, name: str | None) -> None:
+        """Until this tensor has arrived, or for None, until the stream has ended as it should."""
+        with self._changed:
+            self._changed.wait_for(lambda: name in self._arrived or self._closed)
+            if name not in self._arrived:
+                raise CheckpointError("the stream has failed")
+
+    def close(self) -> None:
+        """No more will come."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
 
     def feed(self, chunk: bytes) -> None:
         data = memoryview(chunk)
@@ -159,13 +185,21 @@ class StreamReader:
             room[:count], data = data[:count], data[count:]
             if count < len(room):
                 self._unfilled.appendleft((name, room[count:]))
+            else:
+                self._announce(name)
 
     def finish(self) -> Arrays:
         if self._arrays is None:
             raise CheckpointError("the stream is cut short: it ends inside its header")
         if self._unfilled:
             raise CheckpointError(f"the stream is cut short: it ends in {self._unfilled[0][0]:.200}")
+        self._announce(None)
         return self._arrays
+
+    def _announce(self, name: str | None) -> None:
+        with self._changed:
+            self._arrived.add(name)
+            self._changed.notify_all()
 
     def _read_header(self, data: memoryview) -> memoryview:
         """Returns what follows the header."""

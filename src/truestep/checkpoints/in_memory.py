@@ -14,7 +14,7 @@ from truestep.checkpoints.checkpoint import Checkpoint
 from truestep.checkpoints.naming import Naming, as_modules
 from truestep.checkpoints.tensors import StoredTensor, TensorFile
 from truestep.errors import CheckpointError
-from truestep.named_tensors import Arrays, header, raw_bytes, saved_order
+from truestep.named_tensors import Arrays, Arrival, header, raw_bytes, saved_order
 
 NAME = "the update from memory"
 
@@ -22,7 +22,8 @@ NAME = "the update from memory"
 class HeldFile(TensorFile):
     """Stands for the safetensors file that transformers would save, and has the same hash."""
 
-    def __init__(self, arrays: Arrays) -> None:
+    def __init__(self, arrays: Arrays, arrival: Arrival | None) -> None:
+        self._arrival = arrival
         self.path, self.name, self.arrays = Path(NAME), NAME, dict(arrays)
         self.completed_by = ""  # the version of the checkpoint that has the other tensors, if any
         self._specs = saved_order(arrays)
@@ -34,13 +35,22 @@ class HeldFile(TensorFile):
     def sha256(self) -> str:
         digest = hashlib.sha256(header(self._specs))
         for spec in self._specs:
-            digest.update(raw_bytes(self.arrays[spec.name]).data)
+            digest.update(self.bytes_of(spec.name).data)
+        if (
+            arrival := self._arrival
+        ):  # no weights are served without a version, so a stream must have ended well
+            arrival(None)
         digest.update(self.completed_by.encode())
         return digest.hexdigest()
 
+    def bytes_of(self, name: str) -> NDArray[np.uint8]:
+        if arrival := self._arrival:
+            arrival(name)
+        return raw_bytes(self.arrays[name])
+
     def release(self) -> None:
         """A loaded model keeps its tensors' descriptions, which must not keep their values."""
-        self.arrays = {}
+        self.arrays, self._arrival = {}, None
 
     def _read_header(self, file: BufferedReader, size: int) -> dict[str, StoredTensor]:
         return self.tensors
@@ -51,7 +61,7 @@ class HeldTensor(StoredTensor):
     key: str = field(kw_only=True)  # of its array; a part that is cut from it has another name
 
     def _read_at(self, offset: int, count: int) -> NDArray[np.uint8]:
-        data = raw_bytes(cast(HeldFile, self.file).arrays[self.key])[offset : offset + count]
+        data = cast(HeldFile, self.file).bytes_of(self.key)[offset : offset + count]
         data.flags.writeable = False  # it is the trainer's memory, which a back end only copies from
         return data
 
@@ -71,7 +81,9 @@ class HeldReader:
 class Overlay:
     """Given tensors, over a checkpoint on disk that supplies those that are left out."""
 
-    def __init__(self, base: Checkpoint, arrays: Arrays, naming: Naming, tied: Collection[str]) -> None:
+    def __init__(
+        self, base: Checkpoint, arrays: Arrays, naming: Naming, tied: Collection[str], arrival: Arrival | None
+    ) -> None:
         """`tied` has the names of a head and a table that are one matrix."""
         if stored_as := base.quantized_as():
             raise CheckpointError(
@@ -80,7 +92,7 @@ class Overlay:
             )
         if not arrays:
             raise CheckpointError("no tensors were given")
-        self.file = HeldFile(arrays)
+        self.file = HeldFile(arrays, arrival)
         self.modules = _module_names(self.file.tensors.values(), naming)  # the tensors that it replaces
         if not self.modules.isdisjoint(tied):
             self.modules.update(tied)

@@ -29,7 +29,7 @@ from truestep.errors import (
 )
 from truestep.models import naming_of
 from truestep.models.opening import open_checkpoint
-from truestep.named_tensors import Arrays
+from truestep.named_tensors import Arrays, Arrival
 from truestep.request import Pooling, SamplingParams
 from truestep.text.tokenizer import Tokenizer
 from truestep.vision.protocol import Encoder
@@ -91,6 +91,7 @@ class Updater:
         version: str | None = None,
         root: Path | None = None,
         left: Future[None] | None = None,
+        arrival: Arrival | None = None,
     ) -> None:
         """Serve a folder's weights, or arrays. If that fails, or the caller has `left`, nothing changes."""
         if not self._loader.config.enable_updates:
@@ -100,7 +101,7 @@ class Updater:
             if isinstance(weights, str):
                 source_version = self._update_from_disk(weights, version, root, left)
             else:
-                source_version = self._update_from_memory(weights, version, left)
+                source_version = self._update_from_memory(weights, version, left, arrival)
             self.weights_id = source_version + (f"/{version}" if version else "")
             self.updated_at[None] = time.time()
 
@@ -146,8 +147,10 @@ class Updater:
         self._set_reloadable(checkpoint)
         return checkpoint.source_version
 
-    def _update_from_memory(self, arrays: Arrays, version: str | None, left: Future[None] | None) -> str:
-        overlay = Overlay(self._on_disk, arrays, naming_of(self._on_disk.config), self._tied_names())
+    def _update_from_memory(
+        self, arrays: Arrays, version: str | None, left: Future[None] | None, arrival: Arrival | None
+    ) -> str:
+        overlay = Overlay(self._on_disk, arrays, naming_of(self._on_disk.config), self._tied_names(), arrival)
         try:
             if missing := sorted(self._from_memory - overlay.modules):
                 raise CheckpointError(

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import closing
 from typing import Annotated, Any, Literal
 from weakref import WeakKeyDictionary
 
@@ -15,7 +16,7 @@ from truestep.engine.pausing import PauseMode
 from truestep.engine.served import ServedModel
 from truestep.engine.weight_transfer import PACKED_BUFFER_BYTES
 from truestep.errors import InvalidRequestError
-from truestep.named_tensors import MAX_HEADER_BYTES, Arrays, StreamReader, TensorSpec
+from truestep.named_tensors import MAX_HEADER_BYTES, Arrays, Arrival, StreamReader, TensorSpec
 from truestep.server.bodies import FAIL_FAST, Body, IdLists, Texts, idle_values, option
 from truestep.server.context import RequestContext
 from truestep.server.management import Update, in_thread, replaced
@@ -63,9 +64,13 @@ async def _until_client_leaves(work: Callable[[Future[None]], object]) -> None:
         left.set_result(None)
 
 
-async def _update(engine: ServedModel, arrays: Arrays, label: str | None) -> Update:
+async def _update(
+    engine: ServedModel, arrays: Arrays, label: str | None, arrival: Arrival | None = None
+) -> Update:
     try:
-        await _until_client_leaves(lambda left: engine.updates.update_weights(arrays, label, None, left))
+        await _until_client_leaves(
+            lambda left: engine.updates.update_weights(arrays, label, None, left, arrival)
+        )
     finally:
         arrays.clear()  # or an error's traceback would hold them
     return replaced(engine)
@@ -84,9 +89,22 @@ async def update_from_stream(request: Request, query: StreamQuery, context: Requ
     async with _UPLOADING.setdefault(engine, asyncio.Lock()):
         reader = StreamReader(engine.updates.max_bytes)
         most, timeout = engine.updates.max_bytes + MAX_HEADER_BYTES, context.settings.read_timeout
-        async for chunk in body_pieces(request, most, timeout, "the served model in float32"):
-            reader.feed(chunk)
-        return await _update(engine, reader.finish(), query.weight_version)
+        loading: asyncio.Task[Update] | None = None  # it starts with the header, and follows the stream
+        try:
+            with closing(reader):
+                async for chunk in body_pieces(request, most, timeout, "the served model in float32"):
+                    reader.feed(chunk)
+                    if loading is None and (arrays := reader.arrays) is not None:
+                        loading = asyncio.create_task(
+                            _update(engine, arrays, query.weight_version, reader.wait_for)
+                        )
+                reader.finish()
+        except BaseException:
+            if loading:  # it fails too, and the stream's own error says more
+                await asyncio.gather(loading, return_exceptions=True)
+            raise
+        assert loading
+        return await loading
 
 
 class PauseQuery(BaseModel):
