@@ -420,8 +420,8 @@ def test_a_build_for_another_cpu_says_what_it_lacks(caplog, monkeypatch):
     monkeypatch.setattr(_core, "runnable_isas", lambda: ["wider", *ISAS])
     NativeBackend(1).close()
     assert "lacks the wider kernels, and is slow" in caplog.text
-    with pytest.raises(ConfigError, match=r"this build has only .* TRUESTEP_BUILD_ISAS=all"):
-        NativeBackend(1, "wider")
+    NativeBackend(1, "wider").close()
+    assert f"--isa wider is not in this build, so {ISAS[0]} is used" in caplog.text
 
 
 def test_start_up_warns_of_unused_instructions(caplog, monkeypatch):

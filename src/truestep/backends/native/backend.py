@@ -47,9 +47,10 @@ class NativeBackend:
             isa = supported[0]
         if isa not in runnable:
             raise ConfigError(f"--isa {isa}: this CPU runs only {', '.join(runnable)}")
-        if isa not in supported:
-            raise ConfigError(f"--isa {isa}: this build has only {', '.join(supported)}. {_BUILD_ALL}")
         self._cores, self._threads, self._closed = cores or Cores(threads), threads, False
+        if isa not in supported:  # any other gives the same bits
+            self._warn(f"--isa {isa} is not in this build, so {supported[0]} is used. {_BUILD_ALL}")
+            isa = supported[0]
         self._spans_nodes = len({node for _, node, _ in domains}) > 1
         self._movers: list[threading.Thread] = []
         self._stop_moving = threading.Event()
