@@ -2,6 +2,7 @@
 
 import gc
 import json
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,8 +18,8 @@ from safetensors.torch import save_file
 from tests.cuda.support import save_tokenizer
 from tests.null_gpu import LLAMA_3_8B, QWEN3_30B_A3B
 from truestep import Engine
-from truestep.checkpoints.naming import Naming
-from truestep.checkpoints.quantization import OnlineQuantization
+from truestep.checkpoints.quantization import OnlineQuantization, stacked
+from truestep.models import naming_of
 from truestep.models.opening import open_checkpoint
 
 FORCED = 7  # the token that a checked reply repeats, so that transformers can score it beforehand
@@ -178,9 +179,15 @@ def prepare(
 def _round_as_truestep_does(model: Any, folder: Path) -> None:
     quantization = OnlineQuantization(4, threads=torch.get_num_threads())
     checkpoint = open_checkpoint(str(folder), quantization=quantization)
-    tensors = checkpoint.tensors_to_load(Naming())
+    tensors = checkpoint.tensors_to_load(naming_of(checkpoint.config))
+    fused: dict[str, list[str]] = {}  # matrices that truestep stacks are rounded together
     for name, parameter in model.named_parameters():
-        parameter.copy_(torch.from_numpy(tensors[name].read().astype(np.float32)))
+        if parameter.ndim == 2:
+            fused.setdefault(re.sub(r"\.[qkv]_proj|\.(gate|up)_proj", "", name), []).append(name)
+    for names in fused.values():
+        for name, tensor in zip(names, stacked([tensors[name] for name in names]), strict=True):
+            rounded = [rows.dequantize(tensor.shape[1]) for rows in tensor.quantized_groups()]
+            model.get_parameter(name).copy_(torch.from_numpy(np.concatenate(rounded)))
 
 
 def _merge_a_new_adapter(model: Any, rank: int, folder: Path) -> Path:
