@@ -99,7 +99,7 @@ def test_block_formats(name):
 def test_blocks_keep_their_size(backend, name):
     data = encode(normal(48, 256), name)
     packed = backend.quantized_matrix("matrix", (48, 256), [Blocks(BLOCK_FORMATS[name], data)])
-    assert sum(array.nbytes for array in packed.memory) == data.nbytes
+    assert sum(array.nbytes for array in backend.export_matrix(packed)[1]) == data.nbytes
     with pytest.raises(CheckpointError, match="do not fit its 512 inputs"):
         backend.quantized_matrix("matrix", (48, 512), [Blocks(BLOCK_FORMATS[name], data)])
 
