@@ -206,6 +206,8 @@ def attend(
         tile_keys, most_lanes = (32, 64) if tile_dim <= 64 else (16, 32) if tile_dim <= 128 else (16, 16)
     tile_rows = min(tiles.rows, most_lanes)
     tile_heads = max(min(triton.next_power_of_2(group), most_lanes // tile_rows), 16 // tile_rows, 1)
+    if tile_rows * tile_heads == 64 and tile_dim == 128:  # with more keys, its four warps would spill
+        tile_keys = min(tile_keys, 32)
     parts = tiles.rows // tile_rows
     count, programs = len(tiles.table) * parts, spec.kv_heads * triton.cdiv(group, tile_heads)
     splits = min(max(min(tiles.programs, len(counters)) // (count * programs), 1), MOST_SPLITS)
