@@ -2,9 +2,10 @@
 
 import time
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from itertools import accumulate
+from typing import Protocol
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from prometheus_client.core import HistogramMetricFamily
@@ -12,6 +13,10 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
+
+
+class _Prompted(Protocol):
+    prompt_ids: list[int]
 
 
 class _TokenLatency(Collector):
@@ -63,6 +68,7 @@ class Metrics:
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens, counted for each choice.")
         self.cache_hits = counter("prefix_cache_hits", "Prompt tokens that were not computed again.")
         self.computed_tokens = counter("computed_tokens", "Rows that went through the model.")
+        self._computed_prompts = counter("computed_prompt_tokens", "Rows of prompts, as each step ends.")
         self._steps = cache(counter("steps", "Steps, run op by op (eager) or as a graph.", "mode").labels)
         self.generated_tokens = counter("generation_tokens", "Tokens sampled.")
         self.preemptions = counter("num_preemptions", "Choices put back in the queue to make room.")
@@ -99,6 +105,13 @@ class Metrics:
         self._steps("graph" if graphed else "eager").inc()
         self.computed_tokens.inc(rows)
         self.record_stage("forward", seconds)
+
+    def record_progress(self, computed: Iterable[tuple[_Prompted, range]], generated: int) -> None:
+        """A step's tokens. `computed` has each sequence with the positions that it computed."""
+        self.generated_tokens.inc(generated)
+        for seq, rows in computed:
+            if rows.start < len(seq.prompt_ids):
+                self._computed_prompts.inc(min(rows.stop, len(seq.prompt_ids)) - rows.start)
 
     def record_stage(self, stage: str, seconds: float) -> None:
         self._stage(stage).observe(seconds)

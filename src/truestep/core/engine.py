@@ -237,7 +237,7 @@ class EngineCore:
         for call in self._news:
             if call.lagging and call in self._started and not call.paused and not self._idle_job:
                 self._pause(call)
-        self.metrics.generated_tokens.inc(generated)
+        self.metrics.record_progress(step.rows.items(), generated)
         self.metrics.record_stage("deliver", time.perf_counter() - now)
 
     def _deliver_one(self, seq: Sequence, output: Output, tokens: list[int], step: Step, now: float) -> int:

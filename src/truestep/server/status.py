@@ -57,6 +57,7 @@ class Model(TypedDict):
     parent: Annotated[str | None, doc("For an adapter, the model that it applies to.")]
     task: NotRequired[Annotated[str | None, doc("What it does, such as `generate` or `embed`.")]]
     takes_images: NotRequired[bool]
+    takes_messages: NotRequired[Annotated[bool, doc("Whether it has a chat template.")]]
     loaded: NotRequired[Annotated[bool, doc("If not, its next request waits while it loads.")]]
     max_model_len: int
     weights_version: str
@@ -162,6 +163,7 @@ def _card(model: HostedModel, name: str, parent: str | None, version: Version) -
         "parent": parent,
         "task": model.facts.task,
         "takes_images": model.facts.takes_images,
+        "takes_messages": bool(model.facts.chat_template) or model.facts.takes_images,
         "loaded": model.engine is not None,
         "max_model_len": model.facts.max_model_len,
         "weights_version": version.weights_version,

@@ -1,4 +1,5 @@
 import { element, figure, muted } from "./dom.js";
+import { sum } from "./metrics.js";
 
 const SECONDS = 60;
 // A line is broken across a longer silence.
@@ -39,22 +40,48 @@ export class Chart {
   add(reading) {
     const now = performance.now() / 1000;
     for (const series of this.series) {
-      const value = reading && series.read(reading);
       series.points = series.points.filter(({ time }) => time > now - SECONDS);
-      if (value != null) series.points.push({ time: now, value });
-      series.output.textContent = figure(reading && series.points.at(-1)?.value);
+      series.output.textContent = reading ? this.record(series, reading, now) : figure(null);
     }
-    const top = roundUp(Math.max(1, ...this.series.flatMap(({ points }) => points.map(({ value }) => value))));
+    const top = roundUp(Math.max(1, ...this.series.flatMap(({ points }) => points.map(({ value }) => value ?? 0))));
     this.ceiling.textContent = figure(top);
     for (const { points, line, area, dots } of this.series) {
       const x = ({ time }) => SECONDS - (now - time);
       const through = (run) => run.map((point) => `L${x(point)} ${1 - point.value / top}`).join("");
-      const runs = unbroken(points);
+      const runs = unbroken(points.filter(({ value }) => value !== null));
       const trace = (run) => `M${x(run[0])} ${1 - run[0].value / top}${through(run)}`;
       line.setAttribute("d", runs.map(trace).join(""));
       dots.setAttribute("d", runs.filter((run) => run.length === 1).map(trace).join(""));
       area.setAttribute("d", runs.map((run) => `M${x(run[0])} 1${through(run)}V1Z`).join(""));
     }
+  }
+
+  /** Adds a reading to a series, and returns the figure to show. */
+  record({ read, points }, reading, now) {
+    const value = read(reading);
+    if (value != null) points.push({ time: now, value });
+    return figure(points.at(-1)?.value);
+  }
+}
+
+/** A chart of `Reading.rates`. A long step leaves a gap, which is filled in when the step ends. */
+export class RateChart extends Chart {
+  record({ read, points }, reading, now) {
+    const rates = read(reading);
+    if (!rates) return figure(null);
+    const total = sum(rates.map(({ value }) => value));
+    const previous = points.findLast(({ value }) => value !== null);
+    if (!total && reading.midStep) {
+      points.push({ time: now, value: null });
+      return previous?.ofLongStep ? figure(previous.value) : "…"; // a long prompt takes one such step after another
+    }
+    const ofLongStep = points.at(-1)?.value === null && total > 0;
+    for (const { value, seconds } of rates) {
+      // A point stands for the second before it, so it counts if the step took most of that.
+      for (const point of points.filter(({ time }) => time > now - seconds + 0.5)) point.value = (point.value ?? 0) + value;
+    }
+    points.push({ time: now, value: total, ofLongStep });
+    return figure(total);
   }
 }
 

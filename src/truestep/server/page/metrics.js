@@ -14,14 +14,28 @@ export class Reading {
     return sum(this.#series(name).filter((key) => key.includes(label)).map((key) => this.values.get(key)));
   }
 
-  /** A counter's growth since the reading before. A replica that has just joined or restarted adds none. */
+  /** A counter's growth since the reading before. */
   growth(name) {
-    const grown = (key) => Math.max(0, this.values.get(key) - (this.before.values.get(key) ?? Infinity));
-    return sum(this.#series(name).map(grown));
+    return sum(this.#series(name).map((key) => this.#grown(key)));
   }
 
-  rate(name) {
-    return this.before.seconds ? this.growth(name) / (this.seconds - this.before.seconds) : null;
+  /**
+   * A counter of tokens, as each engine's rate and the seconds that it held for. Tokens are counted when
+   * their step ends, so those of a step that outlasts several readings belong to all of its time.
+   */
+  rates(name) {
+    if (!this.before.seconds) return null;
+    const forward = new Map(this.#forward().map((key) => [engineOf(key), this.#grown(key)]));
+    return this.#series(name).map((key) => {
+      const seconds = Math.max(this.seconds - this.before.seconds, forward.get(engineOf(key)) ?? 0);
+      return { value: this.#grown(key) / seconds, seconds };
+    });
+  }
+
+  /** Whether an engine is at work, but has ended no step since the reading before. */
+  get midStep() {
+    const stepped = new Set(this.#forward().filter((key) => this.#grown(key)).map(engineOf));
+    return this.#series("num_requests_running").some((key) => this.values.get(key) && !stepped.has(engineOf(key)));
   }
 
   /** The mean of what a histogram of seconds has observed since the reading before. */
@@ -34,9 +48,21 @@ export class Reading {
     return this.level(name) ? (100 * this.level(name, label)) / this.level(name) : null;
   }
 
+  /** A replica that has just joined or restarted adds nothing. */
+  #grown(key) {
+    return Math.max(0, this.values.get(key) - (this.before.values.get(key) ?? Infinity));
+  }
+
+  #forward() {
+    return this.#series("stage_seconds_sum").filter((key) => key.includes('stage="forward"'));
+  }
+
   #series(name) {
     return [...this.values.keys()].filter((key) => key === name || key.startsWith(`${name}{`));
   }
 }
 
-const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
+/** The labels that tell a series' replica and model. */
+const engineOf = (key) => key.match(/\b(backend|model_name)="(\\.|[^"\\])*"/g)?.sort().join() ?? "";
+
+export const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);

@@ -1,117 +1,151 @@
-import { stream } from "./api.js";
-import { $, element, figure, muted } from "./dom.js";
-import { ReplyView } from "./tokens.js";
+// The playground's chat: its form, its images, and which messages each request holds.
+import { $, element, setText } from "./dom.js";
+import { Exchange, picture } from "./exchange.js";
+import { chosenModel, watchModel } from "./models.js";
+import { keep } from "./saved.js";
 
 const form = $("#composer");
 const turns = $("#turns");
-let history = [];
+let exchanges = [];
 let running = null;
 let measured = false;
 
-export function offerModels(names) {
-  const select = form.elements.model;
-  // Replacing the options would close the open list.
-  if (names.join("\n") === [...select.options].map((option) => option.value).join("\n")) return;
-  const chosen = select.value;
-  select.replaceChildren(...names.map((name) => new Option(name, name, false, name === chosen)));
-}
+// A gateway's replica that is another kind of server says neither, and may refuse.
+const takesImages = (model) => model.takes_images !== false;
+const takesMessages = (model) => model.takes_messages !== false;
 
-function requestBody(messages) {
-  const { model, system } = form.elements;
+const attachedImages = () => [...form.querySelectorAll("#attached img")].map((image) => image.src);
+const refuse = (text) => setText($("#refusal"), text);
+
+function requestFor(model, earlier, exchange) {
   const numbers = [...form.querySelectorAll("input[type=number]")].filter((input) => input.value);
-  return {
-    model: model.value || undefined,
-    messages: [...(system.value ? [{ role: "system", content: system.value }] : []), ...messages],
-    ...Object.fromEntries(numbers.map((input) => [input.name, input.valueAsNumber])),
-    logprobs: true,
-    stream_options: { include_usage: true },
-  };
+  const { top_logprobs = 0, ...options } = Object.fromEntries(numbers.map((input) => [input.name, input.valueAsNumber]));
+  const common = { model: model.id, ...options, stream_options: { include_usage: true } };
+  if (!takesMessages(model)) {
+    // Left out, the limit on this route is 16 tokens.
+    return ["v1/completions", { max_tokens: 256, ...common, prompt: exchange.record.text, logprobs: top_logprobs }];
+  }
+  const messages = [...earlier.flatMap(({ question, answer }) => [question, answer]), exchange.question];
+  if (form.elements.system.value) messages.unshift({ role: "system", content: form.elements.system.value });
+  return ["v1/chat/completions", { ...common, messages, logprobs: true, top_logprobs }];
 }
 
-async function send(text, urls) {
-  const images = urls.map((url) => ({ type: "image_url", image_url: { url } }));
-  const message = { role: "user", content: images.length ? [...images, { type: "text", text }] : text };
-  const view = new ReplyView();
-  turns.append(element("div", { className: "turn user" }, ...urls.map(picture), text), view.element);
-  turns.scrollTop = turns.scrollHeight;
+function add(record) {
+  const exchange = new Exchange(record, retry);
+  exchanges.push(exchange);
+  turns.append(exchange.element);
+  return exchange;
+}
 
-  const conversation = history; // "New chat" may replace it meanwhile
-  const started = performance.now();
-  let firstToken, usage, finishReason, footer;
-  try {
-    for await (const chunk of stream("v1/chat/completions", requestBody([...history, message]), running.signal)) {
-      firstToken ??= performance.now();
-      usage = chunk.usage ?? usage;
-      for (const choice of chunk.choices) {
-        finishReason = choice.finish_reason;
-        keepingScroll(() => view.add(choice));
-      }
-    }
-    const facts = [`first token in ${figure(firstToken - started)} ms`];
-    if (usage) facts.unshift(`${usage.completion_tokens} tokens in ${figure((performance.now() - started) / 1000)} s`);
-    if (finishReason === "length") facts.push("cut off at the token limit");
-    footer = muted(facts.join(" · "), "footer");
-  } catch (error) {
-    footer = running.signal.aborted ? muted("stopped", "footer") : element("footer", { className: "error" }, error.message);
-  }
-  keepingScroll(() => view.element.append(footer));
-  // A message that got no reply is left out, or its fault would spoil every later one.
-  if (view.text || finishReason) conversation.push(message, { role: "assistant", content: view.text });
+/** Whether a message with these images can go now. If not, the form says why. */
+function canSend(images) {
+  const model = chosenModel();
+  const earlier = exchanges.some(({ answered, record }) => answered && record.images.length);
+  refuse("");
+  if (running || !form.reportValidity()) return false;
+  if (takesImages(model) || !(images.length || (earlier && takesMessages(model)))) return true;
+  refuse(`${model.id} takes no images, and this ${images.length ? "message" : "chat"} has one.`);
+  return false;
+}
+
+async function send(text, images) {
+  const model = chosenModel();
+  const earlier = exchanges.filter(({ answered }) => answered);
+  const exchange = add({ text, images });
+  $("#message").focus(); // the button that had the focus is about to lose it
+  setRunning(new AbortController());
+  const replying = exchange.run(model, ...requestFor(model, earlier, exchange), running.signal, followReply);
+  turns.scrollTop = turns.scrollHeight;
+  await replying;
+  setRunning(null);
+}
+
+/** The message moves to the end, which is where the model will see it. */
+function retry(exchange) {
+  const { text, images } = exchange.record;
+  if (!canSend(images)) return;
+  exchanges = exchanges.filter((other) => other !== exchange);
+  exchange.element.remove();
+  send(text, images);
+}
+
+/** Send and Stop are two buttons that never move, so a double click cannot hit both. */
+function setRunning(controller) {
+  running = controller;
+  if (document.activeElement === $("#stop")) $("#message").focus();
+  $("#send").disabled = Boolean(running);
+  $("#stop").disabled = !running;
+  turns.ariaBusy = String(Boolean(running)); // or a screen reader would say each token apart
 }
 
 /** Follow a growing reply, unless the reader has scrolled up. Measuring forces a layout, so once a frame. */
-function keepingScroll(grow) {
-  if (!measured) {
-    measured = true;
-    const following = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 40;
-    requestAnimationFrame(() => {
-      measured = false;
-      if (following) turns.scrollTop = turns.scrollHeight;
-    });
-  }
-  grow();
+function followReply() {
+  if (measured) return;
+  measured = true;
+  const following = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 40;
+  requestAnimationFrame(() => {
+    measured = false;
+    if (following) turns.scrollTop = turns.scrollHeight;
+  });
 }
 
-const picture = (src) => element("img", { src, alt: "An attached image" });
+function addThumbnail() {
+  const thumbnail = element("button", { type: "button", title: "Remove this image", ariaLabel: "Remove this image" });
+  thumbnail.onclick = () => thumbnail.remove();
+  $("#attached").append(thumbnail);
+  return thumbnail;
+}
 
 function attach(files) {
+  if (!files.length) return;
+  if (!takesImages(chosenModel())) return refuse(`${chosenModel().id} takes no images.`);
+  refuse("");
   for (const file of files) {
-    const thumbnail = element("button", { type: "button", title: `Remove ${file.name}` });
-    thumbnail.onclick = () => thumbnail.remove();
-    $("#attached").append(thumbnail); // now, so that the images keep their order
+    if (!file.type.startsWith("image/")) {
+      refuse(`${file.name} is not an image.`);
+      continue;
+    }
+    const thumbnail = addThumbnail(); // now, so that the images keep their order
     const reader = new FileReader();
     reader.onload = () => thumbnail.append(picture(reader.result));
-    reader.onerror = () => thumbnail.remove();
+    reader.onerror = () => {
+      thumbnail.remove();
+      refuse(`${file.name} cannot be read.`);
+    };
     reader.readAsDataURL(file);
   }
 }
 
-form.onsubmit = async (event) => {
+watchModel((model) => {
+  $("#attach").hidden = !takesImages(model);
+  $("#system").hidden = !takesMessages(model);
+  form.elements.max_tokens.placeholder = takesMessages(model) ? "any" : "256";
+  const chatting = `Type a message. Enter sends it${takesImages(model) ? "; paste or drop images" : ""}.`;
+  $("#message").placeholder = takesMessages(model) ? chatting : "No chat template: each text is continued alone.";
+});
+
+form.onsubmit = (event) => {
   event.preventDefault();
-  if (running) return running.abort();
-  const text = $("#message").value.trim();
-  const urls = [...form.querySelectorAll("#attached img")].map((image) => image.src);
-  const stillReading = urls.length < $("#attached").children.length;
-  if (stillReading || !(text || urls.length)) return;
+  const [text, images] = [$("#message").value.trim(), attachedImages()];
+  const stillReading = images.length < $("#attached").children.length;
+  if (stillReading || !(text || images.length) || !canSend(images)) return;
   $("#message").value = "";
   $("#attached").replaceChildren();
-  running = new AbortController();
-  $("#send").textContent = "Stop";
-  await send(text, urls);
-  running = null;
-  $("#send").textContent = "Send";
+  send(text, images);
 };
-
 $("#message").onkeydown = (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
   if (!running) form.requestSubmit();
 };
+$("#stop").onclick = () => running?.abort();
 $("#clear").onclick = () => {
   running?.abort();
-  history = [];
+  exchanges = [];
   turns.replaceChildren();
+  refuse("");
 };
+$("#model").addEventListener("change", () => refuse(""));
 $("#attach").onclick = () => $("#files").click();
 $("#files").onchange = ({ target }) => {
   attach(target.files);
@@ -120,6 +154,17 @@ $("#files").onchange = ({ target }) => {
 $("#message").onpaste = ({ clipboardData }) => attach(clipboardData.files);
 $("#playground").ondragover = (event) => event.preventDefault();
 $("#playground").ondrop = (event) => {
-  if (event.dataTransfer.files.length) event.preventDefault();
-  attach(event.dataTransfer.files);
+  if (event.dataTransfer.files.length) event.preventDefault(); // or the browser would open the file
+  if (!form.hidden) attach(event.dataTransfer.files);
 };
+
+const saved = keep("chat", () => ({ records: exchanges.map(({ record }) => record), images: attachedImages() }));
+for (const record of saved?.records ?? []) add(record);
+for (const url of saved?.images ?? []) addThumbnail().append(picture(url));
+// The chat is hidden until the models are known, and only what is shown can be scrolled.
+const firstShown = new ResizeObserver(() => {
+  if (turns.hidden) return;
+  turns.scrollTop = turns.scrollHeight;
+  firstShown.disconnect();
+});
+firstShown.observe(turns);
