@@ -218,12 +218,14 @@ class Gateway(Api):
 
 
 @contextmanager
-def gateway_for(*backends, **options):
+def gateway_for(*backends, more_routes=(), **options):
     """It listens on loopback, whatever `host` it is told that it has."""
     settings = GatewaySettings(
         **{"backend": [b.url for b in backends], "port": 0, "drain_seconds": 0} | options
     )
-    server = GatewayServer(settings.fleet_config(), settings, reserve("127.0.0.1", settings.port))
+    server = GatewayServer(
+        settings.fleet_config(), settings, reserve("127.0.0.1", settings.port), more_routes
+    )
     thread = threading.Thread(target=server.serve_until_stopped, daemon=True)
     thread.start()
     gateway = Gateway(server)

@@ -22,20 +22,21 @@ FAULTS = """() => {
     };
     const behind = (x) => (x ? [...behind(x.parentElement), getComputedStyle(x).backgroundColor] : ["white"]);
     const faults = new Set();
+    const name = (x) => `${x.tagName}.${x.className}`;
     const check = (x, colour, least) => {
         const [low, high] = [luminance(behind(x)), luminance([...behind(x), colour])].sort((a, b) => a - b);
         const contrast = (high + 0.05) / (low + 0.05);
-        if (contrast < least) faults.add(`${x.tagName}.${x.className}: contrast ${contrast.toFixed(2)}`);
+        if (contrast < least) faults.add(`${name(x)}: contrast ${contrast.toFixed(2)}`);
     };
     for (const x of document.querySelectorAll("body *:not(:disabled, option, optgroup)")) {
         if (!x.checkVisibility()) continue;
         const style = getComputedStyle(x);
         const isField = x.matches("input, textarea, select");
-        const hasText = [...x.childNodes].some((node) => node.nodeType === Node.TEXT_NODE && node.data.trim());
+        const hasText = [...x.childNodes].some((node) => node instanceof Text && node.data.trim());
         if (hasText || isField) check(x, style.color, 4.5);
         if (isField) check(x, style.borderTopColor, 3);
         if (x.placeholder) check(x, getComputedStyle(x, "::placeholder").color, 4.5);
-        if (x.getBoundingClientRect().right > innerWidth + 0.5) faults.add(`${x.tagName}.${x.className}: too wide`);
+        if (x.getBoundingClientRect().right > innerWidth + 0.5) faults.add(`${name(x)}: too wide`);
     }
     return [...faults];
 }"""
@@ -58,7 +59,7 @@ def browsing():
 
 @contextmanager
 def watched(context):
-    """A new tab, which fails a test that raises in a script, breaks the content policy, or calls another host."""
+    """A new tab. It fails a test that raises in a script, breaks the content policy or calls another host."""
     faults = []
     with closing(context.new_page()) as page:
         page.on("pageerror", lambda error: faults.append(error))

@@ -4,6 +4,7 @@ import asyncio
 import json
 import math
 import re
+import shutil
 import threading
 
 import numpy as np
@@ -15,10 +16,10 @@ from tests.host.test_many_models import entry, hosting, loaded
 from tests.server.browser import assert_readable, browsing, watched
 from tests.server.pictures import CHAT, asking, file_of
 from tests.support import embedders
-from tests.support.families import save_family
 from tests.support.server import NAME, serving
 from tests.support.vision import random_image
 from truestep.server.dialects.openai import ChatGeneration
+from truestep.server.examples import JOBS
 
 HOSTILE = '<img src=x onerror="window.hacked=1"><b>bold</b>'
 LEFT_OUT = "this message is left out of the chat"
@@ -194,8 +195,9 @@ def test_the_rate_of_a_long_step_is_its_tokens_over_its_own_time(page, api):
     page.route("**/metrics", metrics)
     page.goto(f"{api.url}/docs")
     read = page.evaluate_handle("""async () => {
-        const [{ RateChart }, { Reading }] = await Promise.all([import("./static/chart.js"), import("./static/metrics.js")]);
-        const chart = new RateChart("", "", { prompt: (reading) => reading.rates("computed_prompt_tokens_total") });
+        const { RateChart } = await import("./static/chart.js");
+        const { Reading } = await import("./static/metrics.js");
+        const chart = new RateChart("", "", { prompt: (x) => x.rates("computed_prompt_tokens_total") });
         let reading = null;
         return async (second) => {
             const text = await (await fetch("metrics")).text();
@@ -315,7 +317,8 @@ def several(tiny_model, tmp_path_factory):
     root = tmp_path_factory.mktemp("several")
     embedders.save_tiny_model(root / "embed", "bert")
     embedders.save_cross_encoder(root / "rerank", "bert")
-    save_family(root / "base", "llama")
+    shutil.copytree(tiny_model, root / "base", ignore=shutil.ignore_patterns("chat_template.jinja"))
+    embedders.edit_json(root / "base/tokenizer_config.json", chat_template=None)
     names = {"embed": root / "embed", "chat": tiny_model, "base": root / "base", "rerank": root / "rerank"}
     with hosting(*(entry(name, folder) for name, folder in names.items())) as api:
         yield api
@@ -418,12 +421,25 @@ def test_every_state_fits_320_pixels_and_has_contrast(page, several):
     expect(page.locator("#unlock")).to_be_visible()
     assert_readable(page)
 
+    page.goto(f"{several.url}/docs")
+    for summary in ("Body", "Query", "Errors", "Reply (application/json)", "ChatChoice"):
+        page.get_by_text(summary, exact=True).first.click()
+    assert_readable(page)
+    page.route("**/openapi.json", lambda route: route.abort())
+    page.reload()
+    expect(page.locator("main")).to_have_text("The server cannot be reached.")
+
 
 def test_the_reference_lists_routes_fields_and_replies(page, api):
     page.goto(f"{api.url}/docs")
     paths = api.http.get("/openapi.json").json()["paths"]
     expect(page.locator("nav a")).to_have_count(sum(map(len, paths.values())))
+    expect(page.locator("h2.job")).to_have_text([job for job in JOBS if job != "Join a fleet"])
     chat = page.locator(f'[id="post{CHAT}"]')
+    page.context.grant_permissions(["clipboard-read"])
+    chat.get_by_role("button", name="Copy").click()
+    assert page.evaluate("navigator.clipboard.readText()") == chat.locator("pre").text_content()
+    chat.get_by_text("Body", exact=True).click()
     expect(chat.get_by_role("row", name=re.compile("^repetition_penalty"))).to_contain_text("default 1")
     chat.get_by_text("Each event of a stream").click()
     chat.locator("summary", has_text="Choices_ChatChoice").click()

@@ -1,13 +1,13 @@
 """Declaring routes, and writing their OpenAPI document.
 
 A route is an async function. Its docstring, the type of its `body` and its return type are all that the
-document knows of it, so the two cannot drift apart.
+document knows of it, so the two cannot drift apart. Its job and a request to copy come from `examples.py`.
 """
 
 import asyncio
 import re
 from collections.abc import Awaitable, Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cache, reduce
 from inspect import getdoc
 from operator import or_
@@ -23,6 +23,7 @@ from starlette.routing import Route
 
 from truestep.config import Task
 from truestep.server.errors import STATUSES, dialect_of
+from truestep.server.examples import JOBS
 from truestep.server.middleware import OPEN_PATHS, REFERENCE_PATH, STREAMED_PATHS
 from truestep.server.settings import HttpSettings
 from truestep.version import version
@@ -117,10 +118,19 @@ def _document(operations: Sequence[Operation], secured: bool) -> Json:
         schema_generator=_Schemas,
     )
     schemas = {kind: schema for (kind, _), schema in found.items()}
+    by_route = {f"{op.method} {op.path.replace(':path}', '}')}": op for op in operations}
     paths: Json = {}
-    for operation in operations:
-        methods = paths.setdefault(operation.path.replace(":path}", "}"), {})
-        methods[operation.method.lower()] = _describe(operation, schemas, secured)
+    for job, examples in JOBS.items():
+        for route, example in examples.items():
+            if route in by_route:
+                method, path = route.split()
+                described = _describe(by_route.pop(route), schemas, secured)
+                paths.setdefault(path, {})[method.lower()] = described | {
+                    "tags": [job],
+                    "x-example": asdict(example),
+                }
+    if by_route:
+        raise LookupError(f"these routes have no example in examples.py: {', '.join(by_route)}")
     return {
         "openapi": "3.1.0",
         "info": {"title": "truestep", "version": version(), "description": _RULES},

@@ -1,4 +1,6 @@
-// The page at /docs: the server's OpenAPI document, as tables.
+// The page at /docs: the server's OpenAPI document, as requests to copy and tables of fields.
+import { fetchJson } from "./api.js";
+import { commandFor } from "./command.js";
 import { $, element, muted, pill, row } from "./dom.js";
 
 const MEDIA = { "text/event-stream": "Each event of a stream", "application/x-ndjson": "Each line of a stream" };
@@ -59,8 +61,29 @@ function shapeOf(schema = {}) {
   return schema.$ref ? fieldsOf(nameOf(schema)) : [code(typeOf(schema), "type"), ...parts];
 }
 
-function describe({ id, method, path, operation }) {
-  const body = operation.requestBody?.content["application/json"].schema;
+function copyable(command) {
+  const text = element("pre", {}, command);
+  const button = element("button", { type: "button", ariaLive: "polite" }, "Copy");
+  button.onclick = () => {
+    getSelection().selectAllChildren(text);
+    // Without HTTPS there is no `navigator.clipboard`, and most servers on a network have none.
+    button.textContent = document.execCommand("copy") ? "Copied" : "Selected";
+    setTimeout(() => (button.textContent = "Copy"), 2000);
+  };
+  return element("div", { className: "command" }, button, text);
+}
+
+function parametersOf({ parameters }) {
+  const rows = parameters.filter((parameter) => parameter.in === "query").map(({ name, description, schema }) =>
+    row([code(name), element("div", {}, code(typeOf(schema), "type"), prose(description))]),
+  );
+  return rows.length > 0 && folded("Query", () => [element("table", {}, ...rows)]);
+}
+
+function describe(route, models) {
+  const { id, method, path, operation } = route;
+  const body = operation.requestBody?.content["application/json"]?.schema;
+  const { note } = operation["x-example"];
   const { 200: success, ...failures } = operation.responses;
   const replies = Object.entries(success.content ?? {}).map(([media, { schema }]) =>
     folded(MEDIA[media] ?? `Reply (${media})`, () => shapeOf(schema)),
@@ -70,25 +93,31 @@ function describe({ id, method, path, operation }) {
   return element(
     "section",
     { id, className: "card" },
-    element("h2", {}, pill(method, method === "GET" ? "good" : "warn"), " ", code(path)),
+    element("h3", {}, pill(method, method === "GET" ? "good" : "warn"), " ", code(path)),
     prose(operation.description),
-    ...(body ? [element("h3", {}, "Body"), ...shapeOf(body)] : []),
+    note && prose(note),
+    copyable(commandFor(route, models)),
+    parametersOf(operation),
+    body && folded("Body", () => shapeOf(body)),
     ...replies,
     failureShape && folded("Errors", () => [element("table", {}, ...statuses), ...shapeOf(failureShape)]),
   );
 }
 
 async function show() {
-  const reply = await fetch("openapi.json");
-  const api = await reply.json();
-  if (!reply.ok) throw new Error(api.error.message);
+  // The models need the key, which this page does not ask for.
+  const [api, listed] = await Promise.all([fetchJson("openapi.json"), fetchJson("v1/models").catch(() => null)]);
   schemas = api.components.schemas;
   const routes = Object.entries(api.paths).flatMap(([path, methods]) =>
     Object.entries(methods).map(([method, operation]) => ({ id: method + path, method: method.toUpperCase(), path, operation })),
   );
-  $("nav").append(...routes.map(({ id, method, path }) => element("a", { href: `#${id}` }, code(method), code(path))));
   const rules = api.info.description.split("\n\n").map(prose);
-  $("main").append(element("section", { className: "card" }, element("h2", {}, "Every route"), ...rules), ...routes.map(describe));
+  $("main").append(element("section", { className: "card" }, element("h2", {}, "Every route"), ...rules));
+  for (const [job, own] of Map.groupBy(routes, ({ operation }) => operation.tags[0])) {
+    const links = own.map(({ id, method, path }) => element("a", { href: `#${id}` }, code(method), code(path)));
+    $("nav").append(element("div", {}, element("b", {}, job), ...links));
+    $("main").append(element("h2", { className: "job" }, job), ...own.map((route) => describe(route, listed?.data)));
+  }
   document.getElementById(decodeURIComponent(location.hash.slice(1)))?.scrollIntoView();
 }
 
