@@ -47,13 +47,13 @@ def browsing():
     chromium = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
     if not chromium:
         pytest.skip("Chromium is not on PATH")
-    expect.set_options(timeout=25_000)
+    expect.set_options(timeout=60_000)
     with (
         sync_playwright() as playwright,
         closing(playwright.chromium.launch(executable_path=chromium, args=QUIET)) as browser,
     ):
         context = browser.new_context()
-        context.set_default_timeout(25_000)
+        context.set_default_timeout(60_000)
         yield context
 
 

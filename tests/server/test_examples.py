@@ -108,7 +108,6 @@ def test_every_example_works_on_a_server_and_on_a_gateway(vlm, tmp_path, monkeyp
         run(replaced(command, ("http://replica.example:8000", server.url)))
 
     special = {
-        "POST /score": lambda command, run: run(replaced(command, (r"org/it'\''s \"a\" $model", "seeing"))),
         "POST /init_weight_transfer_engine": join_group,
         "POST /update_weights": broadcast_all,
         "POST /fleet/join": as_replica,

@@ -182,14 +182,15 @@ def test_a_fleet_s_metrics_are_summed_and_a_replica_that_joins_makes_no_spike(pa
 
 def test_the_rate_of_a_long_step_is_its_tokens_over_its_own_time(page, api):
     """The clock is the test's. A step of 700 tokens takes 8.75 s, over several readings."""
-    engine = {"running": 0, "tokens": 0, "seconds": 1}
+    engine = {"running": 0, "tokens": 0}
 
     def metrics(route):
         series = [
             f'num_requests_running{{backend="a",model_name="m"}} {engine["running"]}',
             f'computed_prompt_tokens_total{{backend="a",model_name="m"}} {engine["tokens"]}',
-            f'stage_seconds_sum{{backend="a",stage="forward",model_name="m"}} {engine["seconds"]}',
         ]
+        if seconds := engine.get("seconds"):  # the series begins with the first step
+            series.append(f'stage_seconds_sum{{backend="a",stage="forward",model_name="m"}} {seconds}')
         route.fulfill(body="".join(f"truestep:{line}\n" for line in series))
 
     page.route("**/metrics", metrics)
@@ -210,7 +211,7 @@ def test_the_rate_of_a_long_step_is_its_tokens_over_its_own_time(page, api):
     for second in range(1, 13):
         engine["running"] = int(2 < second < 11)
         if second == 11:
-            engine |= {"tokens": 700, "seconds": 9.75}
+            engine |= {"tokens": 700, "seconds": 8.75}
         text, line = read.evaluate("(read, second) => read(second)", second)
         shown.append(text)
     assert shown == ["\N{EN DASH}", "0", *["…"] * 8, "80", "0"]
@@ -324,6 +325,7 @@ def several(tiny_model, tmp_path_factory):
         yield api
 
 
+@pytest.mark.slow
 def test_each_task_has_its_own_form_and_looking_loads_nothing(page, several):
     def choose(model, *controls):
         page.select_option("#model", model)

@@ -10,6 +10,7 @@ from truestep.config import Task
 class Example:
     body: dict[str, Any] | None = None
     task: Task | None = "generate"  # of the model to name, where there are several; None names none
+    images: bool = False  # whether that model must take them
     query: str = ""
     file: str = ""  # sent as the body
     note: str = ""  # what must hold for it to work
@@ -45,6 +46,7 @@ JOBS: dict[str, dict[str, Example]] = {
         ),
         "POST /score": Example(
             {"question": "What is this?", "image_paths": {"front": "front.png"}, "response_ids": [64, 65]},
+            images=True,
             note="Needs a model that takes images, and `front.png` below `--media-root`.",
         ),
         "POST /inference/v1/generate": Example(

@@ -15,8 +15,9 @@ const laidOut = (body) => (inline(body).length <= WIDTH ? inline(body) : `{\n   
 
 /** `models` are the entries of /v1/models, if they are known. What is not known is left to a shell variable. */
 export function commandFor({ method, path, operation }, models = []) {
-  const { body, task, query, file } = operation["x-example"];
-  const model = task && models.find((card) => (card.task ?? "generate") === task)?.id;
+  const { body, task, images, query, file } = operation["x-example"];
+  const ofTask = models.filter((card) => (card.task ?? "generate") === task);
+  const model = (ofTask.find((card) => images && card.takes_images) ?? ofTask[0])?.id;
   const parameters = new URLSearchParams(query);
   // Not every route has a field for the model, so it is named only where there is a choice.
   const several = models.filter((card) => !card.parent && !card.alias_of).length > 1;

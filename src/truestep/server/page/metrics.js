@@ -6,7 +6,8 @@ export class Reading {
     for (const [, series, value] of text.matchAll(/^truestep:(\w+(?:\{.*\})?) (\S+)$/gm)) {
       this.values.set(series, Number(value));
     }
-    this.before = { seconds: before?.seconds, values: before?.values ?? new Map() };
+    this.engines = new Set(this.#series("num_requests_running").map(engineOf));
+    this.before = { seconds: before?.seconds, values: before?.values ?? new Map(), engines: before?.engines };
   }
 
   /** A gauge, or those of its series that have a label. */
@@ -48,9 +49,10 @@ export class Reading {
     return this.level(name) ? (100 * this.level(name, label)) / this.level(name) : null;
   }
 
-  /** A replica that has just joined or restarted adds nothing. */
+  /** A known engine's new series starts from 0. A replica that has just joined or restarted adds nothing. */
   #grown(key) {
-    return Math.max(0, this.values.get(key) - (this.before.values.get(key) ?? Infinity));
+    const before = this.before.values.get(key) ?? (this.before.engines?.has(engineOf(key)) ? 0 : Infinity);
+    return Math.max(0, this.values.get(key) - before);
   }
 
   #forward() {
