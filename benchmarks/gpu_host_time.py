@@ -25,9 +25,12 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from itertools import chain, repeat
 from pathlib import Path
 from typing import TypeVar
+from unittest.mock import Mock
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.append(str(ROOT))
@@ -40,10 +43,18 @@ STEP_THREADS = ("truestep-engine", "truestep-executor")  # 0.1.0 has both
 REPLIES_EACH = 3  # in a round, after the one that spreads the streams out
 
 
-def serve(model: str, prelude: str) -> None:
+def alias_old_modules() -> None:
+    """Gives the modules of 0.1.0 the names under which the null GPU patches them."""
+    for name in ("", ".cuda", ".cuda.backend", ".cuda.device", ".cuda.weights"):
+        sys.modules[f"truestep.backends{name}"] = import_module(f"truestep.ops{name}")
+    sys.modules["truestep.backends.cuda.kernels.codes"] = import_module("truestep.ops.cuda.kernels.linear")
+    sys.modules["truestep.engine.gpu_check"] = Mock()  # it had no such check
+
+
+def serve(model: str) -> None:
     """In the server's process. Each line on its input is answered with its clocks."""
-    if prelude:
-        runpy.run_path(prelude)
+    if not find_spec("truestep.backends"):
+        alias_old_modules()
     from tests.null_gpu import null_gpu
 
     def report() -> None:
@@ -155,7 +166,7 @@ def measure(server: Server, port: int, replies_each: int) -> dict[str, float]:
 
 
 @contextmanager
-def servers(checkouts: dict[str, tuple[Path, str]], layers: int) -> Iterator[dict[str, Server]]:
+def servers(checkouts: dict[str, Path], layers: int) -> Iterator[dict[str, Server]]:
     sys.path.insert(0, str(ROOT / "src"))
     from tests.null_gpu import LLAMA_3_8B, save_hollow
 
@@ -163,10 +174,8 @@ def servers(checkouts: dict[str, tuple[Path, str]], layers: int) -> Iterator[dic
         model = save_hollow(Path(folder) / "model", LLAMA_3_8B, num_hidden_layers=layers)
         os.environ |= {"OMP_NUM_THREADS": "1", "TRITON_INTERPRET": "0"}
         running = {}
-        for name, (checkout, prelude) in checkouts.items():
-            server = Server(
-                [__file__, "--serve", str(model), "--prelude", prelude], checkout, Path(folder) / name
-            )
+        for name, checkout in checkouts.items():
+            server = Server([__file__, "--serve", str(model)], checkout, Path(folder) / name)
             running[name] = stack.enter_context(closing(server))
         yield running
 
@@ -174,15 +183,14 @@ def servers(checkouts: dict[str, tuple[Path, str]], layers: int) -> Iterator[dic
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--baseline", type=Path, help="another checkout, to measure in turn with this one")
-    parser.add_argument("--prelude", default="", help="a script that fits the baseline to this null GPU")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--smoke", action="store_true", help="two layers, and one short round")
     parser.add_argument("--serve", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.serve:
-        serve(args.serve, args.prelude)
+        serve(args.serve)
         return
-    checkouts = {"this": (ROOT, "")} | ({"baseline": (args.baseline, args.prelude)} if args.baseline else {})
+    checkouts = {"this": ROOT} | ({"baseline": args.baseline} if args.baseline else {})
     rounds: dict[str, list[dict[str, float]]] = {name: [] for name in checkouts}
     with servers(checkouts, 2 if args.smoke else 32) as running:
         ports = {name: server.wait_for_port() for name, server in running.items()}
