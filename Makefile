@@ -8,7 +8,7 @@ TOOLS := build/tools/bin
 # Without --verbose, pip hides the compiler's progress.
 INSTALL := $(BIN)/pip install --verbose --editable
 
-.PHONY: serve test test-slow wheel check-wheel check-versions check-kernels check-gpu reliability lint format
+.PHONY: serve test test-slow wheel check-wheel check-versions check-kernels check-gpu reliability lint format docs
 
 serve: .venv/installed
 	$(BIN)/truestep serve $(MODEL) $(FLAGS)
@@ -55,6 +55,9 @@ format: .venv/installed-dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CXX_FILES) $(OTHER_CXX_FILES)
+
+docs: .venv/installed
+	$(BIN)/python docs/tables.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -1,6 +1,6 @@
 """On-policy distillation on a CPU: a LoRA student learns from a teacher's scores of its own samples.
 
-Needs torch and peft. docs/distillation.md walks through it.
+Needs torch and peft. docs/training.md walks through it.
 """
 
 import argparse

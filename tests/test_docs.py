@@ -1,6 +1,7 @@
-"""The manual's links lead somewhere, and its commands have the flags that they are given."""
+"""The manual's links lead somewhere, its commands have their flags, and its tables are fresh."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -37,6 +38,13 @@ def test_links_lead_to_files_and_headings(page):
 def test_every_page_is_linked_from_the_readme():
     readme = prose(ROOT / "README.md")
     assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
+
+
+def test_the_reference_is_what_the_declarations_give():
+    tables = runpy.run_path(str(ROOT / "docs/tables.py"))
+    written = tables["REFERENCE"].read_text()
+    assert [part[1] for part in tables["PART"].findall(written)] == list(tables["PARTS"])
+    assert tables["refreshed"](written).splitlines() == written.splitlines(), "run `make docs`"
 
 
 def test_commands_have_the_flags_that_examples_give_them():

@@ -200,7 +200,7 @@ def test_a_key_that_no_client_could_send_is_refused(parse, capsys, monkeypatch, 
 def test_every_setting_is_in_the_help_and_the_docs(capsys):
     assert main(["serve", "--help"]) == 0
     shown = capsys.readouterr().out.split()
-    documented = (Path(__file__).parents[2] / "docs/serving.md").read_text()
+    documented = (Path(__file__).parents[2] / "docs/reference.md").read_text()
     assert [name for name in FLAGS if name not in shown] == []
     assert [name for name in FLAGS if name.removeprefix("--") not in documented] == []
 

@@ -85,6 +85,9 @@ class Engine:
 
     `settings` are the flags of `truestep serve`, spelled with underscores. The `options` of a call are the
     fields of `SamplingParams`, and `adapter`, `priority`, `cache_salt`, `images` and `mm_processor_kwargs`.
+
+    The engines of a process share one thread pool, and `max_memory` caps the whole process. Where PyTorch is
+    installed, transformers imports it: `truestep serve` prevents that, but a program may need both.
     """
 
     def __init__(self, model: str | PathLike[str], *, show_progress: bool = False, **settings: Any) -> None:

@@ -53,7 +53,12 @@ class Client:
     """Calls the best of several servers, and moves on when one slows or fails.
 
     Any number of threads and tasks may share it. A call's `fields` are those of its route, `model` among
-    them, and it returns the route's JSON.
+    them, and it returns the route's JSON. With `stream=True` it returns the chunks, and closing or dropping
+    those stops the server's work.
+
+    `timeout` is how long a server may be silent on an attempt while it answers probes. Whatever `retries`
+    is, every server is tried once. When all have failed, `status_file` is replaced atomically with
+    `"is_running": false` among its other keys. The client never sets that key back.
     """
 
     def __init__(

@@ -1,7 +1,8 @@
 """A checkpoint's own draft layer, which was trained for multi-token prediction.
 
 From the decoder's last hidden state at a position and the embedding of the next token, it predicts the token
-after that. It borrows the decoder's embedding table and head.
+after that. It borrows the decoder's embedding table and head. The tensors' names and the formula follow the
+sources of vLLM and SGLang.
 """
 
 from dataclasses import dataclass, replace

@@ -1,4 +1,9 @@
-"""What a server and an encoder worker say to each other: JSON in headers, tensors as safetensors."""
+"""What a server and an encoder worker say to each other: JSON in headers, tensors as safetensors.
+
+The protocol is private, and may change with the version. `GET /identity` is the probe. `POST /encode` takes
+an image file with an `ImageJob`, and answers float32 `embeddings`. `PUT /adapters/DIGEST` takes an adapter's
+tower part, after a 424 has said that the worker lacks it. Both carry the server's `Identity`.
+"""
 
 import json
 from collections.abc import Mapping
