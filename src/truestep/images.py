@@ -66,10 +66,18 @@ class PromptImages:
                 found.append((placed.positions[first:last] - start, embeddings[first:last]))
         return found
 
-    def span_across(self, position: int) -> range | None:
-        """The span with tokens both before this position and from it on."""
-        spans = (span for placed in self.placed for span in placed.spans)
-        return next((span for span in spans if span.start < position < span.stop), None)
+    def fit_rows(self, start: int, rows: int, must_advance: bool) -> int:
+        """How many rows a step takes in place of `rows`, so as not to end inside a span.
+
+        A span waits for a step with room for it, or with `must_advance` takes one beyond its budget. Starting
+        inside one is safe: the cached tokens before `start` saw all the rest, of the same image.
+        """
+        for span in (span for placed in self.placed for span in placed.spans):
+            if span.start < start + rows < span.stop:
+                return (
+                    span.stop - start if must_advance and span.start <= start else max(span.start - start, 0)
+                )
+        return rows
 
     def lookahead(self, start: int, stop: int) -> Ints:
         """How many later tokens each of these positions attends to."""

@@ -12,7 +12,8 @@ from truestep.core.cache import CacheManager
 from truestep.core.groups import WindowGroup
 from truestep.core.runner import Runner
 from truestep.core.scheduler import Scheduler
-from truestep.core.sequence import Pooler, PromptScores, Sequence
+from truestep.core.sequence import Sequence
+from truestep.engine.readouts import Pooler, PromptScores
 from truestep.metrics import Metrics
 from truestep.request import SamplingParams
 from truestep.scores import Scores
@@ -57,7 +58,7 @@ def sequence(
     prompt, max_tokens=1, seed=0, namespace="0", scoring=None, pooling=None, sampling=None, **fields
 ):
     prompt = list(prompt)
-    readout = PromptScores(scoring, len(prompt)) if scoring else pooling and Pooler(pooling, len(prompt))
+    readout = PromptScores(scoring, prompt) if scoring else pooling and Pooler(pooling, len(prompt))
     sampling = SamplingParams(max_tokens=max_tokens, seed=seed, **sampling or {})
     return Sequence(prompt_ids=prompt, sampling=sampling, namespace=(namespace,), readout=readout, **fields)
 
@@ -281,7 +282,7 @@ class Simulation:
         assert seq.output_ids == continuation(seq, len(seq.output_ids))
         truth = states(seq, seq.prompt_ids)
         if isinstance(seq.readout, PromptScores):
-            alone = PromptScores(seq.readout.scoring, len(truth))
+            alone = PromptScores(seq.readout.scoring, seq.prompt_ids)
             for row, position in enumerate(alone.wanted):
                 score(
                     truth[position],
@@ -293,7 +294,7 @@ class Simulation:
             assert seq.readout.scores == alone.scores
         elif seq.readout:
             alone = Pooler(self._poolings[seq], len(truth))
-            alone.add(hidden(truth)[alone.wanted])
-            assert np.array_equal(seq.readout.vector, alone.vector)
+            alone.fold(hidden(truth)[alone.wanted])
+            assert alone.pooled is not None and np.array_equal(seq.readout.pooled, alone.pooled)
         self.finished.append(seq)
         self.remove(seq)

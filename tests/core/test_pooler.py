@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from truestep.core.sequence import Pooler
+from truestep.engine.readouts import Pooler
 from truestep.request import Pooling
 
 ROWS = np.random.default_rng(0).normal(size=(37, 24)).astype(np.float32)
@@ -19,8 +19,8 @@ EXPECTED = {
 def pooled(modes, chunk):
     pooler = Pooler(Pooling(modes=modes, skip=3), len(ROWS))
     while pooler.wanted:
-        pooler.add(ROWS[pooler.wanted[:chunk]])
-    return pooler.vector
+        pooler.fold(ROWS[pooler.wanted[:chunk]])
+    return pooler.pooled
 
 
 @pytest.mark.parametrize("modes", [*([mode] for mode in EXPECTED), list(EXPECTED)])

@@ -13,7 +13,7 @@ from truestep import OverloadedError
 from truestep.core.output import Output
 from truestep.core.runner import Runner
 from truestep.core.sampling import Adjuster
-from truestep.core.sequence import PromptScores
+from truestep.engine.readouts import PromptScores
 
 
 class Gate:

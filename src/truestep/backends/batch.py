@@ -1,11 +1,12 @@
 """One step's work as a back end takes it, and the result that it gives."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from truestep.images import PromptImages
 from truestep.request import Mask
 from truestep.scores import Floats, Ints, Scores
 
@@ -82,6 +83,28 @@ class Batch:
     # [rows], or none if all are 0: how many later rows of its segment a row sees, in layers that look ahead.
     # No row sees further than the next one does.
     lookahead: Ints = field(default_factory=lambda: _none(np.int32))
+
+    def with_images(self, segments: list[tuple[PromptImages, range, int]]) -> Self:
+        """For the segments that have images: those, the segment's positions, and its first row."""
+        rope, lookahead = self.rope_positions.copy(), np.zeros(len(self.token_ids), np.int32)
+        filled, embeddings = [], []
+        for images, positions, first in segments:
+            rows = slice(first, first + len(positions))
+            if (own := images.rope(positions.start, positions.stop)) is not None:
+                rope[rows] = own
+            for offsets, values in images.inputs(positions.start, positions.stop):
+                filled.append(offsets + first)
+                embeddings.append(values)
+            lookahead[rows] = images.lookahead(positions.start, positions.stop)
+        if not filled:
+            return replace(self, rope_positions=rope)
+        return replace(
+            self,
+            rope_positions=rope,
+            embedded_rows=np.concatenate(filled, dtype=np.int32),
+            embeddings=np.concatenate(embeddings),
+            lookahead=lookahead if lookahead.any() else lookahead[:0],
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

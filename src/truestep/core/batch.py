@@ -10,13 +10,12 @@ import numpy as np
 
 from truestep.backends.batch import ADJUSTMENT, READOUT, SAMPLE, SEGMENT, Batch, Records, StepResult
 from truestep.core.cache import CacheManager
-from truestep.core.sequence import Pooler, PromptScores, Sequence
+from truestep.core.sequence import PromptReadout, Sequence
 from truestep.errors import NumericalError
 from truestep.images import ROPE_AXES
 from truestep.request import Mask
-from truestep.scores import Floats, Ints
+from truestep.scores import Ints
 
-_NO_SAMPLING = (0, 0, 1, 0, 0, 0)  # a READOUT's fields from `temperature` on, when it only scores
 _KEY_FIELDS = struct.Struct("<3Q")
 
 
@@ -52,27 +51,27 @@ class Step:
         token_ids: list[int] = []
         positions: list[int] = []
         adapter_slots: list[int] = []
-        segments = []
+        segments, pictured = [], []
         self._readouts = readouts = _Readouts(vocab_size)
         for (seq, rows), table in zip(self.rows.items(), self.table_starts, strict=True):
             segments.append((len(token_ids), len(rows), rows.start, table))
             row_offset = len(token_ids) - rows.start
+            if seq.images:
+                pictured.append((seq.images, rows, len(token_ids)))
             token_ids += seq.tokens(rows.start, rows.stop)
             positions += rows
             adapter_slots += [seq.adapter_slot] * len(rows)
             try:
                 if seq.readout:
-                    self.prompt_readouts[seq] = readouts.add_prompt(seq, rows, row_offset)
+                    self.prompt_readouts[seq] = readouts.add_prompt(seq.readout, rows, row_offset)
                 if seq.generates and rows.stop >= seq.length:
                     self.samples[seq] = readouts.add_samples(seq, rows, row_offset)
             except Exception as error:  # one request's trouble must not end the others
                 self.errors[seq] = error
-        rope_positions = np.array(positions, np.int32).repeat(ROPE_AXES).reshape(-1, ROPE_AXES)
-        embedded_rows, embeddings = self._place_images([row for row, *_ in segments], rope_positions)
-        self._batch = Batch(
+        batch = Batch(
             # A draft model's vocabulary may be padded less than the served one's. That only spoils a draft.
             token_ids=np.minimum(np.array(token_ids, np.int32), vocab_size - 1),
-            rope_positions=rope_positions,
+            rope_positions=np.array(positions, np.int32).repeat(ROPE_AXES).reshape(-1, ROPE_AXES),
             adapter_slots=np.array(adapter_slots, np.int32),
             segments=np.array(segments, SEGMENT),
             blocks=self.blocks,
@@ -80,10 +79,8 @@ class Step:
             readout_rows=np.array(readouts.rows, np.int32),
             readouts=readouts.table(),
             candidates=readouts.candidate_table(),
-            embedded_rows=embedded_rows,
-            embeddings=embeddings,
-            lookahead=self._lookahead() if len(embedded_rows) else np.zeros(0, np.int32),
         )
+        self._batch = batch.with_images(pictured) if pictured else batch
         return self._batch
 
     def constrained(self) -> Batch:
@@ -110,29 +107,6 @@ class Step:
         for segment, op in result.anomalies.items():
             self.errors[self._order[segment]] = NumericalError(f"NaN or Inf came from {op}")
 
-    def _lookahead(self) -> Ints:
-        counts = np.concatenate(
-            [
-                seq.images.lookahead(rows.start, rows.stop) if seq.images else np.zeros(len(rows), np.int32)
-                for seq, rows in self.rows.items()
-            ]
-        )
-        return counts if counts.any() else counts[:0]
-
-    def _place_images(self, first_rows: list[int], rope_positions: Ints) -> tuple[Ints, Floats]:
-        """Set the rope positions that images change. Returns the rows that they fill, and their inputs."""
-        filled, embeddings = [], []
-        for (seq, rows), first in zip(self.rows.items(), first_rows, strict=True):
-            if seq.images:
-                if (own := seq.images.rope(rows.start, rows.stop)) is not None:
-                    rope_positions[first : first + len(rows)] = own
-                for offsets, values in seq.images.inputs(rows.start, rows.stop):
-                    filled.append(offsets + first)
-                    embeddings.append(values)
-        if not filled:
-            return np.zeros(0, np.int32), np.zeros((0, 0), np.float32)
-        return np.concatenate(filled, dtype=np.int32), np.concatenate(embeddings)
-
 
 class _Readouts:
     """Collects the rows whose output is needed, and what to read from each."""
@@ -146,21 +120,14 @@ class _Readouts:
         self._candidates: list[tuple[int, Ints]] = []
         self._vocab_size = vocab_size
 
-    def add_prompt(self, seq: Sequence, rows: range, row_offset: int) -> slice:
-        assert isinstance(seq.readout, PromptScores | Pooler)
-        first, wanted = len(self.rows), seq.readout.wanted
-        wanted = range(max(rows.start, wanted.start), min(rows.stop, wanted.stop))
-        if wanted and isinstance(seq.readout, PromptScores):
-            scoring = seq.readout.scoring
-            if scoring.candidates is not None:
-                self._candidates.append(
-                    (first, scoring.candidates[wanted.start + 1 - scoring.start :][: len(wanted)])
-                )
-            targets = seq.prompt_ids[wanted.start + 1 : wanted.stop + 1]
-            self.records += [
-                (0, token, scoring.temperature, scoring.top_k, *_NO_SAMPLING) for token in targets
-            ]
-        self.rows += range(wanted.start + row_offset, wanted.stop + row_offset)
+    def add_prompt(self, readout: PromptReadout, rows: range, row_offset: int) -> slice:
+        first = len(self.rows)
+        if wanted := range(max(rows.start, readout.wanted.start), min(rows.stop, readout.wanted.stop)):
+            records, candidates = readout.describe(wanted)
+            self.records += records
+            if candidates is not None:
+                self._candidates.append((first, candidates))
+            self.rows += range(wanted.start + row_offset, wanted.stop + row_offset)
         return slice(first, len(self.rows))
 
     def add_samples(self, seq: Sequence, rows: range, row_offset: int) -> slice:

@@ -6,10 +6,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-import numpy as np
-
-from truestep.request import Scoring
-from truestep.scores import Scores
+from truestep.scores import CachedScores
 
 _by_tokens = attrgetter("tokens")
 
@@ -26,35 +23,6 @@ def shared_length(one: Sequence[int], other: Sequence[int], start: int = 0) -> i
         else:
             return start
     return stop
-
-
-def score_bytes(top_k: int) -> int:
-    """The most that the scores of one cached token can take."""
-    return 20 + 8 * top_k
-
-
-class CachedScores:
-    """The scores of a block's own tokens, at one temperature."""
-
-    def __init__(self, tokens: int, temperature: float) -> None:
-        self.temperature = temperature
-        self.scores = Scores.zeros(tokens)
-        self.top_k = np.full(tokens, -1, np.int32)  # how many alternatives each token has; -1 is no score
-
-    def lookup(self, start: int, stop: int, wanted: Scoring) -> Scores:
-        """The scores from `start`, up to `stop` or the first that is missing."""
-        usable = (self.top_k[start:stop] >= wanted.top_k) & (wanted.temperature == self.temperature)
-        return self.scores[start : stop if usable.all() else start + int(usable.argmin())]
-
-    def store(self, start: int, scores: Scores) -> None:
-        top_k = scores.top_ids.shape[1]
-        if top_k > self.scores.top_ids.shape[1]:
-            narrow, self.scores = self.scores, Scores.zeros(len(self.scores), top_k)
-            self.scores.narrow(narrow.top_ids.shape[1])[:] = narrow
-        rows = slice(start, start + len(scores))
-        # A token's shorter list of alternatives is a prefix of its longer one, which so stays valid.
-        self.scores.narrow(top_k)[rows] = scores
-        np.maximum(self.top_k[rows], top_k, out=self.top_k[rows])
 
 
 @dataclass(eq=False, slots=True)

@@ -12,9 +12,9 @@ import numpy as np
 
 from truestep.backends.cache import Cache, CacheSpec
 from truestep.backends.formats import Bytes
-from truestep.core.block_pool import Block, BlockPool, CachedScores, shared_length
+from truestep.core.block_pool import Block, BlockPool, shared_length
 from truestep.core.groups import Copy, Group, Holds, Table, open_groups
-from truestep.core.sequence import PromptScores, Sequence
+from truestep.core.sequence import Sequence
 from truestep.scores import Ints, Scores
 
 WORTH_WAITING = 4  # the fewest shared tokens for which a sequence lets another compute them
@@ -57,7 +57,7 @@ class CacheManager:
         return self.hit_on(seq, *self._walk(seq), Group.holds)
 
     def hit_on(self, seq: Sequence, path: list[Block], matched: int, holds: Holds) -> Hit:
-        scores = self._cached_scores(seq, path, matched)
+        scores = seq.readout.recall(path, matched, self._size) if seq.readout else []
         start = min(matched, seq.first_needed_row(sum(map(len, scores))))
         return Hit(path, matched, self.resumable(path, start, holds), scores)
 
@@ -234,19 +234,6 @@ class CacheManager:
         self._recent = seq.namespace, seq.prompt_keys, path[: matched // self._size]
         return path, matched
 
-    def _cached_scores(self, seq: Sequence, path: list[Block], matched: int) -> list[Scores]:
-        readout, found = seq.readout, []
-        if isinstance(readout, PromptScores) and readout.scoring.candidates is None:
-            token, stop = readout.wanted.start + 1, min(matched, len(seq.prompt_ids))
-            while token < stop and (cached := path[token // self._size].scores):
-                offset = token % self._size
-                scores = cached.lookup(offset, min(offset + stop - token, self._size), readout.scoring)
-                if not len(scores):
-                    break
-                found.append(scores)
-                token += len(scores)
-        return found
-
     def _reach(self, leader: Sequence, seq: Sequence, hit: Hit) -> int:
         """The position that `seq` could start from, once the leader has computed its prompt."""
         whole = leader.computed // self._size
@@ -260,7 +247,7 @@ class CacheManager:
             return 0
         shared = min(shared_length(leader.prompt_keys, seq.prompt_keys, whole * self._size), leader.goal)
         known = sum(map(len, hit.scores))
-        if seq.readout and _scores_cover(leader.readout, seq.readout):
+        if seq.readout and seq.readout.follows(leader.readout):
             known = max(known, shared - 1 - seq.readout.wanted.start)
         return min(shared, seq.first_needed_row(known))
 
@@ -286,27 +273,8 @@ class CacheManager:
             entry.blocks[index], entry.table[index] = twin, twin.slot
         else:
             self.pool.link(block, tokens, parent, seq.namespace)
-        if isinstance(seq.readout, PromptScores):
-            self._store_scores(seq.readout, entry.blocks[index], start, start + len(tokens))
-
-    def _store_scores(self, readout: PromptScores, block: Block, start: int, stop: int) -> None:
-        offset, temperature = readout.scoring.start, readout.scoring.temperature
-        first, last = max(start, offset), min(stop, offset + len(readout.scores) - len(readout.wanted))
-        if first < last:
-            if block.scores is None or block.scores.temperature != temperature:
-                block.scores = CachedScores(self._size, temperature)
-            block.scores.store(first - start, readout.scores[first - offset : last - offset])
+        if seq.readout:
+            seq.readout.keep(entry.blocks[index], range(start, start + len(tokens)), self._size)
 
     def _blocks_for(self, tokens: int) -> int:
         return -(-tokens // self._size)
-
-
-def _scores_cover(given: object, wanted: object) -> bool:
-    return (
-        isinstance(given, PromptScores)
-        and isinstance(wanted, PromptScores)
-        and wanted.scoring.candidates is None
-        and given.scoring.start <= wanted.scoring.start
-        and given.scoring.top_k >= wanted.scoring.top_k
-        and given.scoring.temperature == wanted.scoring.temperature
-    )

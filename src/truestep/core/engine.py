@@ -16,10 +16,11 @@ from truestep.core.output import Call, Output, wake_readers
 from truestep.core.runner import AdapterSlot, AdapterSlots, Runner, version_with
 from truestep.core.sampling import MASK_SECONDS, GrammarMasks
 from truestep.core.scheduler import Scheduler
-from truestep.core.sequence import Pooler, PromptScores, Sequence
+from truestep.core.sequence import PromptReadout, Sequence
 from truestep.errors import EngineStoppedError, NumericalError, OverloadedError, TruestepError
 from truestep.images import PromptImages
 from truestep.metrics import Metrics
+from truestep.request import Request
 from truestep.text.detokenizer import Spelling
 
 T = TypeVar("T")
@@ -62,6 +63,7 @@ class EngineCore:
         scheduler: Scheduler,
         runner: Runner,
         adapters: AdapterSlots,
+        open_readout: Callable[[Request], PromptReadout | None],
         spelling: Spelling,
         eos_token_ids: frozenset[int],
         weights_version: str,
@@ -74,6 +76,7 @@ class EngineCore:
         self.overlaps = False  # whether a step is launched before the last one's result is in
         self.stopped: str | None = None  # the reason, once the engine has closed or died
         self._config, self._spelling, self._eos_token_ids = config, spelling, eos_token_ids
+        self._open_readout = open_readout
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._lock = threading.Lock()  # guards `stopped`, `_calls` and `_futures`
         self._calls: set[Call] = set()  # submitted, and not yet ended
@@ -291,7 +294,6 @@ class EngineCore:
         sampling, prompt_ids = request.sampling, request.prompt_ids
         assert isinstance(prompt_ids, list) and sampling.seed is not None, "not validated"
         eos_ids = frozenset() if sampling.ignore_eos else self._eos_token_ids
-        scores = PromptScores(request.scoring, len(prompt_ids)) if request.scoring else None
         has_images = request.images or request.rope_positions is not None
         grammar = request.grammar if sampling.max_tokens != 0 else None
         return Sequence(
@@ -304,7 +306,7 @@ class EngineCore:
             adapter_slot=slot.index if slot else NO_ADAPTER,
             namespace=(self.weights_version, slot.adapter.digest if slot else None, request.cache_salt),
             images=PromptImages(request.images, request.rope_positions) if has_images else None,
-            readout=Pooler(request.pooling, len(prompt_ids)) if request.pooling else scores,
+            readout=self._open_readout(request),
             grammar=GrammarMasks(grammar, self._mask_threads, self._wake) if grammar else None,
         )
 

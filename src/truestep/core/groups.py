@@ -9,7 +9,7 @@ from typing import TypeAlias
 from truestep.backends.cache import Cache, CacheSpec, State, Window
 from truestep.backends.formats import Bytes
 from truestep.core.block_pool import Block, FreeSlots
-from truestep.core.sequence import PromptScores, Sequence
+from truestep.core.sequence import Sequence
 
 Copy = tuple[int, int, int]  # a group's index, a source slot and a destination slot
 Holds = Callable[["Group", Block], bool]  # whether a group's slot for a block can be had
@@ -117,7 +117,7 @@ class Group(ABC):
     def admit(self, seq: Sequence, path: list[Block], start: int, matched: int) -> None:
         # Its forks: where its hit ended; where scoring starts, as other responses to its prompt will; and a
         # little before its prompt's end, which the next turn's template may write differently.
-        responses = seq.readout.wanted.start if isinstance(seq.readout, PromptScores) else 0
+        responses = seq.readout.wanted.start if seq.readout else 0
         self.forks[seq] = {min(matched, seq.goal - 1), responses, len(seq.prompt_ids) - self._size}
 
     def promise(self, leader: Sequence, position: int) -> int:

@@ -8,7 +8,7 @@ from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Callable, Iterator
 
 from truestep.core.runner import AdapterSlot
-from truestep.core.sequence import Pooler, PromptScores, Sequence
+from truestep.core.sequence import Sequence
 from truestep.request import Completion, Delta, FinishReason, Request, join_deltas
 from truestep.scores import Scores
 from truestep.text.detokenizer import Detokenizer, Spelling, StopMatcher
@@ -180,6 +180,7 @@ class Output:
             if token_ids:
                 own[:] = scores[row : row + 1]  # a view would keep the whole step's scores alive
         first, self._first, routes = self._first, False, None
+        readout = seq.readout if first else None
         if self.finish_reason and seq.routes is not None:
             computed = len(seq.prompt_ids) + self._count - 1
             routes = seq.routes[seq.sampling.routed_experts_prompt_start : computed].copy()
@@ -189,12 +190,12 @@ class Output:
             text=self._replayed + text if first else text,
             token_ids=token_ids,
             scores=own,
-            prompt_scores=seq.readout.scores if first and isinstance(seq.readout, PromptScores) else None,
+            prompt_scores=readout.scores if readout else None,
             finish_reason=self.finish_reason,
             stop_reason=self._stop_reason,
             cached_tokens=seq.cached_tokens or 0,
             weights_version=self._weights_version,
-            pooled=seq.readout.vector if first and isinstance(seq.readout, Pooler) else None,
+            pooled=readout.pooled if readout else None,
             routed_experts=routes,
         )
         self.call.put(delta)

@@ -10,8 +10,7 @@ from typing import Protocol
 from truestep.backends.batch import pending_token
 from truestep.core.batch import Step
 from truestep.core.cache import CacheManager, Hit
-from truestep.core.sequence import Pooler, PromptScores, Sequence
-from truestep.images import PromptImages
+from truestep.core.sequence import Sequence
 
 PACED_SECONDS = 0.25  # that prompts may add to a step while any sequence decodes
 LEAST_PACED_TOKENS = 32  # smaller steps wait on memory, and would slow prompts for little gain
@@ -116,12 +115,9 @@ class Scheduler:
 
     def _advance(self, seq: Sequence, rows: range, step: Step) -> list[int]:
         finite = 0  # how many of its tokens are known to hold no NaN or Inf
-        if (own := step.prompt_readouts.get(seq)) and own.stop > own.start:
-            if isinstance(seq.readout, PromptScores):
-                seq.readout.add(step.result.scores[own])
-            elif isinstance(seq.readout, Pooler) and step.result.hidden is not None:
-                seq.readout.add(step.result.hidden[own])
-            finite = seq.readout.wanted.start if seq.readout else 0
+        if seq.readout and (own := step.prompt_readouts.get(seq)) and own.stop > own.start:
+            seq.readout.take(step.result, own)
+            finite = seq.readout.wanted.start
         seq.computed, seq.in_flight, gained = rows.stop, seq.in_flight - len(rows), []
         if own := step.samples.get(seq):
             gained = seq.accept(step.token_ids[own])
@@ -204,7 +200,7 @@ class Scheduler:
 
     def _start(self, seq: Sequence, hit: Hit) -> None:
         for scores in hit.scores:
-            assert isinstance(seq.readout, PromptScores)
+            assert seq.readout
             seq.readout.add(scores)
         self.cache.admit(seq, hit)
         seq.computed = hit.start
@@ -238,11 +234,8 @@ class Scheduler:
         for seq, most in [(prompts[0], (budget + 1) // 2), *((seq, budget) for seq in shortest)]:
             rows = min(self._rows_ready(seq) - shares.get(seq, 0), most, budget)
             if rows > 0 and seq.images:
-                start, must_advance = (
-                    seq.scheduled + shares.get(seq, 0),
-                    seq is prompts[0] and seq not in shares,
-                )
-                rows = _stop_outside_spans(seq.images, start, start + rows, must_advance) - start
+                must_advance = seq is prompts[0] and seq not in shares
+                rows = seq.images.fit_rows(seq.scheduled + shares.get(seq, 0), rows, must_advance)
             if rows > 0:
                 shares[seq] = shares.get(seq, 0) + rows
                 budget -= rows
@@ -270,14 +263,3 @@ class Scheduler:
         if step.size >= LEAST_PACED_TOKENS and self._updated > began:
             measured = PACED_SECONDS * step.size / (self._updated - began)
             self.paced_tokens = max((self.paced_tokens + measured) / 2, LEAST_PACED_TOKENS)
-
-
-def _stop_outside_spans(images: PromptImages, start: int, stop: int, must_advance: bool) -> int:
-    """Tokens that attend to later ones wait for a step with room for those, or take it beyond its budget.
-
-    Starting among them is safe: the cached ones before `start` saw all the rest, of the same image.
-    """
-    span = images.span_across(stop)
-    if span is None:
-        return stop
-    return span.stop if must_advance and span.start <= start else max(span.start, start)

@@ -1,74 +1,51 @@
 """One choice of one request: its tokens, its parameters, and how far it has been computed."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from functools import cached_property
 
-import numpy as np
-from numpy.typing import NDArray
-
-from truestep.backends.batch import NO_ADAPTER
-from truestep.core.block_pool import shared_length
+from truestep.backends.batch import NO_ADAPTER, StepResult
+from truestep.core.block_pool import Block, shared_length
 from truestep.core.sampling import Adjuster, GrammarMasks
 from truestep.images import PromptImages
-from truestep.request import Pooling, PoolingMode, Routes, SamplingParams, Scoring
-from truestep.scores import Floats, Scores
+from truestep.request import Routes, SamplingParams
+from truestep.scores import Floats, Ints, Scores
 
 GREEDY_BELOW = 1e-5
 HOTTEST = 1e30  # a temperature within float32, and still uniform
 
 
-class PromptScores:
-    """Collects the scores of a prompt's own tokens. The row at each position scores the next token."""
+class PromptReadout(ABC):
+    """What is wanted of a prompt's own rows. Its kinds, scores and pooling, are in `engine/readouts.py`."""
 
-    def __init__(self, scoring: Scoring, length: int) -> None:
-        self.scoring = scoring
-        self.wanted = range(scoring.start - 1, length - 1)  # the positions whose output is still needed
-        candidates = 0 if scoring.candidates is None else scoring.candidates.shape[1]
-        self.scores = Scores.zeros(len(self.wanted), scoring.top_k, candidates)
+    wanted: range  # the positions whose output is still needed
+    needs_last_row = False  # though no token is predicted from it
+    scores: Scores | None = None  # these two go into the sequence's first delta
+    pooled: Floats | None = None
+
+    def describe(self, positions: range) -> tuple[list[tuple[float, ...]], Ints | None]:
+        """These rows' `READOUT` records and candidates. A model without a head needs neither."""
+        return [], None
+
+    @abstractmethod
+    def take(self, result: StepResult, own: slice) -> None:
+        """The output of its next wanted rows."""
+
+    def recall(self, path: list[Block], matched: int, block_size: int) -> list[Scores]:
+        """What a hit's blocks hold of its next wanted rows, which then need not be computed."""
+        return []
 
     def add(self, scores: Scores) -> None:
-        done = len(self.scores) - len(self.wanted)
-        self.scores[done : done + len(scores)] = scores
-        self.wanted = self.wanted[len(scores) :]
+        """Take what `recall` gave."""
+        raise NotImplementedError
 
+    def keep(self, block: Block, tokens: range, block_size: int) -> None:
+        """Leave in a block what it has of these tokens, for a later `recall`."""
+        return
 
-class Pooler:
-    """Folds a prompt's hidden states into one vector. Rows are summed in order, wherever chunks are cut."""
-
-    def __init__(self, pooling: Pooling, length: int) -> None:
-        self._modes = pooling.modes
-        first = min(pooling.skip, length - 1)
-        self.wanted = self._positions = range(
-            length - 1 if set(self._modes) == {"lasttoken"} else first,
-            first + 1 if set(self._modes) == {"cls"} else length,
-        )
-        self._totals: dict[PoolingMode, NDArray[np.float64]] = {}
-
-    def add(self, hidden: Floats) -> None:
-        for mode in set(self._modes):
-            rows: NDArray[np.floating] = hidden
-            if mode == "weightedmean":
-                rows = hidden * (np.arange(len(hidden))[:, None] + self.wanted.start + 1.0)
-            before = [self._totals[mode]] if mode in self._totals else []
-            self._totals[mode] = _fold(mode, np.vstack([*before, rows], dtype=np.float64))
-        self.wanted = self.wanted[len(hidden) :]
-
-    @property
-    def vector(self) -> Floats:
-        count = len(self._positions)
-        divisors = {
-            "mean": count,
-            "mean_sqrt_len_tokens": np.sqrt(count),
-            "weightedmean": sum(self._positions) + count,
-        }
-        parts = [self._totals[mode] / divisors.get(mode, 1) for mode in self._modes]
-        return np.concatenate(parts, dtype=np.float32)
-
-
-def _fold(mode: PoolingMode, rows: NDArray[np.float64]) -> NDArray[np.float64]:
-    if mode in ("cls", "lasttoken"):
-        return np.array(rows[0 if mode == "cls" else -1])
-    return np.asarray(rows.max(axis=0) if mode == "max" else rows.sum(axis=0))
+    def follows(self, leader: "PromptReadout | None") -> bool:
+        """Whether it could `recall` all that it wants from what the leader keeps."""
+        return False
 
 
 @dataclass(eq=False, kw_only=True)
@@ -82,7 +59,7 @@ class Sequence:
     adapter_slot: int = NO_ADAPTER
     namespace: tuple[str | None, ...] = ()  # all that cached values depend on, besides the tokens
     images: PromptImages | None = None
-    readout: PromptScores | Pooler | None = None  # what is wanted of the prompt's own rows
+    readout: PromptReadout | None = None
     grammar: GrammarMasks | None = None
 
     # Progress. Only the scheduler changes it, and speculation while it drafts.
@@ -94,7 +71,6 @@ class Sequence:
     arrival: int = 0  # its number in the order of joining the queue
     cached_tokens: int | None = None  # the prompt tokens that its first admission did not have to compute
     routes: Routes | None = None  # with `return_routed_experts`, the runner fills it in
-    routes_known: int = 0
 
     def __lt__(self, other: "Sequence") -> bool:
         return (self.priority, self.arrival) < (other.priority, other.arrival)
@@ -115,7 +91,7 @@ class Sequence:
     @property
     def goal(self) -> int:
         """The position to compute up to. When only scoring, nothing is predicted from the last token."""
-        if self.generates or isinstance(self.readout, Pooler):
+        if self.generates or (self.readout and self.readout.needs_last_row):
             return len(self.prompt_ids) + len(self.output_ids) + len(self.draft_ids)
         return max(len(self.prompt_ids) - 1, 1)
 

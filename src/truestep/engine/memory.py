@@ -10,7 +10,6 @@ from truestep.backends.batch import ADJUSTMENT, NO_ADAPTER, READOUT, SAMPLE, SEG
 from truestep.backends.cache import CacheGroup, CacheSpec, Full, State, Window
 from truestep.backends.protocol import Backend
 from truestep.config import OFF, EngineConfig
-from truestep.core.block_pool import score_bytes
 from truestep.core.groups import WindowGroup
 from truestep.declarations import parse_size
 from truestep.errors import ConfigError
@@ -18,6 +17,7 @@ from truestep.hardware import mebibytes
 from truestep.images import ROPE_AXES
 from truestep.models.family import TextModel
 from truestep.models.tower import Tower
+from truestep.scores import score_bytes
 from truestep.vision.tower import VisionEncoder
 
 # A layer's activations, for each patch and unit of width: about 100 KB a patch in Qwen's towers.

@@ -17,7 +17,7 @@ from prometheus_client import Counter
 
 from truestep.backends.formats import Bytes
 from truestep.core.batch import Step
-from truestep.core.block_pool import Block, score_bytes
+from truestep.core.block_pool import Block
 from truestep.core.cache import Hit
 from truestep.core.engine import EngineCore
 from truestep.core.groups import LEAST_STRIDE
@@ -27,6 +27,7 @@ from truestep.engine.loading import Loader
 from truestep.engine.memory import cache_spec
 from truestep.engine.prompt_files import SCORES, Part, PromptFiles, in_batches, settings_digest
 from truestep.errors import EngineStoppedError
+from truestep.scores import score_bytes
 from truestep.store import Store
 
 log = logging.getLogger("truestep")
@@ -186,7 +187,9 @@ class Reader:
             for index in range(first_missing // self._size, len(path)):
                 scores = files.get_scores(path[index])
                 first = max(first_missing - index * self._size, 0)
-                if scores is None or not len(scores.lookup(first, self._size, scoring)):
+                if scores is None or not len(
+                    scores.lookup(first, self._size, scoring.top_k, scoring.temperature)
+                ):
                     break
                 path[index] = Block(-1, scores=scores, digest=path[index].digest)
         return self._cache.hit_on(seq, path, len(path) * self._size, files.holds)

@@ -9,12 +9,13 @@ from typing import NamedTuple
 import safetensors.numpy
 
 from truestep.backends.formats import Bytes
-from truestep.core.block_pool import Block, CachedScores
+from truestep.core.block_pool import Block
 from truestep.core.groups import Group
-from truestep.core.sequence import PromptScores, Sequence
+from truestep.core.sequence import Sequence
 from truestep.engine.loading import Loader
 from truestep.engine.memory import cache_spec
-from truestep.scores import Scores
+from truestep.engine.readouts import PromptScores
+from truestep.scores import CachedScores, Scores
 from truestep.store import Store
 from truestep.version import arithmetic, version
 
@@ -48,8 +49,7 @@ class PromptFiles:
         # The weights' name is left out, since other weights may take it. The fingerprint has their content.
         self._root = hashlib.sha256(json.dumps(seq.namespace[1:]).encode()).digest()
         readout = seq.readout
-        cacheable = isinstance(readout, PromptScores) and readout.scoring.candidates is None
-        self.scoring = readout.scoring if isinstance(readout, PromptScores) and cacheable else None
+        self.scoring = readout.scoring if isinstance(readout, PromptScores) and readout.cacheable else None
 
     def name_blocks(self, path: list[Block], first: int = 0) -> None:
         """Give whole blocks their digests, from an index on."""

@@ -5,9 +5,10 @@ The model is cut in two before its head, as for a draft layer, so that no back e
 """
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any, Self, cast
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +19,7 @@ from truestep.backends.graph import Node, Rows
 from truestep.backends.protocol import Backend, Ops, Program, trace
 from truestep.core.batch import Step
 from truestep.core.runner import Runner
+from truestep.core.sequence import Sequence
 from truestep.engine.speculation.draft_layer import all_rows, with_inputs, without_head
 from truestep.errors import ConfigError
 from truestep.models.family import TextModel
@@ -82,6 +84,8 @@ class RoutingRunner(Runner):
     """Its steps must not overlap, since it reads and writes the routes as each one finishes."""
 
     by_slot: NDArray[np.int16]  # [blocks, block size, layers, experts for each token]
+    # How many of each sequence's `routes` are final.
+    known: WeakKeyDictionary[Sequence, int] = field(default_factory=WeakKeyDictionary)
 
     @classmethod
     def of(cls, program: RoutingProgram, cache: Cache, blocks: tuple[int, int], **rest: Any) -> Self:
@@ -103,9 +107,9 @@ class RoutingRunner(Runner):
                     longest = len(seq.prompt_ids) + (seq.sampling.max_tokens or 0)
                     seq.routes = np.zeros((longest, *routes.shape[1:]), np.int16)
                 # Those before the step's rows came from the cache, if the sequence has just been admitted.
-                new = range(min(seq.routes_known, rows.start), min(rows.stop, len(seq.routes)))
+                new = range(min(self.known.get(seq, 0), rows.start), min(rows.stop, len(seq.routes)))
                 seq.routes[new.start : new.stop] = self.by_slot[self._places(table, new)]
-                seq.routes_known = min(new.stop, seq.length)  # draft tokens may prove wrong
+                self.known[seq] = min(new.stop, seq.length)  # draft tokens may prove wrong
 
     def _places(self, table: NDArray[np.int32], positions: range) -> tuple[NDArray[Any], NDArray[Any]]:
         blocks, offsets = np.divmod(np.arange(positions.start, positions.stop), self.by_slot.shape[1])

@@ -38,6 +38,7 @@ from truestep.engine.memory import Allowance
 from truestep.engine.pausing import Gate
 from truestep.engine.prompt_cache import PromptCache
 from truestep.engine.prompting import Prompter
+from truestep.engine.readouts import open_readout
 from truestep.engine.reranking import CrossEncoder, Judge, Reranker
 from truestep.engine.sleep import Sleeper
 from truestep.engine.speculation.draft_layer import DraftingProgram, LayerDrafter
@@ -337,6 +338,7 @@ class ServedModel:
             scheduler,
             loader.model.runner,
             AdapterSlots(backend.set_adapter),
+            open_readout,
             self.tokenizer.spelling,
             loader.eos_token_ids,
             loader.model.version,

@@ -16,9 +16,10 @@ from truestep.checkpoints.in_memory import HeldFile, Overlay
 from truestep.checkpoints.naming import HEAD
 from truestep.checkpoints.quantization import OnlineQuantization
 from truestep.core.engine import EngineCore
-from truestep.core.sequence import Pooler, Sequence
+from truestep.core.sequence import Sequence
 from truestep.engine.facts import Fingerprints
 from truestep.engine.loading import LoadedModel, Loader, load_tokenizer
+from truestep.engine.readouts import Pooler
 from truestep.engine.weight_transfer import WeightTransfer
 from truestep.errors import (
     CheckpointError,
