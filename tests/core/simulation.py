@@ -7,12 +7,11 @@ import numpy as np
 
 from truestep.backends.batch import SAMPLE, StepResult, pending_token
 from truestep.backends.cache import CacheSpec, Full, State, Window
-from truestep.core.batch import random_key
 from truestep.core.cache import CacheManager
 from truestep.core.groups import WindowGroup
-from truestep.core.runner import Runner
 from truestep.core.scheduler import Scheduler
 from truestep.core.sequence import Sequence
+from truestep.core.step import Runner, random_key
 from truestep.engine.readouts import Pooler, PromptScores
 from truestep.metrics import Metrics
 from truestep.request import SamplingParams

@@ -11,8 +11,8 @@ from tests.engine.helpers import VOCAB, assert_idle, ids, paused, request, submi
 from tests.support.server import eventually
 from truestep import OverloadedError
 from truestep.core.output import Output
-from truestep.core.runner import Runner
 from truestep.core.sampling import Adjuster
+from truestep.core.step import Runner
 from truestep.engine.readouts import PromptScores
 
 

@@ -10,13 +10,13 @@ from queue import Empty, SimpleQueue
 from typing import Any, Protocol, TypeVar
 
 from truestep.backends.batch import NO_ADAPTER
+from truestep.checkpoints.adapter_slots import AdapterSlot, AdapterSlots, version_with
 from truestep.config import EngineConfig
-from truestep.core.batch import Step
 from truestep.core.output import Call, Output, wake_readers
-from truestep.core.runner import AdapterSlot, AdapterSlots, Runner, version_with
 from truestep.core.sampling import MASK_SECONDS, GrammarMasks
 from truestep.core.scheduler import Scheduler
 from truestep.core.sequence import PromptReadout, Sequence
+from truestep.core.step import Runner, Step
 from truestep.errors import EngineStoppedError, NumericalError, OverloadedError, TruestepError
 from truestep.images import PromptImages
 from truestep.metrics import Metrics
@@ -85,7 +85,6 @@ class EngineCore:
         self._outputs: dict[Sequence, Output] = {}
         self._news: set[Call] = set()  # calls with new deltas or an end, whose readers to wake
         self._idle_job: tuple[Future[Any], Callable[[], Any]] | None = None  # see `when_idle`
-        self._held: dict[Call, None] = {}  # calls that wait for the idle job
         self._mask_threads = ThreadPoolExecutor(config.max_num_seqs, "truestep-mask")
         self._early_mask_thread = ThreadPoolExecutor(1, "truestep-early-mask")  # for waiting sequences
         self._closing = False
@@ -136,10 +135,10 @@ class EngineCore:
         return future
 
     def when_idle(self, action: Callable[[], T]) -> Future[T]:
-        """Hold new calls, and run an action once earlier ones have ended. Cancelling lets them through."""
+        """Run an action once no call is left, unless it is cancelled. The caller holds new ones back."""
         future: Future[T] = self._new_future()
-        self.post(partial(self._hold_calls, future, action))
-        future.add_done_callback(lambda done: self.post(partial(self._stop_holding, done)))
+        self.post(partial(self._await_idle, future, action))
+        future.add_done_callback(lambda done: self.post(partial(self._drop_idle_job, done)))
         return future
 
     def close(self) -> None:
@@ -153,7 +152,7 @@ class EngineCore:
 
     @property
     def waiting_choices(self) -> int:
-        unfinished = sum(len(call.unstarted) + len(call.sequences) for call in [*self._started, *self._held])
+        unfinished = sum(len(call.unstarted) + len(call.sequences) for call in self._started)
         return unfinished - len(self.scheduler.running)
 
     def forget_all(self) -> None:
@@ -267,9 +266,6 @@ class EngineCore:
     def _start(self, call: Call) -> None:
         if call.done:
             return
-        if self._idle_job:
-            self._held[call] = None
-            return
         try:
             call.adapter = self.adapters.acquire(self.adapters.find(call.requests[0].adapter))
             self._started[call] = None
@@ -358,22 +354,19 @@ class EngineCore:
             del self._outputs[call.sequences.popitem()[0]]
         self.adapters.release(call.adapter)
         self._started.pop(call, None)
-        self._held.pop(call, None)
         with self._lock:
             self._calls.discard(call)
         call.end(error)
         self._news.add(call)
 
-    def _hold_calls(self, future: Future[T], action: Callable[[], T]) -> None:
+    def _await_idle(self, future: Future[T], action: Callable[[], T]) -> None:
         self._idle_job = future, action
         for call in self._started:  # no slow reader may hold up the job, and so all later calls
             self._resume(call)
 
-    def _stop_holding(self, future: Future[Any]) -> None:
+    def _drop_idle_job(self, future: Future[Any]) -> None:
         if self._idle_job and self._idle_job[0] is future:
-            held, self._held, self._idle_job = self._held, {}, None
-            for call in held:
-                self._start(call)
+            self._idle_job = None
 
     def _new_future(self) -> Future[Any]:
         future: Future[Any] = Future()

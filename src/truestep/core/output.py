@@ -7,7 +7,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Callable, Iterator
 
-from truestep.core.runner import AdapterSlot
+from truestep.checkpoints.adapter_slots import AdapterSlot
 from truestep.core.sequence import Sequence
 from truestep.request import Completion, Delta, FinishReason, Request, join_deltas
 from truestep.scores import Scores

@@ -8,9 +8,9 @@ from itertools import count
 from typing import Protocol
 
 from truestep.backends.batch import pending_token
-from truestep.core.batch import Step
 from truestep.core.cache import CacheManager, Hit
 from truestep.core.sequence import Sequence
+from truestep.core.step import Step
 
 PACED_SECONDS = 0.25  # that prompts may add to a step while any sequence decodes
 LEAST_PACED_TOKENS = 32  # smaller steps wait on memory, and would slow prompts for little gain

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from functools import partial
 
+from truestep.checkpoints.adapter_slots import AdapterSlot
 from truestep.core.engine import EngineCore
-from truestep.core.runner import AdapterSlot
 from truestep.core.sequence import Sequence
 from truestep.declarations import parse_size
 from truestep.engine.loading import Loader

@@ -20,7 +20,7 @@ from truestep.checkpoints.sentence import Recipe, cross_encoder_recipe, default_
 from truestep.checkpoints.weights import Site, Weights
 from truestep.config import MTP, NGRAM, OFF, SELF, SPECULATE_VALUES, EngineConfig, Task
 from truestep.core.cache import CacheManager
-from truestep.core.runner import Runner
+from truestep.core.step import Runner
 from truestep.declarations import check_checkpoint, declarations, flag
 from truestep.engine.memory import Allowance, MemoryBudget, cache_spec, step_rows
 from truestep.engine.packing import Packing, open_store

@@ -1,6 +1,8 @@
-"""Holding new calls back from the engine while a trainer has paused it, or has borrowed its memory."""
+"""Holding new calls back from the engine while it is paused or asleep, or an update waits for it."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Literal
 from weakref import WeakSet
 
@@ -18,6 +20,7 @@ class Gate:
     def __init__(self, core: EngineCore, max_waiting: int) -> None:
         self.paused = False  # new calls wait
         self.asleep = False  # new calls are refused, and those that waited go on waiting
+        self._holding = False  # as `paused`, but only within `holding`
         self._core, self._max_waiting = core, max_waiting
         self._lock = threading.Lock()
         self._held: dict[Call, None] = {}  # an ordered set
@@ -33,13 +36,14 @@ class Gate:
             self._core.require_alive()
             if self.asleep:
                 raise AsleepError("the model is asleep, until wake_up is called")
-            if not self.paused:
+            if not self.paused and not self._holding:
                 self._pass(call)
             elif len(self._held) < self._max_waiting:
                 self._held[call] = None
             else:
+                state = "paused" if self.paused else "being changed"
                 raise OverloadedError(
-                    f"the model is paused, and {len(self._held)} calls are waiting (--max-waiting-calls)"
+                    f"the model is {state}, and {len(self._held)} calls are waiting (--max-waiting-calls)"
                 )
 
     def abort(self, call: Call) -> None:
@@ -63,6 +67,18 @@ class Gate:
             self.asleep = asleep
             self._let_through()
 
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        """New calls wait meanwhile, so that the core can become idle. One thread at a time."""
+        with self._lock:
+            self._holding = True
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._holding = False
+                self._let_through()
+
     def close(self) -> None:
         """Fail the calls that wait, once the core has stopped."""
         with self._lock:
@@ -75,7 +91,7 @@ class Gate:
         self._passed.add(call)
 
     def _let_through(self) -> None:
-        if self.paused or self.asleep:
+        if self.paused or self.asleep or self._holding:
             return
         held, self._held = self._held, {}
         for call in held:

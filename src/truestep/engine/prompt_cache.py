@@ -16,12 +16,12 @@ import numpy as np
 from prometheus_client import Counter
 
 from truestep.backends.formats import Bytes
-from truestep.core.batch import Step
 from truestep.core.block_pool import Block
 from truestep.core.cache import Hit
 from truestep.core.engine import EngineCore
 from truestep.core.groups import LEAST_STRIDE
 from truestep.core.sequence import Sequence
+from truestep.core.step import Step
 from truestep.declarations import parse_size
 from truestep.engine.loading import Loader
 from truestep.engine.memory import cache_spec

@@ -17,9 +17,8 @@ from truestep.backends.batch import Batch, StepResult
 from truestep.backends.cache import Cache
 from truestep.backends.graph import Node, Rows
 from truestep.backends.protocol import Backend, Ops, Program, trace
-from truestep.core.batch import Step
-from truestep.core.runner import Runner
 from truestep.core.sequence import Sequence
+from truestep.core.step import Runner, Step
 from truestep.engine.speculation.draft_layer import all_rows, with_inputs, without_head
 from truestep.errors import ConfigError
 from truestep.models.family import TextModel

@@ -14,12 +14,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from truestep.backends.cache import State
+from truestep.checkpoints.adapter_slots import AdapterSlots, version_with
 from truestep.config import MTP, OFF, SELF, EngineConfig, Task
-from truestep.core.batch import Step
 from truestep.core.engine import EngineCore
 from truestep.core.output import Call
-from truestep.core.runner import AdapterSlots, version_with
 from truestep.core.scheduler import Scheduler
+from truestep.core.step import Step
 from truestep.declarations import parse_size
 from truestep.engine.embedding import Embedder
 from truestep.engine.facts import Fingerprints, ModelFacts, Version
@@ -148,7 +148,7 @@ class ServedModel:
             raise
         self.description = self._describe()
         encoder = self.images.encoder if self.images else None
-        self.updates = Updater(loader, core, tokenizer, self._fingerprints, encoder, checkpoint)
+        self.updates = Updater(loader, core, self._gate, tokenizer, self._fingerprints, encoder, checkpoint)
         self.sleeper = Sleeper(self._gate, self.updates)
         self.prompt_cache: PromptCache | None = None
         if config.prompt_cache_dir and core.scheduler.cache.keeps_context:

@@ -19,6 +19,7 @@ from truestep.core.engine import EngineCore
 from truestep.core.sequence import Sequence
 from truestep.engine.facts import Fingerprints
 from truestep.engine.loading import LoadedModel, Loader, load_tokenizer
+from truestep.engine.pausing import Gate
 from truestep.engine.readouts import Pooler
 from truestep.engine.weight_transfer import WeightTransfer
 from truestep.errors import (
@@ -41,6 +42,7 @@ class Updater:
         self,
         loader: Loader,
         core: EngineCore,
+        gate: Gate,
         tokenizer: Tokenizer,
         fingerprints: Fingerprints,
         encoder: Encoder | None,
@@ -50,7 +52,7 @@ class Updater:
         self.updated_at: dict[str | None, float] = {}  # by adapter; None is the weights. Not at start-up
         self.lock = threading.Lock()  # there is room for only one more copy of the weights
         self._loader, self._core, self._tokenizer = loader, core, tokenizer
-        self._fingerprints, self._encoder = fingerprints, encoder
+        self._gate, self._fingerprints, self._encoder = gate, fingerprints, encoder
         self._sites = loader.model.sites  # the same for every version of the weights
         self._waiting_since: float | None = None
         self._last_failed = False
@@ -192,20 +194,19 @@ class Updater:
         left = left or Future()
         if left.done():
             raise EngineStoppedError("the update was aborted")
-        timeout, self._waiting_since = self._loader.config.update_timeout, time.monotonic()
-        try:
-            done = self._core.when_idle(action)
+        timeout = self._loader.config.update_timeout
+        with self._gate.holding():
+            done, self._waiting_since = self._core.when_idle(action), time.monotonic()
             try:
                 wait([done, left], timeout, FIRST_COMPLETED)
             finally:  # also after KeyboardInterrupt. It has no effect once the action has begun
                 done.cancel()
+                self._waiting_since = None
             if done.cancelled():
                 raise OverloadedError(
                     f"{failure}: earlier calls did not end within {timeout:g} s (--update-timeout)"
                 )
             done.result()
-        finally:
-            self._waiting_since = None
 
     def _swap(self, model: LoadedModel) -> None:
         self._try_one_token(model)

@@ -13,10 +13,10 @@ import numpy as np
 from truestep.backends.batch import Batch, StepResult
 from truestep.backends.cache import Cache
 from truestep.backends.protocol import Backend, Program
-from truestep.core.batch import Step
 from truestep.core.block_pool import shared_length
 from truestep.core.cache import CacheManager
 from truestep.core.sequence import Sequence
+from truestep.core.step import Step
 from truestep.engine.speculation.draft_model import UNSEEN, Draft, InPlaceDrafter, samples_of
 from truestep.engine.speculation.ngram import NgramDrafter
 from truestep.engine.speculation.policy import StepCosts

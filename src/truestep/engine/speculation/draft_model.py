@@ -10,9 +10,9 @@ from math import exp
 
 from truestep.backends.cache import Cache
 from truestep.backends.protocol import Program
-from truestep.core.batch import Step
 from truestep.core.cache import CacheManager
 from truestep.core.sequence import Sequence
+from truestep.core.step import Step
 from truestep.engine.speculation.ngram import Matcher, NgramDrafter
 from truestep.engine.speculation.policy import FADE, LEAST_SPEEDUP, AcceptanceRates, StepCosts, blend
 

@@ -8,10 +8,10 @@ from typing import NamedTuple, Protocol, runtime_checkable
 from weakref import WeakSet
 
 from truestep.config import SPECULATIVE_TOKENS, EngineConfig
-from truestep.core.batch import Step
 from truestep.core.block_pool import shared_length
 from truestep.core.scheduler import LEAST_PACED_TOKENS, Scheduler
 from truestep.core.sequence import Sequence
+from truestep.core.step import Step
 from truestep.metrics import Metrics
 
 logger = logging.getLogger(__name__)

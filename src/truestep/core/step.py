@@ -1,18 +1,21 @@
-"""A step: the rows that each sequence computes, packed into one batch, and the result cut apart again."""
+"""A step: each sequence's rows are packed into one batch and run, and the result is cut apart again."""
 
 import hashlib
 import struct
 import time
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from truestep.backends.batch import ADJUSTMENT, READOUT, SAMPLE, SEGMENT, Batch, Records, StepResult
+from truestep.backends.cache import Cache
+from truestep.backends.protocol import Program
 from truestep.core.cache import CacheManager
 from truestep.core.sequence import PromptReadout, Sequence
 from truestep.errors import NumericalError
 from truestep.images import ROPE_AXES
+from truestep.metrics import Metrics
 from truestep.request import Mask
 from truestep.scores import Ints
 
@@ -106,6 +109,48 @@ class Step:
         # When debugging, a sequence fails as soon as an op goes wrong, even if it has no readout.
         for segment, op in result.anomalies.items():
             self.errors[self._order[segment]] = NumericalError(f"NaN or Inf came from {op}")
+
+
+@dataclass(frozen=True)
+class Runner:
+    """The served model, compiled, with its cache."""
+
+    program: Program
+    cache: Cache
+    vocab_size: int
+    metrics: Metrics
+
+    def launch_layers(self, step: Step) -> None:
+        """On a GPU this returns at once, and they run while the step before it is delivered."""
+        started = time.perf_counter()
+        batch = step.pack(self.vocab_size)
+        packed = time.perf_counter()
+        self.metrics.record_stage("prepare", packed - started)
+        for copy in step.copies_before:
+            self.cache.copy(*copy)
+        self.program.launch_layers(batch)
+        step.seconds = time.perf_counter() - packed
+
+    def sample(self, step: Step) -> None:
+        """Start the rest, once its sequences' earlier tokens and their masks are known."""
+        batch, started = step.constrained(), time.perf_counter()
+        step.wait = self.program.launch(batch)
+        for copy in step.copies_after:
+            self.cache.copy(*copy)
+        step.seconds += time.perf_counter() - started
+
+    def launch(self, step: Step) -> None:
+        self.launch_layers(step)
+        self.sample(step)
+
+    def finish(self, step: Step) -> None:
+        started = time.perf_counter()
+        result = step.wait()
+        computed = time.perf_counter()
+        step.seconds += computed - started
+        step.unpack(result)
+        self.metrics.record_stage("finish", time.perf_counter() - computed)
+        self.metrics.record_step(step.size, step.seconds, result.graphed)
 
 
 class _Readouts:

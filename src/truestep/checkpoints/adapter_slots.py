@@ -1,58 +1,12 @@
-"""Runs steps on a back end, and keeps track of the adapters that it holds."""
+"""The adapters that a back end holds: each one's slot, its name, and who still uses it."""
 
-import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from itertools import count
 
-from truestep.backends.cache import Cache
-from truestep.backends.protocol import LowRank, Program
+from truestep.backends.protocol import LowRank
 from truestep.checkpoints.adapters import Adapter
-from truestep.core.batch import Step
 from truestep.errors import InvalidRequestError, UnknownModelError
-from truestep.metrics import Metrics
-
-
-@dataclass(frozen=True)
-class Runner:
-    """The served model, compiled, with its cache."""
-
-    program: Program
-    cache: Cache
-    vocab_size: int
-    metrics: Metrics
-
-    def launch_layers(self, step: Step) -> None:
-        """On a GPU this returns at once, and they run while the step before it is delivered."""
-        started = time.perf_counter()
-        batch = step.pack(self.vocab_size)
-        packed = time.perf_counter()
-        self.metrics.record_stage("prepare", packed - started)
-        for copy in step.copies_before:
-            self.cache.copy(*copy)
-        self.program.launch_layers(batch)
-        step.seconds = time.perf_counter() - packed
-
-    def sample(self, step: Step) -> None:
-        """Start the rest, once its sequences' earlier tokens and their masks are known."""
-        batch, started = step.constrained(), time.perf_counter()
-        step.wait = self.program.launch(batch)
-        for copy in step.copies_after:
-            self.cache.copy(*copy)
-        step.seconds += time.perf_counter() - started
-
-    def launch(self, step: Step) -> None:
-        self.launch_layers(step)
-        self.sample(step)
-
-    def finish(self, step: Step) -> None:
-        started = time.perf_counter()
-        result = step.wait()
-        computed = time.perf_counter()
-        step.seconds += computed - started
-        step.unpack(result)
-        self.metrics.record_stage("finish", time.perf_counter() - computed)
-        self.metrics.record_step(step.size, step.seconds, result.graphed)
 
 
 @dataclass(eq=False)
