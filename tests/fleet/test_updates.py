@@ -2,6 +2,7 @@
 
 import shutil
 import time
+from unittest.mock import Mock
 
 import pytest
 from safetensors.torch import load, save
@@ -9,7 +10,7 @@ from safetensors.torch import load, save
 from tests.fleet.stand_ins import gateway_for
 from tests.support.models import save_lora, save_tiny_llama
 from tests.support.server import NAME, eventually, serving
-from truestep.errors import ConfigError
+from truestep.errors import ConfigError, OverloadedError
 from truestep.fleet.journal import Journal
 from truestep.net.ledger import FROM_STREAM, NEEDS_HEADER, NEWS_HEADER, NUMBER_HEADER
 
@@ -239,6 +240,71 @@ def test_streams_pauses_and_sleep_reach_a_replica_that_starts_after_the_gateway_
     (state / "updates").write_bytes((state / "updates").read_bytes()[:-1])
     with pytest.raises(ConfigError, match="is damaged"), Journal(str(state)):
         pass
+
+
+@pytest.mark.parametrize("alone", [False, True])
+def test_a_stream_of_some_tensors_never_brings_back_older_ones(tiny_model, tmp_path, gateway, stack, alone):
+    """The first replica could not read the update from disk, which supplies the other tensors."""
+    (save_tiny_llama(tmp_path / "b/next", seed=1) / "tokenizer.json").unlink()
+    (tmp_path / "a").mkdir()
+    name, tensor = min(load((tiny_model / "model.safetensors").read_bytes()).items())
+    a, b = (
+        stack.enter_context(serving(tiny_model, update_root=str(tmp_path / root), weight_transfer="stream"))
+        for root in "ab"
+    )
+    api = gateway(a, b)
+    api.post(WEIGHTS, model_path="next")
+    eventually(lambda: api.replicas()[a.url]["update_problem"])
+    if alone:
+        b.engine.close()
+        eventually(lambda: api.state(b) == "down")
+        api.server.fleet.registry.on_probe = lambda replica: None  # the stream comes before the next try
+        shutil.copytree(tmp_path / "b/next", tmp_path / "a/next")
+    api.http.post(FROM_STREAM, content=save({name: -tensor})).raise_for_status()
+    served = api.complete("Hi", seed=1, logprobs=1)["choices"]
+    assert [api.replicas()[each.url]["missed_updates"] for each in (a, b)] == (
+        [[], [NAME]] if alone else [[NAME], []]
+    )
+
+    whole = load((tmp_path / "b/next/model.safetensors").read_bytes()) | {name: -tensor}
+    a.http.post(FROM_STREAM, content=save(whole)).raise_for_status()
+    assert a.complete("Hi", seed=1, logprobs=1)["choices"] == served
+
+
+def test_pausing_a_fleet_leaves_a_model_that_takes_no_updates_serving(tiny_model, gateway, stack):
+    student = stack.enter_context(serving(tiny_model, weight_transfer="stream"))
+    teacher = stack.enter_context(serving(tiny_model, served_model_name="teacher"))
+    api = gateway(student, teacher)
+    for path in ("/pause", "/sleep"):
+        assert [each["url"] for each in api.post(path)["replicas"]] == [student.url]
+        assert api.complete("Hi", model="teacher", max_tokens=1)["model"] == "teacher"
+
+
+def test_a_sleep_that_resuming_has_ended_is_not_sent_again(tiny_model, tmp_path, hurried):
+    with (
+        serving(tiny_model, weight_transfer="stream") as first,
+        gateway_for(first, state_dir=str(tmp_path)) as api,
+    ):
+        api.post("/sleep?level=0")
+        api.post("/resume")
+    with (
+        serving(tiny_model, weight_transfer="stream") as second,
+        gateway_for(second, state_dir=str(tmp_path)) as api,
+    ):
+        eventually(lambda: api.http.get("/health").is_success)
+        assert not api.http.get("/is_paused").json()["is_paused"]
+
+
+def test_a_replica_that_missed_one_tag_is_woken_in_full(tiny_model, gateway, stack, monkeypatch):
+    a, b = (stack.enter_context(serving(tiny_model, weight_transfer="stream")) for _ in range(2))
+    api = gateway(a, b)
+    api.post("/sleep")
+    api.server.fleet.registry.on_probe = lambda replica: None  # the next tag comes before it has caught up
+    with monkeypatch.context() as patch:
+        patch.setattr(b.engine.sleeper, "wake_up", Mock(side_effect=OverloadedError("it is busy")))
+        api.post("/wake_up?tags=weights")
+    api.post("/wake_up?tags=kv_cache")
+    assert not a.engine.sleeper.is_sleeping and not b.engine.sleeper.is_sleeping
 
 
 def test_no_stream_is_kept_unless_a_replica_takes_streams(stand_in, gateway):

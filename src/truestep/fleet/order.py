@@ -124,6 +124,11 @@ class UpdateOrder:
     def can_replay(self, model: str, slot: str) -> bool:
         return any(self._remedies(model, slot))
 
+    def is_paused_by_sleep(self, model: str) -> bool:
+        """Level 0 only pauses, so resuming ends it as well as waking does."""
+        kept = (update for update in self.state.updates if _same_slot(update, model, "sleep"))
+        return any(("level", "0") in update.query for update in kept)
+
     def _remedies(self, model: str, slot: str) -> Iterator[Update]:
         number, version = self.state.newest[model][slot]
         kept = [update for update in self.state.updates if _same_slot(update, model, slot)]

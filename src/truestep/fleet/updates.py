@@ -26,9 +26,11 @@ from truestep.net.ledger import (
     FROM_STREAM,
     LOAD,
     NUMBER_HEADER,
+    RESUME,
     SWITCHES,
     UNKNOWN,
     UNLOAD,
+    WAKE_UP,
     Mark,
     slot_of,
     version_of,
@@ -38,8 +40,8 @@ from truestep.net.replies import HttpReply, Json, PeerError, UnreachableError
 
 log = logging.getLogger(__name__)
 
-RESET = "/reset_prefix_cache"
-UPDATE_PATHS = (LOAD, UNLOAD, FROM_DISK, FROM_STREAM, RESET, *SWITCHES)
+RESETS = ("/reset_prefix_cache", "/reset_encoder_cache")
+UPDATE_PATHS = (LOAD, UNLOAD, FROM_DISK, FROM_STREAM, *RESETS, *SWITCHES)
 
 # Between attempts to bring a replica up to date. Each may make it read a whole checkpoint.
 FIRST_PAUSE = 1.0
@@ -95,8 +97,14 @@ class Updates:
             raise InvalidRequestError("lora_name must be a string", "lora_name")
 
         async def in_turn() -> HttpReply:
-            async with self._turns[path if path == RESET else SWITCHES.get(path)]:
-                return await self._send_to_all(path, await self._prepare(path, body, model), body, query)
+            async with self._turns[path if path in RESETS else SWITCHES.get(path)]:
+                models = await self._prepare(path, body, model)
+                reply = await self._send_to_all(path, models, body, query)
+            if path == RESUME and reply.status == 200:
+                # That has ended a sleep of level 0 too, which a restarted replica must not be sent.
+                for name in filter(self._order.is_paused_by_sleep, models):
+                    await self.apply(WAKE_UP, {}, name, [("tags", "scheduling")])
+            return reply
 
         return await asyncio.shield(self._start(in_turn()))
 
@@ -196,10 +204,29 @@ class Updates:
         async def deliver(replica: Replica, update: Update) -> Delivery:
             if not replica.usable:
                 return Delivery(replica, UnreachableError(str(replica.problem)))
+            if update.slot and not self._is_current(replica, update):
+                return Delivery(replica, await self._send_behind(replica, update))
             return Delivery(replica, await self._send(replica, update))
 
         pairs = [(c.replica, update) for update in updates for c in self._catalog.candidates([update.model])]
         return await asyncio.gather(*(deliver(*pair) for pair in pairs))
+
+    async def _send_behind(self, replica: Replica, update: Update) -> Json | HttpReply | PeerError:
+        """A stream may hold only some tensors, and a waking only some tags: both build on earlier updates."""
+        if update.path == WAKE_UP:
+            return await self._send(replica, replace(update, query=[]))
+        if update.spool:
+            peers = (peer for peer, _ in self._catalog.candidates([update.model]))
+            if any(peer.usable and self._is_current(peer, update) for peer in peers):
+                # They show what it must result in. This one gets it afterwards, and is compared with them.
+                return UnreachableError("it has missed earlier weights, and is being brought up to date")
+            if update.base and (newest := self._order.newest(update.model, update.slot)):
+                await self._send(replica, replace(update.base, number=newest.number))
+        return await self._send(replica, update)
+
+    def _is_current(self, replica: Replica, update: Update) -> bool:
+        newest = self._order.newest(update.model, update.slot)
+        return newest is None or replica.held(update.model, update.slot).reaches(newest)
 
     def _missed(self, replica: Replica) -> list[Update]:
         return [
@@ -245,8 +272,13 @@ class Updates:
 
     def _models(self, path: str, body: Json, model: str | None) -> Sequence[str]:
         served = self._catalog.models()
-        if model is None and (path == RESET or path in SWITCHES):
+        if model is None and path in RESETS:
             return served
+        if model is None and path in SWITCHES:
+            # A model that cannot be paused, such as a teacher beside its student, would get no requests.
+            candidates = self._catalog.candidates(served)
+            enabled = {info.name for _, info in candidates if info.updates and info.updates["enabled"]}
+            return [name for name in served if name in enabled] or served
         holders = self._catalog.candidates([body["lora_name"]]) if path in (LOAD, UNLOAD) else []
         parents = list({candidate.info.parent for candidate in holders if candidate.info.parent})
         if model is None and path == UNLOAD:

@@ -29,12 +29,14 @@ LOAD = "/v1/load_lora_adapter"
 UNLOAD = "/v1/unload_lora_adapter"
 FROM_DISK = "/update_weights_from_disk"
 FROM_STREAM = "/update_weights_from_stream"
+RESUME = "/resume"
+WAKE_UP = "/wake_up"
 
 WEIGHTS = "weights"
 ADAPTER = "adapter:"  # followed by its name
 # The version of such a slot is the route that last set it.
-SWITCHES = {"/pause": "pause", "/resume": "pause", "/sleep": "sleep", "/wake_up": "sleep"}
-AT_START = {"pause": "/resume", "sleep": "/wake_up"}
+SWITCHES = {"/pause": "pause", RESUME: "pause", "/sleep": "sleep", WAKE_UP: "sleep"}
+AT_START = {"pause": RESUME, "sleep": WAKE_UP}
 # The version of a server that reports none.
 UNKNOWN = ""
 # Unloaded adapters are remembered, so that a late load is refused, but only so many are passed on.
