@@ -48,3 +48,4 @@ def test_it_chats_and_resets_the_cache(client, api):
     assert reply["prompt_ids"] == [api.post("/tokenize", messages=messages)["tokens"]]
     assert reply["logprob_token_ids"] == [[[token] for token in reply["completion_ids"][0]]]
     client.reset_prefix_cache()
+    assert api.post("/reset_encoder_cache")["success"]

@@ -21,7 +21,7 @@ from tests.support.training import (
     trainer_group,
     trainer_scores,
 )
-from truestep.fleet.trl import _CHECKING
+from truestep.fleet.trl import _CHECKING, _is_vllm_available
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
@@ -84,18 +84,18 @@ def by_broadcast(restored, monkeypatch):
 
     gpu = SimpleNamespace(type="cuda", index=None)
     replacements = {
-        "is_vllm_available": lambda: True,
+        "is_vllm_available": _is_vllm_available,
         "_HAS_STATEFUL_TRAINER_ENGINE": True,
         "get_ip": lambda: "127.0.0.1",
         "open_trainer_endpoint": lambda info: SimpleNamespace(
             gloo=trainer_group(info), group=SimpleNamespace()
         ),
         "packed_nccl_broadcast_producer": produce,
-        "torch": SimpleNamespace(device=lambda _: gpu, float32=torch.float32),
+        "torch": SimpleNamespace(device=lambda *_: gpu, float32=torch.float32),
     }
     for name, value in replacements.items():
         monkeypatch.setattr(vllm_client, name, value, raising=False)
-    monkeypatch.setattr(vllm_generation, "is_vllm_available", lambda: True)
+    monkeypatch.setattr(vllm_generation, "is_vllm_available", _is_vllm_available)
     monkeypatch.setattr(vllm_client.requests, "Session", Keyed)
 
 
@@ -172,6 +172,19 @@ def test_grpo_trains_through_a_gateway(server, student, tmp_path, by_stream):
         gateway_for(server, other, api_key=KEY) as gateway,
     ):
         train(grpo(gateway, student, tmp_path), gateway, server, other)
+
+
+def test_grpo_sends_only_its_adapter_to_servers_that_read_its_folder(student, tmp_path, by_stream):
+    with (
+        serving(student, update_root=str(tmp_path), kv_cache_dtype="float32") as server,
+        gateway_for(server) as gateway,
+    ):
+        trainer = grpo(gateway, student, tmp_path, lora=True)
+        trainer.train()
+        [adapter] = server.engine.adapter_names
+        assert served_scores(server, model=adapter) != pytest.approx(served_scores(server), abs=0.01)
+    gaps = [log["sampling/sampling_logp_difference/max"] for log in trainer.state.log_history[:-1]]
+    assert len(gaps) == 1 + STEPS and max(gaps) < 0.001
 
 
 def test_distillation_trains(server, student, tmp_path, by_stream):

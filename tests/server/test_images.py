@@ -102,6 +102,9 @@ def test_red_then_blue_each_equal_their_cold_run(seeing):
     assert [scores(seeing, image) for image in (red, blue, red)] == [*cold, cold[0]]
     usage = seeing.post(CHAT, messages=asking(red), max_tokens=1)["usage"]
     assert usage["prompt_tokens_details"]["cached_tokens"] > 0
+    assert seeing.metric("truestep:encoder_cache_bytes") > 0
+    seeing.post("/reset_encoder_cache")
+    assert seeing.metric("truestep:encoder_cache_bytes") == 0
 
 
 def test_every_exif_orientation_is_turned_upright(seeing):

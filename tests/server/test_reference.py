@@ -74,7 +74,7 @@ def test_real_replies_fit_the_document(tiny_model, vlm, tmp_path):
             check(path)
         for path in ("/server_info", "/version", "/get_world_size", "/is_paused", "/is_sleeping"):
             check(path)
-        for path in ("/pause", "/sleep", "/health", "/wake_up", "/resume"):
+        for path in ("/pause", "/sleep", "/health", "/wake_up", "/resume", "/reset_encoder_cache"):
             check(path)
         check("/update_weights_from_stream", content=(tiny_model / "model.safetensors").read_bytes())
         check("/v1/models/{model}", model=NAME)

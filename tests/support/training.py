@@ -32,8 +32,10 @@ def trainer_scores(model):
     return logprobs[np.arange(len(IDS) - 1), IDS[1:]]
 
 
-def served_scores(api):
-    return api.post("/v1/logprobs", prompt=IDS[:1], responses=[IDS[1:]])["data"][0]["token_logprobs"]
+def served_scores(api, **fields):
+    return api.post("/v1/logprobs", prompt=IDS[:1], responses=[IDS[1:]], **fields)["data"][0][
+        "token_logprobs"
+    ]
 
 
 def free_port():

@@ -73,6 +73,11 @@ class Updater:
             return None
         return {"seconds_waited": round(time.monotonic() - since, 1), "calls_ahead": self._core.started_calls}
 
+    @property
+    def stored_quantization(self) -> str:
+        """The formats in the checkpoint's files. With any, it takes no weights from memory."""
+        return self._on_disk.quantized_as()
+
     def install_adapter(
         self, name: str | None, path: str, reload: bool = False, root: Path | None = None
     ) -> None:

@@ -41,10 +41,15 @@ def patch_trl() -> None:
     except ImportError as error:
         raise ConfigError(f"patch_trl needs TRL 1.20 or later: {error}") from error
     for module in modules.values():  # only now, since a module that finds vLLM as it loads imports it
-        module.is_vllm_available = lambda min_version=None: True  # type: ignore[attr-defined]
+        module.is_vllm_available = _is_vllm_available  # type: ignore[attr-defined]
     _add_methods(modules["trl.generation.vllm_client"].VLLMClient, _StreamingClient)
     for name in _TRANSFERS:
         _add_methods(modules[name].WeightTransferClient, _StreamingTransfer)
+
+
+def _is_vllm_available(min_version: str | None = None) -> bool:
+    """No recent version is claimed, or TRL would hand the whole transfer to vLLM's own classes."""
+    return min_version is None
 
 
 def _add_methods(target: type, source: type) -> None:

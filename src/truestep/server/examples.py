@@ -99,6 +99,7 @@ JOBS: dict[str, dict[str, Example]] = {
             query="weight_version=step-200", file="model.safetensors", note="Needs `--weight-transfer`."
         ),
         "POST /reset_prefix_cache": _OF_THE_SERVER,
+        "POST /reset_encoder_cache": _OF_THE_SERVER,
     },
     "Pause and sleep": {
         "POST /pause": Example(query="mode=wait", note=_CONTROL),

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Annotated, NotRequired, TypeVar
 
@@ -202,10 +203,25 @@ def replaced(engine: ServedModel) -> Update:
 @routes.post("/reset_prefix_cache", errors=(503,), borrows=False)
 async def reset_prefix_cache(context: RequestContext) -> Update:
     """Forget every loaded model's cached prompts. No reply changes by it, so it needs no `--update-root`."""
+    return await _reset_each(context, ServedModel.reset_prefix_cache)
+
+
+@routes.post("/reset_encoder_cache", errors=(503,), borrows=False)
+async def reset_encoder_cache(context: RequestContext) -> Update:
+    """Forget every loaded model's cached image embeddings. Encoder workers keep theirs."""
+    return await _reset_each(context, _forget_images)
+
+
+def _forget_images(engine: ServedModel) -> None:
+    if images := engine.core.images:
+        engine.core.between_steps(images.forget_all).result()
+
+
+async def _reset_each(context: RequestContext, reset: Callable[[ServedModel], None]) -> Update:
     for model in context.lender.models:
         try:
             if engine := model.engine:
-                await in_thread(engine.reset_prefix_cache)
+                await in_thread(partial(reset, engine))
         except EngineStoppedError:
             if model.stopped:  # else it has just been unloaded, with its cache
                 raise
