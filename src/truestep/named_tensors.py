@@ -5,7 +5,9 @@ The safetensors library writes and reads only whole files, which would take anot
 
 import json
 import math
+import mmap
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -102,8 +104,15 @@ def _same_memory(first: NDArray[Any], second: NDArray[Any]) -> bool:
 
 def saved_order(arrays: Arrays) -> list[TensorSpec]:
     """As in the file that transformers would save."""
-    specs = [TensorSpec.of(name, array.dtype, array.shape) for name, array in arrays.items()]
-    return sorted(specs, key=lambda spec: (list(TYPES).index(spec.code), spec.name))
+    return sorted(_specs_of(arrays), key=lambda spec: (_place_of_type(spec), spec.name))
+
+
+def _specs_of(arrays: Arrays) -> list[TensorSpec]:
+    return [TensorSpec.of(name, array.dtype, array.shape) for name, array in arrays.items()]
+
+
+def _place_of_type(spec: TensorSpec) -> int:
+    return list(TYPES).index(spec.code)
 
 
 def header(specs: Iterable[TensorSpec]) -> bytes:
@@ -136,8 +145,45 @@ def write_stream(specs: Iterable[TensorSpec], arrays: Iterable[NDArray[Any]]) ->
 
 
 def stream_of(arrays: Arrays) -> Iterator[memoryview]:
-    specs = saved_order(arrays)
+    """Within a type they stay in the order given. A model's own lets a server load them as they arrive."""
+    specs = sorted(_specs_of(arrays), key=_place_of_type)
     return write_stream(specs, (arrays[spec.name] for spec in specs))
+
+
+class StreamMemory:
+    """A buffer for one stream after another, since faulting in new pages can take longer than loading them.
+
+    Between streams, the system may take its pages back whenever it needs them.
+    """
+
+    def __init__(self) -> None:
+        self._spare: mmap.mmap | None = None
+
+    def take(self, size: int) -> NDArray[np.uint8]:
+        """Its pages are used again only once it and all its views have gone."""
+        pages, self._spare = self._spare, None
+        if pages is None or len(pages) < size:
+            pages = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE)
+            _advise(pages, "MADV_HUGEPAGE")
+        buffer = np.frombuffer(pages, np.uint8, size)
+        weakref.finalize(buffer, self._keep, pages)
+        return buffer
+
+    def release(self) -> None:
+        self._spare = None
+
+    def _keep(self, pages: mmap.mmap) -> None:
+        if _advise(pages, "MADV_FREE"):
+            self._spare = pages
+
+
+def _advise(pages: mmap.mmap, advice: str) -> bool:
+    """False if this system does not know the advice."""
+    try:
+        pages.madvise(getattr(mmap, advice))
+    except (AttributeError, OSError):
+        return False
+    return True
 
 
 class StreamReader:
@@ -146,8 +192,8 @@ class StreamReader:
     Other threads may use the tensors while the rest arrive, after `wait_for`.
     """
 
-    def __init__(self, max_bytes: int) -> None:
-        self._max_bytes = max_bytes
+    def __init__(self, max_bytes: int, memory: StreamMemory) -> None:
+        self._max_bytes, self._memory = max_bytes, memory
         self._head = bytearray()
         self._arrays: Arrays | None = None
         self._unfilled: deque[tuple[str, memoryview]] = deque()
@@ -213,15 +259,14 @@ class StreamReader:
             return data[:0]
         specs = _parse_header(self._head[_LENGTH_BYTES:end])
         check_size(specs, self._max_bytes)
-        self._arrays = _allocate(specs)
+        self._arrays = _allocate(specs, self._memory)
         self._unfilled.extend((name, raw_bytes(array).data) for name, array in self._arrays.items())
         return memoryview(self._head)[end:]
 
 
-def _allocate(specs: list[TensorSpec]) -> Arrays:
-    """From one buffer, which numpy puts on huge pages, since small ones are slow to fault in."""
+def _allocate(specs: list[TensorSpec], memory: StreamMemory) -> Arrays:
     starts = list(accumulate((spec.nbytes + -spec.nbytes % 64 for spec in specs), initial=0))
-    buffer = np.empty(starts[-1], np.uint8)
+    buffer = memory.take(starts[-1])
     return {
         spec.name: buffer[start : start + spec.nbytes].view(TYPES[spec.code]).reshape(spec.shape)
         for spec, start in zip(specs, starts, strict=False)

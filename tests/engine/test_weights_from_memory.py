@@ -8,7 +8,7 @@ import torch
 from tests.support.families import load_reference, save_family
 from tests.support.training import IDS, slow, trained, trainer_scores
 from truestep import CheckpointError, InvalidRequestError
-from truestep.named_tensors import StreamReader, as_arrays, stream_of
+from truestep.named_tensors import StreamMemory, StreamReader, as_arrays, stream_of
 
 NORM, TABLE = "model.norm.weight", "model.embed_tokens.weight"
 
@@ -99,9 +99,19 @@ def test_streams_are_those_of_the_safetensors_library(chunk):
     tensors = {"b": torch.randn(3, 5).bfloat16(), "c": torch.tensor(2.0), "a": torch.randn(7, 2).half().T}
     data = safetensors.torch.save({name: x.contiguous() for name, x in tensors.items()}, {"format": "pt"})
     assert b"".join(stream_of(as_arrays(tensors))) == data
-    reader = StreamReader(max_bytes=62)
+    reader = StreamReader(62, StreamMemory())
     for start in range(0, len(data), chunk):
         reader.feed(data[start : start + chunk])
     assert {name: x.tolist() for name, x in reader.finish().items()} == {
         name: x.tolist() for name, x in tensors.items()
     }
+
+
+def test_a_stream_s_memory_is_used_again_only_once_no_view_of_it_is_left():
+    memory = StreamMemory()
+    view = memory.take(8192)[64:].view("f4").reshape(-1, 2)
+    address, other = view.ctypes.data - 64, memory.take(8192)
+    assert other.ctypes.data != address
+    del view
+    assert memory.take(100).ctypes.data == address
+    assert len(memory.take(8193)) == 8193

@@ -1,5 +1,5 @@
 import json
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import closing
 from http.client import HTTPConnection
 
@@ -90,6 +90,18 @@ def test_a_stream_is_taken_whole_or_not_at_all(api, small, model):
     assert served_scores(api) == pytest.approx(trainer_scores(model), abs=0.001)
     from_memory = api.http.post(STREAM, content=(small / "model.safetensors").read_bytes()).json()
     assert from_memory == api.post("/update_weights_from_disk", model_path="small")
+
+
+def test_a_stream_that_waits_for_a_long_request_is_dropped_if_its_sender_leaves(api, model, monkeypatch):
+    before, never_idle = served_scores(api), Future()
+    monkeypatch.setattr(api.engine.core, "when_idle", lambda action: never_idle)
+    with closing(HTTPConnection(api.url.removeprefix("http://"))) as sender:
+        data = safetensors.torch.save(model.state_dict())
+        sender.request("POST", STREAM, data, {"Authorization": f"Bearer {KEY}"})
+        eventually(lambda: api.engine.updates.pending)
+    with pytest.raises(CancelledError):
+        never_idle.result(30)  # well within the server's --update-timeout
+    assert served_scores(api) == before
 
 
 @pytest.mark.parametrize("buffer_bytes", [0, 50_000])

@@ -8,7 +8,7 @@ import math
 import re
 import time
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 from dataclasses import dataclass, field
 from urllib.parse import quote
 
@@ -225,6 +225,18 @@ async def body_pieces(request: Request, max_bytes: int, timeout: float, flag: st
             yield message.get("body", b"")
 
 
+async def _run_until(work: Awaitable[None], disconnect: Awaitable[object]) -> None:
+    route, hang_up = asyncio.ensure_future(work), asyncio.ensure_future(disconnect)
+    try:
+        await asyncio.wait((route, hang_up), return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        hang_up.cancel()
+        route.cancel()
+    await asyncio.wait((route,))
+    if not route.cancelled():
+        route.result()
+
+
 class FollowClient:
     """Reads the body, up to a limit, then runs the route for as long as the client stays."""
 
@@ -239,7 +251,7 @@ class FollowClient:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope.get("path") in STREAMED_PATHS:
-            await self.app(scope, receive, send)
+            await self._follow_stream(scope, receive, send)
             return
         inbox: asyncio.Queue[Message] = asyncio.Queue()
         try:
@@ -247,17 +259,24 @@ class FollowClient:
         except ClientDisconnect:
             return
 
-        route = asyncio.ensure_future(self.app(scope, inbox.get, send))
         # After the body, the only message left is the disconnect.
-        hang_up = asyncio.ensure_future(receive())
-        try:
-            await asyncio.wait((route, hang_up), return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            hang_up.cancel()
-            route.cancel()
-        await asyncio.wait((route,))
-        if not route.cancelled():
-            route.result()
+        await _run_until(self.app(scope, inbox.get, send), receive())
+
+    async def _follow_stream(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """The route reads the body, and so sees a disconnect itself until that has ended."""
+        ended = asyncio.Event()
+
+        async def receive_and_note() -> Message:
+            message = await receive()
+            if message["type"] == "http.request" and not message.get("more_body", False):
+                ended.set()
+            return message
+
+        async def hang_up() -> None:
+            await ended.wait()
+            await receive()
+
+        await _run_until(self.app(scope, receive_and_note, send), hang_up())
 
     async def _read(self, reader: _BodyReader, inbox: asyncio.Queue[Message]) -> None:
         held = 0

@@ -16,7 +16,7 @@ from truestep.engine.pausing import PauseMode
 from truestep.engine.served import ServedModel
 from truestep.engine.weight_transfer import PACKED_BUFFER_BYTES
 from truestep.errors import InvalidRequestError
-from truestep.named_tensors import MAX_HEADER_BYTES, Arrays, Arrival, StreamReader, TensorSpec
+from truestep.named_tensors import MAX_HEADER_BYTES, Arrays, Arrival, StreamMemory, StreamReader, TensorSpec
 from truestep.server.bodies import FAIL_FAST, Body, IdLists, Texts, idle_values, option
 from truestep.server.context import RequestContext
 from truestep.server.management import Update, in_thread, replaced
@@ -31,6 +31,7 @@ _ERRORS = (400, 403, 404, 429, 503)
 _UNLIMITED_ADAPTERS = 1 << 20
 # A stream waits in memory until it has been loaded, so each model reads one at a time.
 _UPLOADING: WeakKeyDictionary[ServedModel, asyncio.Lock] = WeakKeyDictionary()
+_STREAM_MEMORY: WeakKeyDictionary[ServedModel, StreamMemory] = WeakKeyDictionary()
 
 
 def _allows_control(context: RequestContext) -> None:
@@ -87,7 +88,7 @@ async def update_from_stream(request: Request, query: StreamQuery, context: Requ
     """Replace the weights with the safetensors file in the body. If that fails, nothing changes."""
     engine = context.engine
     async with _UPLOADING.setdefault(engine, asyncio.Lock()):
-        reader = StreamReader(engine.updates.max_bytes)
+        reader = StreamReader(engine.updates.max_bytes, _STREAM_MEMORY.setdefault(engine, StreamMemory()))
         most, timeout = engine.updates.max_bytes + MAX_HEADER_BYTES, context.settings.read_timeout
         loading: asyncio.Task[Update] | None = None  # it starts with the header, and follows the stream
         try:
@@ -164,6 +165,8 @@ async def sleep(query: SleepQuery, context: RequestContext) -> IsSleeping:
     """Give memory back to the system. Until `/wake_up`, requests that would run the model are a 503."""
     sleeper = context.engine.sleeper
     await _until_client_leaves(lambda left: sleeper.sleep(query.level, query.mode, left))
+    if query.level and (memory := _STREAM_MEMORY.get(context.engine)):
+        memory.release()
     return {"is_sleeping": sleeper.is_sleeping}
 
 
@@ -204,6 +207,8 @@ async def server_info(context: RequestContext) -> ServerInfo:
             "model_config": {
                 "served_model_name": context.model_name,
                 "dtype": f"torch.{config.dtype}",
+                # Trainers refuse a server that cannot take plain weights, and --quantization can.
+                "quantization": context.engine.updates.stored_quantization or None,
                 "max_model_len": context.engine.max_model_len,
                 "max_logprobs": config.limits.max_logprobs,
                 "logprobs_mode": "raw_logprobs",
