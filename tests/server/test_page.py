@@ -84,13 +84,13 @@ def test_with_a_key_a_chat_about_an_image_shows_the_server_s_scores(page, vlm):
     expect(page.locator("#state")).to_have_text("unreachable")
 
 
-def events(*pieces, ending="[DONE]"):
+def events(*pieces, ending="[DONE]", alternatives=0):
     def chunk(text, piece, chance):
         entry = {
             "token": piece.decode(errors="replace"),
             "bytes": list(piece),
             "logprob": math.log(chance),
-            "top_logprobs": [],
+            "top_logprobs": [{"token": str(rank), "logprob": -9.0 - rank} for rank in range(alternatives)],
         }
         return json.dumps({"choices": [{"delta": {"content": text}, "logprobs": {"content": [entry]}}]})
 
@@ -134,6 +134,8 @@ def test_a_long_reply_is_followed_to_its_end(page, api):
     say(page, "Hi")
     expect(page.locator(".assistant footer")).to_be_in_viewport()
     assert page.locator(".token").count() == 4000
+    page.set_viewport_size({"width": 1280, "height": 500})
+    expect(page.locator(".assistant footer")).to_be_in_viewport()
 
 
 def test_a_double_click_sends_once_and_stop_hangs_up_whatever_the_options(page, api, monkeypatch):
@@ -181,7 +183,7 @@ def test_a_fleet_s_metrics_are_summed_and_a_replica_that_joins_makes_no_spike(pa
 
 
 def test_the_rate_of_a_long_step_is_its_tokens_over_its_own_time(page, api):
-    """The clock is the test's. A step of 700 tokens takes 8.75 s, over several readings."""
+    """The clock is the test's. A prompt takes two steps at 80 tokens a second, each over several readings."""
     engine = {"running": 0, "tokens": 0}
 
     def metrics(route):
@@ -208,14 +210,14 @@ def test_the_rate_of_a_long_step_is_its_tokens_over_its_own_time(page, api):
         };
     }""")
     shown = []
-    for second in range(1, 13):
-        engine["running"] = int(2 < second < 11)
-        if second == 11:
-            engine |= {"tokens": 700, "seconds": 8.75}
+    for second in range(1, 15):
+        engine["running"] = int(2 < second < 13)
+        if seconds := {11: 8.75, 13: 11.5}.get(second):  # the second step reaches back over a reading
+            engine |= {"tokens": 80 * seconds, "seconds": seconds}
         text, line = read.evaluate("(read, second) => read(second)", second)
         shown.append(text)
-    assert shown == ["\N{EN DASH}", "0", *["…"] * 8, "80", "0"]
-    assert line == [0, *[80] * 9, 0]
+    assert shown == ["\N{EN DASH}", "0", *["…"] * 8, *["80"] * 3, "0"]
+    assert line == [0, *[80] * 11, 0]
 
 
 def test_prompt_tokens_are_counted_when_computed_and_not_when_cached(api):
@@ -230,7 +232,11 @@ def test_prompt_tokens_are_counted_when_computed_and_not_when_cached(api):
 def test_tokens_take_the_keys_and_parts_of_characters_show_their_bytes(page, api):
     han = "好".encode()
     reply = events(
-        ("One", b"One", 0.9), (" ", b" " + han[:1], 0.2), ("", han[1:2], 0.3), ("好", han[2:], 0.4)
+        ("One", b"One", 0.9),
+        (" ", b" " + han[:1], 0.2),
+        ("", han[1:2], 0.3),
+        ("好", han[2:], 0.4),
+        alternatives=20,
     )
     page.route(f"**{CHAT}", lambda route: route.fulfill(body=reply))
     page.goto(api.url)
@@ -248,6 +254,8 @@ def test_tokens_take_the_keys_and_parts_of_characters_show_their_bytes(page, api
         page.keyboard.press(key)
         expect(chosen).to_have_text(expected)
         expect(page.locator(".token:focus")).to_have_attribute("aria-describedby", "alternatives")
+        token, box = page.locator(".token:focus").bounding_box(), tip.bounding_box()
+        assert token["y"] + token["height"] <= box["y"] <= page.viewport_size["height"] - box["height"]
     page.keyboard.press("Escape")
     expect(tip).to_be_hidden()
     page.keyboard.press("Home")

@@ -72,15 +72,20 @@ export class RateChart extends Chart {
     const total = sum(rates.map(({ value }) => value));
     const previous = points.findLast(({ value }) => value !== null);
     if (!total && reading.midStep) {
-      points.push({ time: now, value: null });
+      points.push({ time: now, value: null, byEngine: new Map() });
       return previous?.ofLongStep ? figure(previous.value) : "…"; // a long prompt takes one such step after another
     }
     const ofLongStep = points.at(-1)?.value === null && total > 0;
-    for (const { value, seconds } of rates) {
+    for (const { engine, value, seconds } of rates) {
       // A point stands for the second before it, so it counts if the step took most of that.
-      for (const point of points.filter(({ time }) => time > now - seconds + 0.5)) point.value = (point.value ?? 0) + value;
+      for (const point of points.filter(({ time }) => time > now - seconds + 0.5)) {
+        // Engines work side by side, but one engine's steps follow each other, so their rates do not add up.
+        point.byEngine.set(engine, Math.max(point.byEngine.get(engine) ?? 0, value));
+        point.value = sum([...point.byEngine.values()]);
+      }
     }
-    points.push({ time: now, value: total, ofLongStep });
+    const byEngine = new Map(rates.map(({ engine, value }) => [engine, value]));
+    points.push({ time: now, value: total, byEngine, ofLongStep });
     return figure(total);
   }
 }

@@ -65,7 +65,7 @@ export class Exchange {
       }
       const facts = [
         usage && `${count(usage.completion_tokens, "token")} in ${figure((performance.now() - started) / 1000)} s`,
-        usage && `a prompt of ${figure(usage.prompt_tokens)}`,
+        usage && count(usage.prompt_tokens, "prompt token"),
         firstToken && `first token in ${figure(firstToken - started)} ms`,
         finishReason === "length" && "cut off at the token limit",
       ];

@@ -29,7 +29,7 @@ export class Reading {
     const forward = new Map(this.#forward().map((key) => [engineOf(key), this.#grown(key)]));
     return this.#series(name).map((key) => {
       const seconds = Math.max(this.seconds - this.before.seconds, forward.get(engineOf(key)) ?? 0);
-      return { value: this.#grown(key) / seconds, seconds };
+      return { engine: engineOf(key), value: this.#grown(key) / seconds, seconds };
     });
   }
 

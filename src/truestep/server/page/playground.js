@@ -15,6 +15,7 @@ const takesImages = (model) => model.takes_images !== false;
 const takesMessages = (model) => model.takes_messages !== false;
 
 const attachedImages = () => [...form.querySelectorAll("#attached img")].map((image) => image.src);
+const atEnd = () => turns.scrollHeight - turns.scrollTop - turns.clientHeight < 40;
 const refuse = (text) => setText($("#refusal"), text);
 
 function requestFor(model, earlier, exchange) {
@@ -82,7 +83,7 @@ function setRunning(controller) {
 function followReply() {
   if (measured) return;
   measured = true;
-  const following = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 40;
+  const following = atEnd();
   requestAnimationFrame(() => {
     measured = false;
     if (following) turns.scrollTop = turns.scrollHeight;
@@ -161,10 +162,9 @@ $("#playground").ondrop = (event) => {
 const saved = keep("chat", () => ({ records: exchanges.map(({ record }) => record), images: attachedImages() }));
 for (const record of saved?.records ?? []) add(record);
 for (const url of saved?.images ?? []) addThumbnail().append(picture(url));
-// The chat is hidden until the models are known, and only what is shown can be scrolled.
-const firstShown = new ResizeObserver(() => {
-  if (turns.hidden) return;
-  turns.scrollTop = turns.scrollHeight;
-  firstShown.disconnect();
-});
-firstShown.observe(turns);
+// The chat's end stays in view when it is first shown, and when a notice or a keyboard takes some of its room.
+let wasAtEnd = true;
+turns.onscroll = () => (wasAtEnd = atEnd());
+new ResizeObserver(() => {
+  if (wasAtEnd) turns.scrollTop = turns.scrollHeight;
+}).observe(turns);

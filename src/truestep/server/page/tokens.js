@@ -1,7 +1,7 @@
 // A reply, token by token: each is coloured by its probability, and shows its alternatives to a pointer or a key.
 import { $, element, row } from "./dom.js";
 
-const ROW_PIXELS = 24;
+const ROW_PIXELS = 25;
 const MOVES = {
   ArrowLeft: (index) => index - 1,
   ArrowUp: (index) => index - 1,
@@ -138,7 +138,10 @@ function describe(span) {
   tip.hidden = !entries;
   if (!entries) return;
   span.setAttribute("aria-describedby", tip.id);
-  const mostRows = Math.max(1, Math.floor(innerHeight / ROW_PIXELS / entries.length) - 3);
+  // It must fit above or below the token. Each table also has a heading, and may add the chosen token.
+  const { top, bottom } = span.getBoundingClientRect();
+  const room = Math.max(top, innerHeight - bottom) - 2 * ROW_PIXELS;
+  const mostRows = Math.max(1, Math.floor(room / ROW_PIXELS / entries.length) - 2);
   const heading = (index) => (entries.length > 1 ? `Token ${index + 1} of ${entries.length}` : "Token");
   tip.replaceChildren(...entries.map((entry, index) => tableOf(entry, heading(index), mostRows)));
   placeTip();
