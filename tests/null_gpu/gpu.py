@@ -3,7 +3,7 @@
 import threading
 import time
 from contextlib import ExitStack, contextmanager, nullcontext
-from itertools import count
+from itertools import count, cycle
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -39,7 +39,7 @@ class NullGpu:
         self.order = self.tracker.order if tracked else None
         self.busy_until = 0.0
         self.thread = _ThreadState()
-        self._numbers = count(1)
+        self._numbers, self._streams = count(1), {}
         self._lock = threading.RLock()
 
     @property
@@ -67,8 +67,11 @@ class NullGpu:
 
     # The functions of `torch.cuda`.
 
-    def Stream(self, index):  # noqa: N802
-        return Stream(self, next(self._numbers))
+    def Stream(self, index, priority=0):  # noqa: N802
+        """As in PyTorch, the 33rd of a priority is the first again."""
+        if priority not in self._streams:
+            self._streams[priority] = cycle([Stream(self, next(self._numbers)) for _ in range(32)])
+        return next(self._streams[priority])
 
     def CUDAGraph(self):  # noqa: N802
         return Graph(self)

@@ -2,6 +2,7 @@
 
 import gc
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -16,6 +17,10 @@ from truestep.errors import ConfigError
 
 AMPERE = 8
 ALIGNMENT = 4  # words: Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes
+POOLED_STREAMS = 32  # of each priority. PyTorch makes no others, and deals these out in turn
+
+_capturing = threading.RLock()  # PyTorch allows a process one capture at a time
+_pools: "weakref.WeakSet[_GraphPool]" = weakref.WeakSet()
 
 
 class CaptureError(RuntimeError):
@@ -70,13 +75,14 @@ class Gpu:
 
         Graphs share their memory, so the tensor is good only until any graph is replayed again.
         """
-        pool = self._pool = self._pool or _GraphPool(self.device)
-        try:
-            return pool.capture(step)
-        except RuntimeError as error:  # a synchronisation of the whole device, by any thread, is enough
-            self._pool = None
-            pool.abandon()
-            raise CaptureError(str(error).partition("\n")[0]) from error
+        with _capturing:
+            pool = self._pool = self._pool or _GraphPool(self.device)
+            try:
+                return pool.capture(step)
+            except RuntimeError as error:  # a synchronisation of the whole device, by any thread, is enough
+                self._pool = None
+                pool.abandon()
+                raise CaptureError(str(error).partition("\n")[0]) from error
 
     def free_memory(self) -> int:
         """What was free at the first call, less what this process has reserved since.
@@ -85,7 +91,7 @@ class Gpu:
         for later steps' activations counts as taken.
         """
         if self._room is None:
-            torch.cuda.empty_cache()
+            self.release_memory()
             self._room = torch.cuda.mem_get_info(self.device)[0] + torch.cuda.memory_reserved(self.device)
         return self._room - torch.cuda.memory_reserved(self.device)
 
@@ -95,7 +101,8 @@ class Gpu:
 
     @staticmethod
     def release_memory() -> None:
-        torch.cuda.empty_cache()
+        with _capturing:  # freeing synchronises the device
+            torch.cuda.empty_cache()
 
 
 class _GraphPool:
@@ -103,9 +110,10 @@ class _GraphPool:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._stream = _new_stream(device.index)
+        self._stream = self._unshared_stream()
         self._handle = torch.cuda.graph_pool_handle()
         self._anchor: object = None
+        _pools.add(self)
 
     def capture(self, step: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
         if self._anchor is None:  # a pool cannot be reused once its last graph is gone, so one is kept
@@ -116,6 +124,17 @@ class _GraphPool:
         """PyTorch counts a failed capture as still under way, and so would hold back freed memory."""
         with suppress(RuntimeError, AttributeError):  # it had ended after all; or the private call has gone
             torch._C._cuda_endAllocateToPool(self._device.index, self._handle)
+
+    def _unshared_stream(self) -> "torch.cuda.Stream":
+        """A capture takes in all that any thread puts on its stream, so no step's stream has this priority.
+
+        cuBLAS has a workspace for each stream, so two models' graphs must not share one either.
+        """
+        taken = [pool._stream for pool in _pools]
+        for _ in range(POOLED_STREAMS):
+            if (stream := _new_stream(self._device.index, priority=-1)) not in taken:
+                return stream
+        raise CaptureError(f"{POOLED_STREAMS} other models have graphs on {self._device}")
 
     def _record(self, step: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
         graph = torch.cuda.CUDAGraph()
@@ -129,8 +148,8 @@ class _GraphPool:
         return graph.replay, result
 
 
-def _new_stream(index: int) -> "torch.cuda.Stream":
-    return torch.cuda.Stream(index)  # type: ignore[no-untyped-call]
+def _new_stream(index: int, priority: int = 0) -> "torch.cuda.Stream":
+    return torch.cuda.Stream(index, priority)  # type: ignore[no-untyped-call]
 
 
 def _find(index: int) -> Any:
