@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 NIBBLES = 4  # in a word
-WIDEN_ROWS, DENSE_RUN = 16, 256
+WIDEN_ROWS, WIDEN_COLUMNS = 16, 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,14 +48,17 @@ class Stored:
     def with_tensors(self, tensors: dict[str, Any]) -> "Stored":
         return replace(self, **tensors)
 
-    def arguments(self, dense_run: int, itemsize: int) -> dict[str, Any]:
-        """How the kernels take it, apart from its order. They read it in steps of RUNS runs of columns."""
-        run, runs = dense_run, 1
+    def arguments(self, step: int) -> dict[str, Any]:
+        """How the kernels take it, apart from its order. They read it in steps of RUNS runs of columns.
+
+        A step has at most `step` columns, except that the layout of 4-bit codes sets its own.
+        """
+        run, runs = step, 1
         if self.bits == 4:
             run, runs = nibble_run(self.inputs, self.group), NIBBLES
         elif self.bits:
-            run = math.gcd(self.group, 128 if itemsize == 2 else 32)
-            runs = min(128 // run, 4) if itemsize == 2 else 1
+            run = math.gcd(self.group, step)
+            runs = min(step // run, 4)
         return {
             "values": self.values,
             "scales": self.scales,
@@ -221,6 +224,6 @@ def _widen(
 
 def widen(table: Stored, out: Tensor, ids: Tensor | None = None, first: int = 0) -> None:
     """All rows; or each id's row, of a table that starts at id `first`. An id that it lacks gives zeros."""
-    arguments = table.arguments(DENSE_RUN, 2)
+    arguments = table.arguments(WIDEN_COLUMNS)
     grid = triton.cdiv(len(out), WIDEN_ROWS), triton.cdiv(table.inputs, arguments["RUN"] * arguments["RUNS"])
     _widen[grid](ids, out, len(out), first, table.order, **arguments, TILE_ROWS=WIDEN_ROWS)

@@ -102,7 +102,7 @@ def routed_linear(
             len(pairs.chosen), x.stride(0), out.stride(0), outputs, bank.stack.order,
             EXPERTS=experts, PAIRS_PER_ROW=count // len(x), ACTIVATION=gating.activation if gating else None,
             LIMIT=float(clamp.limit) if clamp else None, SLOPE=float(clamp.slope) if clamp else None,
-            **tiling.arguments(x, bank.stack),
+            **tiling.arguments(bank.stack),
         )  # fmt: skip
     return out
 

@@ -23,7 +23,7 @@ ROUNDING_TILE = 2048
 class Tiling:
     rows: int
     outputs: int
-    dense_inputs: int  # a quantised format sets its own
+    inputs: int  # in a step, unless the codes have 4 bits
     warps: int
     most_splits: int
 
@@ -41,10 +41,10 @@ class Tiling:
             return Tiling(64, 64, 64, 4, 4)
         return Tiling(128, 128, 64, 8, 1)
 
-    def arguments(self, x: Tensor, weights: Stored) -> dict[str, Any]:
+    def arguments(self, weights: Stored) -> dict[str, Any]:
         own = {"TILE_ROWS": self.rows, "TILE_OUT": self.outputs, "num_warps": self.warps}
         own["maxnreg"] = MOST_REGISTERS
-        return weights.arguments(self.dense_inputs, x.itemsize) | own
+        return weights.arguments(self.inputs) | own
 
 
 @triton.jit
@@ -160,7 +160,7 @@ def linear(x: Tensor, weights: Stored, out: Tensor, counters: Tensor, batch_inva
     if weights.order is not None:
         x = x.index_select(1, weights.order)  # once, not in every program
     tiling = Tiling.of(len(x), x, weights, batch_invariant)
-    arguments = tiling.arguments(x, weights)
+    arguments = tiling.arguments(weights)
     row_tiles, output_tiles = triton.cdiv(len(x), tiling.rows), triton.cdiv(weights.outputs, tiling.outputs)
     steps = triton.cdiv(weights.inputs, arguments["RUN"] * arguments["RUNS"])
     # The spans depend on the matrix alone. The rows decide only whether each gets a program of its own.
