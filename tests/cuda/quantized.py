@@ -1,5 +1,7 @@
 """Random weights in each quantised form that the kernels tell apart."""
 
+from dataclasses import replace
+
 import numpy as np
 from ml_dtypes import bfloat16
 
@@ -45,6 +47,12 @@ def small_zero_points(outputs, inputs, seed):
     return int4_zero_blocks(random.integers(-8, 8, (outputs, inputs), np.int8), scales, zeros)
 
 
+def bfloat16_scales(outputs, inputs, seed):
+    """They arrive in float32, where float16 cannot hold them all."""
+    rows = integers(outputs, inputs, seed, 4, 32)
+    return replace(rows, scales=rows.scales.astype(bfloat16).astype(np.float32))
+
+
 def nvfp4(outputs, inputs, seed):
     """Its halves have different factors, as two stacked modules do."""
     random = np.random.default_rng(seed)
@@ -67,6 +75,7 @@ FORMS = {
     "q4_k": lambda *size: integers(*size, 4, 32, "free"),
     "groups of 16": lambda *size: integers(*size, 8, 16, "free"),
     "groups of 96": lambda *size: integers(*size, 4, 96, "free", order=True, balanced=True),
+    "bfloat16 scales": bfloat16_scales,
     "small zero points": small_zero_points,
     "fp8 by block": lambda *size: fp8(*size, by_row=False),
     "fp8 by row": lambda *size: fp8(*size, by_row=True),

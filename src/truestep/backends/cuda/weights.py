@@ -97,8 +97,8 @@ def _groups_of_codes(rows: Quantized, inputs: int) -> Layout:
         arrays["values"] = pack_nibbles((rows.codes + 8).view(np.uint8), inputs, rows.group)
         if (zeros := _zero_points(rows)) is not None:
             arrays["offsets"] = zeros.T
-            if rows.scales.itemsize == 4 and np.array_equal(rows.scales.astype(bfloat16), rows.scales):
-                arrays["scales"] = rows.scales.astype(bfloat16).T
+        if rows.scales.itemsize == 4 and np.array_equal(rows.scales.astype(bfloat16), rows.scales):
+            arrays["scales"] = rows.scales.astype(bfloat16).T
     elif rows.e4m3:
         arrays["values"] = rows.codes.view(np.uint8)
     if rows.input_scales is not None:
