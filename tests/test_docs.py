@@ -35,6 +35,14 @@ def test_links_lead_to_files_and_headings(page):
     assert [link for link in links if not leads_somewhere(link)] == []
 
 
+@every_page
+def test_source_files_that_are_named_exist(page):
+    folders = ("src", "native", "tests", "benchmarks", "examples", "docs")
+    files = [path.as_posix() for folder in folders for path in (ROOT / folder).rglob("*.*")]
+    named = re.findall(r"`([a-z0-9_/]+\.(?:py|cpp|h))`", prose(page))
+    assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []
+
+
 def test_every_page_is_linked_from_the_readme():
     readme = prose(ROOT / "README.md")
     assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
