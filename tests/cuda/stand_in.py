@@ -6,7 +6,6 @@ made them. What a capture cannot do (read a result, upload an array) fails here 
 
 import dataclasses
 import functools
-import os
 import threading
 from contextlib import contextmanager
 
@@ -19,7 +18,7 @@ from triton.runtime import interpreter
 from truestep.backends.cuda.program import CudaProgram
 from truestep.engine import gpu_check
 
-require_agreement = gpu_check.require_agreement
+rehearse, require_agreement = CudaProgram._rehearse, gpu_check.require_agreement
 aten = torch.ops.aten
 WAITING = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.lift_fresh, aten.equal}
 _interpreting = threading.RLock()  # the interpreter's state is global
@@ -135,9 +134,9 @@ def prepare_interpreter():
             launch(*args, **kwargs)
 
     interpreter.InterpretedFunction.run = launch_or_record
-    if not os.environ.get("SLOW_TESTS"):  # these would be most of a test's time
-        CudaProgram._rehearse = _without_kernels(CudaProgram._rehearse)
-        gpu_check.require_agreement = lambda *_: None
+    # These would be most of a test's time. test_first_start.py puts them back.
+    CudaProgram._rehearse = _without_kernels(rehearse)
+    gpu_check.require_agreement = lambda *_: None
     # It patches the language again for each call of each function, which takes most of its time.
     for function in (_uses_the_language, tl.standard.cdiv.fn):
         interpreter._patch_lang(function)

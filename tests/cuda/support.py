@@ -19,9 +19,7 @@ from truestep.config import EngineConfig
 
 ON_GPU = os.environ.get("TRITON_INTERPRET") != "1"
 NEEDS_GPU = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
-SLOW_ON_CPU = pytest.mark.skipif(
-    not (ON_GPU or os.environ.get("SLOW_TESTS")), reason="takes the interpreter minutes: set SLOW_TESTS=1"
-)
+SLOW_ON_CPU = pytest.mark.skipif(False, reason="quick on a GPU") if ON_GPU else pytest.mark.slow
 DTYPES = ["float32", "float16", "bfloat16"]
 # Of a value's size plus its row's. In 16 bits, that is eight times the error of rounding once.
 TOLERANCES = {"float32": 2e-5, "float16": 2**-8, "bfloat16": 2**-5}

@@ -5,10 +5,12 @@ from contextlib import closing
 
 import pytest
 
-from tests.cuda.stand_in import require_agreement
+from tests.cuda.stand_in import rehearse, require_agreement
+from tests.cuda.support import SLOW_ON_CPU
 from tests.support import embedders, families
 from truestep import ConfigError, Engine
 from truestep.backends.cuda.ops import CudaOps
+from truestep.backends.cuda.program import CudaProgram
 from truestep.config import EngineConfig
 from truestep.engine import gpu_check
 from truestep.engine.loading import ModelFiles
@@ -51,6 +53,15 @@ def test_a_wrong_kernel_refuses_to_serve(llama, checks, monkeypatch, tmp_path):
         Engine(llama, **SETTINGS)
     assert checks[0] > gpu_check.TOLERANCE
     assert not list(tmp_path.glob("**/gpu-checks/*.truestep"))
+
+
+@SLOW_ON_CPU
+@pytest.mark.parametrize("family", ["gemma2", "gpt_oss", "qwen3_5_text", "deepseek_v3", "nemotron_h"])
+def test_a_whole_start_with_every_kernel_of_its_warm_up(tmp_path, checks, monkeypatch, family):
+    monkeypatch.setattr(CudaProgram, "_rehearse", rehearse)
+    monkeypatch.setattr(gpu_check, "TEXT", "The sea")
+    Engine(families.save_family(tmp_path / "model", family), dtype="float32", **SETTINGS).close()
+    assert len(checks) == 1 and 0 < checks[0] < 1e-3
 
 
 @pytest.mark.slow

@@ -10,11 +10,9 @@ from numpy.testing import assert_array_equal
 from tests.cuda.real_models import CONFIGS, SETTINGS, Mode, RealModel
 from tests.cuda.real_ops import cases_of, sampling
 from tests.cuda.stand_in import StandIn
-from tests.cuda.support import ON_GPU, assert_close
+from tests.cuda.support import SLOW_ON_CPU, assert_close
 from tests.null_gpu import null_gpu
 from truestep.backends.eager.backend import EagerBackend
-
-SLOW_ON_CPU = () if ON_GPU else pytest.mark.slow
 
 
 def load(setting, folder):

@@ -154,13 +154,16 @@ def test_an_image_crosses_to_the_device_once_and_compiles_nothing(tmp_path, fami
 
 
 def test_another_process_that_loads_meanwhile_is_not_counted_as_our_need(wide, monkeypatch):
+    # With prefix caching, the host's free memory could limit the cache too.
+    settings = {"enforce_eager": True, "max_memory_utilization": 0.45, "enable_prefix_caching": False}
+
     def cache_bytes(taken):
         with null_gpu() as gpu, monkeypatch.context() as patch:
             vector = CudaBackend.vector
             patch.setattr(
                 CudaBackend, "vector", lambda *x: setattr(gpu, "taken_by_others", taken) or vector(*x)
             )
-            with Engine(wide, device="cuda", enforce_eager=True, max_memory_utilization=0.45) as engine:
+            with Engine(wide, device="cuda", **settings) as engine:
                 assert 0.44 < gpu.memory_reserved(0) / (80500 << 20) <= 0.451
                 return engine._served.loader.cache_bytes
 

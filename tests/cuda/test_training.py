@@ -3,14 +3,14 @@
 import numpy as np
 import pytest
 
-from tests.cuda.support import ON_GPU
+from tests.cuda.support import SLOW_ON_CPU
 from tests.engine.test_routed_experts import assert_routes
 from tests.null_gpu import LLAMA_3_8B, null_gpu, save_hollow
 from tests.support.families import load_reference, save_family
 from tests.support.training import IDS, trainer_scores
 from truestep import Engine
 
-pytestmark = () if ON_GPU else pytest.mark.slow
+pytestmark = SLOW_ON_CPU
 
 SMALL = {"device": "cuda", "max_num_batched_tokens": 16, "max_num_seqs": 2, "cudagraph_capture_sizes": [1]}
 
