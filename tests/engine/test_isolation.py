@@ -96,3 +96,20 @@ def test_an_update_behind_a_long_call_ends_at_its_deadline_or_with_its_caller(st
     assert held.result()[0].weights_version == version and updates.pending is None
     gate.open.set()
     assert long.result()[0].weights_version == version
+
+
+def test_calls_that_wait_for_an_update_are_bounded_and_get_the_new_weights(start, tiny_model):
+    engine = start(enable_updates=True, max_waiting_calls=2)
+    long = gated(engine, gate := Gate(), max_tokens=2)
+    with ThreadPoolExecutor(1) as thread:
+        update = thread.submit(engine.update_weights, tiny_model, "next")
+        try:
+            eventually(lambda: engine._served.updates.pending)
+            held = [submit(engine, ids(5), max_tokens=2) for _ in range(2)]
+            with pytest.raises(OverloadedError, match="--max-waiting-calls"):
+                submit(engine, ids(5), max_tokens=2)
+        finally:
+            gate.open.set()
+    assert long.result()[0].weights_version != update.result() == "next"
+    assert [call.result()[0].weights_version for call in held] == ["next", "next"]
+    assert_idle(engine)
