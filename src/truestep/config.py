@@ -59,7 +59,7 @@ class Limits(Settings):
     max_logprobs: Count = _limit(256, "Top log-probabilities, or candidates, at one position.")
     max_score_entries: Count = _limit(16_000_000, "Positions × top log-probabilities in one call.")
     max_waiting_calls: Count = _limit(1024, "Unfinished calls; more are refused until some end.")
-    max_embedding_inputs: Count = _limit(2048, "Texts to embed in one call.")
+    max_embedding_inputs: Count = _limit(2048, "Texts to embed, or documents to rerank, in one call.")
     max_schema_depth: Count = _limit(32, "Nested levels in a JSON schema.")
     max_lora_rank: Count = _limit(256, "The rank of an adapter.")
     max_images: Count = _limit(32, "Images in one prompt.")
@@ -84,7 +84,9 @@ class EngineConfig(Settings):
     generation_config: GenerationConfig = _model(
         "none", "auto takes sampling defaults from the checkpoint; none and vllm do not."
     )
-    max_model_len: Count | None = _model(None, "Tokens in a prompt plus its reply. Default: the model's.")
+    max_model_len: Count | None = _model(
+        None, "Tokens in a prompt plus its reply. Default: the model's, or what the cache holds."
+    )
     truncate_inputs: bool = _model(False, "Cut an embedding model's long inputs, instead of refusing them.")
     parse_special_tokens: bool = _model(False, "In chat, read special tokens in what users and tools wrote.")
     adapter_path: str | None = _model(None, "A PEFT LoRA adapter that applies to the served model.")
@@ -119,7 +121,9 @@ class EngineConfig(Settings):
     batch_invariant: bool = _gpu(False, "On a GPU too, give the same bits whatever the batch (slower).")
 
     block_size: Count = _cache(16, f"Tokens in a cache block; a multiple of {PAGE_TOKENS}.")
-    kv_cache_dtype: CacheType = _cache("auto", "Of keys and values; auto is float16, or a GPU's --dtype.")
+    kv_cache_dtype: CacheType = _cache(
+        "auto", "The type of keys and values; auto is float16, or a GPU's --dtype."
+    )
     kv_cache_tokens: Count | None = _cache(None, "The cache's exact capacity, in tokens.")
     max_cache_size: Size | None = _cache(None, "A cap on the cache's memory, such as 4GiB.")
     max_memory: Size | None = _cache(None, "A cap on the whole process's memory: weights, caches and all.")

@@ -37,7 +37,8 @@ class RosterSettings(Settings):
     )
     keep_alive: str | None = setting(
         None,
-        f"Unload a model idle this long; -1 never. Default: {USUAL_KEEP_ALIVE}, but a lone model stays.",
+        "Unload a model idle this long: seconds, or like 1h30m; -1 never. "
+        f"Default: {USUAL_KEEP_ALIVE}, but a lone model stays.",
         "Model",
     )
 

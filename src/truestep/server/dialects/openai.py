@@ -66,7 +66,9 @@ class ChoicesBody(SamplingFields, RoutingFields, StructureFields, TargetFields, 
     )
     synonyms = other_names(n_predict="max_tokens")
 
-    stream_options: StreamOptions = option(StreamOptions(), "Where a stream reports its usage.")
+    stream_options: StreamOptions = option(
+        StreamOptions(), "Report the usage last (`include_usage`), or always (`continuous_usage_stats`)."
+    )
     prompt_logprobs: int | None = option(None, "Score the prompt, with this many alternatives.")
     logprob_token_ids: Ids = option([], "Add these tokens to the alternatives at each new position.")
     return_token_ids: bool = option(False, "Add the ids of the prompt and of each choice.")
