@@ -10,6 +10,7 @@ from truestep.errors import ConfigError
 from truestep.fleet.cluster.actors import Actors, ClusterNode
 from truestep.fleet.cluster.rollout import choose_address, shortage
 from truestep.fleet.cluster.spec import ActorName, GatewayAddress, members, read_spec
+from truestep.fleet.cluster.supervisor import Report
 from truestep.tools.cli.main import main
 
 REPLICAS = '[[replicas]]\nmodel = "org/name"\n'
@@ -172,6 +173,17 @@ def test_a_file_chooses_nodes_and_divides_a_gpu(read):
     assert "--max-memory-utilization=0.45" in replica.arguments
     assert read(text + "max-memory-utilization = 0.3").workers[0].flags["max_memory_utilization"] == 0.3
     assert replica.name not in {member.name for member in members(read(text), ADDRESS, None)}
+
+
+def test_a_server_is_not_killed_before_the_drain_that_its_file_gives_it(read):
+    _, replica = members(read(REPLICAS + "drain-seconds = 600"), ADDRESS, None)
+    ray = MagicMock()
+    ray.wait.side_effect = lambda calls, **_: (calls, [])
+    ray.get.return_value = Report(state="serving", node="10.0.0.1", drain_seconds=replica.drain_seconds)
+    (actors := Actors(ray)).start(replica)
+    actors.reports(1)
+    actors.stop([replica.name])
+    assert ray.wait.call_args.kwargs["timeout"] > 600
 
 
 def test_with_no_cluster_or_no_ray(file, capsys, monkeypatch):

@@ -18,7 +18,7 @@ from truestep.net.addresses import is_loopback
 
 NAMESPACE = "truestep"
 HEAD = "node:__internal_head__"  # a resource that only the head node has
-# Well past a server's default drain; after it, killing the actor kills the server.
+# On top of the drain that a server was given, and well past the default one. Then it dies with its actor.
 STOP_SECONDS = 120
 
 
@@ -42,6 +42,7 @@ class Actor(Supervisor):
             api_key=member.api_key,
             node=node,
             may_be_unwell=member.name.role == "gateway",
+            drain_seconds=member.drain_seconds,
         )
 
 
@@ -123,7 +124,8 @@ class Actors:
         """Drain these together."""
         handles = {name: self._handles.pop(name) for name in names}
         placed = [name for name in handles if name in self._reports and self._reports[name].node]
-        self._wait([handles[name].stop.remote() for name in placed], STOP_SECONDS)
+        drain = max((self._reports[name].drain_seconds for name in placed), default=0)
+        self._wait([handles[name].stop.remote() for name in placed], drain + STOP_SECONDS)
         for name, handle in handles.items():
             self._ray.kill(handle)
             self._questions.pop(name, None)

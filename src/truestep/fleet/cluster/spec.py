@@ -215,6 +215,7 @@ class ServerSpec:
     folder: str
     on_node_address: bool  # it listens on the address of whichever node it gets
     api_key: str | None = field(repr=False)
+    drain_seconds: float = 0  # if the file gives any
 
 
 @dataclass(frozen=True)
@@ -250,6 +251,7 @@ def members(spec: ClusterSpec, address: GatewayAddress, api_key: str | None) -> 
                 folder=str(spec.folder),
                 on_node_address=group.role != "gateway" and address.worker_host is None,
                 api_key=api_key,
+                drain_seconds=float(group.flags.get("drain_seconds", 0)),
             )
 
 

@@ -31,6 +31,7 @@ class Report:
     has_served: bool = False
     restarts: int = 0
     problem: str = ""  # why the last process ended
+    drain_seconds: float = 0  # if it was given any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +55,7 @@ class Supervisor:
         api_key: str | None,
         node: str = "",
         may_be_unwell: bool = False,
+        drain_seconds: float = 0,
         timeouts: Timeouts | None = None,
     ) -> None:
         self._name = name
@@ -66,7 +68,7 @@ class Supervisor:
             self._environment[f"{PREFIX}API_KEY"] = api_key
         self._may_be_unwell = may_be_unwell
         self._timeouts = timeouts or Timeouts()
-        self._report = Report(state="starting", node=node)
+        self._report = Report(state="starting", node=node, drain_seconds=drain_seconds)
         self._last_line = ""
         self._stopping = threading.Event()
         self._lock = threading.Lock()
