@@ -12,7 +12,7 @@ from tests.checkpoints.editing import edit_json, edit_tensors
 from tests.support.models import SMOL
 from truestep.checkpoints.checkpoint import Checkpoint
 from truestep.checkpoints.safetensors import INDEX
-from truestep.engine.loading import load_tokenizer
+from truestep.engine.model_files import load_tokenizer
 from truestep.errors import CheckpointError
 
 

@@ -13,7 +13,7 @@ from truestep.backends.cuda.ops import CudaOps
 from truestep.backends.cuda.program import CudaProgram
 from truestep.config import EngineConfig
 from truestep.engine import gpu_check
-from truestep.engine.loading import ModelFiles
+from truestep.engine.model_files import ModelFiles
 from truestep.engine.served import ServedModel
 
 SETTINGS = {

@@ -18,7 +18,7 @@ from tests.golden import files
 from tests.golden.model_cases import WIDE
 from tests.support.models import reference_logprobs, save_tiny_llama
 from truestep import Engine
-from truestep.engine.loading import load_tokenizer
+from truestep.engine.model_files import load_tokenizer
 from truestep.errors import CheckpointError
 from truestep.models.opening import open_checkpoint
 from truestep.models.rope import divided_rope, make_rope

@@ -26,15 +26,15 @@ from truestep.engine.facts import Fingerprints, ModelFacts, Version
 from truestep.engine.gpu_check import check_gpu
 from truestep.engine.host import Host, shared_host
 from truestep.engine.images import ImageEmbeddings
-from truestep.engine.loading import (
-    Loader,
+from truestep.engine.loading import Loader
+from truestep.engine.memory import Allowance
+from truestep.engine.model_files import (
     ModelFiles,
     check_vocabulary,
     context_length,
     load_image_prompts,
     sampling_defaults,
 )
-from truestep.engine.memory import Allowance
 from truestep.engine.pausing import Gate
 from truestep.engine.prompt_cache import PromptCache
 from truestep.engine.prompting import Prompter

@@ -22,16 +22,15 @@ from truestep.declarations import parse_duration, parse_size
 from truestep.engine.facts import Fingerprints, ModelFacts, Version
 from truestep.engine.host import Host
 from truestep.engine.lending import HostedModel, Lender
-from truestep.engine.loading import (
+from truestep.engine.loading import four_bit_copy, require_draft_layer
+from truestep.engine.memory import SERVER_BYTES, Allowance, MemoryBudget, cache_spec, step_bytes, tower_bytes
+from truestep.engine.model_files import (
     ModelFiles,
     check_vocabulary,
     context_length,
-    four_bit_copy,
     load_image_prompts,
-    require_draft_layer,
     sampling_defaults,
 )
-from truestep.engine.memory import SERVER_BYTES, Allowance, MemoryBudget, cache_spec, step_bytes, tower_bytes
 from truestep.engine.prompting import Prompter
 from truestep.engine.roster import USUAL_KEEP_ALIVE, RosterEntry, blaming
 from truestep.engine.served import ServedModel

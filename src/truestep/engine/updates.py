@@ -18,7 +18,8 @@ from truestep.checkpoints.quantization import OnlineQuantization
 from truestep.core.engine import EngineCore
 from truestep.core.sequence import Sequence
 from truestep.engine.facts import Fingerprints
-from truestep.engine.loading import LoadedModel, Loader, load_tokenizer
+from truestep.engine.loading import LoadedModel, Loader
+from truestep.engine.model_files import load_tokenizer
 from truestep.engine.pausing import Gate
 from truestep.engine.readouts import Pooler
 from truestep.engine.weight_transfer import WeightTransfer

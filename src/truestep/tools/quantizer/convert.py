@@ -21,7 +21,7 @@ from truestep.checkpoints.naming import HEAD
 from truestep.checkpoints.tensors import StoredTensor
 from truestep.checkpoints.weights import Weights
 from truestep.config import EngineConfig
-from truestep.engine.loading import load_tokenizer
+from truestep.engine.model_files import load_tokenizer
 from truestep.errors import CheckpointError, ConfigError, NumericalError
 from truestep.hardware import mebibytes
 from truestep.models import FAMILIES, load_model
