@@ -134,7 +134,7 @@ class Request:
         return cls(prompt_ids=prompt.ids, images=prompt.images, rope_positions=prompt.rope_positions, **rest)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)  # one is made for each token, and a frozen one takes three times as long
 class Delta:
     """What one choice gained: a token and its text. Its last delta has a `finish_reason`."""
 

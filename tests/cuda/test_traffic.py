@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -33,15 +34,34 @@ def wide(tmp_path_factory):
     return save_hollow(tmp_path_factory.mktemp("wide"), LLAMA_3_8B, num_hidden_layers=2)
 
 
-def test_steps_replay_graphs_while_requests_arrive_over_http(tmp_path):
+@pytest.fixture
+def narrow(tmp_path):
+    sizes = {"vocab_size": 300, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 8}
+    return save_hollow(tmp_path, LLAMA_3_8B | sizes, num_hidden_layers=1, head_dim=16)
+
+
+def test_steps_replay_graphs_while_requests_arrive_over_http(narrow):
     """Which steps have a graph does not depend on the model's size."""
-    narrow = {"vocab_size": 300, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 8}
-    model = save_hollow(tmp_path, LLAMA_3_8B | narrow, num_hidden_layers=1, head_dim=16)
-    with null_gpu(tracked=False) as gpu, serving(model, device="cuda", kv_cache_tokens=32768) as server:
+    with null_gpu(tracked=False) as gpu, serving(narrow, device="cuda", kv_cache_tokens=32768) as server:
         ready, port = (len(gpu.compiles), len(gpu.graphs)), int(server.url.rpartition(":")[2])
         _, counts = asyncio.run(under_arrivals(port, 64, 128, 128, 1, lambda: step_counts(port)))
         assert (len(gpu.compiles), len(gpu.graphs)) == ready
     assert counts["graph"] >= 0.95 * (counts["graph"] + counts.get("eager", 0)) > 128
+
+
+def test_a_step_wakes_the_servers_loop_once_and_runs_none_of_its_code(narrow, monkeypatch):
+    modules, wakes = set(), []
+    with null_gpu(tracked=False, step_seconds=0.002), serving(narrow, **SMALL) as server:
+        core, loop, port = server.engine.core, server.server._loop, int(server.url.rpartition(":")[2])
+        wake = loop.call_soon_threadsafe
+        monkeypatch.setattr(loop, "call_soon_threadsafe", lambda *x: wakes.append(x) or wake(*x))
+        core.post(lambda: sys.setprofile(lambda at, *_: modules.add(at.f_globals.get("__name__", ""))))
+        asyncio.run(under_arrivals(port, 8, 1, 16, 1, list))
+        core.between_steps(lambda: sys.setprofile(None)).result()
+        woken = sum(getattr(function, "__module__", "") == "truestep.core.output" for function, *_ in wakes)
+        assert 0 < woken <= step_counts(port)["graph"] + 24  # a call that ends may wake it once more
+    assert "truestep.core.output" in modules
+    assert not [x for x in modules if x.startswith(("truestep.server", "uvicorn", "starlette", "pydantic"))]
 
 
 def save_wide_adapter(folder):

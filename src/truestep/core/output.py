@@ -54,14 +54,16 @@ class Call:
                 self._changed.wait()
 
     async def __aiter__(self) -> AsyncIterator[Delta]:
-        self._streaming = True
+        self._streaming, loop = True, asyncio.get_running_loop()
         while True:
             if self._deltas:
                 yield self._take()
-            elif self._exhausted():
+            elif self.done and self._exhausted():
                 return
             else:
-                await self._wait(lambda: self.done or bool(self._deltas))
+                self._waiter = loop.create_future()
+                if not (self.done or self._deltas):  # checked after the waiter is set, so no wake-up is lost
+                    await self._waiter
 
     def result(self) -> list[Completion]:
         while not self.done:
@@ -73,7 +75,9 @@ class Call:
 
     async def completions(self) -> list[Completion]:
         while not self.done:
-            await self._wait(lambda: self.done)
+            self._waiter = asyncio.get_running_loop().create_future()
+            if not self.done:  # as in `__aiter__`
+                await self._waiter
         return self.result()
 
     # The engine's side. It follows these with `wake_readers`.
@@ -95,7 +99,8 @@ class Call:
 
     def _take(self) -> Delta:
         delta = self._deltas.popleft()
-        self._resume_if_caught_up()
+        if self._resume:
+            self._resume_if_caught_up()
         return delta
 
     def _resume_if_caught_up(self) -> None:
@@ -109,11 +114,6 @@ class Call:
         if self._error:
             raise self._error
         return True
-
-    async def _wait(self, ready: Callable[[], bool]) -> None:
-        self._waiter = asyncio.get_running_loop().create_future()
-        if not ready():  # checked after the waiter is set, so that no wake-up is lost
-            await self._waiter
 
 
 def wake_readers(calls: set[Call]) -> None:

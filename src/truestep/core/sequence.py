@@ -61,6 +61,7 @@ class Sequence:
     images: PromptImages | None = None
     readout: PromptReadout | None = None
     grammar: GrammarMasks | None = None
+    generates: bool = field(init=False)
 
     # Progress. Only the scheduler changes it, and speculation while it drafts.
     output_ids: list[int] = field(default_factory=list)
@@ -71,6 +72,9 @@ class Sequence:
     arrival: int = 0  # its number in the order of joining the queue
     cached_tokens: int | None = None  # the prompt tokens that its first admission did not have to compute
     routes: Routes | None = None  # with `return_routed_experts`, the runner fills it in
+
+    def __post_init__(self) -> None:
+        self.generates = self.sampling.max_tokens != 0
 
     def __lt__(self, other: "Sequence") -> bool:
         return (self.priority, self.arrival) < (other.priority, other.arrival)
@@ -83,10 +87,6 @@ class Sequence:
     def scheduled(self) -> int:
         """Where its next rows start."""
         return self.computed + self.in_flight
-
-    @cached_property
-    def generates(self) -> bool:
-        return self.sampling.max_tokens != 0
 
     @property
     def goal(self) -> int:
@@ -130,9 +130,9 @@ class Sequence:
 
     def accept(self, sampled: list[int]) -> list[int]:
         """Take the tokens sampled by a step, up to the first that differs from its draft token."""
-        if self.draft_ids:
+        if len(sampled) > 1 and self.draft_ids:
             sampled = sampled[: shared_length(sampled, self.draft_ids) + 1]
-            self.draft_ids = []
+        self.draft_ids = []
         self.output_ids += sampled
         return sampled
 

@@ -267,6 +267,8 @@ class Generation(ABC, Generic[Whole, Chunk]):
         """Take note of text that another replica has delivered."""
 
     def streamed(self, deltas: AsyncIterable[Delta]) -> AsyncIterator[Delta]:
+        if len(self.requests) * self.n == 1:  # its tokens are spared a generator
+            return aiter(deltas)
         return in_opening_order(deltas, self.n, self.tally.opened)
 
     def events(self, delta: Delta) -> list[Event | Finish]:

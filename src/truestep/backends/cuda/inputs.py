@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from truestep.backends.batch import NO_ADAPTER, SEGMENT, Batch, Records
+from truestep.backends.batch import NO_ADAPTER, SEGMENT, Batch
 from truestep.backends.cache import CacheSpec, State
 from truestep.backends.cuda.device import ALIGNMENT, Gpu
 from truestep.backends.cuda.kernels.attention import TABLE, TILE_FIELDS
@@ -148,6 +148,8 @@ def describe(
 ) -> dict[str, NDArray[Any]]:
     """The fields of `Inputs`. Batches padded to one shape differ only in the length of `blocks`."""
     segments, blocks = batch.segments, batch.blocks[: len(cache.scratch_slots) if cache else 1]
+    # As plain words, since numpy indexes and pads records many times more slowly.
+    words = np.ascontiguousarray(segments).view(np.int32).reshape(-1, SEGMENT.itemsize // 4)
     short = segments["rows"] <= SHORT_SEGMENT
     short_rows, long_rows = tile_rows(batch_invariant)
     adapter_slots = _pad(batch.adapter_slots, shape.rows, NO_ADAPTER)
@@ -156,13 +158,13 @@ def describe(
         "token_ids": _pad(batch.token_ids, shape.rows),
         "rope_positions": _pad(batch.rope_positions, shape.rows).T,
         "adapter_slots": adapter_slots,
-        "cache_slots": _cache_slots(segments, blocks, cache, shape.rows),
+        "cache_slots": _cache_slots(words, blocks, cache, shape.rows),
         "readout_rows": readout_rows,
         "readout_adapter_slots": adapter_slots[readout_rows],
-        "segments": _pad(segments, shape.segments),
+        "segments": _pad(words, shape.segments),
         "state_slots": _pad(batch.state_slots, shape.segments),
-        "short_tiles": _by_group(_pad(_tiles(segments[short], short_rows), shape.short_tiles), blocks),
-        "long_tiles": _by_group(_pad(_tiles(segments[~short], long_rows), shape.long_tiles), blocks),
+        "short_tiles": _by_group(_pad(_tiles(words[short], short_rows), shape.short_tiles), blocks),
+        "long_tiles": _by_group(_pad(_tiles(words[~short], long_rows), shape.long_tiles), blocks),
         "embedded_rows": batch.embedded_rows,
         "embeddings": batch.embeddings.astype(np.float32, copy=False),
         "lookahead": batch.lookahead,
@@ -173,21 +175,25 @@ def describe(
 def _pad(array: NDArray[Any], size: int, value: int = 0) -> NDArray[Any]:
     if len(array) >= size:
         return array
-    padded = np.full((size, *array.shape[1:]), value, array.dtype)
-    padded[: len(array)] = array
+    padded = np.empty((size, *array.shape[1:]), array.dtype)
+    padded[: len(array)], padded[len(array) :] = array, value
     return padded
 
 
-def _spread(segments: Records, counts: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
-    """The fields of each segment as many times as its count, and each copy's index among them."""
-    fields = segments.view(np.int32).reshape(-1, SEGMENT.itemsize // 4).repeat(counts, axis=0)
-    return fields.T, np.arange(len(fields)) - (counts.cumsum() - counts).repeat(counts)
+def _spread(segments: Ints, run: int) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The fields of each segment once for each run of its rows, and where in the segment that run starts."""
+    _, rows, _, _ = segments.T
+    if rows.max(initial=0) <= run:  # as in decoding
+        return segments.T, np.zeros(len(rows), np.int32)
+    counts = -(-rows // run)
+    fields = segments.repeat(counts, axis=0)
+    return fields.T, (np.arange(len(fields)) - (counts.cumsum() - counts).repeat(counts)) * run
 
 
-def _cache_slots(segments: Records, blocks: Ints, cache: CudaCache | None, size: int) -> NDArray[Any]:
+def _cache_slots(segments: Ints, blocks: Ints, cache: CudaCache | None, size: int) -> NDArray[Any]:
     if not (cache and cache.layers):
         return np.zeros(0, np.int32)
-    (_, _, position, table), offsets = _spread(segments, segments["rows"])
+    (_, _, position, table), offsets = _spread(segments, 1)
     places, within = np.divmod(position + offsets, cache.block_size)
     rows = max(size, len(offsets))
     rows += -rows % ALIGNMENT  # so that each group's slots start where a kernel expects
@@ -206,12 +212,11 @@ def _by_group(tiles: NDArray[Any], blocks: Ints) -> NDArray[Any]:
     return copies
 
 
-def _tiles(segments: Records, tile_rows: int) -> NDArray[Any]:
+def _tiles(segments: Ints, tile_rows: int) -> NDArray[Any]:
     """The table of `Tiles`."""
     if not len(segments):
         return np.zeros((0, TILE_FIELDS.value), np.int32)
-    (row, rows, position, table), indices = _spread(segments, -(-segments["rows"] // tile_rows))
-    offsets = indices * tile_rows
+    (row, rows, position, table), offsets = _spread(segments, tile_rows)
     return np.array(
         [row + offsets, np.minimum(rows - offsets, tile_rows), position + offsets, table, row, rows]
     ).T
