@@ -78,6 +78,9 @@ class Metrics:
         self._accepted = counter("spec_decode_num_accepted_tokens", "Draft tokens that were accepted.")
         self._images = counter("images", "Images in prompts: encoded, or found in the cache.", "source")
         self.image_bytes = gauge("encoder_cache_bytes", "Memory that the embeddings of images take.")
+        self.prompt_cache_bytes = counter(
+            "prompt_cache_bytes", "Bytes read from the prompt cache on disk, or written to it.", "direction"
+        )
         self.finished = counter("request_success", "Choices that ended, by reason.", "finished_reason")
         self._own_count = len(registry.collectors)
 

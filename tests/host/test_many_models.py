@@ -1,8 +1,10 @@
 """One server with several models, through its routes."""
 
 import asyncio
+import gc
 import shutil
 import threading
+import weakref
 from contextlib import closing, contextmanager
 
 import pytest
@@ -257,6 +259,21 @@ def test_prompts_on_disk_outlast_unloading(root, tmp_path):
         unload(api, "chat")
         warm = api.complete([*range(3, 100)], **GREEDY)
         assert warm["choices"] == cold["choices"] and warm["usage"]["prompt_tokens_details"]["cached_tokens"]
+        unload(api, "chat")
+        assert api.metric("truestep:prompt_cache_bytes_total", direction="read") > 0
+
+
+@pytest.mark.slow
+def test_a_model_that_has_followed_a_grammar_leaves_no_tokenizer_behind(root):
+    def is_freed():
+        gc.collect()
+        return tokenizer() is None
+
+    with hosting(entry("chat", root / "chat")) as api:
+        api.complete("Hi", structured_outputs={"regex": "ab"})
+        tokenizer = weakref.ref(api.lender.models[0].engine.tokenizer)
+        unload(api, "chat")
+        eventually(is_freed)
 
 
 def test_a_gateway_routes_by_name_and_task_to_replicas_with_many_models(root):

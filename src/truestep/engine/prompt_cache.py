@@ -55,12 +55,7 @@ class PromptCache:
         sizes = dict(enumerate(loader.backend.slot_bytes(cache_spec(config, loader.model.decoder))))
         sizes[SCORES] = config.block_size * score_bytes(config.limits.max_logprobs)
         sizes = {group: size + FILE_BYTES for group, size in sizes.items()}
-        moved = Counter(
-            "truestep:prompt_cache_bytes",
-            "Bytes read from the prompt cache on disk, or written to it.",
-            ["direction"],
-            registry=core.metrics.registry,
-        )
+        moved = core.metrics.prompt_cache_bytes
         self._reader = Reader(core, config.block_size, sizes, config.max_num_seqs, moved.labels("read"))
         self._writer = Writer(core, config.block_size, sizes, self._store.max_bytes, moved.labels("written"))
 

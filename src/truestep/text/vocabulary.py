@@ -1,5 +1,6 @@
 """A tokenizer as llguidance wants it."""
 
+import weakref
 from collections.abc import Collection
 
 from truestep.text.tokenizer import Tokenizer
@@ -34,7 +35,9 @@ class Vocabulary:
             )
         ]
         self._special = frozenset(self.special_token_ids)
-        self.compiled: LLTokenizer = LLTokenizer(TokenizerWrapper(self), eos_token=sorted(eos_token_ids))
+        # Python cannot collect a cycle that passes through llguidance, so it would outlive an unloaded model.
+        wrapper = TokenizerWrapper(weakref.proxy(self))
+        self.compiled: LLTokenizer = LLTokenizer(wrapper, eos_token=sorted(eos_token_ids))
 
     def __call__(self, text: str) -> list[int]:
         """The tokens for text that a grammar forces."""
