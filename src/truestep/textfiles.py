@@ -45,7 +45,8 @@ def read_text(path: Path | str) -> str:
 
 
 def read_toml(path: Path | str) -> dict[str, Any]:
+    text = read_text(path)
     try:
-        return tomllib.loads(read_text(path))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:  # an integer too long for Python is a plain ValueError
         raise ConfigError(f"{path} is not valid TOML: {error}") from None

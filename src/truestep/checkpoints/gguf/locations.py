@@ -139,9 +139,8 @@ def read_manifest(name: str, manifest: Path, blobs: Path) -> Location:
     files: dict[str, list[str]] = {"model": [], "projector": [], "adapter": []}
     try:
         for layer in json.loads(manifest.read_bytes())["layers"]:
-            files.get(layer["mediaType"].removeprefix(OLLAMA_LAYER), []).append(
-                layer["digest"].replace(":", "-")
-            )
+            if (kind := layer["mediaType"].removeprefix(OLLAMA_LAYER)) in files:
+                files[kind].append(_blob_name(layer["digest"]))
     except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise CheckpointError(f"cannot read {manifest}, Ollama's manifest of {name}: {error!r}") from error
     if len(files["model"]) != 1:
@@ -149,6 +148,12 @@ def read_manifest(name: str, manifest: Path, blobs: Path) -> Location:
     if files["adapter"]:
         raise CheckpointError(f"{name} has an Ollama adapter, which is not supported: use --adapter-path")
     return Location(Source(name, blobs.resolve()), files["model"][0], towers=tuple(files["projector"]))
+
+
+def _blob_name(digest: str) -> str:
+    if not re.fullmatch(r"sha256[:-][0-9a-f]+", digest):  # anything else could name any path
+        raise ValueError(f"{digest!r:.80} is not a digest")
+    return digest.replace(":", "-")
 
 
 def model_files(files: Iterable[str]) -> list[str]:
