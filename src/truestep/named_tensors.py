@@ -81,7 +81,7 @@ def as_arrays(weights: NamedTensors, copy: bool = False) -> Arrays:
     """An iterator's tensors are always copied: it may reuse their memory, as a gather of shards does."""
     if not isinstance(weights, Iterable):
         raise CheckpointError(f"weights are a folder's path or named tensors, not {type(weights).__name__}")
-    copy = copy or not isinstance(weights, Collection)
+    is_iterator = not isinstance(weights, Collection)
     arrays: Arrays = {}
     for pair in weights.items() if isinstance(weights, Mapping) else weights:
         if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
@@ -90,11 +90,13 @@ def as_arrays(weights: NamedTensors, copy: bool = False) -> Arrays:
         if name in arrays:
             raise CheckpointError(f"{name:.200} is given twice")
         array = as_array(name, tensor)
-        arrays[name] = array.copy() if copy else array
+        arrays[name] = array.copy() if is_iterator else array
     # A state_dict has a tied head under both its names, and a saved model only as the table.
     head = arrays.get(TIED_HEAD)
-    if head is not None and any(x is not head and _same_memory(x, head) for x in arrays.values()):
+    if head is not None and any(name != TIED_HEAD and _same_memory(x, head) for name, x in arrays.items()):
         del arrays[TIED_HEAD]
+    if copy and not is_iterator:  # only now, since copies would hide the tie
+        return {name: array.copy() for name, array in arrays.items()}
     return arrays
 
 

@@ -72,6 +72,16 @@ def test_an_iterator_may_reuse_its_memory(start, tied):
     assert engine.update_weights(reused) == version
 
 
+@pytest.mark.parametrize("copy", [False, True])
+def test_a_tied_head_is_left_out_as_in_a_saved_model(copy):
+    table = np.ones((4, 2), np.float32)
+    for head in (table, table[:]):
+        arrays = as_arrays({TABLE: table, "lm_head.weight": head}, copy)
+        assert list(arrays) == [TABLE]
+        assert np.shares_memory(arrays[TABLE], table) != copy
+    assert len(as_arrays({TABLE: table, "lm_head.weight": table.copy()}, copy)) == 2
+
+
 def test_bad_tensors_change_nothing(start, tied):
     engine, ones = start(tied, enable_updates=True), np.ones(72, np.float32)
     before = scores(engine)
