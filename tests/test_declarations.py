@@ -1,6 +1,7 @@
 """One declaration gives a check, and the same range to pydantic."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,6 +28,8 @@ class Example(Settings):
     wait: Seconds = setting(1.0, "Seconds.")
     room: PositiveSize = setting("1KiB", "Bytes.")
     quiet: bool = setting(False, "A switch.")
+    options: dict[str, int] | None = setting(None, "Options.")
+    paths: Mapping[str, str] = setting({}, "Paths, by name.")
 
 
 @pytest.mark.parametrize(
@@ -41,6 +44,9 @@ class Example(Settings):
         ({"room": 0}, "--room must be at least 1 byte"),
         ({"room": "9" * 400}, "--room must be written like"),
         ({"quiet": 1}, "--quiet must be true or false"),
+        ({"options": '{"a": 1}'}, "--options must be a mapping"),
+        ({"paths": ["a=b"]}, "--paths must be a mapping"),
+        ({"paths": None}, "--paths must be a mapping"),
     ],
 )
 def test_an_error_names_the_flag_and_its_bounds(given, message):

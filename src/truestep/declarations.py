@@ -185,7 +185,12 @@ class Settings:
     def __post_init__(self) -> None:
         settings: type = type(self)
         for name, declaration in declarations(settings).items():
-            self._set(name, check_setting.declared(declaration, getattr(self, name), flag(name)))
+            value = check_setting.declared(declaration, getattr(self, name), flag(name))
+            is_given = value is not None or not declaration.optional
+            takes_mapping = get_origin(declaration.kind) in (dict, Mapping)
+            if is_given and takes_mapping and not isinstance(value, Mapping):
+                raise check_setting.error(flag(name), "a mapping", value)
+            self._set(name, value)
 
     def _set(self, name: str, value: object) -> None:
         object.__setattr__(self, name, value)
