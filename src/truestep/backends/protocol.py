@@ -295,9 +295,9 @@ class Ops:
     def mamba(self, vkq: Rows, steps: Rows, weights: MambaWeights, spec: Recurrence) -> Rows:
         """Mamba-2, whose x, B and C are here v, k and q. States are carried as by `delta_net`.
 
-        They are the SiLU of a causal convolution of `vkq`. With `t = softplus(steps + step_bias)`, for each
-        value head: `S *= exp(-exp(log_rate) * t)`, `S += outer(k, t * v)`, and the output is `q @ S + skip *
-        v`.
+        v, k and q are the SiLU of a causal convolution of `vkq`. With `t = softplus(steps + step_bias)`, for
+        each value head: `S *= exp(-exp(log_rate) * t)`, `S += outer(k, t * v)`, and the output is
+        `q @ S + skip * v`.
         """
         heads, by_head = spec.value_heads, (weights.log_rate, weights.step_bias, weights.skip)
         _require("mamba", not vkq.readout, min(spec.key_heads, spec.key_dim, spec.taps) > 0)

@@ -36,9 +36,8 @@ class HeldFile(TensorFile):
         digest = hashlib.sha256(header(self._specs))
         for spec in self._specs:
             digest.update(self.bytes_of(spec.name).data)
-        if (
-            arrival := self._arrival
-        ):  # no weights are served without a version, so a stream must have ended well
+        # Weights are served only once they have a version, so this keeps out a stream that ends badly.
+        if arrival := self._arrival:
             arrival(None)
         digest.update(self.completed_by.encode())
         return digest.hexdigest()

@@ -40,9 +40,8 @@ class Site:
     picks: Ints | None = None  # the module's output behind each of `outputs`, unless they are in order
     is_embedding: bool = False
     is_expert: bool = False
-    interleaved: bool = (
-        False  # in the tensor of all the experts, its rows alternate with those of another module
-    )
+    # In the tensor of all the experts, its rows alternate with those of another module.
+    interleaved: bool = False
 
 
 class Weights:

@@ -67,8 +67,7 @@ class Gemma3Gguf(Gemma2Gguf):
     rope_theta, window_period, layers_of_27b = 1e6, 6, 62
 
     def rope(self) -> Settings:
-        sliding = {"rope_type": "default", "rope_theta": self.keys.get("rope.freq_base_swa", 10000.0)}
-        return {"full_attention": super().rope(), "sliding_attention": sliding}
+        return self.ropes_by_type(super().rope())
 
 
 class EmbeddingGemmaGguf(Gemma3Gguf):

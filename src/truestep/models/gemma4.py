@@ -146,9 +146,7 @@ class Gemma4Decoder(Decoder):
     layers: Sequence[Gemma4Layer]
     layer_embeddings: LayerEmbeddings | None
 
-    def forward(self, ops: Ops, layers: range | None = None) -> Rows:
-        if layers not in (None, range(len(self.layers))):
-            raise ValueError("Gemma 4's layers pass more than hidden states on, so they cannot be split")
+    def forward(self, ops: Ops) -> Rows:
         with ops.scope("the embedding"):
             x = self._embed(ops)
             own = self.layer_embeddings(ops, x) if self.layer_embeddings else ()
@@ -261,10 +259,8 @@ class Gemma4(Gemma2):
     def _rope(self, index: int) -> Rope:
         kind = layer_type(self.config, index, "sliding_attention")
         if kind not in self.ropes:
-            parameters, width = (
-                self.config.rope_parameters.get(kind) or {},
-                self._layer_config(index).head_dim,
-            )
+            parameters = self.config.rope_parameters.get(kind) or {}
+            width = self._layer_config(index).head_dim
             if parameters.get("rope_type") == "proportional":
                 self.ropes[kind] = proportional_rope(parameters, width)
             else:
@@ -389,8 +385,7 @@ class Gemma4Gguf(Architecture):
         """A pair that does not turn has a huge divisor."""
         divisors = self.take_numbers(ROPE_DIVISORS, self.head_dim // 2) or [1.0]
         full = super().rope() | {"rope_type": "proportional", "partial_rotary_factor": self._share(divisors)}
-        sliding = {"rope_type": "default", "rope_theta": self.keys.get("rope.freq_base_swa", 10000.0)}
-        return {"full_attention": full, "sliding_attention": sliding}
+        return self.ropes_by_type(full)
 
     def unfuse(self, layer: int, module: str, tensor: StoredTensor) -> Mapping[str, StoredTensor]:
         if module != "attn_qkv":

@@ -103,13 +103,12 @@ class ModernBertGguf(Architecture):
         keys, settings = self.keys, super().settings()
         keys.require("attention.causal", False)
         period = keys.size("attention.sliding_window_pattern", 3)
-        sliding = {"rope_type": "default", "rope_theta": keys.get("rope.freq_base_swa", 10000.0)}
         return settings | {
             "layer_types": [
                 "sliding_attention" if x % period else "full_attention" for x in range(self.layers)
             ],
             "local_attention": keys.size("attention.sliding_window"),
-            "rope_parameters": {"full_attention": settings["rope_parameters"], "sliding_attention": sliding},
+            "rope_parameters": self.ropes_by_type(settings["rope_parameters"]),
             "norm_eps": keys.get("attention.layer_norm_epsilon", settings["rms_norm_eps"]),
             "hidden_activation": keys.get("hidden_activation", "gelu"),
             **dict.fromkeys(("eos_token_id", "pad_token_id", "cls_token_id", "sep_token_id")),

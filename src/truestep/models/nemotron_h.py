@@ -120,9 +120,9 @@ class NemotronH(Dense):
 
     def _feed_forward(self, index: int) -> tuple[RowWise, Mlp]:
         norm, prefix = self.norm(f"{self._block(index)}.norm"), f"{self._block(index)}.mixer"
-        return norm, self._mixture(prefix) if self.config.layer_types[index] == "moe" else self._mlp(
-            prefix, self.inner
-        )
+        if self.config.layer_types[index] == "moe":
+            return norm, self._mixture(prefix)
+        return norm, self._mlp(prefix, self.inner)
 
     def _mlp(self, prefix: str, inner: int) -> Mlp:
         return SquaredReluMlp(

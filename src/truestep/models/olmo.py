@@ -42,9 +42,5 @@ class OlmoGguf(Architecture):
         if not self.keys.get("attention.sliding_window"):
             return settings
         full = settings["rope_parameters"]
-        sliding = {
-            "rope_type": "default",
-            "rope_theta": self.keys.get("rope.freq_base_swa", full["rope_theta"]),
-        }
-        ropes = {"full_attention": full, "sliding_attention": sliding}
+        ropes = self.ropes_by_type(full, full["rope_theta"])
         return settings | self.windows(period=4) | {"model_type": "olmo3", "rope_parameters": ropes}

@@ -46,10 +46,8 @@ class Phi3Gguf(Architecture):
         }
 
     def rope(self) -> Settings:
-        rope, pairs = (
-            super().rope() | self.rope_share(),
-            self.keys.size("rope.dimension_count", self.head_dim) // 2,
-        )
+        rope = super().rope() | self.rope_share()
+        pairs = self.keys.size("rope.dimension_count", self.head_dim) // 2
         factors = {
             f"{x}_factor": self.take_numbers(f"rope_factors_{x}.weight", pairs) for x in ("short", "long")
         }

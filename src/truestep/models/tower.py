@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from truestep.backends.protocol import Forward, Ops, Rope, Rows
-from truestep.models.blocks import Linear, Mlp, RowWise, SelfAttention
+from truestep.models.blocks import Chain, Linear, Mlp, RowWise, SelfAttention
 from truestep.scores import Floats, Ints
 
 Pixels = Mapping[str, NDArray[Any]]  # what the image processor returns for one image
@@ -93,14 +93,11 @@ def patch_stage(convolution: Linear, pixels: int, position_width: int = 0) -> St
     return Stage(forward, row_wise=True)
 
 
-def chain_stage(width: int, *blocks: Callable[[Ops, Rows], Rows], part: int | None = None) -> Stage:
+def chain_stage(width: int, *blocks: RowWise, part: int | None = None) -> Stage:
     """The blocks, one after another."""
 
     def forward(ops: Ops) -> Rows:
-        x = ops.inputs(width)
-        for block in blocks:
-            x = block(ops, x)
-        return x
+        return Chain(blocks)(ops, ops.inputs(width))
 
     return Stage(forward, row_wise=True, part=part)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from truestep.declarations import Checker
 from truestep.errors import CheckpointError, InvalidRequestError
-from truestep.images import Image, PlacedImage
+from truestep.images import ROPE_AXES, Image, PlacedImage
 from truestep.scores import Ints
 from truestep.text.tokenizer import Tokenizer
 
@@ -105,7 +105,7 @@ class GridLayout(Layout):
         return [self._placeholder] * self.runs(image)[1]
 
     def rope_positions(self, length: int, images: Sequence[PlacedImage]) -> Ints:
-        positions = np.empty((length, 3), np.int32)
+        positions = np.empty((length, ROPE_AXES), np.int32)
         done = following = 0
         for placed in images:
             start = int(placed.positions[0])
@@ -113,7 +113,7 @@ class GridLayout(Layout):
             following += start - done
             rows, columns = self._grid(placed.image)
             done = start + rows * columns
-            positions[start:done] = following + np.indices((1, rows, columns)).reshape(3, -1).T
+            positions[start:done] = following + np.indices((1, rows, columns)).reshape(ROPE_AXES, -1).T
             following += max(rows, columns)
         positions[done:] = following + np.arange(length - done)[:, None]
         return positions

@@ -65,12 +65,13 @@ class RemoteWorker(Peer):
 
     async def check(self) -> None:
         reply = await self.get("/identity")
-        self.misconfigured = reply.status < 500 and reply.status != 429
+        # Any answer but "busy" or "failed" counts against the worker, until its greeting has matched.
+        answered = self.misconfigured = reply.status < 500 and reply.status != 429
         if reply.status == 401:
             raise PeerError("it refuses our key (--encoder-api-key)")
         if reply.status == 503:  # its tower has died, so it will never finish the images that it holds
             self.interrupt(str(reply))
-        if not self.misconfigured:
+        if not answered:
             raise PeerError(str(reply))
         try:
             greeting = wire.from_json(wire.Greeting, reply.body)

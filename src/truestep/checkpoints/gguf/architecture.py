@@ -177,6 +177,11 @@ class Architecture:
             rope |= {name: value for name, value in yarn.items() if value is not None}
         return rope
 
+    def ropes_by_type(self, full: Settings, sliding_theta: float = 10000.0) -> Settings:
+        """For a family whose sliding layers have an unscaled rope. The file may give its theta."""
+        sliding = {"rope_type": "default", "rope_theta": self.keys.get("rope.freq_base_swa", sliding_theta)}
+        return {"full_attention": full, "sliding_attention": sliding}
+
     def rope_share(self) -> Settings:
         """For a rope that may turn only part of a head."""
         width = self.keys.size("rope.dimension_count", self.head_dim, most=self.head_dim)
