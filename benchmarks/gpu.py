@@ -36,10 +36,12 @@ from truestep.backends.cuda import backend  # noqa: E402
 from truestep.errors import ConfigError  # noqa: E402
 
 PART_SECONDS = 8 * 60
-TESTS = {  # the other files of tests/cuda have no use for a GPU
-    "tests": ("generation", "start", "first_start", "ranks"),
-    "kernel_tests": ("kernels", "products", "readout"),
-    "shape_tests": ("real_shapes",),
+FAMILIES = "test_a_family or test_embeddings"  # each compiles kernels of its own
+TESTS = {  # files of tests/cuda, and which of their tests. The other files have no use for a GPU
+    "tests": (("generation", "start", "first_start", "ranks", "training"), f"not ({FAMILIES})"),
+    "family_tests": (("generation",), FAMILIES),
+    "kernel_tests": (("kernels", "products", "readout"), ""),
+    "shape_tests": (("real_shapes",), ""),
 }
 
 
@@ -210,7 +212,7 @@ def long_contexts(plan: Plan, folder: Path) -> None:
 
 
 def int4(plan: Plan, folder: Path) -> None:
-    """With a quarter of the layers, since the CPU quantises them three times."""
+    """With a quarter of the layers, since the CPU unpacks them for the GPU and for its first check."""
     shape = plan.dense | {"num_hidden_layers": max(plan.dense["num_hidden_layers"] // 4, 1)}
 
     def rates(timer: Timer) -> dict[str, float]:
@@ -223,7 +225,7 @@ def int4(plan: Plan, folder: Path) -> None:
 
     with checked(plan, prepare(plan, shape, folder)) as timer:
         wide = rates(timer)
-    with checked(plan, prepare(plan, shape, folder, int4=True), quantization="int4") as timer:
+    with checked(plan, prepare(plan, shape, folder, int4=True)) as timer:
         for name, rate in rates(timer).items():
             report(f"int4, {name}", rate, rate / wide[name], "16 bits")
 
@@ -258,8 +260,9 @@ def run_part(name: str, smoke: bool, passed_on: list[str]) -> bool:
     print(f"== {name}", flush=True)
     command = [__file__, "--part", name, *passed_on]
     if name in TESTS:
-        files = [f"tests/cuda/test_{file}.py" for file in TESTS[name]]
-        command = ["-m", "pytest", "-v", *files, *(["--collect-only", "-qqq"] if smoke else [])]
+        stems, chosen = TESTS[name]
+        files = [f"tests/cuda/test_{stem}.py" for stem in stems]
+        command = ["-m", "pytest", "-v", "-k", chosen, *files, *(["--collect-only", "-qqq"] if smoke else [])]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT / "src"), str(ROOT)])}
     try:
         return not subprocess.call(

@@ -2,7 +2,6 @@
 
 import gc
 import json
-import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -18,13 +17,11 @@ from safetensors.torch import save_file
 from tests.cuda.support import save_tokenizer
 from tests.null_gpu import LLAMA_3_8B, QWEN3_30B_A3B
 from truestep import Engine
-from truestep.checkpoints.quantization import OnlineQuantization, stacked
-from truestep.models import naming_of
-from truestep.models.opening import open_checkpoint
 
 FORCED = 7  # the token that a checked reply repeats, so that transformers can score it beforehand
 # Of the scores' error, over their spread. Rounding gives a few hundredths; a wrong kernel, about 1.
 TOLERANCE = 0.2
+INT4_GROUP = 128
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,15 +150,16 @@ def prepare(
     use: Callable[[Any, Subject], None] | None = None,
 ) -> Subject:
     """Save a model, and score the checked texts with transformers. `use` gets that model too."""
-    subject = Subject(plan, shape, folder / "model")
+    subject = Subject(plan, shape, folder / ("int4" if int4 else "model"))
     torch.manual_seed(0)
     with torch.device(plan.device), torch.no_grad():
         config = transformers.AutoConfig.for_model(**shape, tie_word_embeddings=False)
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=plan.dtype).eval()
-        model.save_pretrained(subject.folder)
-        save_tokenizer(subject.folder, shape["vocab_size"])
         if int4:
-            _round_as_truestep_does(model, subject.folder)
+            _save_in_int4(model, subject.folder)
+        else:
+            model.save_pretrained(subject.folder)
+        save_tokenizer(subject.folder, shape["vocab_size"])
         if lora_rank:
             subject.adapter = _merge_a_new_adapter(model, lora_rank, folder / "adapter")
         for prompt in subject.checked_prompts():
@@ -176,18 +174,24 @@ def prepare(
     return subject
 
 
-def _round_as_truestep_does(model: Any, folder: Path) -> None:
-    quantization = OnlineQuantization(4, threads=torch.get_num_threads())
-    checkpoint = open_checkpoint(str(folder), quantization=quantization)
-    tensors = checkpoint.tensors_to_load(naming_of(checkpoint.config))
-    fused: dict[str, list[str]] = {}  # matrices that truestep stacks are rounded together
-    for name, parameter in model.named_parameters():
-        if parameter.ndim == 2:
-            fused.setdefault(re.sub(r"\.[qkv]_proj|\.(gate|up)_proj", "", name), []).append(name)
-    for names in fused.values():
-        for name, tensor in zip(names, stacked([tensors[name] for name in names]), strict=True):
-            rounded = [rows.dequantize(tensor.shape[1]) for rows in tensor.quantized_groups()]
-            model.get_parameter(name).copy_(torch.from_numpy(np.concatenate(rounded)))
+def _save_in_int4(model: Any, folder: Path) -> None:
+    """In compressed-tensors' layout. The model is left with the rounded weights."""
+    tensors = model.state_dict()
+    for name, module in model.named_modules():
+        if name.endswith("_proj"):
+            weight = tensors.pop(f"{name}.weight")
+            groups = weight.unflatten(1, (-1, min(INT4_GROUP, module.in_features)))
+            scales = groups.abs().amax(2, keepdim=True) / 7
+            codes = (groups.float() / scales).round()
+            groups.copy_(codes * scales)
+            raised = (codes + 8).flatten(1).byte()
+            tensors[f"{name}.weight_packed"] = (raised[:, ::2] | raised[:, 1::2] << 4).view(torch.int32)
+            tensors[f"{name}.weight_scale"] = scales[..., 0]
+            tensors[f"{name}.weight_shape"] = torch.tensor(weight.shape)
+    folder.mkdir()
+    save_file(tensors, folder / "model.safetensors")
+    scheme = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
+    (folder / "config.json").write_text(json.dumps(model.config.to_dict() | {"quantization_config": scheme}))
 
 
 def _merge_a_new_adapter(model: Any, rank: int, folder: Path) -> Path:

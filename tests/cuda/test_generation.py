@@ -215,8 +215,9 @@ def test_an_image(start, tmp_path, family):
 def test_an_image_whose_tokens_look_ahead(start, tmp_path, kind, attention):
     save_gemma(tmp_path, kind)
     chat = [{"role": "user", "content": [{"type": "image", "image": random_image(40, 30)}]}]
+    sizes = {"max_num_batched_tokens": 70, "max_image_patches": 640}
     got, expected = (
-        start(tmp_path, max_num_batched_tokens=70, **settings).chat(chat, max_tokens=2, **SAMPLED)
+        start(tmp_path, **sizes, **settings).chat(chat, max_tokens=2, **SAMPLED)
         for settings in ({"attention_backend": attention}, PLAIN)
     )
     assert_same(got, expected)

@@ -1,6 +1,9 @@
 """Finding a GPU, choosing types and graph sizes, and sizing the cache."""
 
+import subprocess
+import sys
 from contextlib import closing
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -37,6 +40,17 @@ def test_a_missing_or_old_gpu_is_named(monkeypatch, count, index, message):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: turing)
     with pytest.raises(ConfigError, match=message):
         Gpu(index)
+
+
+@pytest.mark.slow
+def test_a_server_and_these_tests_can_be_imported_without_the_native_module():
+    """`benchmarks/gpu.py` runs from a checkout that may never have been built."""
+    here = Path(__file__).parent
+    modules = ", ".join(
+        ["truestep.tools.cli.servers", *(f"tests.cuda.{x.stem}" for x in here.glob("test_*"))]
+    )
+    code = f"import sys; sys.modules['truestep.backends.native'] = None; import {modules}"
+    assert subprocess.run([sys.executable, "-c", code], cwd=here.parents[1]).returncode == 0
 
 
 def test_float32_is_not_swapped_for_tf32():

@@ -16,7 +16,6 @@ from tests.support.families import save_family
 from tests.support.models import save_lora, save_tiny_llama
 from tests.support.vision import random_image, save_tiny_vlm
 from truestep import CheckpointError, ConfigError, hardware
-from truestep.backends.native.backend import NativeBackend
 from truestep.config import EngineConfig
 from truestep.engine.speculation.draft_model import SelfDrafter
 from truestep.engine.speculation.policy import DraftPlan, StepCosts
@@ -145,7 +144,7 @@ def test_the_default_is_on_for_a_hybrid_and_off_where_steps_overlap(start, tmp_p
     hybrid = start(save_family(tmp_path, "qwen3_5_text"))
     hybrid.generate([5, 6], max_tokens=20, logit_bias={7: 100})
     assert steps(hybrid) < 10
-    monkeypatch.setattr(NativeBackend, "overlaps", True)
+    monkeypatch.setattr("truestep.backends.native.backend.NativeBackend.overlaps", True)
     assert start()._served.core.speculation is None
 
 

@@ -10,7 +10,6 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from truestep.backends.native import _core
 from truestep.backends.quantized import GROUP, Quantized
 from truestep.scores import Floats
 
@@ -28,6 +27,8 @@ class Moments:
 
     @classmethod
     def of(cls, rows: NDArray[Any]) -> Self:
+        from truestep.backends.native import _core  # only here, so that a GPU can run a checkout unbuilt
+
         sums, squares = np.zeros((2, rows.shape[1]), np.float32)
         used = _core.add_column_moments(np.ascontiguousarray(rows, np.float32), sums, squares)
         return cls(used, sums, squares)
@@ -72,6 +73,8 @@ def round_weights(
     values: Floats, bits: int, factors: Floats, importance: Floats
 ) -> tuple[NDArray[np.int8], NDArray[np.float16]]:
     """The codes and scales of `values * factors`, in groups of 32. `importance` weighs each input's error."""
+    from truestep.backends.native import _core
+
     if padding := -values.shape[1] % GROUP:
         values = np.pad(values, ((0, 0), (0, padding)))
         factors, importance = (np.pad(x, (0, padding), constant_values=1) for x in (factors, importance))
