@@ -36,12 +36,28 @@ def coder(tiny_model, tmp_path_factory):
         ({"logit_bias": [[300, 100], [301, False]]}, {"logit_bias": {"300": 100, "301": -100}}),
         ({"guided_choice": ["a b", "c"]}, {"structured_outputs": {"choice": ["a b", "c"]}}),
         ({"grammar": 'root ::= "x" | "y"'}, {"structured_outputs": {"grammar": 'root ::= "x" | "y"'}}),
+        ({"grammar": ""}, {}),
+        ({"grammar": "", "json_schema": {"const": 7}}, {"json_schema": {"const": 7}}),
+        ({"guided_choice": ["a b"], "structured_outputs": {"choice": None}}, {"guided_choice": ["a b"]}),
         ({"response_format": {"type": "json_object", "schema": {"const": 7}}}, {"json_schema": {"const": 7}}),
         ({"typical_p": 1.0, "mirostat": 0}, {}),
     ],
 )
 def test_other_servers_names_and_values_keep_their_meaning(api, theirs, ours):
     assert api.complete("Hi", seed=1, **theirs)["choices"] == api.complete("Hi", seed=1, **ours)["choices"]
+
+
+def test_two_constraints_under_other_names_are_refused(api):
+    error = api.refusal(PATH, prompt="Hi", guided_regex="a", guided_choice=["b"])
+    assert "exactly one of" in error["message"]
+
+
+@pytest.mark.parametrize("order", [list, reversed])
+def test_anthropics_output_format_holds_beside_an_effort(api, order):
+    schema = {"type": "json_schema", "schema": {"const": 7}}
+    fields = dict(order([("output_format", schema), ("output_config", {"effort": "low"})]))
+    body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 4, **fields}
+    assert api.http.post("/v1/messages", json=body).json()["content"] == [{"type": "text", "text": "7"}]
 
 
 def test_a_seed_of_minus_one_is_random(api):

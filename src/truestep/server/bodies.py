@@ -141,7 +141,7 @@ class Body(BaseModel):
         if not isinstance(data, dict):
             return data
         kept: dict[str, Any] = {}
-        fields, refused = cls.model_fields, []
+        fields, renamed, refused = cls.model_fields, [], []
         for name, value in data.items():
             if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
                 value = int(value)  # many languages cannot tell 40.0 from 40
@@ -150,8 +150,7 @@ class Body(BaseModel):
             if name in fields:
                 kept[name] = value
             elif name in cls.synonyms:
-                ours, _, key = cls.synonyms[name].partition(".")
-                kept.setdefault(ours, {key: value} if key else value)
+                renamed.append((cls.synonyms[name], value))
             elif name not in cls.unsupported:
                 if info.context is not None:
                     info.context.append(name)
@@ -160,7 +159,20 @@ class Body(BaseModel):
         if refused:
             others = f", nor {', '.join(refused[1:])}" if refused[1:] else ""
             raise InvalidRequestError(f"this field is not supported{others}", refused[0])
+        for place, value in renamed:
+            _put_unless_given(kept, place, value)
         return kept
+
+
+def _put_unless_given(fields: dict[str, Any], place: str, value: Any) -> None:
+    """Put a synonym's value at `field` or `field.key`, beside that field's other keys."""
+    name, _, key = place.partition(".")
+    if not key:
+        fields.setdefault(name, value)
+    elif value != "":  # llama.cpp's clients send an empty grammar for none
+        given = fields.get(name, {})
+        if isinstance(given, dict) and given.get(key) is None:
+            fields[name] = {**given, key: value}
 
 
 def option(default: Any, help: str) -> Any:
