@@ -16,11 +16,12 @@ from starlette.routing import Route
 from tests.fleet.virtual import VirtualLoop
 from tests.support.server import eventually
 from truestep.errors import OverloadedError
-from truestep.server import middleware
+from truestep.server import uploads
 from truestep.server.draining import DrainingServer
 from truestep.server.listener import reserve
-from truestep.server.middleware import FollowClient, standard_middleware
+from truestep.server.middleware import standard_middleware
 from truestep.server.settings import HttpSettings
+from truestep.server.uploads import FollowClient
 
 HALF_A_BODY = b"POST / HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\nhalf"
 FOR_EVER = 3600
@@ -150,7 +151,7 @@ def test_stalled_uploads_give_their_turns_to_a_good_one():
 
 
 def test_unfinished_bodies_hold_bounded_memory_and_no_small_request_waits(monkeypatch):
-    monkeypatch.setattr(middleware, "_OTHER_UPLOADS_BYTES", 4 << 20)
+    monkeypatch.setattr(uploads, "_OTHER_UPLOADS_BYTES", 4 << 20)
 
     async def run():
         layer = FollowClient(nothing, 32 << 20, 30)

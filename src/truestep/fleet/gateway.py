@@ -30,14 +30,9 @@ from truestep.net.replies import Json
 from truestep.server.catalog import ollama_tags, ollama_version
 from truestep.server.draining import DrainingServer
 from truestep.server.errors import error_reply, wrong_path
-from truestep.server.middleware import (
-    POLLED_PATHS,
-    body_pieces,
-    has_key,
-    refuse_other_pages,
-    standard_middleware,
-)
+from truestep.server.middleware import POLLED_PATHS, has_key, refuse_other_pages, standard_middleware
 from truestep.server.page import page_routes
+from truestep.server.uploads import body_pieces
 
 # A member is dropped once it has missed about this many heartbeats.
 HEARTBEATS_PER_TIMEOUT = 5

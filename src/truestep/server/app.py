@@ -30,13 +30,14 @@ from truestep.server.dialects import (
 )
 from truestep.server.draining import DrainingServer
 from truestep.server.errors import wrong_path
-from truestep.server.middleware import STREAMED_PATHS, standard_middleware
+from truestep.server.middleware import standard_middleware
 from truestep.server.ordering import Ordering
 from truestep.server.page import page_routes
 from truestep.server.reference import Operation, reference_route
 from truestep.server.replies import JsonReply
 from truestep.server.settings import ServerSettings
 from truestep.server.stalls import send_unless_stalled
+from truestep.server.uploads import STREAMED_PATHS
 
 MODULES = (
     completions,

@@ -14,8 +14,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from truestep.declarations import parse_size
 from truestep.server.errors import Failure, explain
-from truestep.server.middleware import FollowClient, outer_middleware
+from truestep.server.middleware import outer_middleware
 from truestep.server.settings import EncoderSettings
+from truestep.server.uploads import FollowClient
 from truestep.vision import wire
 from truestep.vision.worker import EncoderWorker, OtherIdentityError, UnknownAdapterError
 

@@ -107,9 +107,8 @@ def _anthropic_error(failure: Failure) -> AnthropicError:
         failure.status, "api_error" if failure.status >= 500 else "invalid_request_error"
     )
     message = failure.body()["error"]["message"]
-    if (
-        failure.code == "context_length_exceeded"
-    ):  # Anthropic's errors have no code, so clients read the words
+    # Anthropic's errors have no code, so clients read the words.
+    if failure.code == "context_length_exceeded":
         message = f"prompt is too long: {message}"
     return {"type": "error", "error": {"type": kind, "message": message}}
 

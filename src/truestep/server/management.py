@@ -153,6 +153,15 @@ async def in_thread(work: Callable[[], T]) -> T:
     return await asyncio.get_running_loop().run_in_executor(_UPDATES, work)
 
 
+async def until_client_leaves(work: Callable[[Future[None]], object]) -> None:
+    """If the client has gone, work that still waits for running calls is dropped."""
+    left: Future[None] = Future()
+    try:
+        await in_thread(lambda: work(left))
+    finally:
+        left.set_result(None)
+
+
 @routes.post("/v1/load_lora_adapter", errors=_UPDATE_ERRORS, guard=_update_root)
 async def load_adapter(body: LoadAdapterBody, context: RequestContext) -> Update:
     """Load a PEFT LoRA adapter under a name, which requests then give as `model`."""
@@ -187,11 +196,7 @@ async def update_weights(body: UpdateWeightsBody, context: RequestContext) -> Up
     folder = _folder_below(root, body.model_path, "model_path")
     asked = None if body.weight_version is None else str(body.weight_version)
     engine = context.engine
-    left: Future[None] = Future()
-    try:
-        await in_thread(lambda: engine.updates.update_weights(folder, asked, root, left))
-    finally:
-        left.set_result(None)  # if the client has gone, an update that still waits is dropped
+    await until_client_leaves(lambda left: engine.updates.update_weights(folder, asked, root, left))
     return replaced(engine)
 
 

@@ -24,8 +24,9 @@ from starlette.routing import Route
 from truestep.config import Task
 from truestep.server.errors import STATUSES, dialect_of
 from truestep.server.examples import JOBS
-from truestep.server.middleware import OPEN_PATHS, REFERENCE_PATH, STREAMED_PATHS
+from truestep.server.middleware import OPEN_PATHS, REFERENCE_PATH
 from truestep.server.settings import HttpSettings
+from truestep.server.uploads import STREAMED_PATHS
 from truestep.version import version
 
 Json = dict[str, Any]

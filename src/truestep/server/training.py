@@ -1,8 +1,6 @@
 """A trainer's control of the server: weights from memory, pausing and sleeping. Most routes are vLLM's."""
 
 import asyncio
-from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import closing
 from typing import Annotated, Any, Literal
 from weakref import WeakKeyDictionary
@@ -19,10 +17,11 @@ from truestep.errors import InvalidRequestError
 from truestep.named_tensors import MAX_HEADER_BYTES, Arrays, Arrival, StreamMemory, StreamReader, TensorSpec
 from truestep.server.bodies import FAIL_FAST, Body, IdLists, Texts, idle_values, option
 from truestep.server.context import RequestContext
-from truestep.server.management import Update, in_thread, replaced
-from truestep.server.middleware import body_pieces, refuse_other_pages
+from truestep.server.management import Update, in_thread, replaced, until_client_leaves
+from truestep.server.middleware import refuse_other_pages
 from truestep.server.reference import Routes
 from truestep.server.replies import doc
+from truestep.server.uploads import body_pieces
 from truestep.version import version
 
 routes = Routes()
@@ -56,20 +55,11 @@ def _allows_gloo(context: RequestContext) -> None:
     refuse_other_pages(context.scope, context.settings)
 
 
-async def _until_client_leaves(work: Callable[[Future[None]], object]) -> None:
-    """If the client has gone, work that still waits for running calls is dropped."""
-    left: Future[None] = Future()
-    try:
-        await in_thread(lambda: work(left))
-    finally:
-        left.set_result(None)
-
-
 async def _update(
     engine: ServedModel, arrays: Arrays, label: str | None, arrival: Arrival | None = None
 ) -> Update:
     try:
-        await _until_client_leaves(
+        await until_client_leaves(
             lambda left: engine.updates.update_weights(arrays, label, None, left, arrival)
         )
     finally:
@@ -141,7 +131,7 @@ class IsSleeping(TypedDict):
 async def pause(query: PauseQuery, context: RequestContext) -> PauseStatus:
     """Make new requests wait until `/resume`. Updates go through meanwhile."""
     engine, mode = context.engine, "wait" if query.wait_for_inflight_requests else query.mode
-    await _until_client_leaves(lambda left: engine.sleeper.pause(mode, left))
+    await until_client_leaves(lambda left: engine.sleeper.pause(mode, left))
     if query.clear_cache and mode != "keep":
         await in_thread(engine.reset_prefix_cache)
     return {"status": "paused"}
@@ -164,7 +154,7 @@ async def is_paused(context: RequestContext) -> IsPaused:
 async def sleep(query: SleepQuery, context: RequestContext) -> IsSleeping:
     """Give memory back to the system. Until `/wake_up`, requests that would run the model are a 503."""
     sleeper = context.engine.sleeper
-    await _until_client_leaves(lambda left: sleeper.sleep(query.level, query.mode, left))
+    await until_client_leaves(lambda left: sleeper.sleep(query.level, query.mode, left))
     if query.level and (memory := _STREAM_MEMORY.get(context.engine)):
         memory.release()
     return {"is_sleeping": sleeper.is_sleeping}
@@ -265,12 +255,12 @@ class TransferBody(Body):
     update_info: UpdateInfo = option(..., "What the trainer is broadcasting.")
 
 
-class Progress(TypedDict):
+class TransferStatus(TypedDict):
     message: str
 
 
 @routes.post("/init_weight_transfer_engine", errors=(*_ERRORS, 413), guard=_allows_gloo)
-async def init_transfer(body: InitTransferBody, context: RequestContext) -> Progress:
+async def init_transfer(body: InitTransferBody, context: RequestContext) -> TransferStatus:
     """Join a trainer's gloo group."""
     info = body.init_info
     if info.rank_offset >= info.world_size:
@@ -289,14 +279,14 @@ async def init_transfer(body: InitTransferBody, context: RequestContext) -> Prog
 
 
 @routes.post("/start_weight_update", errors=_ERRORS, guard=_allows_gloo)
-async def start_transfer(context: RequestContext) -> Progress:
+async def start_transfer(context: RequestContext) -> TransferStatus:
     """Begin an update by broadcast. One that was not finished is dropped."""
     await in_thread(context.engine.updates.transfer.start)
     return {"message": "the update has started"}
 
 
 @routes.post("/update_weights", errors=(*_ERRORS, 413), guard=_allows_gloo)
-async def receive_weights(body: TransferBody, context: RequestContext) -> Progress:
+async def receive_weights(body: TransferBody, context: RequestContext) -> TransferStatus:
     """Receive tensors that the trainer broadcasts. They are served from `/finish_weight_update` on."""
     info, transfer = body.update_info, context.engine.updates.transfer
     if not len(info.names) == len(info.dtype_names) == len(info.shapes):

@@ -168,9 +168,9 @@ MARKUPS = (
     Markup("<ifm|think>", "</ifm|think>"),  # K2 Horizon
     Markup("<think:opensource>", "</think:opensource>"),  # Hunyuan
     Markup("<|inner_prefix|>", "<|inner_suffix|>"),  # Apertus
-    Markup(
+    Markup(  # Apriel
         "Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]", others=("[END FINAL RESPONSE]",)
-    ),  # Apriel
+    ),
     THINK,
 )
 

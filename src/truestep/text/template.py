@@ -196,9 +196,8 @@ class ChatTemplate:
             return effort if self._with(_EFFORT_VARIABLES, effort) else None
         if effort not in self._efforts:
             wanted = _EFFORTS.index(effort)
-            levels = sorted(
-                _EFFORTS, key=lambda level: abs(_EFFORTS.index(level) - wanted - 0.1)
-            )  # ties go up
+            # Of two levels that are equally near, the higher comes first.
+            levels = sorted(_EFFORTS, key=lambda level: abs(_EFFORTS.index(level) - wanted - 0.1))
             self._efforts[effort] = next((one for one in levels if self._with(_EFFORT_VARIABLES, one)), None)
         return self._efforts[effort]
 

@@ -12,10 +12,11 @@ from truestep.request import Request
 from truestep.server.bodies import FAIL_FAST, Body, Objects, idle_values, must_be, option, other_names
 from truestep.server.context import RequestContext
 from truestep.server.errors import spelled_as
-from truestep.server.fields import Conversation, SamplingFields, TurnFields, sampling_option
+from truestep.server.fields import SamplingFields, TurnFields, sampling_option
 from truestep.server.generation import Block, Stream, TurnGeneration, arguments_object
 from truestep.server.reference import COMPUTES, READS, Routes
 from truestep.server.replies import FromWeights, doc
+from truestep.server.transcript import Transcript
 from truestep.text.chat import ChatRequest
 from truestep.text.events import CallStart, Text, Thinking
 
@@ -84,22 +85,22 @@ class MessagesBody(SamplingFields, TurnFields):
     output_config: OutputOptions = option(OutputOptions(), "The effort, and the answer's format.")
 
     def read(self, context: RequestContext) -> ChatRequest:
-        conversation = Conversation()
+        transcript = Transcript()
         if system := list(_system_parts(self.system)):
-            conversation.say("system", system)
+            transcript.say("system", system)
         for index, turn in enumerate(self.messages):
-            _add_turn(conversation, turn, f"messages[{index}].content")
-        tools = list(self._tools(conversation.ignored))
-        context.ignore(conversation.ignored)
+            _add_turn(transcript, turn, f"messages[{index}].content")
+        tools = list(self._tools(transcript.ignored))
+        context.ignore(transcript.ignored)
         if format := self.output_config.format:
             format = {"type": format.get("type"), "json_schema": {"schema": format.get("schema")}}
         return self.chat(
-            messages=conversation.messages,
+            messages=transcript.messages,
             tools=tools,
             response_format=format,
             thinking=self.thinking and self.thinking.type != "disabled",
             reasoning_effort=self.output_config.effort,
-            continue_final_message=conversation.ends_within_answer,
+            continue_final_message=transcript.ends_within_answer,
             **self.tool_choice.read(),
         )
 
@@ -126,32 +127,30 @@ def _system_parts(system: Content) -> Iterator[Json]:
             yield {"type": "text", "text": rest}
 
 
-def _add_turn(conversation: Conversation, turn: AnthropicTurn, where: str) -> None:
+def _add_turn(transcript: Transcript, turn: AnthropicTurn, where: str) -> None:
     parts = []
     for index, block in enumerate(_blocks(turn.content)):
         at = f"{where}[{index}]"
         match turn.role, block:
             case "assistant", {"type": "thinking", "thinking": str(text)}:
-                conversation.think(text)
+                transcript.think(text)
             case "assistant", {"type": "text", "text": str(text)}:
-                conversation.answer(text)
+                transcript.answer(text)
             case "assistant", {
                 "type": "tool_use",
                 "id": str(call_id),
                 "name": str(name),
                 "input": dict(given),
             }:
-                conversation.call(call_id, name, given)
+                transcript.call(call_id, name, given)
             case "assistant", {"type": str(kind)} if kind not in ("thinking", "text", "tool_use"):
-                conversation.ignored.append(f"messages.{kind}")  # redacted thinking, or a hosted tool's work
+                transcript.ignored.append(f"messages.{kind}")  # redacted thinking, or a hosted tool's work
             case "user", {"type": "tool_result", "tool_use_id": str(call_id)}:
-                conversation.result(
-                    call_id, [_part(x, f"{at}.content") for x in _blocks(block.get("content"))]
-                )
+                transcript.result(call_id, [_part(x, f"{at}.content") for x in _blocks(block.get("content"))])
             case _:
                 parts.append(_part(block, at))
     if parts or not turn.content:
-        conversation.say(turn.role, parts)
+        transcript.say(turn.role, parts)
 
 
 def _part(block: object, where: str) -> Json:

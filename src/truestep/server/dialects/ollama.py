@@ -23,7 +23,6 @@ from truestep.server.dialects.embeddings import embed_inputs
 from truestep.server.errors import spelled_as
 from truestep.server.fields import (
     CalledFunction,
-    Conversation,
     ResponseFormat,
     SamplingFields,
     StructureFields,
@@ -34,6 +33,7 @@ from truestep.server.generation import Block, Stream, TurnGeneration, arguments_
 from truestep.server.reference import COMPUTES, READS, Routes
 from truestep.server.replies import Lazy, doc
 from truestep.server.status import cards, get_model, serving
+from truestep.server.transcript import Transcript
 from truestep.text.chat import ChatRequest
 from truestep.text.events import CallStart, Text, Thinking
 
@@ -108,14 +108,14 @@ class OllamaFields(OllamaTarget, TurnFields):
             return {"type": "json_schema", "json_schema": {"schema": self.format}}
         return {"type": "json_object"} if self.format else None
 
-    def chat_of(self, conversation: Conversation, tools: Sequence[Json] = ()) -> ChatRequest:
+    def chat_of(self, transcript: Transcript, tools: Sequence[Json] = ()) -> ChatRequest:
         return self.chat(
-            messages=conversation.messages,
+            messages=transcript.messages,
             tools=tools,
             response_format=self.response_format(),
             thinking=None if self.think is None else bool(self.think),
             reasoning_effort=self.think if isinstance(self.think, str) else None,
-            continue_final_message=conversation.ends_within_answer,
+            continue_final_message=transcript.ends_within_answer,
         )
 
 
@@ -147,23 +147,23 @@ class OllamaChatBody(OllamaFields):
     tools: Objects = option([], 'What the model may call: `{"type": "function", "function": {...}}`.')
 
     def read(self) -> ChatRequest:
-        conversation = Conversation()
+        transcript = Transcript()
         # Most clients send no ids: results then answer the calls in order.
         unanswered: deque[str] = deque()
         for index, turn in enumerate(self.messages):
             content = _content(turn.content, turn.images)
             if turn.role == "assistant":
-                conversation.think(turn.thinking)
-                conversation.answer(content)
+                transcript.think(turn.thinking)
+                transcript.answer(content)
                 unanswered = deque(call.id or f"call_{index}_{at}" for at, call in enumerate(turn.tool_calls))
                 for call_id, call in zip(unanswered, turn.tool_calls, strict=True):
-                    conversation.call(call_id, call.function.name, call.function.arguments)
+                    transcript.call(call_id, call.function.name, call.function.arguments)
             elif turn.role == "tool":
                 in_order = unanswered.popleft() if unanswered else ""
-                conversation.result(turn.tool_call_id or in_order, content, turn.tool_name)
+                transcript.result(turn.tool_call_id or in_order, content, turn.tool_name)
             else:
-                conversation.say(turn.role, content)
-        return self.chat_of(conversation, self.tools)
+                transcript.say(turn.role, content)
+        return self.chat_of(transcript, self.tools)
 
 
 class OllamaGenerateBody(OllamaFields):
@@ -176,11 +176,11 @@ class OllamaGenerateBody(OllamaFields):
     suffix: str = option("", "Write what belongs between the prompt and this text.")
 
     def read(self) -> ChatRequest:
-        conversation = Conversation()
+        transcript = Transcript()
         if self.system:
-            conversation.say("system", self.system)
-        conversation.say("user", _content(self.prompt, self.images))
-        return self.chat_of(conversation)
+            transcript.say("system", self.system)
+        transcript.say("user", _content(self.prompt, self.images))
+        return self.chat_of(transcript)
 
 
 def _image_urls(images: Sequence[str]) -> list[str]:
@@ -257,10 +257,8 @@ async def generate(body: OllamaGenerateBody, context: RequestContext) -> OllamaR
             text = around_gap(context, body.prompt, body.suffix) if body.suffix else body.prompt
             [prompt] = await context.plain_prompts([text], [_image_urls(body.images)])
             grammar = await StructureFields(response_format=body.response_format()).compile_grammar(context)
-            request, prepared = (
-                Request.from_prompt(prompt, sampling=sampling, grammar=grammar, **target),
-                None,
-            )
+            prepared = None
+            request = Request.from_prompt(prompt, sampling=sampling, grammar=grammar, **target)
         else:
             prepared = await context.prepare_chat(body.read)
             request = await context.chat_request(prepared, sampling, **target)

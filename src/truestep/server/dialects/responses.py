@@ -13,10 +13,11 @@ from truestep.request import Request
 from truestep.server.bodies import Body, Objects, Texts, idle_values, must_be, option
 from truestep.server.context import RequestContext
 from truestep.server.errors import spelled_as
-from truestep.server.fields import Conversation, SamplingFields, TurnFields, sampling_option
+from truestep.server.fields import SamplingFields, TurnFields, sampling_option
 from truestep.server.generation import Block, Stream, TurnGeneration
 from truestep.server.reference import COMPUTES, Routes
 from truestep.server.replies import FromWeights, doc
+from truestep.server.transcript import Transcript
 from truestep.text.chat import ChatRequest
 from truestep.text.events import CallStart, Text, Thinking
 
@@ -69,18 +70,18 @@ class ResponsesBody(SamplingFields, TurnFields):
     def read(self, context: RequestContext, items: Sequence[Json]) -> ChatRequest:
         if "message.output_text.logprobs" in self.include:
             raise InvalidRequestError("include: for log-probabilities, use /v1/chat/completions", "include")
-        conversation = Conversation()
+        transcript = Transcript()
         if self.instructions:
-            conversation.say("system", self.instructions)
+            transcript.say("system", self.instructions)
         for index, item in enumerate(items):
-            _add_item(conversation, item, f"input[{index}]")
-        tools = list(_tools(self.tools, conversation.ignored))
-        context.ignore(conversation.ignored)
+            _add_item(transcript, item, f"input[{index}]")
+        tools = list(_tools(self.tools, transcript.ignored))
+        context.ignore(transcript.ignored)
         choice = self.tool_choice
         if isinstance(choice, dict):
             choice = {"type": "allowed_tools", "allowed_tools": choice} if "tools" in choice else choice
         return self.chat(
-            messages=conversation.messages,
+            messages=transcript.messages,
             tools=tools,
             response_format=self.text.response_format(),
             reasoning_effort=self.reasoning.effort,
@@ -118,23 +119,23 @@ def _full_name(namespace: object, name: str) -> str:
     return f"{namespace!s:.128}.{name}" if namespace else name
 
 
-def _add_item(conversation: Conversation, item: Json, where: str) -> None:
+def _add_item(transcript: Transcript, item: Json, where: str) -> None:
     kind = item.get("type") or "message"
     match kind, item:
         case "message", {"role": "assistant", "content": content}:
-            conversation.answer(_content(content, f"{where}.content"))
+            transcript.answer(_content(content, f"{where}.content"))
         case "message", {"role": "system" | "developer" | "user" as role, "content": content}:
-            conversation.say(role, _content(content, f"{where}.content"))
+            transcript.say(role, _content(content, f"{where}.content"))
         case "reasoning", _:
-            conversation.think(_content(item.get("content") or item.get("summary") or "", f"{where}.content"))
+            transcript.think(_content(item.get("content") or item.get("summary") or "", f"{where}.content"))
         case "function_call", {"call_id": str(call_id), "name": str(name), "arguments": str(arguments)}:
-            conversation.call(call_id, _full_name(item.get("namespace"), name), arguments)
+            transcript.call(call_id, _full_name(item.get("namespace"), name), arguments)
         case "custom_tool_call", {"call_id": str(call_id), "name": str(name), "input": str(text)}:
-            conversation.call(call_id, _full_name(item.get("namespace"), name), text, freeform=True)
+            transcript.call(call_id, _full_name(item.get("namespace"), name), text, freeform=True)
         case "function_call_output" | "custom_tool_call_output", {"call_id": str(call_id), "output": output}:
-            conversation.result(call_id, _content(output, f"{where}.output"))
+            transcript.result(call_id, _content(output, f"{where}.output"))
         case str(), _ if kind not in _ITEM_FIELDS:
-            conversation.ignored.append(f"input.{kind}")  # what a hosted tool did
+            transcript.ignored.append(f"input.{kind}")  # what a hosted tool did
         case _:
             raise InvalidRequestError(f"{where} needs {_ITEM_FIELDS.get(str(kind), 'a type')}", where)
 

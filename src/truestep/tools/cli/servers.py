@@ -69,9 +69,8 @@ def read_flags(models: Sequence[str], flags: Mapping[str, Any]) -> tuple[list[Ro
         **flag_values(EngineConfig, flags),
         **flag_values(Limits, flags),
     }
-    return read_roster(
-        models, from_flags(RosterSettings, flags), shared, settings.served_model_name
-    ), settings
+    roster = read_roster(models, from_flags(RosterSettings, flags), shared, settings.served_model_name)
+    return roster, settings
 
 
 def run_server(roster: Sequence[RosterEntry], settings: ServerSettings, joining: JoinSettings) -> None:
