@@ -186,6 +186,7 @@ class History:
         self.sent = {slot: [state] for slot, state in Process(self).state.items()}
         self.acknowledged, self.numbers = dict.fromkeys(SLOTS, 0), dict.fromkeys(SLOTS, 0)
         self.untold = set()  # slots whose acknowledged update no replica has yet told this gateway of
+        self.promised = []  # to each request: what had been acknowledged when it began
         self.clock_error = self.last_number = self.late_until = 0
         self.unreliable = True
         self.gateway = self.sender = self.fleet = self.updates = self.journal = None
@@ -318,6 +319,8 @@ class History:
             if self.acknowledged[slot] and not any(p.knows(slot, self.numbers[slot]) for p in there):
                 self.counts["updates lost with no state folder"] += 1
                 self.acknowledged[slot] = self.numbers[slot] = 0
+                for oldest in self.promised:
+                    oldest[slot] = 0
 
     async def start_gateway(self):
         ready = asyncio.Event()
@@ -382,6 +385,7 @@ class History:
 
     async def request(self, model):
         oldest, tokens = dict(self.acknowledged), []
+        self.promised.append(oldest)
         routed = RoutedRequest("/v1/completions", {"model": model, "stream": True})
         resumed = self.fleet.resumed_streams
         with suppress(TruestepError):
@@ -394,7 +398,7 @@ class History:
         if len(set(tokens)) > 1:
             self.faults.append(f"a reply mixes versions: {tokens}")
         for slot, content in zip(SLOTS, tokens[0].split() if tokens else (), strict=False):
-            if content not in self.sent[slot][min(oldest[slot], self.acknowledged[slot]) :]:
+            if content not in self.sent[slot][oldest[slot] :]:
                 self.faults.append(
                     f"{content} served a request after {self.sent[slot][oldest[slot]]} was acknowledged"
                 )

@@ -15,6 +15,10 @@ def test_no_history_serves_stale_weights_mixes_versions_or_fails_to_converge(see
     assert all(counts[event] > len(seeds) / 20 for event in happened), counts
 
 
+def test_an_unload_that_was_left_open_settles_a_load_that_comes_late():
+    assert not simulate([9228])[0]
+
+
 def test_the_first_release_s_rule_serves_stale_weights():
     """There, the newest update was the one that a replica had applied last, by its own clock."""
     found = (

@@ -245,6 +245,9 @@ class Updates:
                 sent = replace(sent, body=sent.body | {"load_inplace": True})
             log.info("%s has missed %s, which it is now sent", replica.url, sent.path)
             outcome = await self._send(replica, sent)
+            if sent.path == UNLOAD and isinstance(outcome, dict):
+                # One that was left open now counts. A replica that had nothing to unload will not say so.
+                self._order.learn(sent.model, sent.slot, Mark(sent.number, None))
             await self._registry.probe([replica])
             if update in self._missed(replica):
                 took = isinstance(outcome, dict)
