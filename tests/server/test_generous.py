@@ -31,6 +31,7 @@ def coder(tiny_model, tmp_path_factory):
         ({"top_k": 40.0, "n": 1.0}, {"top_k": 40}),
         ({"stop": [""]}, {}),
         ({"stop": ""}, {}),
+        ({"model": ""}, {}),
         ({"repeat_penalty": 0.1}, {"repetition_penalty": 0.1}),
         ({"n_predict": 3}, {"max_tokens": 3}),
         ({"logit_bias": [[300, 100], [301, False]]}, {"logit_bias": {"300": 100, "301": -100}}),

@@ -120,7 +120,7 @@ class RequestContext:
 
     def adapter(self, model: str | None) -> str | None:
         """The adapter that a request's `model` names, or None for the served model."""
-        own_names = (None, self.model_name, *self.model.aliases)
+        own_names = (None, "", self.model_name, *self.model.aliases)
         if model not in (*own_names, *self.engine.adapter_names):
             raise UnknownModelError(f"the model {model!r:.200} is not served here: see /v1/models", "model")
         self.visit.notes["model"] = model or self.model_name

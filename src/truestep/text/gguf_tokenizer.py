@@ -71,7 +71,7 @@ SPLITTINGS = {
     **dict.fromkeys(("smaug-bpe", "dbrx"), Splitting((_LLAMA3,))),
     "glm4": Splitting((_LLAMA3,), whole_words=True),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), Splitting((_QWEN2,), nfc=True)),
-    "qwen35": Splitting((_QWEN35,)),
+    "qwen35": Splitting((_QWEN35,)),  # transformers adds NFC, which fails llama.cpp's vocabulary test
     **dict.fromkeys(("tekken", "pixtral"), Splitting((_TEKKEN,), whole_words=True, adds_bos=True)),
     "gpt-4o": Splitting((_GPT4O,)),
     "minimax-m2": Splitting((_GPT4O,), nfc=True),
