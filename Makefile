@@ -8,7 +8,7 @@ TOOLS := build/tools/bin
 # Without --verbose, pip hides the compiler's progress.
 INSTALL := $(BIN)/pip install --verbose --editable
 
-.PHONY: serve test test-slow wheel check-wheel check-versions check-kernels check-gpu reliability lint format docs
+.PHONY: serve test test-slow wheel check-wheel check-versions check-kernels check-gpu fuzz reliability lint format docs
 
 serve: .venv/installed
 	$(BIN)/truestep serve $(MODEL) $(FLAGS)
@@ -36,6 +36,9 @@ check-kernels:
 
 check-gpu: .venv/installed-dev
 	$(BIN)/python benchmarks/gpu.py $(FLAGS)
+
+fuzz: .venv/installed-dev
+	CUDA_VISIBLE_DEVICES= PYTHON=$(BIN)/python tests/fuzz/sanitized.sh -q tests/fuzz $(FLAGS)
 
 reliability: .venv/installed-dev
 	$(BIN)/python -m benchmarks.reliability.overload
