@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from PIL import Image
 
-from tests.server.pictures import CHAT, asking
+from tests.server.pictures import CHAT, asking, data_url
 from tests.support.server import ENDLESS, eventually, serving
 from tests.support.tools import tool
 from truestep.config import Limits
@@ -62,6 +62,51 @@ def test_the_default_limits_on_images_and_schemas(seeing):
     deep = json.loads('{"items": ' * 32 + "{}" + "}" * 32)
     for fields in ({"structured_outputs": {"json": deep}}, {"tools": [tool("f", parameters=deep)]}):
         assert "32 deep (--max-schema-depth)" in refusal(asking(Image.new("RGB", (32, 32))), **fields)
+
+
+def over_the_limits():
+    """Bodies of the other dialects, each with the flag that must refuse it."""
+    url, deep = data_url(Image.new("RGB", (8, 8))), json.loads('{"items": ' * 32 + "{}" + "}" * 32)
+    png, stops = url.partition(",")[2], ["a"] * 17
+
+    def saying(content="Hi", **fields):
+        return [{"role": "user", "content": content, **fields}]
+
+    images = saying([{"type": "input_image", "image_url": url}] * 33)
+    yield "/v1/responses", {"input": images}, "--max-images"
+    format = {"type": "json_schema", "schema": deep}
+    yield "/v1/responses", {"input": "Hi", "text": {"format": format}}, "--max-schema-depth"
+
+    images = saying(
+        [{"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": png}}] * 33
+    )
+    tools = [{"name": "f", "input_schema": deep}]
+    for path in ("/v1/messages", "/v1/messages/count_tokens"):
+        yield path, {"messages": images, "max_tokens": 1}, "--max-images"
+    yield "/v1/messages", {"messages": saying(), "max_tokens": 1, "tools": tools}, "--max-schema-depth"
+    yield (
+        "/v1/messages",
+        {"messages": saying(), "max_tokens": 1, "stop_sequences": stops},
+        "--max-stop-strings",
+    )
+
+    yield "/api/chat", {"messages": saying(images=[png] * 33)}, "--max-images"
+    yield "/api/generate", {"prompt": "Hi", "images": [png] * 33}, "--max-images"
+    for path, body in (("/api/chat", {"messages": saying()}), ("/api/generate", {"prompt": "Hi"})):
+        yield path, body | {"format": deep}, "--max-schema-depth"
+        yield path, body | {"options": {"stop": stops}}, "--max-stop-strings"
+
+    yield "/generate", {"text": "<image>" * 33, "image_data": [url] * 33}, "--max-images"
+    yield "/generate", {"text": "Hi", "return_logprob": True, "top_logprobs_num": 257}, "--max-logprobs"
+    for path, body in (("/generate", {"text": "Hi"}), ("/inference/v1/generate", {"token_ids": [5]})):
+        yield path, body | {"sampling_params": {"n": 129}}, "--max-n"
+        yield path, body | {"sampling_params": {"stop": stops}}, "--max-stop-strings"
+
+
+def test_every_dialect_is_within_the_limits(seeing):
+    for path, body, flag in over_the_limits():
+        reply = seeing.http.post(path, json=body)
+        assert reply.status_code == 400 and flag in reply.text, (path, flag, reply.text)
 
 
 @pytest.mark.parametrize(
