@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import suppress
 
 import gguf
 import numpy as np
@@ -13,7 +14,7 @@ from tests.fuzz.damage import COUNT, scribble, survive
 from tests.golden import files
 from tests.golden.families import DECODERS, llama
 from tests.golden.model_cases import PACKINGS, load, text
-from truestep import CheckpointError
+from truestep import CheckpointError, InvalidRequestError
 from truestep.checkpoints.gguf.file import GgufFile
 from truestep.checkpoints.gguf.tensors import TENSOR_TYPES
 from truestep.checkpoints.inventory import stored_models
@@ -44,9 +45,11 @@ def survive_in(file, changes, model, count=COUNT):
     def use(data):
         file.unlink()
         file.write_bytes(data)
-        run(model)
+        with suppress(InvalidRequestError):  # sizes that are odd but valid may leave no room for the prompt
+            run(model)
 
     whole = file.read_bytes()
+    run(model)
     survive(whole, changes, use, CheckpointError, count)
     file.write_bytes(whole)
 

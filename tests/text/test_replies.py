@@ -73,6 +73,7 @@ CASES = [
     *[(TAGGED, text, "", text, []) for text in [*UNCHANGED, "a\n<tool_call>b</tool_call>\n", ""]],
     (TAGGED, "\n<think>\nHm <b>.\n</think>\n\n Yes\n", "Hm <b>.", " Yes\n", []),
     (TAGGED, "<think>\nCut </thi", "Cut </thi", "", []),
+    (TAGGED, "<think>Hm\x1c</think>Yes", "Hm", "Yes", []),
     (replace(PLAIN, thinking="begun"), f"{tagged('clock', '{}')}</think>A", tagged("clock", "{}"), "A", []),
     (TAGGED, f"Sure.\n{tagged('weather', PARIS)}\n", "", "Sure.", [["weather", PARIS]]),
     (

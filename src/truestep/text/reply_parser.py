@@ -24,7 +24,7 @@ Reading = Generator[None, None, T]  # yields when it needs more text
 Pattern: TypeAlias = "regex.Pattern[str]"
 Match: TypeAlias = "regex.Match[str]"
 
-_SPACE = regex.compile(rf"\s{{0,{MAX_SPACE}}}")
+_SPACE = regex.compile(rf"[\s\x1c-\x1f]{{0,{MAX_SPACE}}}")  # all that `str.rstrip` takes for space
 _ENVELOPE_HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"]{1,128})"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')
 _MAX_REREAD = 512  # a longer text that proves to be no call is not searched for one again
 _ENVELOPE_KEYS = {"name", "arguments", "parameters", "type", "id"}
