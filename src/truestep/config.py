@@ -90,7 +90,7 @@ class EngineConfig(Settings):
     truncate_inputs: bool = _model(False, "Cut an embedding model's long inputs, instead of refusing them.")
     parse_special_tokens: bool = _model(False, "In chat, read special tokens in what users and tools wrote.")
     adapter_path: str | None = _model(None, "A PEFT LoRA adapter that applies to the served model.")
-    lora_modules: Mapping[str, str] = _model({}, "PEFT LoRA adapters, chosen by name in a request.")
+    lora_modules: Mapping[str, str] = _model({}, "PEFT LoRA adapters, as NAME=PATH, for requests to choose.")
     enable_updates: bool = _model(False, "Leave room in memory for replacing the weights while serving.")
     enable_return_routed_experts: bool = _model(False, "Record the experts that each token is routed to.")
     update_timeout: Seconds = setting(300.0, "Seconds that new weights wait for running calls.", "Server")

@@ -26,7 +26,7 @@ VARIABLES = (
 )
 # One environment must suit every command, also where a flag means something else to one of them.
 OWN_VARIABLES = {("gateway", "backend"): "backends"}
-PAIRS = "NAME=PATH..."
+PAIRS = "NAME=VALUE..."
 TOPICS = ("Server", "TLS", "Fleet", "Model", "Compute", "GPU", "Cache", "Images", "Limits")
 
 # For each kind of container: the type that typer parses, and what the help shows.
@@ -103,7 +103,7 @@ def _pairs(name: str, items: Sequence[str]) -> dict[str, str]:
     for item in items:
         key, _, value = item.partition("=")
         if not key or not value:
-            raise ConfigError(f"{flag(name)} takes NAME=PATH, not {item!r}")
+            raise ConfigError(f"{flag(name)} takes NAME=VALUE, not {item!r}")
         if key in pairs:
             raise ConfigError(f"{flag(name)} names {key!r} twice")
         pairs[key] = value
