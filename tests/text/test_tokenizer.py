@@ -1,6 +1,9 @@
+import ctypes
+import gc
 import hashlib
 import json
 import os
+import platform
 import random
 import subprocess
 import sys
@@ -228,3 +231,21 @@ print(tokenizer.decode(tokenizer.encode_chat([{"role": "user", "content": "hello
         [sys.executable, "-c", program, llama_folder], env=environment, capture_output=True, text=True
     )
     assert (result.stdout, result.stderr) == ("<s>[INST] hello [/INST]\n", "")
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it asks glibc's allocator")
+def test_a_dropped_tokenizer_leaves_no_words_behind():
+    libc = ctypes.CDLL(None)
+    fields = [("counts", ctypes.c_size_t * 7), ("in_use", ctypes.c_size_t), ("rest", ctypes.c_size_t * 2)]
+    libc.mallinfo2.restype = type("Info", (ctypes.Structure,), {"_fields_": fields})
+
+    def in_use_after_another():
+        backend = Backend(models.BPE({str(digit): digit for digit in range(10)}, []))
+        backend.pre_tokenizer = pre_tokenizers.Whitespace()
+        assert len(wrap(backend).encode(" ".join(map(str, range(10000, 19000))))) == 45000
+        del backend
+        gc.collect()
+        return libc.mallinfo2().in_use
+
+    first = in_use_after_another()
+    assert in_use_after_another() - first < 500_000

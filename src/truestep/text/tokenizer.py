@@ -65,6 +65,10 @@ class Tokenizer:
         self._backend = copy.deepcopy(backend) if self.sanitizes else backend
         self._backend.no_truncation()
         self._backend.no_padding()
+        # tokenizers 0.23 never frees a thread's cache of words, so each load of a model would leak another.
+        for model in (backend.model, self._backend.model):
+            if hasattr(model, "_resize_cache"):
+                model._resize_cache(0)
         self._backend.encode_special_tokens = tokenizer.split_special_tokens
 
         stored = isinstance(tokenizer, StoredTokenizer)
