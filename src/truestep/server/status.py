@@ -122,22 +122,24 @@ async def metrics(context: RequestContext) -> Response:
 @routes.get("/v1/models", errors=(503,), borrows=False)
 async def list_models(context: RequestContext) -> Models:
     """Each served model, followed by its adapters and aliases."""
-    listed = []
-    for model in serving(context):
-        own, *others = cards(model)
-        own["updates"] = context.ordering.report(model)
-        listed += [own, *others]
+    listed = [card for model in serving(context) for card in _entries(model, context)]
     return {"object": "list", "data": listed}
 
 
 @routes.get("/v1/models/{model:path}", errors=(404,), borrows=False)
 async def get_model(model: str, context: RequestContext) -> Model:
     """One entry of `/v1/models`."""
-    for card in cards(context.lender.choose(model, None)):
+    for card in _entries(context.lender.choose(model, None), context):
         if card["id"] == model:
             context.visit.notes["model"] = model
             return card
     raise UnknownModelError(f"the model {model!r:.200} is not served here: see /v1/models", "model")
+
+
+def _entries(model: HostedModel, context: RequestContext) -> list[Model]:
+    own, *others = cards(model)
+    own["updates"] = context.ordering.report(model)
+    return [own, *others]
 
 
 def serving(context: RequestContext) -> list[HostedModel]:
