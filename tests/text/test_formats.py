@@ -36,6 +36,7 @@ def test_the_tool_templates_of_trl_round_trip(variants, least):
     assert len(formats) >= least
     expected = {
         "qwen3": "hermes",
+        "smollm3": "hermes",
         "qwen3_5_think": "qwen-xml",
         "llama3_1": "llama3",
         "mistral_medium_3_5": "mistral",

@@ -184,6 +184,7 @@ HERMES = CallFormat(
     envelope="arguments",
     tail="\n</tool_call>",
     separator="\n<tool_call>",
+    sign="<args-json-object>",
 )
 BUILT_IN = replace(HERMES, name="built-in")
 
