@@ -8,8 +8,8 @@ import pytest
 
 from truestep.config import EngineConfig, Limits
 from truestep.declarations import flag
-from truestep.engine.roster import RosterSettings
 from truestep.errors import ConfigError
+from truestep.roster import RosterSettings
 from truestep.server.listener import listen, reserve
 from truestep.server.settings import ServerSettings
 from truestep.tools.cli import servers

@@ -7,7 +7,7 @@ from tests.fuzz.damage import COUNT, scribble, survive
 from truestep import ConfigError
 from truestep.config import EngineConfig, Limits
 from truestep.declarations import declarations
-from truestep.engine.roster import RosterSettings, read_roster
+from truestep.roster import RosterSettings, read_roster
 
 pytestmark = pytest.mark.slow
 

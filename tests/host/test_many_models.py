@@ -18,9 +18,9 @@ from truestep import Engine, hardware
 from truestep.checkpoints import files
 from truestep.config import EngineConfig
 from truestep.engine import survey
-from truestep.engine.roster import RosterEntry
 from truestep.engine.survey import open_models
 from truestep.errors import ConfigError
+from truestep.roster import RosterEntry
 from truestep.server.app import Application, Server
 from truestep.server.listener import reserve
 from truestep.server.settings import ServerSettings

@@ -32,12 +32,12 @@ from truestep.engine.model_files import (
     sampling_defaults,
 )
 from truestep.engine.prompting import Prompter
-from truestep.engine.roster import USUAL_KEEP_ALIVE, RosterEntry, blaming
 from truestep.engine.served import ServedModel
 from truestep.errors import CheckpointError
 from truestep.hardware import mebibytes
 from truestep.models import bytes_to_load, generates, load_outline
 from truestep.models.draft_layer import DraftingDecoder, draft_layer_bytes, load_draft_layer
+from truestep.roster import USUAL_KEEP_ALIVE, RosterEntry, blaming
 from truestep.text.grammar import Grammars
 
 log = logging.getLogger("truestep")

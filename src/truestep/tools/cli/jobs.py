@@ -18,9 +18,9 @@ from typer import Argument, Context, Option
 
 from truestep.config import EngineConfig, Limits
 from truestep.declarations import check_setting, flag
-from truestep.engine.roster import RosterEntry, RosterSettings
 from truestep.errors import ConfigError, TruestepError, excerpt
 from truestep.net.replies import PeerError
+from truestep.roster import RosterEntry, RosterSettings
 from truestep.server.settings import ServerSettings
 from truestep.tools.bench.compare import Comparison, Table, as_json, compare, warm_up
 from truestep.tools.bench.load import PRESETS, BenchClient, Workload, parse_server

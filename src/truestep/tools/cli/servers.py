@@ -15,11 +15,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument
 
 from truestep.config import EngineConfig, Limits
-from truestep.engine.roster import RosterEntry, RosterSettings, read_roster
 from truestep.errors import ConfigError
 from truestep.fleet.settings import GatewaySettings, JoinSettings
 from truestep.hardware import available_memory, mebibytes, resident_memory
 from truestep.net.addresses import is_loopback
+from truestep.roster import RosterEntry, RosterSettings, read_roster
 from truestep.server.listener import reserve, url_of
 from truestep.server.settings import EncoderSettings, HttpSettings, ServerSettings
 from truestep.tools.cli.flags import flag_values, flags_of, from_flags, with_flags
