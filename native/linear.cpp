@@ -203,7 +203,7 @@ class Products {
     const int rows = main.tiling.first_row(task.last_tile) - first_row;
     const int chunks =
         std::max(rows * main.row_bytes / kChunkInputBytes, main.weight->panel_bytes / kChunkPanelBytes) + 1;
-    const int chunk = round_up(ceil_div(inputs, chunks), 128);
+    const int chunk = round_up(ceil_div(inputs, chunks), 256);  // whole blocks of every format
     for (int first = 0; first < inputs; first += chunk) {
       const int last = std::min(first + chunk, inputs), after = last < inputs ? last : 0;
       const Tiling next_inputs{chunk < inputs ? std::min(chunk, inputs - after) : 0, task.runs};

@@ -45,6 +45,7 @@ TRUESTEP_INLINE Vec to_floats(Bits x) { return __builtin_convertvector((Ints)x, 
 // has:
 //   codes(block, group, quad): for inputs 4 * quad to 4 * quad + 3 of one of the block's groups, a byte each
 //   scale(block, group), and with Offsets, offset(block, group)
+// One that states kBlockInputs and kBlockBytes also gets `multiply_row`, which takes longer to compile.
 template <int CodeBits, int Zero, int Group, bool Offsets = false>
 struct Traits {
   static constexpr int kBits = CodeBits, kZero = Zero, kGroup = Group;
@@ -149,18 +150,21 @@ struct SixBitScales {
 };
 
 struct Q4_K : Traits<4, 0, 32, true>, SixBitScales {
+  static constexpr int kBlockInputs = 256, kBlockBytes = 144;
   static TRUESTEP_INLINE Bits codes(Block b, int group, int quad) {
     return b.bits(16 + group / 2 * 32 + 4 * quad, group % 2 * 4, 4);
   }
 };
 
 struct Q5_K : Traits<5, 0, 32, true>, SixBitScales {
+  static constexpr int kBlockInputs = 256, kBlockBytes = 176;
   static TRUESTEP_INLINE Bits codes(Block b, int group, int quad) {
     return b.bits(48 + group / 2 * 32 + 4 * quad, group % 2 * 4, 4) | b.bits(16 + 4 * quad, group, 1) << 4;
   }
 };
 
 struct Q6_K : Traits<6, 32, 16> {
+  static constexpr int kBlockInputs = 256, kBlockBytes = 210;
   static TRUESTEP_INLINE Bits codes(Block b, int group, int quad) {
     const Bits low = b.bits(group / 8 * 64 + group % 4 * 16 + 4 * quad, group % 8 / 4 * 4, 4);
     return low | two_bits(b, 128, group, quad) << 4;
@@ -193,6 +197,7 @@ struct IQ4_XS : Traits<8, 0, 32> {
 constexpr int8_t kFp4Levels[16] = {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4};
 
 struct MXFP4 : Traits<5, 16, 32> {
+  static constexpr int kBlockInputs = 32, kBlockBytes = 17;
   static TRUESTEP_INLINE Bits codes(Block b, int, int quad) {
     return look_up(kFp4Levels, nibbles(b, 1, quad));
   }

@@ -2,7 +2,7 @@
 // rounds, and it does so group by group, in order, on every instruction set.
 //
 // A group's codes are unpacked into registers once, and a whole tile of rows streams past them. So one loop
-// serves a single row and a prompt, and a format costs a prompt almost nothing to unpack.
+// serves a few rows and a prompt, and a format costs a prompt almost nothing to unpack.
 #pragma once
 
 #include "kernels/formats.h"
@@ -219,6 +219,35 @@ __attribute__((noinline)) void multiply_columns(const Product& product, unsigned
   }
 }
 
+// One row shares its unpacking with no other. With a block's groups unrolled, their places and shifts are
+// constants. Panels stay innermost: each is a stream from memory, and one stream alone is far slower.
+template <class F>
+__attribute__((noinline)) void multiply_row(const Product& product, float* sums) {
+  constexpr int kGroups = F::kBlockInputs / F::kGroup, kBytes = F::kBlockBytes * kLanes,
+                kStep = kBytes / kGroups;
+  const auto* x =
+      reinterpret_cast<const InputGroup<F::kGroup>*>(product.packed) + product.first_input / F::kGroup;
+  const std::byte *block = product.weight->block(product.first_panel, product.first_input),
+                  *next = product.next;
+  const size_t panel_bytes = product.weight->panel_bytes;
+  const int panels = product.panels;
+  for (int left = (product.last_input - product.first_input) / F::kBlockInputs; left;
+       --left, block += kBytes) {
+    TRUESTEP_UNROLL for (int group = 0; group < kGroups; ++group, next += kStep) {
+      const InputGroup<F::kGroup> inputs = *x++;
+      _Pragma("GCC unroll 1") for (int panel = 0; panel < panels; ++panel) {
+        TRUESTEP_UNROLL for (int line = 0; line < kStep; line += 64)
+            prefetch(next + panel * panel_bytes + line);
+        TRUESTEP_UNROLL for (int lane = 0; lane < kLanes; lane += kWidth) {
+          HeldGroup<F, 1> held;
+          held.read(0, {block + panel * panel_bytes, lane, false}, group);
+          held.template add<1>(&inputs, sums + panel * kLanes + lane);
+        }
+      }
+    }
+  }
+}
+
 template <class F>
 void multiply_codes(const Product& product) {
   const int columns = product.panels * kPanelVecs, whole = columns - columns % kHeldColumns;
@@ -227,6 +256,9 @@ void multiply_codes(const Product& product) {
     const int rows = product.tiling.height(tile);
     const std::byte* packed = product.packed + product.tiling.first_row(tile) * product.packed_row_bytes;
     if (product.first_input == 0) std::memset(sums, 0, rows * kProductOutputs * sizeof(float));
+    if constexpr (kWidth >= 8 && requires { F::kBlockBytes; }) {  // narrower vectors would take too much code
+      if (product.tiling.rows == 1) return multiply_row<F>(product, sums);
+    }
     multiply_columns<F, kHeldColumns>(product, 0, whole, packed, rows, product.next, sums);
     if constexpr (kPanelVecs % kHeldColumns != 0) {
       if (whole < columns) multiply_columns<F, 1>(product, whole, columns, packed, rows, product.next, sums);

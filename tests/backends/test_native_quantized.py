@@ -155,3 +155,11 @@ def test_an_eight_bit_head_rounds_its_inputs_by_sixteen(name):
     assert_allclose(
         on_every_machine(compute), logits - np.logaddexp.reduce(logits, axis=1)[:, None], atol=1e-4
     )
+
+
+def test_a_long_product_is_cut_between_blocks():
+    entry, x = BLOCK_FORMATS["Q6_K"], awkward_inputs(6, 2816)
+    data = encode(normal(45, 2816) / 20, "Q6_K")
+    values = gguf.dequantize(data, gguf.GGMLQuantizationType.Q6_K)
+    got = multiply_everywhere(Blocks(entry, data), values, x, [1])
+    assert_allclose(got, rounded_to_bytes(x, 16, False) @ values.T, atol=0.03)
