@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Annotated, Any, ClassVar, Generic, Literal, NotRequired, TypeVar, cast
 
 from pydantic_core import to_json
@@ -173,6 +174,10 @@ class ChoicesGeneration(Generation[Choices[Spelled], Choices[Spelled]]):
         choice, options = self._choice(delta, opening), self.options.stream_options
         if self.reports_progress:
             choice["progress"] = self.tally.progress(choice["index"], delta)
+        small = not self.scored and delta.prompt_scores is None
+        if small and not opening and not options.continuous_usage_stats:
+            yield to_json(choice).join(self._around_choice)
+            return
         chunk = self._frame([choice])
         if opening and not choice["index"]:
             self.add_prompt_fields(chunk, delta.prompt_scores)
@@ -180,7 +185,7 @@ class ChoicesGeneration(Generation[Choices[Spelled], Choices[Spelled]]):
             chunk["usage"] = token_usage(self.tally.usage())
         elif options.include_usage:
             chunk["usage"] = None
-        if not self.scored and delta.prompt_scores is None:
+        if small:
             yield b"data: %s\n\n" % to_json(chunk)
             return
         for index, piece in enumerate(json_pieces(chunk)):  # scores are `Lazy`, and may be huge
@@ -189,6 +194,12 @@ class ChoicesGeneration(Generation[Choices[Spelled], Choices[Spelled]]):
     def write_last(self, usage: Usage) -> Iterator[bytes]:
         if self.options.stream_options.include_usage:
             yield b"data: %s\n\n" % to_json({**self._frame([]), "usage": token_usage(usage)})
+
+    @cached_property
+    def _around_choice(self) -> tuple[bytes, bytes]:
+        """Most chunks differ only in their choice, and the rest takes longer to encode than that does."""
+        usage = b',"usage":null' if self.options.stream_options.include_usage else b""
+        return b"data: " + to_json(self._frame([])).removesuffix(b"]}"), b"]%s}\n\n" % usage
 
     def _frame(self, choices: Iterable[Spelled]) -> Choices[Spelled]:
         return {
