@@ -282,7 +282,14 @@ def null_gpu(tracked=True, checks_order=False, capability=90, step_seconds=0.0):
         gpu.launch("aten::mm", [x, y], [product])
         return product
 
+    def assign(tensor, index, value):
+        """Copying a cache block is the device's work. Here it would cost a memcpy and its page faults."""
+        if tracked or not isinstance(value, torch.Tensor) or value.nbytes < 1 << 15:
+            return torch._C.TensorBase.__setitem__(tensor, index, value)
+        return gpu.launch("aten::copy_", [value], [tensor[index]])
+
     patches = [
+        patch.object(torch.Tensor, "__setitem__", assign),
         patch.object(device, "torch", _fake_torch(gpu)),
         patch("truestep.backends.cuda.backend.Gpu", device.Gpu),
         patch.object(torch.Tensor, "record_stream", record_stream),
