@@ -8,7 +8,7 @@ import traceback
 sys.path[:1] = [f"{sys.argv[1]}/gguf-py", sys.argv[1]]
 
 import convert_hf_to_gguf  # noqa: E402
-from conversion import base, gemma, phi  # noqa: E402
+from conversion import base, gemma, phi, qwen  # noqa: E402
 
 recognise = base.TextModel.get_vocab_base_pre
 
@@ -30,6 +30,8 @@ logging.disable()
 answers, sys.stdout = sys.stdout, sys.stderr
 for line in sys.stdin:
     sys.argv[1:], failure = json.loads(line), None
+    for family in (qwen.Qwen3NextModel, qwen.Qwen3_5TextModel, qwen.Qwen3_5MoeTextModel):
+        family.no_mtp = False  # an earlier run's --no-mtp stays on the class
     try:
         convert_hf_to_gguf.main()
     except (Exception, SystemExit):
