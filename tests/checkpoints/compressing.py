@@ -8,6 +8,19 @@ import torch
 
 from tests.checkpoints.editing import edit_tensors
 
+PRESETS = [
+    "W4A16",
+    "W4A16_ASYM",
+    "W8A16",
+    "W8A8",
+    "FP8",
+    "FP8_DYNAMIC",
+    "FP8_BLOCK",
+    "MXFP8",
+    "MXFP4",
+    "NVFP4",
+]
+
 
 def save_compressed(source: Path, folder: Path, preset: str, dtype=torch.float32, **weights: Any):
     """The compressed model, and one with the same values. `weights` changes fields of the preset."""

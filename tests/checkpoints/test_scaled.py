@@ -11,7 +11,7 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.torch import load_file, save_file
 
-from tests.checkpoints.compressing import save_compressed
+from tests.checkpoints.compressing import PRESETS, save_compressed
 from tests.checkpoints.editing import assert_same_values, edit_json, edit_tensors, load
 from tests.models.harness import Chunk, LoadedModel, random_ids
 from tests.support.families import load_reference, save_family
@@ -23,18 +23,6 @@ from truestep.errors import CheckpointError
 from truestep.models import bytes_to_load
 
 UP = "model.layers.0.mlp.up_proj"
-PRESETS = [
-    "W4A16",
-    "W4A16_ASYM",
-    "W8A16",
-    "W8A8",
-    "FP8",
-    "FP8_DYNAMIC",
-    "FP8_BLOCK",
-    "MXFP8",
-    "MXFP4",
-    "NVFP4",
-]
 E4M3 = torch.float8_e4m3fn
 
 

@@ -4,25 +4,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.checkpoints.compressing import save_compressed
+from tests.checkpoints.compressing import PRESETS, save_compressed
 from tests.checkpoints.editing import edit_json, edit_tensors
 from tests.checkpoints.packers import save_packed
 from tests.cuda.support import cuda_backend, save_llama
 from tests.models.harness import LoadedModel
 from truestep.backends.cuda import weights
 
-PRESETS = [
-    "W4A16",
-    "W4A16_ASYM",
-    "W8A16",
-    "W8A8",
-    "FP8",
-    "FP8_DYNAMIC",
-    "FP8_BLOCK",
-    "MXFP8",
-    "MXFP4",
-    "NVFP4",
-]
 AUTO_ROUND = {"auto_round:auto_gptq": "gptq", "auto_round:auto_awq": "awq"}
 
 
